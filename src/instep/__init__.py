@@ -1,0 +1,35 @@
+"""Train PyTorch models on whatever hardware is at hand: the config and the seed define a run."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from instep.distributed.startup import start
+    from instep.distributed.world import World
+    from instep.engine.engine import Engine
+    from instep.engine.report import StepReport
+    from instep.errors import InputError, InstepError
+    from instep.training.order import batches
+
+# Each name is imported on first use, so that `import instep` and the supervisor load no torch.
+_HOMES = {
+    "Engine": "engine.engine",
+    "InputError": "errors",
+    "InstepError": "errors",
+    "StepReport": "engine.report",
+    "World": "distributed.world",
+    "batches": "training.order",
+    "start": "distributed.startup",
+}
+
+__all__ = ["Engine", "InputError", "InstepError", "StepReport", "World", "batches", "start"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'instep' has no attribute {name!r}")
+    return getattr(import_module(f"instep.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Files, to conversations, to token ids with trained spans. Needs no torch."""

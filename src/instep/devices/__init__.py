@@ -1,0 +1,1 @@
+"""Everything that differs between accelerators. No other package names a vendor."""

@@ -1,0 +1,123 @@
+"""What instep needs to know of a kind of device. A vendor's entry overrides what torch's own calls don't cover."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+Precision = Literal["fp32", "bf16", "fp16"]
+DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a device can't do. Each is worked around in one place."""
+
+    no_float64: bool = False
+    no_int64_collectives: bool = False
+    no_average_collective: bool = False
+    host_staged_collectives: bool = False
+    fixed_shapes: bool = False
+    """It compiles or caches each new shape, so callers round theirs with `round_size`."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes, as this process sees them."""
+
+    used: int
+    peak: int
+    available: int
+    """What this process may still take: its part of what is free, within any cap."""
+
+
+class Accelerator:
+    """One kind of device. The CPU counts as one. Nothing touches the hardware before a method is called."""
+
+    name: str
+    """The value of `--device`."""
+    device_type: str
+    """torch's name for it."""
+    backend: str
+    """The torch.distributed backend to make a new group with."""
+    limits = Limits()
+    kills_on_exhaustion = False
+    """Running out of memory may end the process instead of raising, so plans must stay inside what is available."""
+    fastest_micro_tokens = 16384
+    """Tokens in a pass beyond which the device gets no faster."""
+
+    @property
+    def module(self) -> Any:
+        return torch.get_device_module(self.device_type)
+
+    def count(self) -> int:
+        """The devices that this process can see."""
+        return self.module.device_count() if self.module.is_available() else 0
+
+    def default_processes(self) -> int:
+        return self.count()
+
+    def select(self, local_rank: int, local_size: int) -> torch.device:
+        """Make one device this process's own. `local_size` ranks share the host."""
+        self.module.set_device(local_rank)
+        return torch.device(self.device_type, local_rank)
+
+    def chip(self) -> str:
+        """The hardware's model name."""
+        return self.module.get_device_name()
+
+    def synchronize(self) -> None:
+        self.module.synchronize()
+
+    def end_step(self) -> None:
+        """Tell a device that runs lazily that a pass or an update is complete."""
+
+    def place(self, model: torch.nn.Module, device: torch.device) -> None:
+        """Move a model to the device, keeping tied weights tied."""
+        model.to(device)
+
+    def send(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """Copy a host tensor to the device, without waiting for the device where that is possible."""
+        return tensor.to(device)
+
+    def memory(self) -> Memory:
+        free, _ = self.module.mem_get_info()
+        used = self.module.memory_allocated()
+        return Memory(used, self.module.max_memory_allocated(), free + self.module.memory_reserved() - used)
+
+    def cap_memory(self, limit: int) -> None:
+        """Keep this process under `limit` bytes: enforced where the device can, and always reflected in `memory`."""
+        self.module.set_per_process_memory_fraction(min(1.0, limit / self.module.mem_get_info()[1]))
+
+    def release_memory(self) -> None:
+        """Hand cached blocks back, after running out of memory."""
+        self.module.empty_cache()
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, torch.OutOfMemoryError)
+
+    def out_of_memory_error(self) -> BaseException:
+        """An error like this device's own, for fault injection."""
+        return torch.OutOfMemoryError(f"{self.name} out of memory (injected)")
+
+    def precisions(self) -> tuple[Precision, ...]:
+        """The precisions that work here."""
+        return ("fp32", "bf16", "fp16") if self.module.is_bf16_supported() else ("fp32", "fp16")
+
+    def fastest_precision(self) -> Precision:
+        """What `--precision auto` means on this chip."""
+        return "bf16" if "bf16" in self.precisions() else "fp32"
+
+    def has_fused_optimizer(self) -> bool:
+        return False
+
+    @contextmanager
+    def matrix_route(self, precision: Precision) -> Iterator[None]:
+        """Inside, matrix products take this chip's fastest route for the precision."""
+        yield
+
+    def round_size(self, size: int) -> int:
+        """The size to pad a varying dimension to."""
+        return max(64, 1 << (size - 1).bit_length()) if self.limits.fixed_shapes else size

@@ -1,0 +1,1 @@
+"""One global batch: deal it, size micro-batches, accumulate, agree, reduce, update."""

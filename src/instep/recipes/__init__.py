@@ -1,0 +1,1 @@
+"""One file per algorithm: its config, its data and its loss."""

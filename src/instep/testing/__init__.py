@@ -1,0 +1,1 @@
+"""The simulated device and fault injection."""

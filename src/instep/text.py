@@ -1,0 +1,16 @@
+"""Text from data, models and paths, made safe to show."""
+
+import re
+
+# C0 and C1 controls other than tab and newline, the overrides that reorder a line, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey instead of showing."""
+    return _UNSAFE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """A count with its noun, as in "1 row" and "2,200 rows"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
