@@ -1,11 +1,18 @@
 """What instep needs to know of a kind of device. A vendor's entry overrides what torch's own calls don't cover."""
 
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
+
+from instep.errors import InputError
+from instep.text import counted
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -33,6 +40,15 @@ class Memory:
     """What this process may still take: its part of what is free, within any cap."""
 
 
+@dataclass(frozen=True)
+class Finding:
+    """What looking for one kind of device turned up."""
+
+    state: Literal["found", "absent", "broken"]
+    """Broken means that the device should be here and can't be used, which stops `--device auto`."""
+    reason: str
+
+
 class Accelerator:
     """One kind of device. The CPU counts as one. Nothing touches the hardware before a method is called."""
 
@@ -42,6 +58,12 @@ class Accelerator:
     """torch's name for it."""
     backend: str
     """The torch.distributed backend to make a new group with."""
+    plugins: tuple[str, ...] = ()
+    """The modules that teach torch about the device. They are imported only if the first is installed."""
+    visibility_variables: tuple[str, ...] = ()
+    """The vendor's environment variables that hide devices from a process."""
+    automatic = True
+    """Whether `--device auto` may choose it."""
     limits = Limits()
     kills_on_exhaustion = False
     """Running out of memory may end the process instead of raising, so plans must stay inside what is available."""
@@ -52,6 +74,27 @@ class Accelerator:
     def module(self) -> Any:
         return torch.get_device_module(self.device_type)
 
+    def detect(self) -> Finding:
+        """Load the plug-in and look for devices. Whatever this raises marks the device as broken."""
+        if self.plugins and not is_installed(self.plugins[0]):
+            return Finding("absent", f"{self.plugins[0]} is not installed")
+        for plugin in self.plugins:
+            import_module(plugin)
+        if count := self.count():
+            return Finding("found", counted(count, "device") + self.visibility())
+        if self.plugins and not self.hidden():
+            return Finding("broken", f"{self.plugins[0]} is installed but sees no device{self.visibility()}")
+        return Finding("absent", f"torch {torch.__version__} sees no such device{self.visibility()}")
+
+    def visibility(self) -> str:
+        """The visibility variables that are set, as the end of a sentence."""
+        settings = [f"{name}={os.environ[name]!r}" for name in self.visibility_variables if name in os.environ]
+        return f" under {' and '.join(settings)}" if settings else ""
+
+    def hidden(self) -> bool:
+        """Whether the user has hidden every device on purpose."""
+        return any(os.environ.get(name) in ("", "-1") for name in self.visibility_variables)
+
     def count(self) -> int:
         """The devices that this process can see."""
         return self.module.device_count() if self.module.is_available() else 0
@@ -61,8 +104,23 @@ class Accelerator:
 
     def select(self, local_rank: int, local_size: int) -> torch.device:
         """Make one device this process's own. `local_size` ranks share the host."""
-        self.module.set_device(local_rank)
-        return torch.device(self.device_type, local_rank)
+        index = self.index_for(local_rank, local_size)
+        self.module.set_device(index)
+        return torch.device(self.device_type, index)
+
+    def index_for(self, local_rank: int, local_size: int) -> int:
+        """Which of the visible devices is this rank's. Refuses more ranks than devices."""
+        count = self.count()
+        if local_size > count:
+            raise InputError(
+                f"{counted(local_size, 'process', 'processes')} on this host need a {self.name} device each, but "
+                f"there {'is' if count == 1 else 'are'} only {count}{self.visibility()}. "
+                f"Start at most {count} here; the run's result does not depend on their number."
+            )
+        return local_rank
+
+    def tune(self) -> None:
+        """Turn on process-wide speed settings. The commands call this; the library leaves them to its user."""
 
     def chip(self) -> str:
         """The hardware's model name."""
@@ -121,3 +179,16 @@ class Accelerator:
     def round_size(self, size: int) -> int:
         """The size to pad a varying dimension to."""
         return max(64, 1 << (size - 1).bit_length()) if self.limits.fixed_shapes else size
+
+    def attention(self, packing: Any, device: torch.device) -> Any:
+        """The attention kernel for one packed row."""
+        from instep.devices import attention
+
+        kernel = attention.MaskedAttention if self.limits.fixed_shapes else attention.SegmentAttention
+        return kernel(packing, device)
+
+
+def is_installed(module: str) -> bool:
+    """Whether the package that holds `module` is there, without importing any of it."""
+    package = module.partition(".")[0]
+    return package in sys.modules or find_spec(package) is not None

@@ -1,0 +1,72 @@
+"""Which accelerator a name means, and which one `auto` chooses."""
+
+import difflib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+
+from instep.devices.contract import Accelerator, Finding
+from instep.devices.cpu import Cpu
+from instep.devices.cuda import Cuda
+from instep.errors import InputError
+
+ENTRY_POINT_GROUP = "instep.devices"
+
+# In the order that `auto` tries them.
+_BUILT_IN: tuple[type[Accelerator], ...] = (Cuda, Cpu)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A kind of device and what looking for it turned up. `accelerator` is None if its entry does not load."""
+
+    name: str
+    accelerator: Accelerator | None
+    finding: Finding
+
+
+def find_accelerator(name: str = "auto") -> Accelerator:
+    """The accelerator of that name, with its plug-in loaded. `auto` is the first that is present."""
+    entries = _entries()
+    if name != "auto" and name not in entries:
+        close = difflib.get_close_matches(name.lower().partition(":")[0], entries, n=1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise InputError(f"There is no device called {name!r}.{hint} The names are auto, {', '.join(sorted(entries))}.")
+    candidates = survey() if name == "auto" else [_examine(name, entries[name], named=True)]
+    chosen = next(each for each in candidates if each.name == name or each.finding.state != "absent")
+    if chosen.accelerator is None or chosen.finding.state == "broken":
+        raise InputError(
+            f"The {chosen.name} device is not usable: {chosen.finding.reason}. "
+            "Repair it, or pass --device cpu to run without it."
+        )
+    if chosen.finding.state == "absent":
+        present = ", ".join(each.name for each in survey() if each.finding.state == "found")
+        raise InputError(f"No {name} device was found: {chosen.finding.reason}. This machine has: {present}.")
+    return chosen.accelerator
+
+
+def survey() -> Iterator[Candidate]:
+    """Look for each kind of device in turn, in the order that `auto` does."""
+    return (_examine(name, load, named=False) for name, load in _entries().items())
+
+
+def _entries() -> dict[str, Callable[[], type[Accelerator]]]:
+    """Added entries come first, since one may present itself as a built-in device, and replace one of their name."""
+    entries = {point.name: point.load for point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda p: p.name)}
+    for entry in _BUILT_IN:
+        entries.setdefault(entry.name, lambda entry=entry: entry)  # type: ignore[misc]
+    return entries
+
+
+def _examine(name: str, load: Callable[[], type[Accelerator]], *, named: bool) -> Candidate:
+    accelerator = None
+    try:
+        accelerator = load()()
+        if not (named or accelerator.automatic):
+            return Candidate(name, accelerator, Finding("absent", f"used only with --device {name}"))
+        finding = Finding("found", "always there") if isinstance(accelerator, Cpu) else accelerator.detect()
+    except InputError:
+        raise
+    except Exception as error:  # A plug-in can fail in any way: a missing library, a torch that it was not built for.
+        finding = Finding("broken", f"loading it raised {type(error).__name__}: {str(error).strip().rstrip('.')}")
+    return Candidate(name, accelerator, finding)
