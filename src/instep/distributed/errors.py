@@ -1,0 +1,44 @@
+"""What a collective raises. Importable without torch."""
+
+from collections.abc import Iterable, Mapping
+
+from instep.errors import InstepError
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """ "rank 1" or "ranks 0, 2, 3", with a long list cut short."""
+    numbers = [str(rank) for rank in ranks]
+    if len(numbers) > 12:
+        return f"ranks {', '.join(numbers[:8])} and {len(numbers) - 8} more"
+    return f"rank{'s' * (len(numbers) != 1)} {', '.join(numbers)}"
+
+
+class MismatchError(InstepError):
+    """Ranks made calls that don't fit together. All of them raise it, nothing was moved, and the group stays usable."""
+
+
+class WorkFailedError(InstepError):
+    """Some ranks marked the work in hand as failed instead of joining this collective. The group stays usable."""
+
+    def __init__(self, reasons: Mapping[int, str]) -> None:
+        self.reasons = dict(reasons)
+        super().__init__(self.reasons)
+
+    def __str__(self) -> str:
+        return " ".join(f"Rank {rank} marked the work in hand as failed: {why}" for rank, why in self.reasons.items())
+
+
+class LostRankError(InstepError):
+    """A collective can't finish because of the ranks in `ranks`. The group is of no further use."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+
+
+class MissingRankError(LostRankError):
+    """The time-out passed before these ranks arrived."""
+
+
+class PeerDiedError(LostRankError):
+    """These ranks' processes have ended, or have left the group."""
