@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -134,7 +135,15 @@ class Accelerator:
 
     def place(self, model: torch.nn.Module, device: torch.device) -> None:
         """Move a model to the device, keeping tied weights tied."""
+        holders = defaultdict(list)
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            holders[id(parameter)].append(name)
         model.to(device)
+        # On device types that a plug-in adds, moving gives each holder a parameter of its own.
+        for first, *others in holders.values():
+            for name in others:
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
 
     def send(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         """Copy a host tensor to the device, without waiting for the device where that is possible."""

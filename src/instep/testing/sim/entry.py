@@ -1,0 +1,70 @@
+"""The simulated device's entry, which registers through the entry point as a vendor's would."""
+
+import torch
+
+from instep.devices.contract import Accelerator, Finding, Limits, Memory, Precision
+from instep.testing.sim.hardware import NAME, SimulatedOutOfMemory, hardware
+
+BACKEND = "simccl"
+
+
+class Simulated(Accelerator):
+    name = NAME
+    device_type = NAME
+    automatic = False
+
+    @property
+    def limits(self) -> Limits:  # type: ignore[override]
+        return hardware().limits
+
+    @property
+    def backend(self) -> str:  # type: ignore[override]
+        return "gloo" if self.limits.host_staged_collectives else BACKEND
+
+    def detect(self) -> Finding:
+        from instep.testing.sim.plugin import install
+
+        hardware()
+        install(BACKEND)
+        return Finding("found", f"{self.count()} simulated devices")
+
+    def count(self) -> int:
+        return 8
+
+    def default_processes(self) -> int:
+        return 1
+
+    def select(self, local_rank: int, local_size: int) -> torch.device:
+        self.index_for(local_rank, local_size)
+        return torch.device(NAME, 0)  # Each process sees only its own.
+
+    def chip(self) -> str:
+        return "simulated accelerator"
+
+    def synchronize(self) -> None:
+        hardware().synchronize()
+
+    def send(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return tensor.to(device, non_blocking=True)
+
+    def memory(self) -> Memory:
+        device = hardware()
+        return Memory(device.used, device.peak, max(0, device.capacity - device.used))
+
+    def cap_memory(self, limit: int) -> None:
+        hardware().capacity = min(hardware().capacity, limit)
+
+    def release_memory(self) -> None:
+        pass
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, SimulatedOutOfMemory)
+
+    def out_of_memory_error(self) -> BaseException:
+        return SimulatedOutOfMemory("The simulated device has no room (injected).")
+
+    def precisions(self) -> tuple[Precision, ...]:
+        return ("fp32", "bf16", "fp16")
+
+    def fastest_precision(self) -> Precision:
+        return "fp32"

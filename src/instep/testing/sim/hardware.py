@@ -1,0 +1,82 @@
+"""What this process's simulated device is like, and what it has counted."""
+
+import os
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from instep.devices.contract import Limits
+from instep.errors import InputError
+from instep.units import format_bytes, parse_bytes
+
+NAME = "sim"
+_LIMIT_NAMES = [limit.name for limit in fields(Limits)]
+ALL_LIMITS = Limits(**dict.fromkeys(_LIMIT_NAMES, True))
+_NOT_CALLERS = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+
+
+class SimulatedOutOfMemory(RuntimeError):
+    """Deliberately no `torch.OutOfMemoryError`: several vendors' errors are not either."""
+
+
+@dataclass
+class Hardware:
+    limits: Limits
+    capacity: int
+    """Bytes of memory."""
+    used: int = 0
+    peak: int = 0
+    synchronizations: Counter[str] = field(default_factory=Counter)
+    """How often the host waited for the device, by the "file:line" outside torch that made it wait."""
+    shapes: defaultdict[str, set[tuple]] = field(default_factory=lambda: defaultdict(set))
+    """By operator, as in "silu", the distinct shapes of its inputs. A compiling device builds a kernel for each."""
+
+    def allocate(self, size: int) -> None:
+        if size > 0 and self.used + size > self.capacity:
+            raise SimulatedOutOfMemory(
+                f"The simulated device has no room for {format_bytes(size)}: "
+                f"{format_bytes(self.used)} of {format_bytes(self.capacity)} are taken."
+            )
+        self.used += size
+        self.peak = max(self.peak, self.used)
+
+    def synchronize(self) -> None:
+        frame = sys._getframe()
+        while frame.f_back and frame.f_code.co_filename.startswith(_NOT_CALLERS):
+            frame = frame.f_back
+        self.synchronizations[f"{frame.f_code.co_filename}:{frame.f_lineno}"] += 1
+
+
+@cache
+def hardware() -> Hardware:
+    """The device, as the environment describes it when it is first used."""
+    names = [name.strip() for name in os.environ.get("INSTEP_SIM_LIMITS", "").split(",") if name.strip()]
+    if unknown := set(names) - {"all", *_LIMIT_NAMES}:
+        raise InputError(
+            f"INSTEP_SIM_LIMITS names {min(unknown)!r}, which is no limit. "
+            f"Write all, or some of {','.join(_LIMIT_NAMES)}."
+        )
+    limits = ALL_LIMITS if "all" in names else Limits(**dict.fromkeys(names, True))
+    return Hardware(limits, parse_bytes(os.environ.get("INSTEP_SIM_MEMORY") or "8GB"))
+
+
+@contextmanager
+def simulate(limits: Limits | None = None, *, free: int | None = None) -> Iterator[Hardware]:
+    """Inside, the device has these limits and `free` bytes beyond those in use, and counts from zero."""
+    device = hardware()
+    before = device.limits, device.capacity
+    device.limits = limits or device.limits
+    device.capacity = device.capacity if free is None else device.used + free
+    device.peak = device.used
+    device.synchronizations.clear()
+    device.shapes.clear()
+    try:
+        yield device
+    finally:
+        device.limits, device.capacity = before

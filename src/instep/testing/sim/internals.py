@@ -1,0 +1,91 @@
+"""Every private torch name that the simulated device needs."""
+
+import ctypes
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+KEY = "PrivateUse1"
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+# ctypes raises whatever exception is pending when a function of Python's own API returns.
+_raise_pending = ctypes.pythonapi.PyErr_Occurred
+
+
+def add_device_type(name: str, module: object) -> None:
+    taken = torch._C._get_privateuse1_backend_name()
+    if taken != "privateuseone":
+        raise RuntimeError(f"torch has one slot for an added device type, and {taken} has taken it")
+    _setup_privateuseone_for_python_backend(name, module, device_guard=_Guard())
+    torch.autograd.Variable._execution_engine = _Autograd()
+
+
+class _Guard(torch._C._acc.DeviceGuard):
+    """Autograd calls this while it unwinds from a hook's exception, and aborts the process if that is still pending.
+
+    So the exception is put aside here, and `_Autograd` raises it again.
+    """
+
+    set_aside: ClassVar[list[BaseException]] = []
+
+    def type_(self) -> Any:
+        try:
+            _raise_pending()
+        except BaseException as error:
+            self.set_aside.append(error)
+        return torch._C._autograd.DeviceType.PrivateUse1
+
+
+class _Autograd(torch._C._ImperativeEngine):
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().run_backward(*args, **kwargs)
+        except SystemError:
+            if not _Guard.set_aside:
+                raise
+        raise _Guard.set_aside.pop()
+
+
+def storage_at(address: int, size: int, device: torch.device) -> Any:
+    """A storage of `device` over memory that it does not own."""
+    return torch._C._construct_storage_from_data_pointer(address, device, size)
+
+
+def blank_tensor(dtype: torch.dtype) -> torch.Tensor:
+    """A tensor of the added device type, made without a kernel."""
+    return torch._C._acc.create_empty_tensor((0,), dtype)
+
+
+def call_cpu_kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the CPU's kernel on tensors of any device, which works where it only touches sizes and strides."""
+    return operator.redispatch(_CPU, *args, **kwargs)
+
+
+def schemas(namespace: str, *keys: str) -> Iterator[tuple[str, Any]]:
+    """The name, as in "add.Tensor", and schema of each operator that has a kernel under one of the dispatch keys."""
+    wanted = {name for key in keys for name in torch._C._dispatch_get_registrations_for_dispatch_key(key)}
+    for schema in torch._C._jit_get_all_schemas():
+        name = f"{schema.name}.{schema.overload_name}".rstrip(".")
+        if name in wanted and name.startswith(f"{namespace}::"):
+            wanted.remove(name)
+            yield name.partition("::")[2], schema
+
+
+def find_operator(namespace: str, name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def without_autocast() -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
+
+
+def is_average(argument: object) -> bool:
+    """Whether a collective's argument, as the dispatcher boxes it, is the reduction that averages."""
+    return (
+        isinstance(argument, torch.ScriptObject)
+        and argument._type().name() == "ReduceOp"  # type: ignore[attr-defined]
+        and argument.op() == int(torch.distributed.ReduceOp.AVG)  # type: ignore[attr-defined]
+    )

@@ -1,0 +1,121 @@
+"""Every operator of the simulated device: check what a real one would refuse, count, and let the CPU compute."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from instep.testing.sim import internals
+from instep.testing.sim.hardware import NAME, hardware
+from instep.testing.sim.memory import follow, on_device, on_host
+
+_COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_READ_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_MATRIX_PRODUCTS = "linear matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d scaled_dot_product_attention"
+_NEED_FP32 = "softmax.int log_softmax.int layer_norm group_norm cross_entropy_loss nll_loss mse_loss"
+
+
+def register_kernels() -> list[torch.library.Library]:
+    """The kernels stay registered for as long as the result is kept."""
+    aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    on_cpu = dict(internals.schemas("aten", "CPU"))
+    generic = dict(internals.schemas("aten", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"))
+    for name, schema in (generic | on_cpu).items():
+        is_view = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
+        if not is_view and not name.startswith(("set_.source", "_unsafe_view", "unsafe_split")):
+            aten.impl(name, partial(_compute, name), internals.KEY)
+        elif name in on_cpu:
+            aten.impl(name, partial(internals.call_cpu_kernel, _operator(name)), internals.KEY)
+
+    autocast = f"Autocast{internals.KEY}"
+    everything.fallback(torch.library.fallthrough_kernel, autocast)
+    for name in _MATRIX_PRODUCTS.split():
+        aten.impl(name, partial(_autocast, name, partial(torch.get_autocast_dtype, NAME)), autocast)
+    for name in _NEED_FP32.split():
+        aten.impl(name, partial(_autocast, name, lambda: torch.float32), autocast)
+    return [aten, everything]
+
+
+@cache
+def _operator(name: str) -> Any:
+    return internals.find_operator("aten", name)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)([map_leaves(function, each) for each in value])
+    if isinstance(value, dict):
+        return {key: map_leaves(function, each) for key, each in value.items()}
+    return function(value)
+
+
+def _compute(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    family = name.partition(".")[0]
+    inputs: list[tuple[torch.Tensor, torch.Tensor]] = []
+    strays: list[torch.Tensor] = []
+
+    def lower(value: Any) -> Any:
+        if isinstance(value, torch.device) and value.type == NAME:
+            return torch.device("cpu")
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value.device.type != NAME:
+            strays.append(value)
+            return value
+        inputs.append((value, on_host(value)))
+        return inputs[-1][1]
+
+    host_args, host_kwargs = map_leaves(lower, (args, kwargs))
+    leaves_device = kwargs.get("device") is not None and kwargs["device"].type != NAME
+    if leaves_device and kwargs["device"].type not in ("cpu", "meta"):
+        raise RuntimeError(f"{name} was asked for a tensor on {kwargs['device']} in a run on {NAME}.")
+    if family in _COPIES:
+        asynchronous = kwargs.get("non_blocking") or args[-1] is True
+        waits = (leaves_device or bool(strays)) and not asynchronous
+    else:
+        _refuse_strays(name, strays, allowed=args[1] if family in _INDEXING else ())
+        waits = _reads_values(name, family, args, kwargs)
+    if waits:
+        hardware().synchronize()
+    hardware().shapes[family].add(tuple(twin.shape for _, twin in inputs))
+
+    def lift(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or any(value is stray for stray in strays):
+            return value
+        for tensor, twin in inputs:
+            if value is twin:
+                return follow(tensor, twin)
+        if value.dtype in (torch.float64, torch.complex128) and hardware().limits.no_float64:
+            raise TypeError(f"{name} would make a {value.dtype} tensor, which the simulated device does not have.")
+        return on_device(value)
+
+    result = _operator(name)(*host_args, **host_kwargs)
+    return result if leaves_device else map_leaves(lift, result)
+
+
+def _refuse_strays(name: str, strays: list[torch.Tensor], allowed: Any) -> None:
+    """As on real devices, scalars and indices may come from the CPU."""
+    for stray in strays:
+        if stray.dim() and not any(stray is index for index in allowed):
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but {name} got one of shape "
+                f"{tuple(stray.shape)} on {stray.device} beside those on {NAME}."
+            )
+
+
+def _reads_values(name: str, family: str, args: tuple, kwargs: dict) -> bool:
+    """Whether the host has to wait for the device: for a value, for a result's size, or to send it indices."""
+    if family in _INDEXING:
+        return any(index is not None and (index.dtype == torch.bool or index.is_cpu) for index in args[1])
+    return kwargs.get("output_size") is None and not _READ_VALUES.isdisjoint(_operator(name).tags)
+
+
+def _autocast(name: str, dtype: Callable[[], torch.dtype], /, *args: Any, **kwargs: Any) -> Any:
+    def cast(value: Any) -> Any:
+        eligible = isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64
+        return value.to(dtype()) if eligible and value.device.type == NAME else value
+
+    with internals.without_autocast():
+        return _operator(name)(*map_leaves(cast, args), **map_leaves(cast, kwargs))

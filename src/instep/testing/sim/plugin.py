@@ -1,0 +1,36 @@
+"""Teach torch the simulated device type, as importing a vendor's plug-in does."""
+
+from contextlib import nullcontext
+from functools import cache
+from types import SimpleNamespace
+
+import torch
+
+from instep.testing.sim import internals
+from instep.testing.sim.collectives import register_backend
+from instep.testing.sim.hardware import NAME, hardware
+from instep.testing.sim.kernels import register_kernels
+
+
+@cache
+def install(backend: str) -> list[torch.library.Library]:
+    """Once in a process, and for good: torch can't forget a device type."""
+    module = SimpleNamespace(
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        device_count=lambda: 1,
+        current_device=lambda: 0,
+        set_device=lambda device: None,
+        device=lambda device: nullcontext(),
+        synchronize=lambda device=None: hardware().synchronize(),
+        get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
+        # Random numbers come from the CPU's generator.
+        manual_seed_all=lambda seed: None,
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+        _is_in_bad_fork=lambda: False,
+    )
+    internals.add_device_type(NAME, module)
+    # Autograd starts its device threads at the process's first backward pass, which may be over by now.
+    torch.autograd.set_multithreading_enabled(False)
+    return [*register_kernels(), register_backend(backend)]
