@@ -15,3 +15,9 @@ class InputError(InstepError, ValueError):
     """The user's input is wrong. The message says what happened, where, and what to do."""
 
     exit_status = EXIT_BAD_INPUT
+
+
+class StoppedError(InstepError):
+    """A signal stopped the run, which is saved and can be resumed."""
+
+    exit_status = EXIT_STOPPED

@@ -1,10 +1,10 @@
 """What `--model` names: a hub model, a transformers folder or a run folder. Needs no torch."""
 
-import difflib
 from dataclasses import dataclass
 from pathlib import Path
 
 from instep.errors import InputError
+from instep.text import suggestion
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,8 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
     if path.exists():
         raise InputError(f"{name} is a file, but a model is a folder. Pass the folder that holds config.json.")
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or ("/" in name and path.parent.is_dir()):
-        neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-        close = difflib.get_close_matches(path.name, neighbours, n=1)
-        hint = f" Did you mean {path.parent / close[0]}?" if close else ""
-        raise InputError(f"There is no model folder {name}.{hint}")
+        neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
+        raise InputError(f"There is no model folder {name}.{suggestion(str(path), neighbours)}")
     return ModelSource(name, name, _hub_revision(name, revision))
 
 

@@ -1,6 +1,8 @@
-"""Text from data, models and paths, made safe to show."""
+"""Pieces of messages, and text from data, models and paths made safe to show."""
 
+import difflib
 import re
+from collections.abc import Iterable
 
 # C0 and C1 controls other than tab and newline, the overrides that reorder a line, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -14,3 +16,14 @@ def printable(text: str) -> str:
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """A count with its noun, as in "1 row" and "2,200 rows"."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def flag(setting: str) -> str:
+    """A setting's name on the command line."""
+    return "--" + setting.rstrip("_").replace("_", "-")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message if the word looks like a misspelling, or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""

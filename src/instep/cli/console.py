@@ -1,0 +1,43 @@
+"""Where the command's words go."""
+
+import logging
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from instep.notices import logger
+from instep.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """A console that prints text as it is: no markup, emoji codes or highlighting."""
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def say(message: str) -> None:
+    """Write to standard error in one piece, so that ranks' lines don't mix."""
+    sys.stderr.write(printable(message) + "\n")
+    sys.stderr.flush()
+
+
+class _Notices(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        # What happens on one rank alone, the engine tells all ranks, so the first can speak for them.
+        if os.environ.get("RANK", "0") == "0" and message not in self._shown:
+            self._shown.add(message)
+            say(f"note: {message}")
+
+
+def show_notices() -> None:
+    logger.handlers = [_Notices()]
+    logger.propagate = False

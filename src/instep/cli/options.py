@@ -1,0 +1,146 @@
+"""Flags, help and YAML, all from one frozen dataclass."""
+
+import argparse
+import ast
+import dataclasses
+import inspect
+import textwrap
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from instep.cli import values
+from instep.errors import InputError
+from instep.text import flag, suggestion
+
+Config = TypeVar("Config")
+Inherited = Callable[[Mapping[str, Any]], Path | None]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+
+
+def parse(
+    config_class: type[Config],
+    argv: Sequence[str],
+    *,
+    command: str,
+    positional: Sequence[str] = (),
+    inherited: Inherited | None = None,
+) -> Config:
+    """Flags win over `--config`, which wins over the file that `inherited` names, which wins over the defaults."""
+    fields = {field.name: field for field in dataclasses.fields(config_class) if field.init}  # type: ignore[arg-type]
+    hints = typing.get_type_hints(config_class)
+    types = {name: hints[name] for name in fields}
+    parser = _parser(config_class, fields, types, command, positional)
+    namespace, unknown = parser.parse_known_args(argv)
+    if unknown:
+        word = unknown[0].split("=")[0]
+        hint = suggestion(word, map(flag, fields)) or f" See instep {command} --help."
+        raise InputError(f"instep {command} has no {'flag' if word.startswith('-') else 'use for'} {word}.{hint}")
+
+    given = {name: text for name, text in vars(namespace).items() if text not in (None, [])}
+    settings = _read_yaml(Path(given.pop("config")), types) if "config" in given else {}
+    settings |= {name: values.convert(text, types[name], flag(name)) for name, text in given.items()}
+    if inherited and (file := inherited(settings)):
+        settings = _read_yaml(file, types) | settings
+
+    missing = [name for name, field in fields.items() if name not in settings and _default(field) is _REQUIRED]
+    if missing:
+        names = " and ".join(name.upper() if name in positional else flag(name) for name in missing)
+        raise InputError(f"instep {command} needs {names}. See instep {command} --help.")
+    return config_class(**settings)
+
+
+_REQUIRED = dataclasses.MISSING
+
+
+def _default(field: dataclasses.Field) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def _parser(
+    config_class: type,
+    fields: Mapping[str, dataclasses.Field],
+    types: Mapping[str, Any],
+    command: str,
+    positional: Sequence[str],
+) -> _Parser:
+    description = inspect.getdoc(config_class)
+    parser = _Parser(prog=f"instep {command}", description=description, allow_abbrev=False)
+    parser.usage = " ".join(["%(prog)s", *(name.upper() for name in positional), "[options]"])
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings. Flags override it.")
+    pending = dict(fields)
+    for owner in filter(dataclasses.is_dataclass, config_class.__mro__):
+        title = "settings" if owner is config_class else (inspect.getdoc(owner) or "").splitlines()[0].rstrip(".")
+        group = parser.add_argument_group(title)
+        for name, words in _field_docs(owner).items():  # type: ignore[arg-type]
+            if (field := pending.pop(name, None)) is None:
+                continue
+            options: dict[str, Any] = {"help": _help(words, _default(field)), "default": None}
+            several = values.takes_several(types[name])
+            if name in positional:
+                group.add_argument(name, nargs="*" if several else "?", metavar=name.upper(), **options)
+            elif types[name] is bool:
+                group.add_argument(flag(name), dest=name, action=argparse.BooleanOptionalAction, **options)
+            else:
+                options |= {"nargs": "+", "action": "extend"} if several else {}
+                group.add_argument(flag(name), dest=name, metavar=values.placeholder(types[name]), **options)
+    return parser
+
+
+def _help(words: str, default: Any) -> str:
+    if default is _REQUIRED:
+        words += " (required)"
+    elif default is not False and default not in (None, (), {}, ""):
+        words += f" (default: {' '.join(map(str, default)) if isinstance(default, tuple) else default})"
+    return words.replace("%", "%%")
+
+
+def _field_docs(owner: type) -> dict[str, str]:
+    """The string under each field that this class itself declares. Python keeps those only in the source."""
+    docs = dict.fromkeys(inspect.get_annotations(owner), "")
+    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+    for statement, following in pairwise(definition.body):  # type: ignore[attr-defined]
+        match statement, following:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(words))):
+                docs[name] = " ".join(words.split())
+    return docs
+
+
+def _read_yaml(path: Path, types: Mapping[str, Any]) -> dict[str, Any]:
+    import yaml
+
+    from instep.data.encoding import read_text
+
+    try:
+        # Nodes keep each scalar as text, so `1e-5`, `007` and `no` mean here what they mean as flags.
+        document = yaml.compose(read_text(path), Loader=yaml.SafeLoader)
+    except OSError as error:
+        raise InputError(f"Can't read the config {path}: {error.strerror}.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise InputError(f"{where}: the config is not valid YAML ({getattr(error, 'problem', error)}).") from error
+    if document is None:
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise InputError(f"{path}: a config is a list of `name: value` lines, such as `batch_size: 32`.")
+
+    names = {name.rstrip("_"): name for name in types}
+    settings: dict[str, Any] = {}
+    for key, node in document.value:
+        where, spelling = f"{path}, line {key.start_mark.line + 1}", str(key.value).strip().replace("-", "_")
+        if spelling == "resolved":  # what a run recorded about itself, so that its config.yaml can be used again
+            continue
+        if spelling not in names:
+            raise InputError(f"{where}: there is no setting {key.value!r}.{suggestion(spelling, names)}")
+        name = names[spelling]
+        if name in settings:
+            raise InputError(f"{where}: {key.value} is set a second time. Keep one of the two.")
+        settings[name] = values.from_node(node, types[name], f"{where}: {key.value}")
+    return settings

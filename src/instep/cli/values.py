@@ -1,0 +1,108 @@
+"""From the text of a flag or a YAML node to the type that its field declares."""
+
+import math
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, Literal
+
+from instep.errors import InputError
+
+if TYPE_CHECKING:
+    import yaml
+
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
+
+
+def _alternatives(hint: Any) -> list[Any]:
+    """The types that a field accepts, collections first, so that one value becomes a collection of one."""
+    is_union = typing.get_origin(hint) in (UnionType, typing.Union)
+    options = [option for option in (typing.get_args(hint) if is_union else [hint]) if option is not NoneType]
+    return sorted(options, key=lambda option: not (_is_sequence(option) or _is_mapping(option)))
+
+
+def _is_sequence(hint: Any) -> bool:
+    return typing.get_origin(hint) in (tuple, list)
+
+
+def _is_mapping(hint: Any) -> bool:
+    return (typing.get_origin(hint) or hint) in (dict, Mapping)
+
+
+def takes_several(hint: Any) -> bool:
+    first = _alternatives(hint)[0]
+    return _is_sequence(first) or _is_mapping(first)
+
+
+def placeholder(hint: Any) -> str:
+    first = _alternatives(hint)[0]
+    if typing.get_origin(first) is Literal:
+        return "|".join(map(str, typing.get_args(first)))
+    if _is_sequence(first):
+        return placeholder(typing.get_args(first)[0])
+    return "NAME=VALUE" if _is_mapping(first) else {int: "N", float: "X", Path: "PATH"}.get(first, "TEXT")
+
+
+def convert(given: Any, hint: Any, where: str) -> Any:
+    """`given` is text, a list of texts, or a switch's state."""
+    options = _alternatives(hint)
+    if _is_mapping(options[0]):
+        return _mapping(given if isinstance(given, list) else [given], options[0], where)
+    if _is_sequence(options[0]):
+        element = typing.get_args(options[0])[0]
+        return tuple(convert(text, element, where) for text in (given if isinstance(given, list) else [given]))
+    if isinstance(given, list):
+        raise InputError(f"{where} takes one value, not a list.")
+    for option in options:
+        try:
+            return _scalar(str(given), option)
+        except (ValueError, KeyError):
+            continue
+    kinds = (_KINDS.get(option) or "one of " + ", ".join(map(str, typing.get_args(option))) for option in options)
+    raise InputError(f"{where} takes {' or '.join(kinds)}, not {given!r}.")
+
+
+def _scalar(text: str, hint: Any) -> Any:
+    if hint is bool:
+        return _SWITCHES[text.strip().lower()]
+    if typing.get_origin(hint) is Literal:
+        return {str(choice): choice for choice in typing.get_args(hint)}[text.strip().lower()]
+    value = hint(text)
+    if hint is float and not math.isfinite(value):
+        raise ValueError(text)
+    return value
+
+
+def _mapping(pairs: list[str], hint: Any, where: str) -> dict[str, Any]:
+    import json
+
+    keeps_text = typing.get_args(hint)[1:] == (str,)
+    mapping: dict[str, Any] = {}
+    for pair in pairs:
+        name, separator, text = pair.partition("=")
+        if not separator:
+            raise InputError(f"{where} takes NAME=VALUE pairs, not {pair!r}.")
+        try:
+            mapping[name] = text if keeps_text else json.loads(text.lower() if text.lower() in _SWITCHES else text)
+        except ValueError:
+            mapping[name] = text
+    return mapping
+
+
+def from_node(node: "yaml.Node", hint: Any, where: str) -> Any:
+    import yaml
+
+    if node.tag.endswith(":null"):
+        if NoneType in typing.get_args(hint):
+            return None
+        raise InputError(f"{where} has no value. Give it one, or remove the line.")
+    if isinstance(node, yaml.ScalarNode):
+        return convert(node.value, hint, where)
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return convert([item.value for item in node.value], hint, where)
+    if isinstance(node, yaml.MappingNode) and _is_mapping(first := _alternatives(hint)[0]):
+        keeps_text = typing.get_args(first)[1:] == (str,)
+        return yaml.load(yaml.serialize(node), Loader=yaml.BaseLoader if keeps_text else yaml.SafeLoader)
+    raise InputError(f"{where} can't be nested like this. Write it as you would write the flag's value.")

@@ -1,0 +1,85 @@
+"""How much of the host's memory a process may take, and a way to hold it to that."""
+
+import ctypes
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+# The files for the limit and the use, and the statistics that count the cache which the kernel would drop first.
+_CGROUP_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
+_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
+
+
+def free_bytes() -> int:
+    """What can be taken before the kernel starts killing: the host's free memory, within every cgroup's limit."""
+    return min([psutil.virtual_memory().available, *_cgroup_headrooms()])
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _cgroup_headrooms() -> Iterator[int]:
+    try:
+        memberships = [line.split(":", 2) for line in OWN_CGROUPS.read_text().splitlines()]
+    except OSError:
+        return
+    for _, controllers, path in memberships:
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, files = (CGROUP_ROOT / "memory", _CGROUP_V1) if controllers else (CGROUP_ROOT, _CGROUP_V2)
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # a container sees only some levels, and no limit is spelt "max"
+                yield _headroom(root / group, *files)
+
+
+def _headroom(group: Path, limit_file: str, use_file: str, cache_keys: tuple[str, ...]) -> int:
+    limit, use = int((group / limit_file).read_text()), int((group / use_file).read_text())
+    statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    return max(0, limit - use + sum(int(statistics.get(key, 0)) for key in cache_keys))
+
+
+@contextmanager
+def growth_limited(room: int) -> Iterator[None]:
+    """Inside, an allocation that would grow the process by more than `room` bytes fails. Only Linux enforces it."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    mapped = getattr(psutil.Process().memory_info(), "data", None)
+    if mapped is None or (before[0] != resource.RLIM_INFINITY and before[0] <= mapped + room):
+        yield
+        return
+    resource.setrlimit(resource.RLIMIT_DATA, (mapped + room, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    library = ctypes.CDLL(None)
+    return library if hasattr(library, "gnu_get_libc_version") else None
+
+
+def keep_freed_pages() -> None:
+    """Let the allocator reuse freed tensors' pages. By default each large one goes back and is faulted in again."""
+    trim_threshold, mmap_max = -1, -4
+    if library := _glibc():
+        library.mallopt(mmap_max, 0)
+        library.mallopt(trim_threshold, -1)
+
+
+def return_freed_pages() -> None:
+    if library := _glibc():
+        library.malloc_trim(0)

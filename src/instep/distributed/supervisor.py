@@ -1,0 +1,190 @@
+"""Start a job's ranks on this host, watch them, and end with the first cause. Imports no torch.
+
+Each rank holds one end of a socket pair. It sends its last words through it, and learns from it that the supervisor
+is gone.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from types import FrameType
+
+from instep.errors import EXIT_BAD_INPUT, EXIT_FAULT, EXIT_STOPPED
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STACK_SIGNAL = signal.SIGUSR2
+"""A rank that gets this writes its stack to standard error."""
+EXIT_INTERRUPTED = 128 + signal.SIGINT
+RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
+_LINK = "INSTEP_SUPERVISOR_FD"
+_POLL_SECONDS = 0.05
+# A rank that only saw a peer vanish is not the cause. This is how long the real one has to show itself.
+_WITNESS_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why a rank ended."""
+
+    status: int
+    text: str = ""
+    witness: bool = False
+    """It ended because another rank did."""
+    stuck: Sequence[int] = ()
+    """The ranks that it waited for in vain."""
+
+
+def usable_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def restart_count() -> int:
+    return int(os.environ.get(RESTART_COUNT, "0"))
+
+
+class _Rank:
+    def __init__(self, command: Sequence[str], rank: int, size: int, shared: dict[str, str]) -> None:
+        self.rank = rank
+        self._link, theirs = socket.socketpair()
+        self._link.setblocking(False)
+        self._received = b""
+        cores = usable_cores()
+        each = len(cores) // size
+        environment = {"OMP_NUM_THREADS": str(max(1, min(each, _physical_cores() // size))), **os.environ, **shared}
+        environment |= {"RANK": str(rank), "LOCAL_RANK": str(rank), _LINK: str(theirs.fileno())}
+        with theirs:
+            self.process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], preexec_fn=_hold_signals
+            )
+
+    def cause(self) -> Cause | None:
+        """None while it runs and has nothing to say."""
+        status = self.process.poll()
+        with suppress(OSError):
+            while chunk := self._link.recv(1 << 16):
+                self._received += chunk
+        if self._received.endswith(b"\n"):
+            return Cause(**json.loads(self._received.splitlines()[0]))
+        if status is None:
+            return None
+        if status < 0:
+            hint = " The kernel does that when memory runs out; see --max-memory." if -status == signal.SIGKILL else ""
+            return Cause(128 - status, f"error: Rank {self.rank} was killed by {signal.Signals(-status).name}.{hint}")
+        return Cause(status)
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._link.close()
+
+
+def _physical_cores() -> int:
+    import psutil
+
+    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+
+def _hold_signals() -> None:
+    """A signal to a rank that is still starting waits until the rank has its handlers."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, STACK_SIGNAL))
+
+
+class Supervisor:
+    def __init__(self, command: Sequence[str], size: int, *, max_restarts: int, say: Callable[[str], None]) -> None:
+        self._command, self._size, self._max_restarts, self._say = command, size, max_restarts, say
+        self._ranks: list[_Rank] = []
+        self._signals: list[int] = []
+
+    def run(self) -> int:
+        """The job's exit status. No rank is left when it returns."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._note_signal)
+        restarts = 0
+        while True:
+            status = self._attempt(restarts)
+            if status in (0, EXIT_BAD_INPUT, EXIT_STOPPED) or self._signals or restarts == self._max_restarts:
+                return status
+            restarts += 1
+            self._say(f"Restarting from the last checkpoint ({restarts} of {self._max_restarts}).")
+
+    def _note_signal(self, number: int, _: FrameType | None) -> None:
+        self._signals.append(number)
+
+    def _attempt(self, restarts: int) -> int:
+        with tempfile.TemporaryDirectory(prefix="instep-") as folder:
+            shared = {"WORLD_SIZE": str(self._size), "LOCAL_WORLD_SIZE": str(self._size), RESTART_COUNT: str(restarts)}
+            shared |= {"MASTER_ADDR": "127.0.0.1", "INSTEP_STORE_FILE": os.path.join(folder, "store")}
+            self._ranks = []
+            try:
+                for rank in range(self._size):
+                    self._ranks.append(_Rank(self._command, rank, self._size, shared))
+                cause = self._watch()
+                if cause.text:
+                    self._say(cause.text)
+                for rank in cause.stuck:
+                    self._say(f"Rank {rank} is at:")
+                    self._ranks[rank].process.send_signal(STACK_SIGNAL)
+                    time.sleep(0.5)
+                return cause.status
+            finally:
+                for member in self._ranks:
+                    member.end()
+
+    def _watch(self) -> Cause:
+        causes: dict[int, Cause] = {}
+        asked_to_stop, witnessed_at = False, None
+        while True:
+            if self._signals.count(signal.SIGINT) > 1:
+                return Cause(EXIT_INTERRUPTED, "Interrupted twice: stopped without saving.")
+            causes |= {r.rank: cause for r in self._ranks if r.rank not in causes and (cause := r.cause())}
+            stopped = [cause for cause in causes.values() if cause.status == EXIT_STOPPED]
+            failed = [cause for cause in causes.values() if cause.status not in (0, EXIT_STOPPED)]
+            if first := next((cause for cause in failed if not cause.witness), None):
+                return first
+            if all(rank.process.poll() is not None and rank.rank in causes for rank in self._ranks):
+                return next(iter(stopped + failed), Cause(0))
+            if (self._signals or stopped) and not asked_to_stop:
+                # Always SIGTERM: a terminal has sent its Ctrl-C to the ranks already, and a second would end them.
+                for rank in self._ranks:
+                    rank.process.send_signal(signal.SIGTERM)
+                asked_to_stop = True
+            if failed:
+                witnessed_at = witnessed_at or time.monotonic()
+                if time.monotonic() - witnessed_at > _WITNESS_SECONDS:
+                    return next(iter(stopped + failed))
+            time.sleep(_POLL_SECONDS)
+
+
+class Link:
+    """A rank's end of the connection to its supervisor."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        if sys.platform == "linux":  # this also ends a rank that is stopped, or stuck without releasing the GIL
+            set_parent_death_signal = 1
+            ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        threading.Thread(target=self._die_with_supervisor, name="instep-lifeline", daemon=True).start()
+
+    @classmethod
+    def inherited(cls) -> "Link | None":
+        descriptor = os.environ.pop(_LINK, None)
+        return None if descriptor is None else cls(int(descriptor))
+
+    def send(self, cause: Cause) -> None:
+        self._socket.sendall(json.dumps(asdict(cause)).encode() + b"\n")
+
+    def _die_with_supervisor(self) -> None:
+        with suppress(OSError):
+            self._socket.recv(1)
+        os._exit(EXIT_FAULT)

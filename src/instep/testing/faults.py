@@ -1,0 +1,109 @@
+"""Inject a fault at a chosen rank, step and phase.
+
+In a program: `with inject(world, Fault("oom", rank=1, step=5, phase="backward")): ...`
+In a command: `INSTEP_FAULTS="oom rank=1 step=5 phase=backward; nan step=7" instep sft ...`
+"""
+
+import errno
+import os
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from instep.distributed.supervisor import restart_count
+from instep.engine import phases
+from instep.errors import InputError
+
+if TYPE_CHECKING:
+    from instep.distributed.world import World
+
+
+def _out_of_memory(world: "World", subject: Any) -> None:
+    raise world.accelerator.out_of_memory_error()
+
+
+def _error(world: "World", subject: Any) -> None:
+    raise RuntimeError("an injected error")
+
+
+def _full_disk(world: "World", subject: Any) -> None:
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _not_a_number(world: "World", engine: Any) -> None:
+    next(iter(engine.parameters().values())).grad.fill_(float("nan"))
+
+
+def _hang(world: "World", subject: Any) -> None:
+    while True:
+        time.sleep(1)
+
+
+def _signal(number: int) -> Callable[["World", Any], None]:
+    return lambda world, subject: os.kill(os.getpid(), number)
+
+
+_KINDS = {
+    "oom": _out_of_memory,
+    "error": _error,
+    "full-disk": _full_disk,
+    "nan": _not_a_number,
+    "hang": _hang,
+    "slow": lambda world, subject: time.sleep(3),
+    "kill": _signal(signal.SIGKILL),
+    "sigterm": _signal(signal.SIGTERM),
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    """oom, error, full-disk, nan (in a gradient), hang, slow (three seconds), kill or sigterm."""
+    rank: int | None = None
+    """None for every rank."""
+    step: int | None = None
+    """From 1. None for any step."""
+    phase: str = "forward"
+    times: int = 1
+    """How often it strikes on a rank. It never strikes after the launcher has restarted the job."""
+
+    def __post_init__(self) -> None:
+        if self.kind not in _KINDS:
+            raise InputError(f"There is no fault {self.kind!r}. The faults are {', '.join(_KINDS)}.")
+        if self.phase not in phases.PHASES:
+            raise InputError(f"There is no phase {self.phase!r}. The phases are {', '.join(phases.PHASES)}.")
+
+
+@contextmanager
+def inject(world: "World", *faults: Fault) -> Iterator[Counter[Fault]]:
+    """Inside, the faults strike. Gives how often each has struck on this rank."""
+    struck: Counter[Fault] = Counter()
+
+    def strike(phase: str, step: int, subject: Any) -> None:
+        for fault in faults:
+            due = fault.phase == phase and fault.step in (None, step) and fault.rank in (None, world.rank)
+            if due and struck[fault] < fault.times and restart_count() == 0:
+                struck[fault] += 1
+                _KINDS[fault.kind](world, subject)
+
+    with phases.listening(strike):
+        yield struck
+
+
+def from_environment(world: "World") -> AbstractContextManager[Counter[Fault]]:
+    return inject(world, *(_parse(text) for text in os.environ.get("INSTEP_FAULTS", "").split(";") if text.strip()))
+
+
+def _parse(text: str) -> Fault:
+    kind, *words = text.split()
+    try:
+        settings: dict[str, Any] = dict(word.split("=") for word in words)
+        return Fault(kind, **{name: value if name == "phase" else int(value) for name, value in settings.items()})
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(f"INSTEP_FAULTS: write {text.strip()!r} like 'oom rank=1 step=5 phase=backward'.") from error
