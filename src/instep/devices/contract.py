@@ -2,16 +2,19 @@
 
 import os
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
 
+from instep.devices.attention import Attention, MaskedAttention, Packing, SegmentAttention
 from instep.errors import InputError
 from instep.text import counted
 
@@ -66,10 +69,11 @@ class Accelerator:
     automatic = True
     """Whether `--device auto` may choose it."""
     limits = Limits()
-    kills_on_exhaustion = False
-    """Running out of memory may end the process instead of raising, so plans must stay inside what is available."""
     fastest_micro_tokens = 16384
     """Tokens in a pass beyond which the device gets no faster."""
+    out_of_memory_signs: tuple[str, ...] = ()
+    """Words that mark a RuntimeError as out-of-memory, where that is not always a `torch.OutOfMemoryError`."""
+    _cap: int | None = None
 
     @property
     def module(self) -> Any:
@@ -81,20 +85,25 @@ class Accelerator:
             return Finding("absent", f"{self.plugins[0]} is not installed")
         for plugin in self.plugins:
             import_module(plugin)
-        if count := self.count():
-            return Finding("found", counted(count, "device") + self.visibility())
-        if self.plugins and not self.hidden():
-            return Finding("broken", f"{self.plugins[0]} is installed but sees no device{self.visibility()}")
-        return Finding("absent", f"torch {torch.__version__} sees no such device{self.visibility()}")
+        with warnings.catch_warnings(record=True) as complaints:  # Drivers report their faults as warnings.
+            warnings.simplefilter("always")
+            count = self.count()
+        if count:
+            return Finding("found", counted(count, "device") + self._visibility())
+        nothing = f"torch {torch.__version__} sees no such device{self._visibility()}"
+        nothing += f" ({complaints[0].message})" if complaints else ""
+        hidden = any(os.environ.get(name) in ("", "-1") for name in self.visibility_variables)
+        if not hidden and (evidence := self.evidence()):
+            return Finding("broken", f"{evidence}, but {nothing}")
+        return Finding("absent", nothing)
 
-    def visibility(self) -> str:
-        """The visibility variables that are set, as the end of a sentence."""
+    def evidence(self) -> str | None:
+        """A reason to expect the device on this machine. With one, seeing no device is a fault."""
+        return f"{self.plugins[0]} is installed" if self.plugins else None
+
+    def _visibility(self) -> str:
         settings = [f"{name}={os.environ[name]!r}" for name in self.visibility_variables if name in os.environ]
         return f" under {' and '.join(settings)}" if settings else ""
-
-    def hidden(self) -> bool:
-        """Whether the user has hidden every device on purpose."""
-        return any(os.environ.get(name) in ("", "-1") for name in self.visibility_variables)
 
     def count(self) -> int:
         """The devices that this process can see."""
@@ -114,9 +123,9 @@ class Accelerator:
         count = self.count()
         if local_size > count:
             raise InputError(
-                f"{counted(local_size, 'process', 'processes')} on this host need a {self.name} device each, but "
-                f"there {'is' if count == 1 else 'are'} only {count}{self.visibility()}. "
-                f"Start at most {count} here; the run's result does not depend on their number."
+                f"Each process needs its own {self.name} device, but this host has "
+                f"{counted(local_size, 'process', 'processes')} and {counted(count, 'device')}{self._visibility()}. "
+                f"Start at most {count} here: the result does not depend on their number."
             )
         return local_rank
 
@@ -150,23 +159,41 @@ class Accelerator:
         return tensor.to(device)
 
     def memory(self) -> Memory:
+        memory = self.read_memory()
+        room = memory.available if self._cap is None else min(memory.available, self._cap - memory.used)
+        return Memory(memory.used, memory.peak, max(0, room))
+
+    def read_memory(self) -> Memory:
+        """The device's own figures, before any cap. What the allocator has cached counts as available."""
         free, _ = self.module.mem_get_info()
         used = self.module.memory_allocated()
         return Memory(used, self.module.max_memory_allocated(), free + self.module.memory_reserved() - used)
 
     def cap_memory(self, limit: int) -> None:
         """Keep this process under `limit` bytes: enforced where the device can, and always reflected in `memory`."""
+        self._cap = limit
+        self.enforce_cap(limit)
+
+    def enforce_cap(self, limit: int) -> None:
         self.module.set_per_process_memory_fraction(min(1.0, limit / self.module.mem_get_info()[1]))
+
+    def guard_memory(self) -> AbstractContextManager[None]:
+        """Inside, exhausting memory raises instead of ending the process. Most devices need nothing for that."""
+        return nullcontext()
 
     def release_memory(self) -> None:
         """Hand cached blocks back, after running out of memory."""
         self.module.empty_cache()
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, torch.OutOfMemoryError)
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            return True
+        return isinstance(error, RuntimeError) and any(sign in str(error) for sign in self.out_of_memory_signs)
 
     def out_of_memory_error(self) -> BaseException:
         """An error like this device's own, for fault injection."""
+        if self.out_of_memory_signs:
+            return RuntimeError(f"{self.out_of_memory_signs[0]} (injected)")
         return torch.OutOfMemoryError(f"{self.name} out of memory (injected)")
 
     def precisions(self) -> tuple[Precision, ...]:
@@ -189,12 +216,10 @@ class Accelerator:
         """The size to pad a varying dimension to."""
         return max(64, 1 << (size - 1).bit_length()) if self.limits.fixed_shapes else size
 
-    def attention(self, packing: Any, device: torch.device) -> Any:
+    def attention(self, packing: Packing, device: torch.device) -> Attention:
         """The attention kernel for one packed row."""
-        from instep.devices import attention
-
-        kernel = attention.MaskedAttention if self.limits.fixed_shapes else attention.SegmentAttention
-        return kernel(packing, device)
+        kernel = MaskedAttention if self.limits.fixed_shapes else SegmentAttention
+        return kernel(packing, device, partial(self.send, device=device))
 
 
 def is_installed(module: str) -> bool:

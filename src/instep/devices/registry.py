@@ -1,19 +1,20 @@
 """Which accelerator a name means, and which one `auto` chooses."""
 
-import difflib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 
 from instep.devices.contract import Accelerator, Finding
 from instep.devices.cpu import Cpu
-from instep.devices.cuda import Cuda
+from instep.devices.cuda import Cuda, Kunlun, Rocm
+from instep.devices.vendors import Apple, Ascend, Cambricon, Gaudi, IntelGpu, MooreThreads
 from instep.errors import InputError
+from instep.text import suggestion
 
 ENTRY_POINT_GROUP = "instep.devices"
 
-# In the order that `auto` tries them.
-_BUILT_IN: tuple[type[Accelerator], ...] = (Cuda, Cpu)
+# In the order that `auto` tries them. Kunlun and Rocm present themselves as `cuda`, so they come before it.
+_BUILT_IN = (Kunlun, Gaudi, Ascend, Cambricon, MooreThreads, Rocm, Cuda, IntelGpu, Apple, Cpu)
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,7 @@ def find_accelerator(name: str = "auto") -> Accelerator:
     """The accelerator of that name, with its plug-in loaded. `auto` is the first that is present."""
     entries = _entries()
     if name != "auto" and name not in entries:
-        close = difflib.get_close_matches(name.lower().partition(":")[0], entries, n=1)
-        hint = f" Did you mean {close[0]}?" if close else ""
+        hint = suggestion(name.lower().partition(":")[0], [*entries, "auto"])
         raise InputError(f"There is no device called {name!r}.{hint} The names are auto, {', '.join(sorted(entries))}.")
     candidates = survey() if name == "auto" else [_examine(name, entries[name], named=True)]
     chosen = next(each for each in candidates if each.name == name or each.finding.state != "absent")
@@ -64,7 +64,7 @@ def _examine(name: str, load: Callable[[], type[Accelerator]], *, named: bool) -
         accelerator = load()()
         if not (named or accelerator.automatic):
             return Candidate(name, accelerator, Finding("absent", f"used only with --device {name}"))
-        finding = Finding("found", "always there") if isinstance(accelerator, Cpu) else accelerator.detect()
+        finding = accelerator.detect()
     except InputError:
         raise
     except Exception as error:  # A plug-in can fail in any way: a missing library, a torch that it was not built for.

@@ -9,14 +9,15 @@ import torch
 import torch.distributed as dist
 
 from instep.testing.sim import internals
-from instep.testing.sim.hardware import NAME, hardware
+from instep.testing.sim.hardware import hardware
+from instep.testing.sim.internals import device_type
 from instep.testing.sim.kernels import map_leaves
 from instep.testing.sim.memory import on_host
 
 
 def register_backend(backend: str) -> torch.library.Library:
     """A group of this backend has nothing for CPU tensors, unless it is a composite that names gloo as well."""
-    dist.Backend.register_backend(backend, _connect, devices=[NAME])
+    dist.Backend.register_backend(backend, _connect, devices=[device_type()])
     library = torch.library.Library("c10d", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that its own kernels are being replaced.
@@ -40,8 +41,8 @@ def _communicate(name: str, original: Any, keys: Any, /, *args: Any) -> Any:
             raise RuntimeError(f"{name}: the simulated backend can't average. Sum, then divide.")
         if not isinstance(value, torch.Tensor):
             return value
-        if value.device.type != NAME:
-            raise RuntimeError(f"{name}: the simulated backend got a buffer on {value.device}, not on {NAME}.")
+        if value.device.type != device_type():
+            raise RuntimeError(f"{name}: the simulated backend got a buffer on {value.device}, not on {device_type()}.")
         if limits.no_int64_collectives and value.dtype == torch.int64:
             raise RuntimeError(f"{name}: the simulated backend can't carry int64.")
         if not value.is_contiguous():

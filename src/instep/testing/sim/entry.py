@@ -3,14 +3,13 @@
 import torch
 
 from instep.devices.contract import Accelerator, Finding, Limits, Memory, Precision
-from instep.testing.sim.hardware import NAME, SimulatedOutOfMemory, hardware
+from instep.testing.sim.hardware import SimulatedOutOfMemory, hardware
 
 BACKEND = "simccl"
 
 
 class Simulated(Accelerator):
-    name = NAME
-    device_type = NAME
+    name = device_type = "sim"
     automatic = False
 
     @property
@@ -25,7 +24,7 @@ class Simulated(Accelerator):
         from instep.testing.sim.plugin import install
 
         hardware()
-        install(BACKEND)
+        install(self.device_type, BACKEND)
         return Finding("found", f"{self.count()} simulated devices")
 
     def count(self) -> int:
@@ -36,7 +35,7 @@ class Simulated(Accelerator):
 
     def select(self, local_rank: int, local_size: int) -> torch.device:
         self.index_for(local_rank, local_size)
-        return torch.device(NAME, 0)  # Each process sees only its own.
+        return torch.device(self.device_type, 0)  # Each process sees only its own.
 
     def chip(self) -> str:
         return "simulated accelerator"

@@ -15,7 +15,6 @@ from instep.devices.contract import Limits
 from instep.errors import InputError
 from instep.units import format_bytes, parse_bytes
 
-NAME = "sim"
 _LIMIT_NAMES = [limit.name for limit in fields(Limits)]
 ALL_LIMITS = Limits(**dict.fromkeys(_LIMIT_NAMES, True))
 _NOT_CALLERS = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))

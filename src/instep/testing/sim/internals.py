@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -46,6 +47,12 @@ class _Autograd(torch._C._ImperativeEngine):
             if not _Guard.set_aside:
                 raise
         raise _Guard.set_aside.pop()
+
+
+@cache
+def device_type() -> str:
+    """The added device type's name: "sim", or a vendor's where the simulator stands in for its plug-in."""
+    return torch._C._get_privateuse1_backend_name()
 
 
 def storage_at(address: int, size: int, device: torch.device) -> Any:

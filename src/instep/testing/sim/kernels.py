@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from instep.testing.sim import internals
-from instep.testing.sim.hardware import NAME, hardware
+from instep.testing.sim.hardware import hardware
+from instep.testing.sim.internals import device_type
 from instep.testing.sim.memory import follow, on_device, on_host
 
 _COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
@@ -32,7 +33,7 @@ def register_kernels() -> list[torch.library.Library]:
     autocast = f"Autocast{internals.KEY}"
     everything.fallback(torch.library.fallthrough_kernel, autocast)
     for name in _MATRIX_PRODUCTS.split():
-        aten.impl(name, partial(_autocast, name, partial(torch.get_autocast_dtype, NAME)), autocast)
+        aten.impl(name, partial(_autocast, name, partial(torch.get_autocast_dtype, device_type())), autocast)
     for name in _NEED_FP32.split():
         aten.impl(name, partial(_autocast, name, lambda: torch.float32), autocast)
     return [aten, everything]
@@ -57,20 +58,20 @@ def _compute(name: str, /, *args: Any, **kwargs: Any) -> Any:
     strays: list[torch.Tensor] = []
 
     def lower(value: Any) -> Any:
-        if isinstance(value, torch.device) and value.type == NAME:
+        if isinstance(value, torch.device) and value.type == device_type():
             return torch.device("cpu")
         if not isinstance(value, torch.Tensor):
             return value
-        if value.device.type != NAME:
+        if value.device.type != device_type():
             strays.append(value)
             return value
         inputs.append((value, on_host(value)))
         return inputs[-1][1]
 
     host_args, host_kwargs = map_leaves(lower, (args, kwargs))
-    leaves_device = kwargs.get("device") is not None and kwargs["device"].type != NAME
+    leaves_device = kwargs.get("device") is not None and kwargs["device"].type != device_type()
     if leaves_device and kwargs["device"].type not in ("cpu", "meta"):
-        raise RuntimeError(f"{name} was asked for a tensor on {kwargs['device']} in a run on {NAME}.")
+        raise RuntimeError(f"{name} was asked for a tensor on {kwargs['device']} in a run on {device_type()}.")
     if family in _COPIES:
         asynchronous = kwargs.get("non_blocking") or args[-1] is True
         waits = (leaves_device or bool(strays)) and not asynchronous
@@ -101,7 +102,7 @@ def _refuse_strays(name: str, strays: list[torch.Tensor], allowed: Any) -> None:
         if stray.dim() and not any(stray is index for index in allowed):
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but {name} got one of shape "
-                f"{tuple(stray.shape)} on {stray.device} beside those on {NAME}."
+                f"{tuple(stray.shape)} on {stray.device} beside those on {device_type()}."
             )
 
 
@@ -115,7 +116,7 @@ def _reads_values(name: str, family: str, args: tuple, kwargs: dict) -> bool:
 def _autocast(name: str, dtype: Callable[[], torch.dtype], /, *args: Any, **kwargs: Any) -> Any:
     def cast(value: Any) -> Any:
         eligible = isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64
-        return value.to(dtype()) if eligible and value.device.type == NAME else value
+        return value.to(dtype()) if eligible and value.device.type == device_type() else value
 
     with internals.without_autocast():
         return _operator(name)(*map_leaves(cast, args), **map_leaves(cast, kwargs))

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from instep.testing.sim import internals
-from instep.testing.sim.hardware import NAME, hardware
+from instep.testing.sim.hardware import hardware
+from instep.testing.sim.internals import device_type
 
 _SET = torch.ops.aten.set_.source_Storage_storage_offset
 
@@ -33,7 +34,7 @@ class _Block:
 
 def device_storage(host: torch.UntypedStorage) -> torch.UntypedStorage:
     block = _Block(host)
-    storage = internals.storage_at(host.data_ptr(), host.nbytes(), torch.device(NAME, 0))
+    storage = internals.storage_at(host.data_ptr(), host.nbytes(), torch.device(device_type(), 0))
     # To copy or save a storage, torch would ask the device's allocator, and one can't be written in Python.
     storage.block, storage.clone, storage.cpu = block, block.clone, block.cpu
     return storage

@@ -8,12 +8,12 @@ import torch
 
 from instep.testing.sim import internals
 from instep.testing.sim.collectives import register_backend
-from instep.testing.sim.hardware import NAME, hardware
+from instep.testing.sim.hardware import hardware
 from instep.testing.sim.kernels import register_kernels
 
 
 @cache
-def install(backend: str) -> list[torch.library.Library]:
+def install(device_type: str, backend: str) -> list[torch.library.Library]:
     """Once in a process, and for good: torch can't forget a device type."""
     module = SimpleNamespace(
         is_available=lambda: True,
@@ -30,7 +30,7 @@ def install(backend: str) -> list[torch.library.Library]:
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         _is_in_bad_fork=lambda: False,
     )
-    internals.add_device_type(NAME, module)
+    internals.add_device_type(device_type, module)
     # Autograd starts its device threads at the process's first backward pass, which may be over by now.
     torch.autograd.set_multithreading_enabled(False)
     return [*register_kernels(), register_backend(backend)]

@@ -1,0 +1,122 @@
+"""The accelerators that need little beyond the contract. A limit that is in doubt is declared."""
+
+import os
+from importlib import import_module
+
+import torch
+
+from instep.devices import host_memory
+from instep.devices.contract import Accelerator, Limits, Memory, Precision
+
+_CAUTIOUS = Limits(no_float64=True, no_average_collective=True)
+
+
+class IntelGpu(Accelerator):
+    name = device_type = "xpu"
+    backend = "xccl"
+    visibility_variables = ("ZE_AFFINITY_MASK",)
+    limits = _CAUTIOUS
+
+    def evidence(self) -> str | None:
+        return "this torch is built for Intel GPUs" if torch.version.xpu else None
+
+
+class Ascend(Accelerator):
+    name = device_type = "npu"
+    backend = "hccl"  # Gaudi's has the same name, so a backend's name never tells the device.
+    plugins = ("torch_npu",)
+    visibility_variables = ("ASCEND_RT_VISIBLE_DEVICES",)
+    limits = _CAUTIOUS
+    out_of_memory_signs = ("NPU out of memory",)
+
+
+class Cambricon(Accelerator):
+    name = device_type = "mlu"
+    backend = "cncl"
+    plugins = ("torch_mlu",)
+    visibility_variables = ("CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES")
+    limits = _CAUTIOUS
+    out_of_memory_signs = ("MLU out of memory",)
+
+
+class MooreThreads(Accelerator):
+    name = device_type = "musa"
+    backend = "mccl"
+    plugins = ("torch_musa",)
+    visibility_variables = ("MUSA_VISIBLE_DEVICES",)
+    limits = _CAUTIOUS
+    out_of_memory_signs = ("MUSA out of memory",)
+
+
+class Gaudi(Accelerator):
+    name = device_type = "hpu"
+    backend = "hccl"
+    plugins = ("habana_frameworks.torch", "habana_frameworks.torch.core", "habana_frameworks.torch.distributed.hccl")
+    visibility_variables = ("HABANA_VISIBLE_MODULES",)
+    limits = Limits(no_float64=True, no_int64_collectives=True, no_average_collective=True, fixed_shapes=True)
+    fastest_micro_tokens = 4096  # Masked attention grows with the square of the row.
+    out_of_memory_signs = ("PT_DEVMEM Allocation failed",)
+
+    def count(self) -> int:
+        visible = self._visible_modules()
+        return super().count() if visible is None else min(super().count(), len(visible))
+
+    def select(self, local_rank: int, local_size: int) -> torch.device:
+        """A process takes the card that HLS_MODULE_ID names, or any free one, and knows it as device 0."""
+        index, visible = self.index_for(local_rank, local_size), self._visible_modules()
+        if visible or local_size > 1:
+            os.environ["HLS_MODULE_ID"] = visible[index] if visible else str(index)
+        return torch.device(self.device_type, 0)
+
+    def _visible_modules(self) -> list[str] | None:
+        listed = os.environ.get("HABANA_VISIBLE_MODULES")
+        return None if listed is None else [module.strip() for module in listed.split(",") if module.strip()]
+
+    def end_step(self) -> None:
+        if os.environ.get("PT_HPU_LAZY_MODE") != "0":
+            import_module("habana_frameworks.torch.core").mark_step()
+
+    def read_memory(self) -> Memory:
+        """The whole pool counts as reserved, and what is free is a part of it."""
+        return Memory(self.module.memory_allocated(), self.module.max_memory_allocated(), self.module.mem_get_info()[0])
+
+    def enforce_cap(self, limit: int) -> None:
+        """The pool's size is fixed when the card is opened."""
+
+    def release_memory(self) -> None:
+        """There is no cache to empty."""
+
+    def precisions(self) -> tuple[Precision, ...]:
+        return ("fp32", "bf16")
+
+
+class Apple(Accelerator):
+    name = device_type = "mps"
+    backend = "gloo"
+    limits = Limits(no_float64=True, host_staged_collectives=True, fixed_shapes=True)
+    fastest_micro_tokens = 2048
+    out_of_memory_signs = ("MPS backend out of memory", "Invalid buffer size")
+    _peak = 0
+
+    def select(self, local_rank: int, local_size: int) -> torch.device:
+        return torch.device(self.device_type, self.index_for(local_rank, local_size))
+
+    def chip(self) -> str:
+        return torch.backends.mps.get_name()
+
+    def tune(self) -> None:
+        """By default it swaps long before it raises, and a smaller pass is faster than that."""
+        self.enforce_cap(self._cap or self.module.recommended_max_memory())
+
+    def read_memory(self) -> Memory:
+        """Memory is the host's. torch keeps no peak, so this is the most that the driver held when asked."""
+        used, held = self.module.current_allocated_memory(), self.module.driver_allocated_memory()
+        self._peak = max(self._peak, held)
+        room = min(self.module.recommended_max_memory(), held + host_memory.free_bytes())
+        return Memory(used, self._peak, room - used)
+
+    def enforce_cap(self, limit: int) -> None:
+        self.module.set_per_process_memory_fraction(min(1.0, limit / self.module.recommended_max_memory()))
+
+    def precisions(self) -> tuple[Precision, ...]:
+        return ("fp32", "bf16", "fp16") if torch.backends.mps.is_macos_or_newer(14, 0) else ("fp32", "fp16")
