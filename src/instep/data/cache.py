@@ -1,0 +1,75 @@
+"""Where stores are kept, under keys that cover all that they depend on."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from instep.data.store import Store
+from instep.notices import notice
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("INSTEP_CACHE"):
+        return Path(chosen).expanduser() / "data"
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "instep" / "data"
+
+
+def cache_key(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps([_code(), *parts], sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+@cache
+def _code() -> list[str]:
+    """The code that makes a store, so that no upgrade can meet a stale one."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return [hashlib.sha256(sources).hexdigest(), *map(version, ("transformers", "tokenizers", "jinja2"))]
+
+
+def cached_store(key: str, file_names: list[str], build: Callable[[Path], None]) -> Store:
+    """Open the store under `key`. If there is none, one process builds it while the others wait."""
+    folder = cache_folder() / key
+    if (store := _whole(folder, file_names)) is not None:
+        return store
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # The kernel releases it however this process ends.
+            if (store := _whole(folder, file_names)) is not None:
+                return store
+            _build_aside(folder, build)
+            return Store(folder, file_names)
+    except OSError as error:
+        notice(
+            f"Can't write the data cache in {folder.parent} ({error.strerror}), so every start tokenises again. "
+            "Set INSTEP_CACHE to a folder that can be written."
+        )
+    with tempfile.TemporaryDirectory(prefix="instep-") as scratch:
+        build(Path(scratch))
+        return Store(Path(scratch), file_names)  # Mapped files outlive their names.
+
+
+def _whole(folder: Path, file_names: list[str]) -> Store | None:
+    try:
+        return Store(folder, file_names)
+    except (OSError, ValueError):
+        return None
+
+
+def _build_aside(folder: Path, build: Callable[[Path], None]) -> None:
+    aside = folder.with_suffix(".partial")
+    for leftover in (aside, folder):
+        shutil.rmtree(leftover, ignore_errors=True)
+    aside.mkdir()
+    try:
+        build(aside)
+        aside.rename(folder)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)

@@ -1,0 +1,75 @@
+"""The settings that decide which tokens a run sees. Quick to import, since every command's help needs it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any, Literal
+
+from instep.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    model: str
+    """A model on the Hugging Face Hub, a transformers folder or a run folder."""
+    data: tuple[str, ...]
+    """Files, folders, globs or Hub data sets (hf:NAME). Their format and shape are recognised."""
+    mix: tuple[float, ...] = ()
+    """One weight for each --data value: its share of the training rows. By default every row counts once."""
+    eval_data: tuple[str, ...] = ()
+    """Data to evaluate on, in place of a held-out share."""
+    eval_share: float | None = None
+    """The share of rows to hold out; 0 holds nothing out. By default 5%, at most 256 rows, and none under 100 rows."""
+    columns: tuple[str, ...] = ()
+    """Where the fields are, if their names are the file's own, as in: prompt=dialogue completion=notes.summary"""
+    skip_bad_rows: bool = False
+    """Skip and count malformed rows instead of stopping at the first."""
+    train_on: Literal["assistant", "last", "everything"] = "assistant"
+    """Train every assistant turn, only the last one, or the whole conversation."""
+    max_length: int | None = None
+    """The most tokens in a sequence. By default 2048, or the model's own limit if that is lower."""
+    overlong: Literal["cut", "drop"] = "cut"
+    """What happens to a longer row: keep its first --max-length tokens, or drop it."""
+    system_prompt: str | None = None
+    """A system turn for the conversations that have none."""
+    chat_template: str | None = None
+    """A chat template to use in place of the model's: a Jinja file, the template itself, or "plain"."""
+    template_args: tuple[str, ...] = ()
+    """Arguments for the chat template, as in: enable_thinking=false"""
+    add_tokens: tuple[str, ...] = ()
+    """Tokens to add to the vocabulary."""
+    eos_token: str | None = None
+    """The token that ends a turn. It is added to the vocabulary if it is new."""
+
+    def __post_init__(self) -> None:
+        for name in ("data", "eval_data", "columns", "template_args", "add_tokens"):
+            object.__setattr__(self, name, tuple(str(value) for value in _several(getattr(self, name))))
+        object.__setattr__(self, "mix", _several(self.mix))
+        if not self.data:
+            raise InputError("--data is empty. Name at least one file, folder or data set.")
+        if self.mix and len(self.mix) != len(self.data):
+            raise InputError(f"--mix needs one weight for each --data value: {len(self.data)}, not {len(self.mix)}.")
+        if not all(isinstance(weight, int | float) and 0 < weight < math.inf for weight in self.mix):
+            raise InputError(f"--mix weights must be numbers above 0, not {' '.join(map(str, self.mix))}.")
+        if self.eval_share is not None and not 0 <= self.eval_share < 1:
+            raise InputError(f"--eval-share is {self.eval_share}, but a share is at least 0 and below 1, as in 0.05.")
+        if self.eval_share and self.eval_data:
+            raise InputError("--eval-data and --eval-share both choose what to evaluate on. Pass one of them.")
+        if self.max_length is not None and self.max_length < 2:
+            raise InputError(f"--max-length is {self.max_length}, but training needs sequences of 2 tokens or more.")
+        if self.train_on not in ("assistant", "last", "everything"):
+            raise InputError(f"--train-on is assistant, last or everything, not {self.train_on!r}.")
+        if self.overlong not in ("cut", "drop"):
+            raise InputError(f"--overlong is cut or drop, not {self.overlong!r}.")
+        if "" in (*self.add_tokens, self.eos_token):
+            raise InputError("--add-tokens and --eos-token take the spelling of a token, which can't be empty.")
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    """One value stands for a list of one, and a mapping for a list of NAME=VALUE."""
+    if value is None:
+        return ()
+    if isinstance(value, Mapping):
+        return tuple(f"{name}={item}" for name, item in value.items())
+    return (value,) if isinstance(value, str | PathLike | int | float) else tuple(value)

@@ -1,0 +1,115 @@
+"""From an example to the texts that one kind of training needs of it."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from instep.data.adapt import Notes
+from instep.data.messages import Conversation, Message
+from instep.data.records import BadRowError, UnusableRowError, quoted
+from instep.data.shapes import Example, describe
+from instep.data.spans import Aligner, Draft, UnalignedError, shared_length
+
+Kind = Literal["sft", "pairs", "prompts"]
+
+
+@dataclass(slots=True)
+class DraftedRow:
+    drafts: list[Draft]
+    notes: Notes
+    prompt_hash: int
+    """Equal for rows that open with the same user turn."""
+    content_hash: int
+
+
+def natural_kind(example: Example) -> Kind:
+    if example.rejected is not None:
+        return "pairs"
+    return "sft" if example.layout.routes.keys() & {"messages", "completion", "text"} else "prompts"
+
+
+def draft_row(example: Example, kind: Kind, train_on: str, aligner: Aligner) -> DraftedRow:
+    notes: Notes = set()
+    main = example.main
+    if kind == "pairs":
+        drafts = _pair(example, aligner, notes)
+    elif kind == "prompts":
+        drafts = [_prompt(main, aligner, notes)]
+    elif natural_kind(example) == "prompts":
+        raise BadRowError(
+            f"has a prompt, {quoted(example.layout.name('prompt'))}, but no reply to train on",
+            "Name the reply with --columns completion=COLUMN, fix the row, or pass --skip-bad-rows.",
+        )
+    else:
+        if example.rejected is not None:
+            notes.add("Trained only the chosen side of {rows} of preference data")
+        drafts = [aligner.text(main, notes)] if isinstance(main, str) else aligner.conversation(main, train_on, notes)
+
+    opening = main if isinstance(main, str) else next((m["content"] for m in main.messages if m["role"] == "user"), "")
+    try:
+        return DraftedRow(drafts, notes, _hash(opening.strip()), _hash("\0".join([draft.text for draft in drafts])))
+    except UnicodeEncodeError:
+        raise BadRowError(
+            "holds bytes that are not UTF-8, or half of a surrogate pair",
+            "Save the file as UTF-8, fix the row, or pass --skip-bad-rows.",
+        ) from None
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
+
+
+def _pair(example: Example, aligner: Aligner, notes: Notes) -> list[Draft]:
+    """One draft a side, trained from the turn at which the sides part."""
+    chosen, rejected = example.main, example.rejected
+    if rejected is None:
+        raise BadRowError(
+            f"this row's shape is {describe(example.layout)}, but preference training needs pairs",
+            'Give rows with "chosen" and "rejected", and a "prompt" unless both are whole conversations, '
+            "or name them with --columns chosen=COLUMN rejected=COLUMN.",
+        )
+    if chosen == rejected:
+        raise UnusableRowError("whose two sides are identical")
+    if isinstance(chosen, str) or isinstance(rejected, str):
+        texts = [str(chosen), str(rejected)]
+        return [aligner.text(text, notes, trained_from=shared_length(*texts)) for text in texts]
+
+    shared = shared_length(chosen.messages, rejected.messages)
+    if any(
+        side.messages[shared : shared + 1] and side.messages[shared]["role"] != "assistant"
+        for side in (chosen, rejected)
+    ):
+        raise UnusableRowError("whose two sides answer different prompts")
+    drafts = []
+    for side in (chosen, rejected):
+        if shared == len(side.messages):
+            raise UnusableRowError("in which one side has no reply of its own")
+        messages = [_weighted(message, float(index >= shared)) for index, message in enumerate(side.messages)]
+        try:
+            *earlier, last = aligner.conversation(replace(side, messages=messages), "assistant", notes)
+        except UnalignedError as error:
+            if _alternates(messages):
+                raise
+            raise UnusableRowError("whose turns don't alternate as the chat template needs") from error
+        if earlier:
+            raise UnusableRowError("with several replies on one side, which the chat template can't show at once")
+        drafts.append(last)
+    return drafts
+
+
+def _weighted(message: Message, weight: float) -> Message:
+    return message | {"weight": weight} if message["role"] == "assistant" else message
+
+
+def _alternates(messages: list[Message]) -> bool:
+    roles = [message["role"] for message in messages if message["role"] != "system"]
+    return all((role == "assistant") == bool(index % 2) for index, role in enumerate(roles))
+
+
+def _prompt(main: Conversation | str, aligner: Aligner, notes: Notes) -> Draft:
+    messages = [{"role": "user", "content": main}] if isinstance(main, str) else list(main.messages)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages or not messages[-1]["content"].strip():
+        raise UnusableRowError("with an empty prompt")
+    return aligner.prompt(Conversation(messages) if isinstance(main, str) else replace(main, messages=messages), notes)

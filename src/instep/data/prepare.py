@@ -1,0 +1,117 @@
+"""From a config to the rows that a run trains and evaluates on."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from instep.data.build import Builder
+from instep.data.cache import cache_key, cached_store
+from instep.data.columns import ColumnMap
+from instep.data.config import DataConfig
+from instep.data.drafting import Kind
+from instep.data.readers import format_hint
+from instep.data.rows import Rows
+from instep.data.selection import held_out_target, hold_out, mix
+from instep.data.sources import Source, find_source
+from instep.data.store import Store
+from instep.data.tokenizer import ChatTokenizer
+from instep.errors import InputError
+from instep.text import counted, printable
+
+
+@dataclass(frozen=True)
+class Prepared:
+    train: Rows
+    held_out: Rows
+    digest: str
+    """Of the contents of the files, wherever they lie."""
+    notices: list[str]
+    """All that was cut, dropped, skipped or changed, counted."""
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    source: Source
+    store: Store
+
+    @property
+    def notices(self) -> list[str]:
+        return [*self.source.notices, *self.store.notices()]
+
+
+def prepare(config: DataConfig, tokenizer: ChatTokenizer, *, seed: int, kind: Kind = "sft") -> Prepared:
+    """Every rank may call this at once: one on each host does the work, and all get the same rows."""
+    training, evaluation = tokenise(config, tokenizer, kind)
+    for part in (*training, *evaluation):
+        if not len(part.store):
+            rows = counted(part.store.summary.rows, "row")
+            raise InputError(" ".join([f"Nothing to train on in the {rows} of {part.source.name}.", *part.notices]))
+    return select(config, training, evaluation, seed)
+
+
+def tokenise(
+    config: DataConfig, tokenizer: ChatTokenizer, kind: Kind | None
+) -> tuple[list[Tokenised], list[Tokenised]]:
+    """The sources for training and for evaluation. With no `kind`, the first row decides it."""
+    ColumnMap.parse(config.columns)
+    sources = [find_source(name) for name in (*config.data, *config.eval_data)]
+    parts = []
+    for source in sources:
+        parts.append(Tokenised(source, _store(source, config, tokenizer, kind)))
+        kind = kind or parts[-1].store.summary.kind
+    return parts[: len(config.data)], parts[len(config.data) :]
+
+
+def _store(source: Source, config: DataConfig, tokenizer: ChatTokenizer, kind: Kind | None) -> Store:
+    template = tokenizer.template
+    key = cache_key(
+        source.digest,
+        [format_hint(file) for file in source.files],
+        hashlib.sha256(tokenizer.definition.encode()).hexdigest(),
+        [template.sources, template.variables, template.date, tokenizer.stop_ids, tokenizer.start_text],
+        [kind, tokenizer.max_length, config.overlong, config.train_on, config.system_prompt],
+        [config.columns, config.skip_bad_rows, config.add_tokens],
+    )
+
+    def build(folder: Path) -> None:
+        Builder(config, tokenizer, kind).build(source, folder)
+        source.check_unchanged()
+
+    store = cached_store(key, source.file_names, build)
+    if store.summary.refusal:
+        where, message = store.summary.refusal
+        raise InputError(printable(f"{store.name(where)}: {message}"))
+    if not store.summary.rows:
+        raise InputError(f"{source.name} holds no rows, so there is nothing to train on.")
+    return store
+
+
+def select(config: DataConfig, training: list[Tokenised], evaluation: list[Tokenised], seed: int) -> Prepared:
+    """Hold rows out, then mix the rest, so that no repeated row is on both sides."""
+    notices = [notice for part in (*training, *evaluation) for notice in part.notices]
+    rows = Rows([part.store for part in training])
+    prompts = rows.column("prompt_hash")
+    target = 0 if evaluation else held_out_target(len(rows), config.eval_share)
+    held = hold_out(prompts, target, seed)
+    if target and not held.any():
+        notices.append("Held nothing out for evaluation: all rows have the same prompt.")
+    held_out = Rows([part.store for part in evaluation]) if evaluation else rows.take(np.flatnonzero(held))
+    if evaluation and (shared := int(np.isin(held_out.column("prompt_hash"), prompts).sum())):
+        notices.append(f"The training data has the prompt of {counted(shared, 'evaluation row')} of {len(held_out):,}.")
+
+    kept = np.flatnonzero(~held)
+    if config.mix:
+        ends = np.cumsum([len(part.store) for part in training])
+        by_source = np.split(kept, np.searchsorted(kept, ends[:-1]))
+        mixed = mix(by_source, config.mix, rows.column("content_hash"), seed)
+        for part, before, after in zip(training, by_source, mixed, strict=True):
+            if len(after) > len(before):
+                notices.append(
+                    f"To meet --mix, an epoch repeats the {counted(len(before), 'row')} of {part.source.name} "
+                    f"to make {len(after):,}."
+                )
+        kept = np.concatenate(mixed)
+    digests = "|".join(",".join(part.source.digest for part in parts) for parts in (training, evaluation))
+    return Prepared(rows.take(kept), held_out, hashlib.sha256(digests.encode()).hexdigest(), notices)

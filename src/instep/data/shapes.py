@@ -1,0 +1,185 @@
+"""From a row in any known shape to what it says: a conversation, a text, or a pair of either."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from instep.data.columns import ColumnMap, Layout, find_layout
+from instep.data.messages import (
+    Conversation,
+    Message,
+    MessageReader,
+    as_structure,
+    as_text,
+    is_message,
+    is_transcript,
+    read_tools,
+    read_transcript,
+)
+from instep.data.records import BadRowError, quoted
+from instep.data.vocabulary import plain_name
+
+_SHAPES = {
+    "rejected": "preference pair",
+    "messages": "conversation",
+    "completion": "prompt and completion",
+    "prompt": "prompt only",
+    "text": "text",
+}
+
+
+@dataclass(slots=True)
+class Example:
+    layout: Layout
+    main: Conversation | str
+    """For a pair, its chosen side."""
+    rejected: Conversation | str | None = None
+
+
+def describe(layout: Layout) -> str:
+    """The shape's name and the columns read, as in "prompt and completion (instruction, context, response)"."""
+    shape = next(shape for field, shape in _SHAPES.items() if field in layout.routes)
+    return f"{shape} ({', '.join(layout.name(field) for field in layout.routes)})"
+
+
+class ExampleReader:
+    def __init__(self, columns: ColumnMap, system_prompt: str | None = None) -> None:
+        self._turns = MessageReader(columns.turn_names)
+        self._system_prompt = system_prompt
+        self._layout = lru_cache(maxsize=256)(lambda names: find_layout(names, columns.fields))
+
+    def read(self, row: Any) -> Example:
+        if isinstance(row, BadRowError):
+            raise row
+        if isinstance(row, list):
+            row = {"messages": row} if row and is_message(row[0]) else {str(n): cell for n, cell in enumerate(row, 1)}
+        elif not isinstance(row, dict):
+            raise BadRowError(f"a row should be an object with named fields, but this is {quoted(row)}")
+        elif isinstance(request := row.get("input"), dict) and "messages" in request:
+            row = {key: value for key, value in row.items() if key != "input"} | request  # OpenAI's preference format
+        try:
+            layout = self._layout(tuple(row))
+        except BadRowError as error:
+            # Tables merged from several shapes give every row every column, and leave the unused ones empty.
+            try:
+                layout = self._layout(tuple(key for key, value in row.items() if value not in (None, "")))
+            except BadRowError:
+                raise error from None
+            if not layout.routes.keys() & {"messages", "completion", "rejected"}:
+                raise error from None
+
+        if "text" in layout.routes:
+            text = self._text(row, layout, "text")
+            return Example(
+                layout, self._conversation(read_transcript(text), row, layout) if is_transcript(text) else text
+            )
+        messages = self._prompt(row, layout)
+        if "chosen" in layout.routes or "rejected" in layout.routes:
+            return self._pair(messages, row, layout)
+        if "completion" in layout.routes:
+            messages = _continued(messages, self._field(row, layout, "completion", "assistant"))
+        return Example(layout, self._conversation(messages, row, layout))
+
+    def _prompt(self, row: Mapping[Any, Any], layout: Layout) -> list[Message]:
+        messages: list[Message] = []
+        for field in ("history", "messages"):
+            for value in layout.values(row, field):
+                if value or field == "messages":
+                    messages += self._turns.read(value, quoted(layout.name(field)))
+        if "prompt" not in layout.routes:
+            return messages
+        turns = self._field(row, layout, "prompt", "user")
+        if turns and turns[-1]["role"] == "assistant" and not turns[-1]["content"] and len(turns[-1]) == 2:
+            turns = turns[:-1]  # The "Assistant:" that ends a transcript's prompt.
+        if (context := self._text(row, layout, "context")).strip() and turns:
+            # A question is asked about a passage already shown; an instruction comes before its input.
+            pieces = [turns[-1]["content"], context]
+            if plain_name(layout.name("prompt")) in ("question", "query"):
+                pieces.reverse()
+            turns[-1] = turns[-1] | {"content": "\n\n".join(piece for piece in pieces if piece)}
+        return messages + turns
+
+    def _pair(self, prompt: list[Message], row: Mapping[Any, Any], layout: Layout) -> Example:
+        given = {side for side in ("chosen", "rejected") if any(v is not None for v in layout.values(row, side))}
+        if "rejected" not in given:
+            raise BadRowError('has "chosen" but no "rejected"' if given else "has neither side of its pair")
+        rejected = self._field(row, layout, "rejected", "assistant")
+        replied = bool(prompt) and prompt[-1]["role"] == "assistant"
+        if "chosen" in given:
+            chosen = self._field(row, layout, "chosen", "assistant")
+        elif "chosen" not in layout.routes and "completion" in layout.routes:
+            chosen = self._field(row, layout, "completion", "assistant")
+        elif "chosen" not in layout.routes and replied:
+            chosen = prompt[-1:]
+        else:
+            raise BadRowError('has "rejected" but no "chosen"')
+        if replied and chosen[-1:] == prompt[-1:]:
+            prompt = prompt[:-1]  # "messages" often repeats the chosen conversation whole.
+        sides = [_continued(prompt, side) for side in (chosen, rejected)]
+        if all(len(side) == 1 and side[0]["role"] == "assistant" for side in sides):
+            return Example(layout, sides[0][0]["content"], sides[1][0]["content"])
+        return Example(layout, self._conversation(sides[0], row, layout), self._conversation(sides[1], row, layout))
+
+    def _field(self, row: Mapping[Any, Any], layout: Layout, field: str, role: str) -> list[Message]:
+        """A field that may hold turns, a transcript, or the text of one turn by `role`."""
+        value, *others = layout.values(row, field)
+        if others:
+            return [{"role": role, "content": self._text(row, layout, field)}]
+        if isinstance(value, str):
+            if role == "assistant" and field == "completion" and not value.startswith("[{"):
+                return [{"role": role, "content": value}]
+            if is_transcript(value):
+                return read_transcript(value)
+            if not _spells_turns(value):
+                return [{"role": role, "content": value}]
+        elif isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+            return [{"role": role, "content": value[0]}]
+        elif not (is_message(value) or (isinstance(value, list) and all(isinstance(turn, dict) for turn in value))):
+            return [{"role": role, "content": self._text(row, layout, field)}]
+        return self._turns.read(value, quoted(layout.name(field)))
+
+    @staticmethod
+    def _text(row: Mapping[Any, Any], layout: Layout, field: str) -> str:
+        values = layout.values(row, field)
+        texts = [value if type(value) is str else as_text(value, quoted(layout.name(field))) for value in values]
+        return "\n\n".join(filter(None, texts))
+
+    def _conversation(self, messages: list[Message], row: Mapping[Any, Any], layout: Layout) -> Conversation:
+        conversation = Conversation(messages)
+        if messages and messages[0]["role"] != "system":
+            system = self._text(row, layout, "system") if "system" in layout.routes else ""
+            if system := system if system.strip() else self._system_prompt or "":
+                conversation.messages = [{"role": "system", "content": system}, *messages]
+        if "tools" in layout.routes:
+            conversation.tools = read_tools(layout.values(row, "tools")[0])
+        for value in layout.values(row, "template_args"):
+            arguments = as_structure(value, quoted(layout.name("template_args"))) or {}
+            if not isinstance(arguments, dict):
+                raise BadRowError(f"{quoted(layout.name('template_args'))} should be an object of template arguments")
+            conversation.template_args |= {str(name): item for name, item in arguments.items() if item is not None}
+        for value in layout.values(row, "enable_thinking"):
+            if switch := as_text(value, '"enable_thinking"').strip().lower():
+                if switch not in ("true", "false", "1", "0"):
+                    raise BadRowError(f'"enable_thinking" is {quoted(switch)}, not true or false')
+                conversation.template_args["enable_thinking"] = switch in ("true", "1")
+        return conversation
+
+
+def _spells_turns(text: str) -> bool:
+    """Whether a cell holds a list of turns, as a table must, and not just text that looks like JSON."""
+    if not text.startswith("[{"):
+        return False
+    try:
+        turns = as_structure(text, "")
+    except BadRowError:
+        return False
+    return isinstance(turns, list) and all(map(is_message, turns))
+
+
+def _continued(prompt: list[Message], reply: list[Message]) -> list[Message]:
+    """The prompt and then the reply, unless the reply is a whole conversation that opens as the prompt does."""
+    if len(reply) < 2 or reply[0]["role"] not in ("system", "user"):
+        return prompt + reply
+    system = [turn for turn in prompt[:1] if turn["role"] == "system" and reply[0]["role"] != "system"]
+    return system + reply

@@ -1,0 +1,78 @@
+"""A chat template, compiled as transformers compiles it, with its date frozen."""
+
+import datetime
+from collections.abc import Mapping
+from typing import Any
+
+from instep.data.messages import Conversation, Message
+from instep.errors import InputError
+
+# Role markers are ordinary text, which a base model already reads, so it has only the end token to learn.
+PLAIN_TEMPLATE = """\
+{%- if tools %}
+    {{- '### Tools:\\n' }}
+    {%- for tool in tools %}{{- tool | tojson }}{{- '\\n' }}{%- endfor %}
+    {{- '\\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {{- '### ' + message['role'] | capitalize + ':\\n' }}
+    {%- if message['reasoning_content'] %}
+        {{- '<think>\\n' + message['reasoning_content'] + '\\n</think>\\n\\n' }}
+    {%- endif %}
+    {{- message['content'] or '' }}
+    {%- for call in message['tool_calls'] or [] %}
+        {%- if message['content'] or not loop.first %}{{- '\\n' }}{%- endif %}
+        {{- '<tool_call>{"name": ' + call['function']['name'] | tojson + ', "arguments": ' }}
+        {%- set arguments = call['function']['arguments'] %}
+        {{- arguments if arguments is string else arguments | tojson }}
+        {{- '}</tool_call>' }}
+    {%- endfor %}
+    {%- if message['role'] == 'assistant' %}{{- eos_token }}{%- endif %}
+    {{- '\\n\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{- '### Assistant:\\n' }}{%- endif %}"""
+
+
+class TemplateRefusalError(Exception):
+    """The template raised an error on a conversation."""
+
+
+class Template:
+    def __init__(self, source: str | Mapping[str, str], variables: Mapping[str, Any], date: str) -> None:
+        """`source` is one template, or several by name, of which "tool_use" serves conversations with tools."""
+        self.sources = {"default": source} if isinstance(source, str) else dict(source)
+        if "default" not in self.sources:
+            raise InputError(
+                f"The model has several chat templates ({', '.join(self.sources)}) and no default. "
+                "Name one with --chat-template."
+            )
+        self.variables = dict(variables)
+        self.date = date if any("strftime_now" in text for text in self.sources.values()) else None
+        self._default = _compile(self.sources["default"])
+        self._for_tools = _compile(self.sources.get("tool_use", self.sources["default"]))
+        today = datetime.datetime.fromisoformat(date)
+        self._context = {"documents": None, **variables, "strftime_now": lambda pattern: today.strftime(pattern)}
+
+    def render(self, messages: list[Message], within: Conversation | None = None, *, prompt: bool = False) -> str:
+        """Render `messages` with the tools and arguments of `within`. With `prompt`, the assistant speaks next."""
+        tools, arguments = (within.tools, within.template_args) if within else (None, {})
+        compiled = self._for_tools if tools else self._default
+        context = {**self._context, **arguments, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        try:
+            return compiled.render(context)
+        except Exception as error:  # A template is a program, and fails as programs do.
+            raise TemplateRefusalError(str(error).strip().rstrip(".") or type(error).__name__) from error
+
+
+def _compile(source: str) -> Any:
+    from jinja2 import TemplateSyntaxError
+
+    # The public way to render checks and copies every message on each call, and can't be given a date.
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    try:
+        return _compile_jinja_template(source)
+    except TemplateSyntaxError as error:
+        raise InputError(
+            f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message}"
+        ) from error

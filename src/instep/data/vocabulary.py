@@ -1,0 +1,54 @@
+"""The names that public data sets use for the same things, after `plain_name`."""
+
+import re
+from functools import lru_cache
+
+
+def _by_alias(**aliases: str) -> dict[str, str]:
+    return {alias: name for name, words in aliases.items() for alias in (name, *words.split())}
+
+
+FIELDS = _by_alias(
+    messages="conversations conversation chat turns contents",
+    system="system_prompt system_message system_instruction",
+    history="",
+    prompt="prompts instruction instructions question questions query problem user human input_text",
+    context="input inputs passage body",
+    completion="completions response responses output outputs answer answers reply target targets solution "
+    "assistant output_text target_text",
+    text="",
+    chosen="chosen_response response_chosen chosen_answer chosen_completion chosen_messages preferred "
+    "preferred_output accepted response_j",
+    rejected="rejected_response response_rejected rejected_answer rejected_completion rejected_messages "
+    "dispreferred non_preferred non_preferred_output response_k",
+    tools="functions",
+    template_args="chat_template_kwargs",
+    enable_thinking="",
+)
+
+MESSAGE_KEYS = _by_alias(
+    role="from speaker author",
+    content="value text parts",
+    reasoning="reasoning_content thinking",
+    weight="loss_weight loss train training",
+    tool_calls="function_call",
+    tool_call_id="",
+    name="",
+)
+
+ROLES = _by_alias(
+    system="developer",
+    user="human prompter",
+    assistant="gpt chatgpt model bot ai",
+    tool="function observation ipython tool_response function_response",
+    tool_call="function_call",
+)
+
+
+@lru_cache(maxsize=4096)
+def plain_name(name: object) -> str:
+    """Forget case and spacing: "System Prompt", "systemPrompt" and "system-prompt" are all system_prompt."""
+    text = str(name).replace("\ufeff", "").strip()
+    if text.lower() in FIELDS or text.lower() in MESSAGE_KEYS or text.lower() in ROLES:
+        return text.lower()
+    return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", text).lower()
