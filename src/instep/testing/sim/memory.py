@@ -58,9 +58,13 @@ def follow(tensor: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
     storage: Any = tensor.untyped_storage()
     host = twin.untyped_storage()
     if host is not storage.block.host or host.nbytes() != storage.nbytes():
-        storage = device_storage(host)
-    return _lay(tensor, storage, twin)
+        return _lay(tensor, device_storage(host), twin)
+    return tensor if _layout(tensor) == _layout(twin) else _lay(tensor, storage, twin)
+
+
+def _layout(tensor: torch.Tensor) -> tuple:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _lay(tensor: torch.Tensor, storage: torch.UntypedStorage, twin: torch.Tensor) -> torch.Tensor:
-    return internals.call_cpu_kernel(_SET, tensor, storage, twin.storage_offset(), twin.shape, twin.stride())
+    return internals.call_cpu_kernel(_SET, tensor, storage, *_layout(twin))
