@@ -1,7 +1,9 @@
 """Attention over a whole packed row in one call of torch's variable-length flash kernel."""
 
 import inspect
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,8 +44,8 @@ class VarlenAttention:
             options["enable_gqa"] = key.shape[1] != query.shape[1]
         else:
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
-        output = varlen.varlen_attn(query, key, value, *self._bounds, *self._longest, **options)  # type: ignore
-        return output[None]  # type: ignore[index]
+        kernel: Callable[..., Any] = varlen.varlen_attn
+        return kernel(query, key, value, *self._bounds, *self._longest, **options)[None]
 
 
 @cache

@@ -10,7 +10,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 KEY = "PrivateUse1"
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 # ctypes raises whatever exception is pending when a function of Python's own API returns.
 _raise_pending = ctypes.pythonapi.PyErr_Occurred
 
@@ -89,10 +89,7 @@ def without_autocast() -> Any:
     return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
 
 
-def is_average(argument: object) -> bool:
+def is_average(argument: Any) -> bool:
     """Whether a collective's argument, as the dispatcher boxes it, is the reduction that averages."""
-    return (
-        isinstance(argument, torch.ScriptObject)
-        and argument._type().name() == "ReduceOp"  # type: ignore[attr-defined]
-        and argument.op() == int(torch.distributed.ReduceOp.AVG)  # type: ignore[attr-defined]
-    )
+    is_reduction = isinstance(argument, torch.ScriptObject) and argument._type().name() == "ReduceOp"  # type: ignore
+    return is_reduction and argument.op() == torch.distributed.ReduceOp.AVG.value
