@@ -10,7 +10,7 @@ from instep.data.adapt import Notes
 from instep.data.columns import ColumnMap, Layout
 from instep.data.config import DataConfig
 from instep.data.drafting import DraftedRow, Kind, draft_row, natural_kind
-from instep.data.readers import DataFile
+from instep.data.readers.files import DataFile
 from instep.data.records import BadRowError, UnreadableFileError, UnusableRowError, listed
 from instep.data.shapes import ExampleReader, describe
 from instep.data.sources import Source
@@ -60,7 +60,7 @@ class Builder:
         batch: _Batch = []
         size = 0
         for number, path in enumerate(source.files):
-            file = DataFile(path, self._columns)
+            file = DataFile(path, self._columns, self._config.text_rows)
             where = (number, 0, 0)
             try:
                 for place, value in file.records():

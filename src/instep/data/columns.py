@@ -22,14 +22,15 @@ class ColumnMap:
     turn_names: Mapping[str, str]
 
     @classmethod
-    def parse(cls, settings: Iterable[str]) -> "ColumnMap":
+    def parse(cls, settings: Mapping[str, str]) -> "ColumnMap":
         fields: dict[str, str] = {}
         turn_names: dict[str, str] = {}
-        for setting in (piece for text in settings for piece in re.split(r"[,\s]+(?=\w+=)", text.strip())):
-            name, equals, column = (part.strip() for part in setting.partition("="))
-            name = plain_name(name)
-            if not equals or (name not in FIELDS and name not in _WITHIN_TURNS):
-                swapped = f" Did you mean {column}={setting.partition('=')[0]}?" if plain_name(column) in FIELDS else ""
+        # "prompt=a,completion=b" arrives as one setting.
+        for setting in re.split(r"[,\s]+(?=\w+=)", " ".join(map("=".join, settings.items()))) if settings else ():
+            given, _, column = (part.strip() for part in setting.partition("="))
+            name = plain_name(given)
+            if name not in FIELDS and name not in _WITHIN_TURNS:
+                swapped = f" Did you mean {column}={given}?" if plain_name(column) in FIELDS else ""
                 raise InputError(
                     f"--columns takes FIELD=COLUMN, as in prompt=dialogue, not {setting!r}.{swapped} "
                     f"The fields are {', '.join(dict.fromkeys([*FIELDS.values(), *_WITHIN_TURNS]))}."
@@ -42,10 +43,16 @@ class ColumnMap:
         return cls(fields, turn_names)
 
     @property
-    def first_steps(self) -> set[str]:
-        """The plain names of the columns that the map refers to."""
+    def names(self) -> set[str]:
+        """The plain names of the columns that the map refers to by name."""
         paths = {path for column in self.fields.values() for path in (column, *column.split("+"))}
-        return {plain_name(name) for path in paths for name in (path, *_STEP.findall(path)[:1]) if name}
+        names = {plain_name(name) for path in paths for name in (path, *_STEP.findall(path)[:1])}
+        return {name for name in names if name and not name.isdecimal()}
+
+    @property
+    def numbered(self) -> bool:
+        """Whether it refers to columns by number alone, as for a table with no header."""
+        return bool(self.fields) and all(re.fullmatch(r"[\d+]*", column) for column in self.fields.values())
 
 
 Route = tuple[Any, ...]
@@ -119,8 +126,9 @@ def _wanted(present: set[str], told: set[str], columns: tuple[Any, ...]) -> set[
     if "text" in present and not present & {"prompt", "completion"}:
         return {"text"}
     advice = (
-        "Say which to read, by name or by number: --columns prompt=COLUMN completion=COLUMN, "
-        "or messages=COLUMN, or text=COLUMN. If only this row is odd, fix it or pass --skip-bad-rows."
+        "Say which to read: --columns prompt=COLUMN completion=COLUMN, or messages=COLUMN, or text=COLUMN; "
+        "for a table with no header, --columns prompt=1 completion=2. "
+        "If only this row is odd, fix it or pass --skip-bad-rows."
     )
     raise BadRowError(f"can't tell what to train on. {found}", advice)
 

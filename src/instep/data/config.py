@@ -1,16 +1,18 @@
 """The settings that decide which tokens a run sees. Quick to import, since every command's help needs it."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from instep.errors import InputError
+from instep.text import flag
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
+    """Model and data."""
+
     model: str
     """A model on the Hugging Face Hub, a transformers folder or a run folder."""
     data: tuple[str, ...]
@@ -21,8 +23,10 @@ class DataConfig:
     """Data to evaluate on, in place of a held-out share."""
     eval_share: float | None = None
     """The share of rows to hold out; 0 holds nothing out. By default 5%, at most 256 rows, and none under 100 rows."""
-    columns: tuple[str, ...] = ()
+    columns: dict[str, str] = field(default_factory=dict)
     """Where the fields are, if their names are the file's own, as in: prompt=dialogue completion=notes.summary"""
+    text_rows: Literal["line", "paragraph", "file"] = "line"
+    """What makes one row of a plain text file."""
     skip_bad_rows: bool = False
     """Skip and count malformed rows instead of stopping at the first."""
     train_on: Literal["assistant", "last", "everything"] = "assistant"
@@ -35,7 +39,7 @@ class DataConfig:
     """A system turn for the conversations that have none."""
     chat_template: str | None = None
     """A chat template to use in place of the model's: a Jinja file, the template itself, or "plain"."""
-    template_args: tuple[str, ...] = ()
+    template_args: dict[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, as in: enable_thinking=false"""
     add_tokens: tuple[str, ...] = ()
     """Tokens to add to the vocabulary."""
@@ -43,9 +47,11 @@ class DataConfig:
     """The token that ends a turn. It is added to the vocabulary if it is new."""
 
     def __post_init__(self) -> None:
-        for name in ("data", "eval_data", "columns", "template_args", "add_tokens"):
+        for name in ("data", "eval_data", "add_tokens"):
             object.__setattr__(self, name, tuple(str(value) for value in _several(getattr(self, name))))
         object.__setattr__(self, "mix", _several(self.mix))
+        joined = {name: "+".join(map(str, _several(column))) for name, column in self.columns.items()}
+        object.__setattr__(self, "columns", joined)
         if not self.data:
             raise InputError("--data is empty. Name at least one file, folder or data set.")
         if self.mix and len(self.mix) != len(self.data):
@@ -58,18 +64,17 @@ class DataConfig:
             raise InputError("--eval-data and --eval-share both choose what to evaluate on. Pass one of them.")
         if self.max_length is not None and self.max_length < 2:
             raise InputError(f"--max-length is {self.max_length}, but training needs sequences of 2 tokens or more.")
-        if self.train_on not in ("assistant", "last", "everything"):
-            raise InputError(f"--train-on is assistant, last or everything, not {self.train_on!r}.")
-        if self.overlong not in ("cut", "drop"):
-            raise InputError(f"--overlong is cut or drop, not {self.overlong!r}.")
+        for name in ("text_rows", "train_on", "overlong"):
+            if getattr(self, name) not in (choices := get_args(DataConfig.__annotations__[name])):
+                raise InputError(f"{flag(name)} is one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+        if taken := self.template_args.keys() & {"messages", "tools", "add_generation_prompt"}:
+            raise InputError(f"--template-args can't set {min(taken)}, which comes from each row.")
         if "" in (*self.add_tokens, self.eos_token):
             raise InputError("--add-tokens and --eos-token take the spelling of a token, which can't be empty.")
 
 
 def _several(value: Any) -> tuple[Any, ...]:
-    """One value stands for a list of one, and a mapping for a list of NAME=VALUE."""
+    """One value stands for a list of one."""
     if value is None:
         return ()
-    if isinstance(value, Mapping):
-        return tuple(f"{name}={item}" for name, item in value.items())
     return (value,) if isinstance(value, str | PathLike | int | float) else tuple(value)

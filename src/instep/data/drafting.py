@@ -29,7 +29,7 @@ def natural_kind(example: Example) -> Kind:
 
 
 def draft_row(example: Example, kind: Kind, train_on: str, aligner: Aligner) -> DraftedRow:
-    notes: Notes = set()
+    notes: Notes = {"Joined separate accents to their letters (NFC) in {rows}"} if example.composed else set()
     main = example.main
     if kind == "pairs":
         drafts = _pair(example, aligner, notes)

@@ -38,7 +38,7 @@ class Habits:
     next_turn_ends_reply: bool
     """Whether those tokens are written only as the opening of the turn that follows."""
     after_reply: str
-    """What the template writes after a reply, for messages."""
+    """What the template writes after a final reply."""
     frame_tokens: frozenset[str]
     """The added tokens that mark out turns."""
     keeps_system: bool

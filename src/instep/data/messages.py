@@ -1,6 +1,8 @@
 """Turns in their many spellings, brought to the one that chat templates read."""
 
 import ast
+import datetime
+import decimal
 import json
 import math
 import re
@@ -33,6 +35,8 @@ def as_text(value: Any, what: str) -> str:
         return value.spelling
     if isinstance(value, bool | int | float):
         return json.dumps(value)
+    if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
+        return str(value)
     kind = {dict: "an object", list: "a list"}.get(type(value), type(value).__name__)
     raise BadRowError(f"{what} is {kind}, where text belongs")
 
@@ -115,6 +119,8 @@ class MessageReader:
         return messages
 
     def _turn(self, turn: Any, what: str) -> list[Message]:
+        if isinstance(turn, str) and turn.startswith("{"):
+            turn = as_structure(turn, what)
         if isinstance(turn, list) and len(turn) == 2:
             turn = {"prompt": turn[0], "completion": turn[1]}
         if not isinstance(turn, dict):

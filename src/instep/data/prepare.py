@@ -11,7 +11,7 @@ from instep.data.cache import cache_key, cached_store
 from instep.data.columns import ColumnMap
 from instep.data.config import DataConfig
 from instep.data.drafting import Kind
-from instep.data.readers import format_hint
+from instep.data.readers.files import format_hint
 from instep.data.rows import Rows
 from instep.data.selection import held_out_target, hold_out, mix
 from instep.data.sources import Source, find_source
@@ -38,7 +38,12 @@ class Tokenised:
 
     @property
     def notices(self) -> list[str]:
-        return [*self.source.notices, *self.store.notices()]
+        notices = [*self.source.notices, *self.store.notices()]
+        shapes = self.store.summary.shapes
+        if len({shape.partition(" (")[0] for shape in shapes} - {"others"}) > 1:
+            counts = "; ".join(f"{counted(count, 'row')} of {shape}" for shape, count in shapes.items())
+            notices.append(printable(f"{self.source.name} mixes shapes: {counts}."))
+        return notices
 
 
 def prepare(config: DataConfig, tokenizer: ChatTokenizer, *, seed: int, kind: Kind = "sft") -> Prepared:
@@ -48,7 +53,7 @@ def prepare(config: DataConfig, tokenizer: ChatTokenizer, *, seed: int, kind: Ki
         if not len(part.store):
             rows = counted(part.store.summary.rows, "row")
             raise InputError(" ".join([f"Nothing to train on in the {rows} of {part.source.name}.", *part.notices]))
-    return select(config, training, evaluation, seed)
+    return select(config, tokenizer, training, evaluation, seed)
 
 
 def tokenise(
@@ -72,7 +77,7 @@ def _store(source: Source, config: DataConfig, tokenizer: ChatTokenizer, kind: K
         hashlib.sha256(tokenizer.definition.encode()).hexdigest(),
         [template.sources, template.variables, template.date, tokenizer.stop_ids, tokenizer.start_text],
         [kind, tokenizer.max_length, config.overlong, config.train_on, config.system_prompt],
-        [config.columns, config.skip_bad_rows, config.add_tokens],
+        [config.columns, config.text_rows, config.skip_bad_rows, config.add_tokens],
     )
 
     def build(folder: Path) -> None:
@@ -88,9 +93,14 @@ def _store(source: Source, config: DataConfig, tokenizer: ChatTokenizer, kind: K
     return store
 
 
-def select(config: DataConfig, training: list[Tokenised], evaluation: list[Tokenised], seed: int) -> Prepared:
+def select(
+    config: DataConfig, tokenizer: ChatTokenizer, training: list[Tokenised], evaluation: list[Tokenised], seed: int
+) -> Prepared:
     """Hold rows out, then mix the rest, so that no repeated row is on both sides."""
     notices = [notice for part in (*training, *evaluation) for notice in part.notices]
+    for name in config.template_args:
+        if not any(name in source for source in tokenizer.template.sources.values()):
+            notices.append(f"--template-args {name} has no effect: the chat template never reads it.")
     rows = Rows([part.store for part in training])
     prompts = rows.column("prompt_hash")
     target = 0 if evaluation else held_out_target(len(rows), config.eval_share)
@@ -102,7 +112,7 @@ def select(config: DataConfig, training: list[Tokenised], evaluation: list[Token
         notices.append(f"The training data has the prompt of {counted(shared, 'evaluation row')} of {len(held_out):,}.")
 
     kept = np.flatnonzero(~held)
-    if config.mix:
+    if config.mix and all(len(part.store) for part in training):
         ends = np.cumsum([len(part.store) for part in training])
         by_source = np.split(kept, np.searchsorted(kept, ends[:-1]))
         mixed = mix(by_source, config.mix, rows.column("content_hash"), seed)

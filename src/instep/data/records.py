@@ -1,10 +1,13 @@
 """What readers hand on: values with their place in the file, within stated limits."""
 
 import json
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple, Self
 
 MAX_ROW_CHARACTERS = 8_000_000
 MAX_DEPTH = 64
+MAX_EXPANSION = 250
+"""How many times its size a compressed file may unpack to, once it is past 32 MB. Text gives about 3 to 30."""
 
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
@@ -42,6 +45,26 @@ class UnreadableFileError(Exception):
     def __init__(self, message: str, line: int = 0) -> None:
         super().__init__(message)
         self.place = Place(line)
+
+
+def too_large(line: int) -> UnreadableFileError:
+    """For a row whose end was not reached. Looking for it could take for ever."""
+    return UnreadableFileError(f"{TOO_LARGE}. Split it, or remove it.", line)
+
+
+def check_expansion(unpacked: int, packed: int) -> None:
+    if unpacked > max(32_000_000, MAX_EXPANSION * packed):
+        raise UnreadableFileError(
+            f"the file unpacks to more than the limit of {MAX_EXPANSION} times its size. "
+            "If it really is data, unpack it yourself."
+        )
+
+
+def lines(text: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise too_large(number)
+        yield line
 
 
 class Decimal(float):

@@ -45,6 +45,8 @@ def mix(sources: list[Indices], weights: tuple[float, ...], content_hashes: Indi
     rows_per_weight = max(len(rows) / weight for rows, weight in zip(sources, weights, strict=True))
     mixed = []
     for number, (rows, weight) in enumerate(zip(sources, weights, strict=True), 1):
+        if not len(rows):
+            raise InputError(f"Every row of source {number} is held out, so --mix can't be met. Pass --eval-data.")
         if rows_per_weight * weight > _MOST_REPEATS * len(rows):
             raise InputError(
                 f"--mix would repeat the {len(rows):,} training rows of source {number} more than "

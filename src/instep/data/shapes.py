@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+from unicodedata import is_normalized, normalize
 
 from instep.data.columns import ColumnMap, Layout, find_layout
 from instep.data.messages import (
@@ -35,6 +36,8 @@ class Example:
     main: Conversation | str
     """For a pair, its chosen side."""
     rejected: Conversation | str | None = None
+    composed: bool = False
+    """Whether its accents came as separate characters."""
 
 
 def describe(layout: Layout) -> str:
@@ -50,6 +53,11 @@ class ExampleReader:
         self._layout = lru_cache(maxsize=256)(lambda names: find_layout(names, columns.fields))
 
     def read(self, row: Any) -> Example:
+        example = self._example(row)
+        example.main, example.rejected = _composed(example.main, example), _composed(example.rejected, example)
+        return example
+
+    def _example(self, row: Any) -> Example:
         if isinstance(row, BadRowError):
             raise row
         if isinstance(row, list):
@@ -127,9 +135,7 @@ class ExampleReader:
         if others:
             return [{"role": role, "content": self._text(row, layout, field)}]
         if isinstance(value, str):
-            if role == "assistant" and field == "completion" and not value.startswith("[{"):
-                return [{"role": role, "content": value}]
-            if is_transcript(value):
+            if field != "completion" and is_transcript(value):
                 return read_transcript(value)
             if not _spells_turns(value):
                 return [{"role": role, "content": value}]
@@ -164,6 +170,18 @@ class ExampleReader:
                     raise BadRowError(f'"enable_thinking" is {quoted(switch)}, not true or false')
                 conversation.template_args["enable_thinking"] = switch in ("true", "1")
         return conversation
+
+
+def _composed(side: Any, example: Example) -> Any:
+    """macOS and PDF tools write every accent as a character of its own, a form that models have hardly seen."""
+    if isinstance(side, Conversation):
+        for message in side.messages:
+            if not message["content"].isascii():
+                message["content"] = _composed(message["content"], example)
+    elif isinstance(side, str) and is_normalized("NFD", side) and not is_normalized("NFC", side):
+        example.composed = True
+        return normalize("NFC", side)
+    return side
 
 
 def _spells_turns(text: str) -> bool:

@@ -1,6 +1,5 @@
 """What a --data value names: a file, a folder, a glob or a data set on the Hub."""
 
-import difflib
 import glob
 import hashlib
 import json
@@ -9,10 +8,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from instep.data.readers import format_hint
+from instep.data.readers.files import format_hint
 from instep.data.records import listed
 from instep.errors import InputError
-from instep.text import counted, printable
+from instep.text import counted, printable, suggestion
 
 _HUB_PREFIX = re.compile(r"hf://datasets/|hf:(?://)?")
 _HUB_NAME = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(?:/(?P<subset>[\w.-]+))?(?::(?P<split>[\w.-]+))?")
@@ -88,6 +87,7 @@ def _folder(name: str, folder: Path, notices: list[str]) -> list[Path]:
     wanted = [text for text in inside if format_hint(found[text])]
     if not wanted:
         raise InputError(f"The folder {name} holds no data files, such as .jsonl, .json, .csv, .parquet or .txt.")
+    wanted = [text for text in wanted if not text.lower().endswith(".md")] or wanted
     if any(map(_TRAINING_SPLIT.search, wanted)):
         wanted = [text for text in wanted if _TRAINING_SPLIT.search(text) or not _EVALUATION_SPLIT.search(text)]
     if others := sorted(set(inside) - set(wanted)):
@@ -113,9 +113,7 @@ def _matches(name: str, path: Path) -> list[Path]:
         if files := [Path(match) for match in sorted(glob.glob(str(path), recursive=True)) if os.path.isfile(match)]:
             return files
         raise InputError(f"No data file matches {name}.")
-    neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-    close = difflib.get_close_matches(path.name, neighbours, n=1)
-    hint = f" Did you mean {path.parent / close[0]}?" if close else ""
+    hint = suggestion(path.name, os.listdir(path.parent) if path.parent.is_dir() else [])
     raise InputError(printable(f"There is no data file or folder {name or repr(name)}.{hint}"))
 
 

@@ -61,12 +61,6 @@ class Aligner:
 
     def conversation(self, conversation: Conversation, train_on: str, notes: Notes) -> list[Draft]:
         """One draft, or several where the template rewrites earlier turns."""
-        if not self._ends:
-            raise UnreadableFileError(
-                f"the chat template ends a reply with {quoted(self._habits.after_reply)} and no special token, so the "
-                "model could not learn to stop. Pass --eos-token with the marker that it writes there, or a "
-                "--chat-template that writes {{ eos_token }} after each reply."
-            )
         adapted = self._tokenizer.adapter.adapt(conversation, notes)
         try:
             return self._drafts(adapted, train_on, notes)
@@ -109,6 +103,12 @@ class Aligner:
             notes.add(f"The chat template leaves out {kind} in {{rows}}")
         prompt = self._render(before, conversation, prompt=True)
         finished = self._render([*before, message], conversation)
+        if not self._ends:
+            raise UnreadableFileError(
+                f"the chat template ends a reply with {quoted(self._habits.after_reply)} and no special token, so the "
+                "model could not learn to stop. Pass --eos-token with the marker that it writes there, or a "
+                "--chat-template that writes {{ eos_token }} after each reply."
+            )
         reply = finished[len(prompt) :] if finished.startswith(prompt) else self._reply_alone(conversation, turn)
 
         if self._habits.next_turn_ends_reply:
@@ -130,6 +130,11 @@ class Aligner:
         if found and still_found and written.startswith(opening):
             return written[len(opening) :]
         same = shared_length(opening, written)
+        # Some open the reasoning in the prompt and drop it from every finished turn, although the model writes it.
+        content, begun = message["content"].strip(), opening[opening.rfind("<", 0, same + 1) :]
+        if begun.strip() == "<think>" and content.startswith("<think>") and "tool_calls" not in message:
+            rest = content.removeprefix("<think>")
+            return (rest if begun == "<think>" else rest.lstrip()) + self._habits.after_reply
         raise UnalignedError(
             f"turn {turn + 1} can't be aligned: at inference the chat template prompts for it with "
             f"{quoted(opening[max(0, same - 20) :], 60)}, but it writes the turn as "

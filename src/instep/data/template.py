@@ -52,10 +52,23 @@ class Template:
         self._for_tools = _compile(self.sources.get("tool_use", self.sources["default"]))
         today = datetime.datetime.fromisoformat(date)
         self._context = {"documents": None, **variables, "strftime_now": lambda pattern: today.strftime(pattern)}
+        # The templates of some models that also see images read only content that comes as a list of parts.
+        self._needs_parts = False
+        if not self._shows_content():
+            self._needs_parts = True
+            self._needs_parts = self._shows_content()
+
+    def _shows_content(self) -> bool:
+        try:
+            return "Probe" in self.render([{"role": "user", "content": "Probe"}])
+        except TemplateRefusalError:
+            return False
 
     def render(self, messages: list[Message], within: Conversation | None = None, *, prompt: bool = False) -> str:
         """Render `messages` with the tools and arguments of `within`. With `prompt`, the assistant speaks next."""
         tools, arguments = (within.tools, within.template_args) if within else (None, {})
+        if self._needs_parts:
+            messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
         compiled = self._for_tools if tools else self._default
         context = {**self._context, **arguments, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
         try:

@@ -42,7 +42,7 @@ class ChatTokenizer:
         """The start token, if the tokenizer puts one before plain text."""
         self.template_origin = _choose_template(tokenizer, config.chat_template if config else None, self.start_text)
 
-        variables = tokenizer.special_tokens_map | _template_arguments(config.template_args if config else ())
+        variables = tokenizer.special_tokens_map | (config.template_args if config else {})
         self.template = Template(tokenizer.chat_template, variables, self.date)
         added = tokenizer.added_tokens_decoder
         self.added_ids = frozenset(added)
@@ -72,6 +72,9 @@ class ChatTokenizer:
             if BREAK in text:
                 encodings[index] = self._backend_for_breaks.encode(text, add_special_tokens=False)
         return encodings
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
     def overflows(self, text: str) -> bool:
         """Whether the text is longer than a training sequence."""
@@ -202,19 +205,6 @@ def _choose_template(tokenizer: Any, choice: str | None, start_text: str) -> str
     else:
         raise InputError(f'--chat-template is {choice!r}, which is not a file, a Jinja template or "plain".')
     return choice
-
-
-def _template_arguments(settings: Iterable[str]) -> dict[str, Any]:
-    arguments = {}
-    for setting in settings:
-        name, equals, text = setting.partition("=")
-        if not equals or not name.isidentifier() or name in ("messages", "tools", "add_generation_prompt"):
-            raise InputError(f"--template-args takes NAME=VALUE, as in enable_thinking=false, not {setting!r}.")
-        try:
-            arguments[name] = json.loads(text.lower() if text.lower() in ("true", "false") else text)
-        except ValueError:
-            arguments[name] = text
-    return arguments
 
 
 def _bare_backend(definition: str) -> Any:

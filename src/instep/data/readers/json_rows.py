@@ -11,17 +11,19 @@ from instep.data.records import (
     MAX_DEPTH,
     MAX_ROW_CHARACTERS,
     TOO_DEEP,
-    TOO_LARGE,
     BadRowError,
     Place,
     Record,
     UnreadableFileError,
+    too_large,
     within_limits,
 )
 
 _CHUNK = 1 << 18
-# Between rows: white space, commas, the marks of files that were joined, and comments.
-_GAP = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z))*+", re.DOTALL)
+_MAX_WRAPPER_CHARACTERS = 200_000_000
+_OPENS_A_LIST = re.compile(r"\{[^\[]{0,4000}\[\s*\{")
+# Between rows: white space, commas, the marks of files that were joined, comments and code fences.
+_GAP = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?://|#|```)[^\n]*|/\*.*?(?:\*/|\Z))*+", re.DOTALL)
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _COMMENT = r"//[^\n]*+|/\*.*?\*/"
 _LIBERTIES = re.compile(rf"({_STRING})|{_COMMENT}|,(?=(?:\s|{_COMMENT})*+[\]}}])", re.DOTALL)
@@ -66,6 +68,7 @@ class _Scanner:
         self._stream = stream
         self._text, self._at = "", 0
         self.line = 1
+        self._values_read = 0
 
     def advance(self, count: int) -> None:
         self.line += self._text.count("\n", self._at, self._at + count)
@@ -74,12 +77,16 @@ class _Scanner:
     def _extend(self) -> bool:
         """Read on, and say whether there was more."""
         held = len(self._text) - self._at
-        if held > MAX_ROW_CHARACTERS:
-            raise UnreadableFileError(f"{TOO_LARGE}. Split it, or remove it.", self.line)
-        more = self._stream.read(min(max(_CHUNK, held), MAX_ROW_CHARACTERS + 1 - held))
+        limit = _MAX_WRAPPER_CHARACTERS if self._may_hold_all_rows() else MAX_ROW_CHARACTERS
+        if held > limit:
+            raise too_large(self.line)
+        more = self._stream.read(min(max(_CHUNK, held), limit + 1 - held))
         kept = max(0, self._at - 256)  # Enough to see the row's indentation.
         self._text, self._at = self._text[kept:] + more, self._at - kept
         return bool(more)
+
+    def _may_hold_all_rows(self) -> bool:
+        return not self._values_read and bool(_OPENS_A_LIST.match(self._text, self._at))
 
     def peek(self) -> str:
         """Go to the next value and return its first character, or "" at the end."""
@@ -101,11 +108,12 @@ class _Scanner:
 
     def value(self) -> Any:
         value, length = self._decode(0)
-        if length > 2 * MAX_DEPTH:
+        if length > 2 * MAX_DEPTH and not self._may_hold_all_rows():
             end = self._at + length
             if self._text.count("{", self._at, end) + self._text.count("[", self._at, end) > MAX_DEPTH:
                 value = within_limits(value)
         self.advance(length)
+        self._values_read += 1
         return value
 
     def _decode(self, offset: int) -> tuple[Any, int]:

@@ -1,0 +1,119 @@
+"""`instep data`: show what a model would be trained on."""
+
+import json
+import os
+import sys
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+from instep.cli import options
+from instep.cli.console import console
+from instep.data.config import DataConfig
+from instep.text import counted, printable
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from instep.workflows.inspect_data import DataReport, Piece
+
+_BAR_WIDTH = 40
+_LONGEST_PIECE = 800
+_TRAINED = "bold green"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataCommand(DataConfig):
+    """Show what a model would be trained on. Loads no weights."""
+
+    show: int = 3
+    """How many rows to show as the model sees them."""
+    json: bool = False
+    """Print one JSON object, for scripts."""
+
+
+def main(argv: list[str]) -> int:
+    # The training commands take --data, so a line copied from one of them works here too.
+    flagged = any(word.partition("=")[0] == "--data" for word in argv)
+    config = options.parse(DataCommand, argv, command="data", positional=() if flagged else ("data",))
+    if sys.argv[1:] == ["data", *argv]:
+        _do_without_torch()
+    from instep.workflows.inspect_data import inspect_data
+
+    report = inspect_data(config, config.show)
+    if config.json:
+        print(json.dumps(asdict(report)))
+    else:
+        _show(report)
+    return 0
+
+
+def _do_without_torch() -> None:
+    """transformers imports torch if it can find it, which would double this process's start-up time and memory."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def _show(report: "DataReport") -> None:
+    screen = console()
+
+    def line(text: "str | Text" = "") -> None:
+        screen.print(printable(text) if isinstance(text, str) else text, soft_wrap=True)
+
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    for label, value in _facts(report):
+        line(f"{label:12}{value}")
+
+    if report.histogram:
+        line("\nTokens in a row, before any cut")
+        tallest = max(entry.rows for entry in report.histogram)
+        for entry in report.histogram:
+            bar = "#" * -(-_BAR_WIDTH * entry.rows // tallest)
+            line(f"  up to {entry.up_to:>7,} {entry.rows:>9,} {bar}".rstrip())
+    if report.notices:
+        line("\nNotes")
+        for notice in report.notices:
+            line(f"  {notice}")
+    if not report.used:
+        line("\nNo row can be trained on.")
+
+    coloured = screen.color_system is not None and not screen.no_color
+    for sample in report.samples:
+        for number, pieces in enumerate(sample.sequences, 1):
+            part = f", sequence {number}" if len(sample.sequences) > 1 else ""
+            part = (", chosen", ", rejected")[number - 1] if report.kind == "pairs" else part
+            line(f"\n{sample.origin}{part} (trained tokens are {'green' if coloured else 'in [[ ]]'})")
+            line(_marked(pieces, coloured))
+
+
+def _facts(report: "DataReport") -> list[tuple[str, str]]:
+    shapes = [f"{shape}: {counted(count, 'row')}" for shape, count in report.shapes.items()]
+    share = f" ({report.trained_tokens / report.tokens:.0%})" if report.tokens else ""
+    facts = [
+        ("Format", ", ".join(report.formats)),
+        *(("" if index else "Shape", shape) for index, shape in enumerate(shapes)),
+        ("Template", f"{report.template}; a turn ends with {report.end_token or 'no token'}"),
+        ("Rows", f"{report.rows:,} read, {report.used:,} used, {report.rows - report.used:,} skipped"),
+        ("Cut", f"{counted(report.cut, 'row')}, at {report.max_length:,} tokens"),
+        ("Duplicates", counted(report.duplicates, "row")),
+        ("Tokens", f"{report.tokens:,}, of which {report.trained_tokens:,} are trained{share}"),
+    ]
+    if held_out := report.evaluation:
+        overlap = f"{held_out.same_prompt:,} with a training row's prompt, {held_out.identical:,} identical to one"
+        facts.append(("Evaluation", f"{held_out.rows:,} read, {held_out.used:,} used, {overlap}"))
+    return facts
+
+
+def _marked(pieces: "list[Piece]", coloured: bool) -> "Text":
+    from rich.text import Text
+
+    marked = Text()
+    for piece in pieces:
+        text, half = piece.text, _LONGEST_PIECE // 2
+        if len(text) > _LONGEST_PIECE + 100:
+            text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+        text = printable(text)
+        marked.append(f"[[{text}]]" if piece.weight and not coloured else text, _TRAINED if piece.weight else "")
+        if piece.weight not in (0, 1):
+            marked.append(f"(weight {piece.weight:g})", "dim")
+    return marked

@@ -1,0 +1,175 @@
+"""Tables of text: finding the separator and the header, for CSV, TSV and spreadsheets."""
+
+import csv
+import io
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import IO, NamedTuple
+
+from instep.data.columns import ColumnMap
+from instep.data.records import MAX_ROW_CHARACTERS, BadRowError, Place, Record, lines, too_large, within_limits
+from instep.data.vocabulary import FIELDS, plain_name
+from instep.text import counted
+
+_SEPARATORS = ",\t;|"
+_ROWS_TO_JUDGE_BY = 40
+
+Cells = tuple[Place, list[str] | BadRowError]
+
+
+class Dialect(NamedTuple):
+    separator: str
+    padded: bool
+    """Whether spaces follow the separators."""
+    known_names: int = 0
+
+
+class TableReader:
+    def __init__(self, columns: ColumnMap, notes: list[str]) -> None:
+        self._columns, self.notes = columns, notes
+        self._names = {*FIELDS, *columns.names}
+
+    def sniff(self, sample: str, usual: str) -> Dialect:
+        """The separator that gives a header with known names, or else rows of one width."""
+        declared = re.match(r'"?sep=(.)"?\s*\n', sample)
+        separators = declared[1] if declared else dict.fromkeys(usual + _SEPARATORS)
+        ranked = []
+        for separator in separators:
+            rows = _readable(islice(_split(io.StringIO(sample), Dialect(separator, True)), _ROWS_TO_JUDGE_BY))
+            index, known = self.find_header(rows)
+            width = len(rows[index]) if rows else 0
+            fit = sum(len(row) == width for row in rows[index:]) / max(1, len(rows))
+            ranked.append(((known > 1, width > 1 and fit > 0.5, known, fit), separator, index, known))
+        _, separator, index, known = max(ranked, key=lambda entry: entry[0])
+        rows = _readable(islice(_split(io.StringIO(sample), Dialect(separator, False)), index + 1))
+        after_first = [cell for row in rows[index:] for cell in row[1:] if cell]
+        padded = sum(cell.startswith(" ") for cell in after_first) > len(after_first) / 2
+        return Dialect(separator, padded, known)
+
+    def find_header(self, rows: list[list[str]]) -> tuple[int, int]:
+        """Which of the first rows is the header, and how many known names it has."""
+        if not rows:
+            return 0, 0
+        widths = Counter(len(row) for row in rows)
+        width = max(widths, key=lambda width: (widths[width], width))
+        least_filled = min(2, max(sum(map(bool, row)) for row in rows if len(row) == width))
+        known = [len({plain_name(cell) for cell in row if len(cell) < 200} & self._names) for row in rows]
+        full = [index for index, row in enumerate(rows) if len(row) == width and sum(map(bool, row)) >= least_filled]
+        if max(known) > 1:
+            return known.index(max(known)), max(known)
+        # One known name may be a title, or a cell of data.
+        index = next((index for index in full[:3] if known[index] and not self._columns.numbered), full[0])
+        return index, known[index]
+
+    def read_separated(self, text: IO[str], dialect: Dialect) -> Iterator[Record]:
+        rows = _split(text, dialect)
+        return self.read((place, cells if isinstance(cells, BadRowError) else _trimmed(cells)) for place, cells in rows)
+
+    def read(self, rows: Iterator[Cells]) -> Iterator[Record]:
+        """Rows that are not blank, as records by the header's names. With no header, the names are 1, 2, 3."""
+        head = list(islice(rows, _ROWS_TO_JUDGE_BY))
+        readable = _readable(head)
+        if not readable:
+            yield from head
+            return
+        index, known = self.find_header(readable)
+        header = readable[index]
+        start = next(position for position, (_, cells) in enumerate(head) if cells is header)
+        if self._columns.numbered and known < min(2, len(header)):
+            self.notes.append("Found no header, so read the table's first row as data")
+            # Only a lone cell can be told from data as a title.
+            start = next(n for n, (_, cells) in enumerate(head) if n == start or not _is_title(cells))
+            names, body, header = [str(n) for n in range(1, len(header) + 1)], head[start:], []
+        else:
+            names, body = _names(header), head[start + 1 :]
+        if start:
+            self.notes.append(f"Passed over {counted(start, 'line')} above the table")
+
+        for place, cells in chain(body, rows):
+            if isinstance(cells, BadRowError):
+                yield place, cells
+            elif cells != header:  # Files that were joined repeat it.
+                yield place, _record(names, cells, ragged=not place.line)
+
+
+def _readable(rows: Iterable[Cells]) -> list[list[str]]:
+    return [cells for _, cells in rows if isinstance(cells, list)]
+
+
+def _is_title(cells: list[str] | BadRowError) -> bool:
+    return isinstance(cells, list) and not any(cells[1:])
+
+
+def _names(header: list[str]) -> list[str]:
+    names: list[str] = []
+    last = max((number for number, cell in enumerate(header, 1) if cell), default=0)
+    for number, cell in enumerate(header[:last], 1):
+        name = cell.strip() or f"column {number}"
+        while name in names:
+            name += " "  # Still the same name to the shapes, which refuse to choose between the two.
+        names.append(name)
+    return names
+
+
+def _record(names: list[str], cells: list[str], ragged: bool) -> dict[str, str] | BadRowError:
+    """`ragged` is for spreadsheets, where a row's length says nothing about its cells."""
+    if not ragged and (len(cells) < len(names) or any(cells[len(names) :])):
+        return BadRowError(
+            f"has {counted(len(cells), 'cell')}, but the table has {counted(len(names), 'column')}",
+            "Put quotes around cells that hold the separator or a line break, or pass --skip-bad-rows.",
+        )
+    record = dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+    record |= {f"column {n}": cell for n, cell in enumerate(cells[len(names) :], len(names) + 1) if cell}
+    return record if sum(map(len, cells)) <= MAX_ROW_CHARACTERS else within_limits(record)
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return [trimmed(cell) for cell in cells]
+
+
+def trimmed(cell: str) -> str:
+    """Without the stray spaces that nobody sees in a cell. Indentation, of two spaces or more, stays."""
+    cell = cell.rstrip(" ")
+    return cell if cell.startswith("  ") else cell.removeprefix(" ")
+
+
+def _split(text: IO[str], dialect: Dialect) -> Iterator[Cells]:
+    """The rows that are not blank. After a quoting error, reading goes on at the next line."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
+    source = lines(text)
+    again: deque[str] = deque()
+    taken: list[str] = []
+    number = 1
+
+    def feed() -> Iterator[str]:
+        size = 0
+        while line := again.popleft() if again else next(source, ""):
+            size = size + len(line) if taken else len(line)
+            if size > MAX_ROW_CHARACTERS:
+                raise too_large(number)
+            taken.append(line)
+            yield line.removeprefix("\ufeff")
+
+    while True:
+        try:
+            for cells in csv.reader(feed(), delimiter=dialect.separator, skipinitialspace=dialect.padded, strict=True):
+                if not _is_blank(cells, taken[0]):
+                    yield Place(number), cells
+                number += len(taken)
+                taken.clear()
+            return
+        except csv.Error as error:
+            if dialect.separator == "\t" and "\t" in taken[0]:
+                yield Place(number), taken[0].rstrip("\n").split("\t")  # Much TSV is written with no quoting at all.
+            else:
+                advice = "Write a quote inside a quoted cell as two quotes, or pass --skip-bad-rows."
+                yield Place(number), BadRowError(f"a quoted cell is not closed properly ({error})", advice)
+            again.extendleft(reversed(taken[1:]))
+            number += 1
+            taken.clear()
+
+
+def _is_blank(cells: list[str], line: str) -> bool:
+    return not any(cell.strip(" \t\n\x1a\xa0") for cell in cells) or bool(re.fullmatch(r'(```\w*|"?sep=."?)\s*', line))

@@ -1,0 +1,120 @@
+"""What a model would be trained on, worked out without its weights."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from instep.data.config import DataConfig
+from instep.data.prepare import Tokenised, select, tokenise
+from instep.data.rows import Rows, Sequence
+from instep.data.tokenizer import ChatTokenizer, load_tokenizer
+from instep.model_source import find_model
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: str
+    weight: float
+    """0 where the text is not trained."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    origin: str
+    sequences: list[list[Piece]]
+
+
+@dataclass(frozen=True)
+class Bin:
+    up_to: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    rows: int
+    used: int
+    same_prompt: int
+    """Rows whose first user turn is also in the training data."""
+    identical: int
+
+
+@dataclass(frozen=True)
+class DataReport:
+    """Describes the data whole: nothing is held out or repeated. The names are the keys of `instep data --json`."""
+
+    rows: int
+    used: int
+    tokens: int
+    trained_tokens: int
+    cut: int
+    duplicates: int
+    """Rows that the model would see exactly as it sees an earlier one."""
+    kind: str | None
+    formats: list[str]
+    shapes: dict[str, int]
+    template: str
+    end_token: str | None
+    max_length: int
+    histogram: list[Bin]
+    """The used rows by their longest sequence, before any cut."""
+    evaluation: Evaluation | None
+    notices: list[str]
+    samples: list[Sample]
+
+
+def inspect_data(config: DataConfig, samples: int = 3) -> DataReport:
+    tokenizer = load_tokenizer(find_model(config.model), config)
+    training, evaluation = tokenise(config, tokenizer, kind=None)
+    summaries = [part.store.summary for part in training]
+    rows = Rows([part.store for part in training])
+    uncut = rows.column("uncut")
+    return DataReport(
+        rows=sum(summary.rows for summary in summaries),
+        used=len(rows),
+        tokens=int(rows.lengths.sum()),
+        trained_tokens=int(rows.trained_counts.sum()),
+        cut=int((uncut > tokenizer.max_length).sum()),
+        duplicates=len(rows) - len(np.unique(rows.column("content_hash"))),
+        kind=summaries[0].kind,
+        formats=list(dict.fromkeys(name for summary in summaries for name in summary.formats)),
+        shapes=dict(sum((Counter(summary.shapes) for summary in summaries), Counter())),
+        template=tokenizer.template_origin,
+        end_token=tokenizer.habits.reply_end,
+        max_length=tokenizer.max_length,
+        histogram=_histogram(uncut),
+        evaluation=_overlap(rows, evaluation) if evaluation else None,
+        notices=select(config, tokenizer, training, evaluation, seed=0).notices,
+        samples=[
+            Sample(rows.origin(index), [_pieces(sequence, tokenizer) for sequence in rows[index]])
+            for index in range(min(samples, len(rows)))
+        ],
+    )
+
+
+def _histogram(lengths: np.ndarray) -> list[Bin]:
+    """Each bin ends at a power of two."""
+    if not len(lengths):
+        return []
+    powers = np.ceil(np.log2(np.maximum(lengths, 1))).astype(int)
+    counts = np.bincount(powers)
+    return [Bin(2**power, int(counts[power])) for power in range(powers.min(), len(counts))]
+
+
+def _overlap(rows: Rows, evaluation: list[Tokenised]) -> Evaluation:
+    held_out = Rows([part.store for part in evaluation])
+    shared = [int(np.isin(held_out.column(name), rows.column(name)).sum()) for name in ("prompt_hash", "content_hash")]
+    return Evaluation(sum(part.store.summary.rows for part in evaluation), len(held_out), *shared)
+
+
+def _pieces(sequence: Sequence, tokenizer: ChatTokenizer) -> list[Piece]:
+    """Decoded from the stored tokens, so that it shows what training gets and not what was meant."""
+    borders = [0, *(np.flatnonzero(np.diff(sequence.weights)) + 1).tolist(), len(sequence.ids)]
+    # A piece decoded alone would lose its leading space, so take each from the text that leads up to its end.
+    texts = [tokenizer.decode(sequence.ids[:border].tolist()) for border in borders]
+    return [
+        Piece(longer[len(shorter) :], float(sequence.weights[start]))
+        for start, (shorter, longer) in zip(borders, pairwise(texts), strict=False)
+    ]
