@@ -1,6 +1,8 @@
 """Real rank processes for tests. They are forked from a server that has torch loaded, and kept between tests."""
 
 import faulthandler
+import io
+import marshal
 import multiprocessing
 import os
 import pickle
@@ -8,6 +10,7 @@ import signal
 import tempfile
 import time
 import traceback
+import types
 from multiprocessing.connection import wait
 
 import cloudpickle
@@ -25,6 +28,13 @@ class RankFailure(AssertionError):
     def __init__(self, message, outcomes):
         super().__init__(message)
         self.outcomes = outcomes
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value):
+        if isinstance(value, types.CodeType):  # cloudpickle would drop its file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 def _serve(pipe, environment, device):
@@ -81,9 +91,9 @@ class Pool:
     def run(self, function, *args, timeout=180):
         """Each rank's `function(world, *args)`, or `function(*args)` with no device. Closures work too."""
         try:
-            request = cloudpickle.dumps((function, args))
+            _Pickler(request := io.BytesIO()).dump((function, args))
             for pipe in self.pipes:
-                pipe.send_bytes(request)
+                pipe.send_bytes(request.getvalue())
             return self._collect(timeout)
         except BaseException:
             self.close()

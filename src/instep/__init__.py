@@ -4,25 +4,39 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from instep.distributed.batchnorm import SyncBatchNorm
     from instep.distributed.startup import start
     from instep.distributed.world import World
     from instep.engine.engine import Engine
     from instep.engine.report import StepReport
     from instep.errors import InputError, InstepError
+    from instep.training.checkpoints import Checkpoints
     from instep.training.order import batches
 
 # Each name is imported on first use, so that `import instep` and the supervisor load no torch.
 _HOMES = {
+    "Checkpoints": "training.checkpoints",
     "Engine": "engine.engine",
     "InputError": "errors",
     "InstepError": "errors",
     "StepReport": "engine.report",
+    "SyncBatchNorm": "distributed.batchnorm",
     "World": "distributed.world",
     "batches": "training.order",
     "start": "distributed.startup",
 }
 
-__all__ = ["Engine", "InputError", "InstepError", "StepReport", "World", "batches", "start"]
+__all__ = [
+    "Checkpoints",
+    "Engine",
+    "InputError",
+    "InstepError",
+    "StepReport",
+    "SyncBatchNorm",
+    "World",
+    "batches",
+    "start",
+]
 
 
 def __getattr__(name: str) -> Any:

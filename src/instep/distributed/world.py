@@ -1,78 +1,128 @@
-"""The ranks of a job, and their collectives."""
+"""The ranks of a job: this one's place among them, its device, and their collectives."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from datetime import timedelta
+from typing import Self
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from instep.devices.contract import Accelerator
-from instep.distributed.errors import WorkFailedError
+from instep.distributed import differentiable
+from instep.distributed.adoption import adopt, backend_of
+from instep.distributed.collectives import Collectives
+from instep.distributed.errors import MismatchError
+from instep.errors import InputError
+
+_open: list["World"] = []
 
 
-class World:
+def live_world() -> "World | None":
+    """The world that was started last and is still open."""
+    return _open[-1] if _open else None
+
+
+class World(Collectives):
+    """Made by `instep.start`, or by `subgroup`. Use it in a `with` block, or `close` it."""
+
     def __init__(
-        self, accelerator: Accelerator, device: torch.device, local_rank: int, local_size: int, host: Any, owns: bool
+        self,
+        accelerator: Accelerator,
+        device: torch.device,
+        process_group: dist.ProcessGroup | None,
+        *,
+        local_rank: int,
+        local_size: int,
+        timeout: float,
+        owns_process_group: bool,
+        parent: "World | None" = None,
     ) -> None:
-        self.accelerator, self.device, self.local_rank, self.local_size = accelerator, device, local_rank, local_size
-        self._host, self._owns = host, owns
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if host is not None else (0, 1)
-        self.filling = False
-        self.transport = "gloo"
-
-    def __enter__(self) -> "World":
-        return self
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        if self._owns and kind is None:
-            dist.destroy_process_group()
+        super().__init__(adopt(process_group, device.type, accelerator.limits, timeout))
+        self.accelerator, self.device = accelerator, device
+        self.process_group = process_group
+        """torch's group of the same ranks. None for a process that runs alone."""
+        self.local_rank, self.local_size = local_rank, local_size
+        """This process's place among the job's processes on its host."""
+        self._owns_process_group, self._parent = owns_process_group, parent
+        self._subgroups: list[World] = []
+        self._filling = False
+        if parent is None:
+            _open.append(self)
 
     @property
     def backend(self) -> str:
-        return str(dist.get_backend()) if self._host is not None else "none"
+        """The live group's backend for this world's device, or "none" where there is no group."""
+        return backend_of(self.process_group, self.device.type)
 
-    def _round(self, value: Any = None, failed: str | None = None) -> list[Any]:
-        if self.size == 1:
-            return [(value, failed)]
-        out: list[Any] = [None] * self.size
-        dist.all_gather_object(out, (value, failed), group=self._host)
-        return out
-
-    def all_gather_object(self, value: Any) -> list[Any]:
-        answers = self._round(value)
-        if reasons := {rank: why for rank, (_, why) in enumerate(answers) if why is not None}:
-            raise WorkFailedError(reasons)
-        return [value for value, _ in answers]
-
-    def mark_failed(self, reason: str) -> dict[int, str]:
-        return {rank: why for rank, (_, why) in enumerate(self._round(failed=reason)) if why is not None}
-
-    def broadcast_object(self, value: Any, src: int = 0) -> Any:
-        return self.all_gather_object(value if self.rank == src else None)[src]
-
-    def barrier(self) -> None:
-        self.all_gather_object(None)
-
-    def all_reduce(self, tensor: torch.Tensor, op: str = "sum", async_op: bool = False, check: bool = True) -> Any:
-        self.barrier()
-        if self.size > 1:
-            dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()))
-        return tensor
-
-    def broadcast(self, tensor: torch.Tensor, src: int = 0) -> torch.Tensor:
-        self.barrier()
-        if self.size > 1:
-            dist.broadcast(tensor, src)
-        return tensor
-
-    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        return torch.stack(self.all_gather_object(tensor.cpu())).to(tensor.device)
+    @property
+    def filling(self) -> bool:
+        return self._filling or (self._parent is not None and self._parent.filling)
 
     @contextmanager
     def filler(self) -> Iterator[None]:
-        before, self.filling = self.filling, True
+        """A pass that only keeps this rank in step. Its rows count for nothing in the differentiable collectives and
+        in SyncBatchNorm."""
+        before, self._filling = self._filling, True
         try:
             yield
         finally:
-            self.filling = before
+            self._filling = before
+
+    def differentiable_all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks, in a new tensor. Every rank must run the backward pass."""
+        return differentiable.AllReduce.apply(tensor, self, self.filling)
+
+    def differentiable_all_gather(self, rows: Tensor) -> Tensor:
+        """All ranks' rows, however many each has, joined in rank order. Every rank must run the backward pass."""
+        return differentiable.AllGather.apply(torch.atleast_1d(rows), self, self.filling)
+
+    def subgroup(self, ranks: Iterable[int], *, timeout: float | None = None) -> "World | None":
+        """A world of these ranks, numbered from 0 in their order here, or None on the others. All ranks call it."""
+        if self._parent is not None:
+            raise InputError("A subgroup can't be divided again. Make each subgroup from the whole world.")
+        chosen = sorted(ranks)
+        for rank, theirs in enumerate(lists := self.all_gather_object(chosen)):
+            if theirs != lists[0]:
+                raise MismatchError(
+                    f"subgroup: rank 0 listed {lists[0]} as its members and rank {rank} listed {theirs}."
+                )
+        if not chosen or len(set(chosen) & set(range(self.size))) != len(chosen):
+            raise InputError(f"A subgroup needs distinct ranks from 0 to {self.size - 1}, and got {chosen}.")
+        timeout = self._group.members.timeout if timeout is None else timeout
+        group = self.process_group and dist.new_group(chosen, timeout=timedelta(seconds=timeout))
+        if self.rank not in chosen:
+            return None
+        place = {"local_rank": self.local_rank, "local_size": self.local_size}
+        world = World(
+            self.accelerator, self.device, group, **place, timeout=timeout, owns_process_group=True, parent=self
+        )
+        self._subgroups.append(world)
+        return world
+
+    def close(self) -> None:
+        """Leave the other ranks. A process group that the program had made itself is left as it was."""
+        self._close(orderly=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(orderly=kind is None)
+
+    def _close(self, *, orderly: bool) -> None:
+        siblings = _open if self._parent is None else self._parent._subgroups
+        if self not in siblings:
+            return
+        siblings.remove(self)
+        for subgroup in list(self._subgroups):
+            subgroup._close(orderly=orderly)
+        self._group.release()
+        # Shutting down a device's backend can wait for peers, which after an exception may never come.
+        may_wait = bool(self._group.device_routes) and not orderly
+        if self._owns_process_group and self.process_group and dist.is_initialized() and not may_wait:
+            dist.destroy_process_group(self.process_group)
+
+    def __repr__(self) -> str:
+        return f"World(rank={self.rank}, size={self.size}, device={self.device}, transport={self.transport.name})"

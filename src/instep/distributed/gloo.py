@@ -1,0 +1,146 @@
+"""The route between hosts: gloo, with waits that can be interrupted and errors that name a rank."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from instep.distributed import primitives
+from instep.distributed.calls import Call, Disagreement
+from instep.distributed.members import SLICE, Members
+from instep.distributed.route import NOTE_BYTES, Sizes, host_bytes
+
+FOREVER = timedelta(days=20)
+"""gloo's own time-out names nobody, so ours comes first."""
+
+_PROBE_TAG = 2**31 - 1
+_CARD_BYTES = 8 + NOTE_BYTES
+_ROLL_CALL_SECONDS = 3.0
+
+
+class Gloo:
+    on_host = True
+    reducible = frozenset({torch.float32, torch.float64, torch.bfloat16, torch.uint8, torch.int32, torch.int64})
+
+    def __init__(self, members: Members, store: dist.Store) -> None:
+        self._members = members
+        self.backend: Any = dist.ProcessGroupGloo(
+            store, members.rank, members.size, timedelta(seconds=members.timeout + 60)
+        )
+        self._primitives = primitives.Primitives(self.backend, FOREVER)
+        self.under_way: set[dist.Work] = set()
+        """What gloo would wait for at exit."""
+        members.on_leaving.append(self._hang_up)
+
+    def agree(self, call: Call) -> None:
+        if call.checked:
+            self._compare(call)
+
+    def all_reduce(self, call: Call, data: Tensor, reduction: str) -> None:
+        self._move(call, data.numel(), lambda: self._primitives.all_reduce(data, reduction))
+
+    def reduce_scatter(self, call: Call, source: Tensor, out: Tensor, reduction: str) -> None:
+        # gloo's own does the same, behind a wait that can't be interrupted.
+        total = source.clone()
+        self.all_reduce(call, total, reduction)
+        out.copy_(total.view(self._members.size, out.numel())[self._members.rank])
+
+    def all_gather(self, call: Call, source: Tensor, out: Tensor) -> None:
+        if source.numel() <= NOTE_BYTES:
+            out.view(self._members.size, source.numel()).copy_(self._compare(call, source)[:, : source.numel()])
+        else:
+            self._move(call, source.numel(), lambda: self._primitives.all_gather(source, out))
+
+    def broadcast(self, call: Call, data: Tensor, root: int) -> None:
+        self._move(call, data.numel(), lambda: self._primitives.broadcast(data, root))
+
+    def all_to_all(self, call: Call, source: Tensor, out: Tensor, sizes: Sizes) -> None:
+        self._move(call, max(map(max, sizes)), lambda: self._primitives.all_to_all(source, out, sizes))
+
+    def _compare(self, call: Call, note: Tensor | None = None) -> Tensor:
+        """Send every peer the call's digest, and `note` with it. Returns the notes, a row for each rank."""
+        cards, start = self._cards(call, note)
+        self._finish(call, start, cards)
+        if (_digests(cards) != call.digest).any():
+            raise Disagreement(call)
+        return cards[:, 8:]
+
+    def _cards(self, call: Call, note: Tensor | None = None) -> tuple[Tensor, Callable[[], dist.Work]]:
+        """Cards go straight to each peer, not round a ring, so a blank row is a rank that has not arrived."""
+        size = self._members.size
+        sent, received = (host_bytes(bytearray(size * _CARD_BYTES)).view(size, -1) for _ in range(2))
+        _digests(sent).fill_(call.digest)
+        if note is not None:
+            sent[:, 8 : 8 + note.numel()] = note
+        return received, lambda: self._primitives.all_to_all(sent, received, None)
+
+    def _move(self, call: Call, amount: int, start: Callable[[], dist.Work]) -> None:
+        self.agree(call)
+        if amount:
+            self._finish(call, start, None)
+
+    def _finish(self, call: Call, start: Callable[[], dist.Work], cards: Tensor | None) -> None:
+        members = self._members
+        members.require_usable()
+        work = start()
+        self.under_way.add(work)
+        try:
+            if not self._completes(work, members.timeout):
+                raise members.missing(call.operation, _blank(self._roll_call(call) if cards is None else cards))
+            try:
+                work.wait()
+            except RuntimeError as error:
+                suspects = members.peers if cards is None else _blank(cards)
+                if dead := self._disconnected(suspects) or self._disconnected(members.peers):
+                    time.sleep(2 * SLICE)  # Let the others see who died before this rank hangs up too.
+                    raise members.dead(call.operation, dead) from error
+                raise
+        except BaseException as error:
+            members.leave(error)
+            raise
+        self.under_way.remove(work)
+
+    def _completes(self, work: dist.Work, seconds: float) -> bool:
+        for _ in range(int(seconds / SLICE) + 1):
+            with suppress(RuntimeError):  # Either the slice is over or the work has failed.
+                work.wait(timedelta(seconds=SLICE))
+            if work.is_completed():
+                return True
+            self._members.require_usable()
+        return False
+
+    def _roll_call(self, call: Call) -> Tensor:
+        """After data stopped flowing: the cards of those who are stuck in the same wait."""
+        cards, start = self._cards(call)
+        self._completes(start(), _ROLL_CALL_SECONDS)
+        return cards
+
+    def _disconnected(self, ranks: list[int]) -> list[int]:
+        return [rank for rank in ranks if self._probe(rank) is None]
+
+    def _probe(self, rank: int) -> dist.Work | None:
+        """A receive that nothing will match. gloo refuses it if the connection is closed."""
+        try:
+            return self.backend.recv([host_bytes(bytearray(1))], rank, _PROBE_TAG)
+        except RuntimeError:
+            return None
+
+    def _hang_up(self) -> None:
+        """gloo has no abort, but when a receive times out it closes every connection and fails all its work."""
+        for rank in self._members.peers if self.under_way else ():
+            if probe := self._probe(rank):
+                with suppress(RuntimeError):
+                    probe.wait(timedelta(milliseconds=1))
+
+
+def _digests(cards: Tensor) -> Tensor:
+    return cards.view(torch.int64)[:, 0]
+
+
+def _blank(cards: Tensor) -> list[int]:
+    return [rank for rank, digest in enumerate(_digests(cards).tolist()) if not digest]

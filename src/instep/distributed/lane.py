@@ -1,0 +1,126 @@
+"""Asynchronous collectives: their handles, and the thread that runs them in the order they were called."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from instep.distributed.errors import WorkFailedError
+
+T = TypeVar("T")
+
+
+class Pending(Generic[T]):
+    """An asynchronous call. Leave its tensors alone until `wait` has returned."""
+
+    def __init__(self, future: Future[Any], finish: Callable[[], T]) -> None:
+        """`future` is the part that runs in the background. `finish` waits for it, and does the rest."""
+        self.future, self._finish = future, finish
+        self._outcome: Future[T] = Future()
+        self._lock = threading.RLock()  # Callbacks wait from the background thread.
+
+    def wait(self) -> T:
+        """Return what the blocking call would have returned, or raise what it would have raised."""
+        with self._lock:
+            if not self._outcome.done():
+                fulfil(self._outcome, self._finish)
+        return self._outcome.result()
+
+
+def fulfil(future: Future[T], job: Callable[[], T]) -> None:
+    try:
+        result = job()
+    except Exception as error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)
+
+
+@dataclass
+class _Stretch:
+    """The calls made until the caller learns of a failure. A marking rank stands in for one of them only, so those
+    that follow it must not reach the other ranks."""
+
+    failure: WorkFailedError | None = None
+
+    def run(self, job: Callable[[], T]) -> T:
+        if self.failure is not None:
+            raise WorkFailedError(self.failure.reasons)
+        try:
+            return job()
+        except WorkFailedError as error:
+            self.failure = WorkFailedError(error.reasons)
+            raise
+
+
+class Lane:
+    def __init__(self) -> None:
+        self.in_use = False
+        """Whether a blocking call must `settle` first."""
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._last: Future[None] | None = None
+        self._stretch = _Stretch()
+
+    def submit(self, job: Callable[[], Any], *, here: bool, then: Callable[[Any], T]) -> Pending[T]:
+        """Run `job` after all earlier ones, `here` or in the background. `wait` passes its result through `then`."""
+        future: Future[Any] = Future()
+        stretch, inference = self._stretch, torch.is_inference_mode_enabled()
+        self.in_use = True
+        if here or self._on_own_thread():
+            self._drain()
+            fulfil(future, lambda: stretch.run(job))
+        else:
+            # A second future, because this job's turn lasts until the first one's callbacks have run.
+            turn: Future[None] = Future()
+            self._last = turn
+
+            def take_turn() -> None:
+                with torch.inference_mode(inference):
+                    fulfil(future, lambda: stretch.run(job))
+                turn.set_result(None)
+
+            self._jobs.put(take_turn)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="instep collectives", daemon=True)
+                self._thread.start()
+
+        def finish() -> T:
+            if isinstance(future.exception(), WorkFailedError) and self._stretch is stretch:
+                self._stretch = _Stretch()
+            return then(future.result())
+
+        return Pending(future, finish)
+
+    def settle(self) -> None:
+        """Wait for all earlier calls, and raise the failure that one of them met if the caller hasn't seen it yet."""
+        if self._on_own_thread():
+            return
+        self._drain()
+        self.in_use = False
+        if failure := self._stretch.failure:
+            self._stretch = _Stretch()
+            raise WorkFailedError(failure.reasons)
+
+    def close(self) -> None:
+        if self._thread is not None and not self._on_own_thread():
+            self._jobs.put(None)
+            self._thread.join()
+            self._thread = None
+
+    def _drain(self) -> None:
+        if self._last is not None and not self._on_own_thread():
+            wait([self._last])
+
+    def _on_own_thread(self) -> bool:
+        """True inside a callback, such as a communication hook, whose collectives can't wait for their turn."""
+        return threading.current_thread() is self._thread
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # Its tensors must not live until the next call.

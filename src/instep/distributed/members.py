@@ -1,0 +1,56 @@
+"""Who is in a group, how long they wait for each other, and whether the group can still be used."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from instep.distributed.errors import LostRankError, MissingRankError, PeerDiedError, name_ranks
+
+SLICE = 0.1
+"""Seconds between a waiting rank's looks around. Waits count slices, so a job that is suspended does not time out."""
+
+
+@dataclass
+class Members:
+    rank: int
+    job_ranks: tuple[int, ...]
+    """Each member's rank in the whole job, which is what errors name."""
+    timeout: float
+    loss: LostRankError | None = None
+    """Why the group can no longer be used."""
+    on_leaving: list[Callable[[], None]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.size = len(self.job_ranks)
+        self.peers = [rank for rank in range(self.size) if rank != self.rank]
+
+    def missing(self, operation: str, ranks: Iterable[int]) -> MissingRankError:
+        named = [self.job_ranks[rank] for rank in ranks]
+        who = name_ranks(named) if named else "a rank that could not be identified"
+        return MissingRankError(
+            f"{operation}: rank {self.job_ranks[self.rank]} waited {self.timeout:g} s for {who}, in vain. "
+            "Look there for a process that is stuck, or for a call that it skipped.",
+            named,
+        )
+
+    def dead(self, operation: str, ranks: Iterable[int]) -> PeerDiedError:
+        named = [self.job_ranks[rank] for rank in ranks]
+        return PeerDiedError(f"{operation} can't finish: {name_ranks(named)} died or left the group.", named)
+
+    def require_usable(self) -> None:
+        if self.loss is not None:
+            raise type(self.loss)(str(self.loss), self.loss.ranks)
+
+    def leave(self, cause: BaseException | None = None) -> None:
+        """End this rank's membership, so that peers which wait for it raise. Later calls raise too."""
+        if self.loss is not None:
+            return
+        if isinstance(cause, LostRankError):
+            self.loss = type(cause)(str(cause), cause.ranks)  # a copy: the original's traceback holds tensors
+        elif cause is not None:
+            self.loss = LostRankError(
+                f"The group is unusable: {type(cause).__name__} cut one of its collectives short."
+            )
+        else:
+            self.loss = LostRankError("The group has been closed, so it runs no more collectives.")
+        while self.on_leaving:
+            self.on_leaving.pop()()

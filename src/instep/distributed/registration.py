@@ -1,0 +1,18 @@
+"""Makes "instep" known to torch.distributed. `import torch` calls this through an entry point, so it loads nothing."""
+
+from typing import Any
+
+BACKEND = "instep"
+
+
+def register_backend() -> None:
+    import torch.distributed as dist
+
+    if dist.is_available() and BACKEND not in dist.Backend.backend_list:
+        dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu"])
+
+
+def _create(options: Any, _backend_options: Any) -> Any:
+    from instep.distributed.backend import ProcessGroup
+
+    return ProcessGroup(options)
