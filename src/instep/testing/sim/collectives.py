@@ -1,6 +1,5 @@
 """The simulated device's collective backend: gloo moves the bytes, after the refusals of a vendor's library."""
 
-import warnings
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -19,11 +18,9 @@ def register_backend(backend: str) -> torch.library.Library:
     """A group of this backend has nothing for CPU tensors, unless it is a composite that names gloo as well."""
     dist.Backend.register_backend(backend, _connect, devices=[device_type()])
     library = torch.library.Library("c10d", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns that its own kernels are being replaced.
-        for name, _ in list(internals.schemas("c10d", internals.KEY)):
-            original = torch.library.get_kernel(internals.find_operator("c10d", name), internals.KEY)
-            library.impl(name, partial(_communicate, name, original), internals.KEY, with_keyset=True)
+    # In front of torch's own kernels, which can then be called without the GIL: gloo's threads need it.
+    for name, _ in list(internals.schemas("c10d", internals.KEY)):
+        library.impl(name, partial(_communicate, name), "BackendSelect", with_keyset=True)
     return library
 
 
@@ -31,8 +28,10 @@ def _connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any
     return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
-def _communicate(name: str, original: Any, keys: Any, /, *args: Any) -> Any:
-    limits = hardware().limits
+def _communicate(name: str, keys: Any, /, *args: Any) -> Any:
+    limits, carry_on = hardware().limits, partial(internals.after_backend_select, "c10d", name, keys)
+    if not internals.is_for_device(keys):
+        return carry_on(*args)
     if limits.host_staged_collectives:
         raise RuntimeError(f"{name}: the simulated device has no collectives of its own. Stage them through the host.")
 
@@ -49,4 +48,4 @@ def _communicate(name: str, original: Any, keys: Any, /, *args: Any) -> Any:
             raise RuntimeError(f"{name}: the simulated backend needs contiguous buffers.")
         return on_host(value)
 
-    return original.call_boxed(keys, *map_leaves(lower, args))
+    return carry_on(*map_leaves(lower, args))

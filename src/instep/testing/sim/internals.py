@@ -80,9 +80,18 @@ def schemas(namespace: str, *keys: str) -> Iterator[tuple[str, Any]]:
             yield name.partition("::")[2], schema
 
 
+@cache
 def find_operator(namespace: str, name: str) -> Any:
     packet, _, overload = name.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def is_for_device(keys: Any) -> bool:
+    return keys.has(torch._C.DispatchKey.PrivateUse1)
+
+
+def after_backend_select(namespace: str, name: str, keys: Any, *args: Any) -> Any:
+    return find_operator(namespace, name).redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args)
 
 
 def without_autocast() -> Any:

@@ -1,16 +1,18 @@
 """Every operator of the simulated device: check what a real one would refuse, count, and let the CPU compute."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 
+from instep.devices.cpu import Cpu
 from instep.testing.sim import internals
-from instep.testing.sim.hardware import hardware
+from instep.testing.sim.hardware import SimulatedOutOfMemory, hardware
 from instep.testing.sim.internals import device_type
 from instep.testing.sim.memory import follow, on_device, on_host
 
+_operator = partial(internals.find_operator, "aten")
 _COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _READ_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -37,11 +39,6 @@ def register_kernels() -> list[torch.library.Library]:
     for name in _NEED_FP32.split():
         aten.impl(name, partial(_autocast, name, lambda: torch.float32), autocast)
     return [aten, everything]
-
-
-@cache
-def _operator(name: str) -> Any:
-    return internals.find_operator("aten", name)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -92,7 +89,12 @@ def _compute(name: str, /, *args: Any, **kwargs: Any) -> Any:
             raise TypeError(f"{name} would make a {value.dtype} tensor, which the simulated device does not have.")
         return on_device(value)
 
-    result = _operator(name)(*host_args, **host_kwargs)
+    try:
+        result = _operator(name)(*host_args, **host_kwargs)
+    except RuntimeError as error:
+        if Cpu().is_out_of_memory(error):
+            raise SimulatedOutOfMemory(f"The simulated device has no room for the result of {name}.") from error
+        raise
     return result if leaves_device else map_leaves(lift, result)
 
 
