@@ -1,7 +1,6 @@
 """Time a command and watch its memory."""
 
 import os
-import subprocess
 import tempfile
 import time
 from collections.abc import Mapping, Sequence

@@ -25,6 +25,8 @@ def main() -> NoReturn:
     console.show_notices()
     # transformers' own bars and advice would repeat on every rank; what matters of them is reported as a notice.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # Each device's entry imports its own plug-in. Left to torch, a broken one would fail every `import torch`.
+    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     try:
         endings.accept_signals()
         status = run(sys.argv[1:])

@@ -17,6 +17,7 @@ from instep.text import flag, suggestion
 
 Config = TypeVar("Config")
 Inherited = Callable[[Mapping[str, Any]], Path | None]
+_REQUIRED = dataclasses.MISSING
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,9 +46,15 @@ def parse(
 
     given = {name: text for name, text in vars(namespace).items() if text not in (None, [])}
     settings = _read_yaml(Path(given.pop("config")), types) if "config" in given else {}
-    settings |= {name: values.convert(text, types[name], flag(name)) for name, text in given.items()}
+    flags = {name: values.convert(text, types[name], flag(name)) for name, text in given.items()}
+    settings = _overridden(settings, flags, fields)
     if inherited and (file := inherited(settings)):
-        settings = _read_yaml(file, types) | settings
+        recorded = {
+            name: value
+            for name, value in _read_yaml(file, types).items()
+            if fields[name].metadata.get("inherited", True)
+        }
+        settings = _overridden(recorded, settings, fields)
 
     missing = [name for name, field in fields.items() if name not in settings and _default(field) is _REQUIRED]
     if missing:
@@ -56,7 +63,12 @@ def parse(
     return config_class(**settings)
 
 
-_REQUIRED = dataclasses.MISSING
+def _overridden(
+    lower: dict[str, Any], higher: dict[str, Any], fields: Mapping[str, dataclasses.Field]
+) -> dict[str, Any]:
+    """Setting one of two alternatives, such as steps and epochs, also unsets the other."""
+    displaced = {fields[name].metadata.get("instead_of") for name in higher}
+    return {name: value for name, value in lower.items() if name not in displaced} | higher
 
 
 def _default(field: dataclasses.Field) -> Any:

@@ -84,6 +84,8 @@ def _mapping(pairs: list[str], hint: Any, where: str) -> dict[str, Any]:
         name, separator, text = pair.partition("=")
         if not separator:
             raise InputError(f"{where} takes NAME=VALUE pairs, not {pair!r}.")
+        if name in mapping:
+            raise InputError(f"{where} gives {name} twice. Keep one of the two.")
         try:
             mapping[name] = text if keeps_text else json.loads(text.lower() if text.lower() in _SWITCHES else text)
         except ValueError:

@@ -41,7 +41,7 @@ class Attention(Protocol):
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None, soft_cap: float | None
     ) -> Tensor:
-        """Takes (1, heads, tokens, width), with perhaps fewer heads of keys and values. Gives (1, tokens, heads, width).
+        """From (1, heads, tokens, width) to (1, tokens, heads, width). Keys and values may have fewer heads.
 
         A token sees the last `window` positions, its own among them.
         """

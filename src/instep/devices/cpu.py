@@ -17,7 +17,6 @@ class Cpu(Accelerator):
     name = "cpu"
     device_type = "cpu"
     backend = "instep"
-    kills_on_exhaustion = True
     # Matrix products are at full speed from a few hundred rows on, and longer passes only fall out of the cache.
     fastest_micro_tokens = 768
 

@@ -1,0 +1,103 @@
+"""`instep chat`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from instep.cli import options
+from instep.cli.console import say
+from instep.errors import InputError
+from instep.text import printable
+from instep.training.config import require
+
+if TYPE_CHECKING:
+    from instep.workflows.chat import Chat
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatConfig:
+    """Talk to a model. /clear forgets the conversation and /quit ends it. Each piped line is one message."""
+
+    model: str
+    """A run folder, a transformers folder or a model on the Hugging Face Hub."""
+    system_prompt: str | None = None
+    """A system turn to open the conversation."""
+    max_new_tokens: int = 512
+    """The longest reply."""
+    temperature: float = 0.6
+    """0 always takes the likeliest token."""
+    top_p: float = 0.9
+    """Sample among the likeliest tokens that hold this much probability together."""
+    repetition_penalty: float = 1.0
+    """Above 1, tokens that the reply has used become less likely."""
+    seed: int = 0
+    """The same seed gives the same replies."""
+    device: str = "auto"
+    """The kind of device. `instep doctor` lists them."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """auto takes this chip's fastest."""
+
+    def __post_init__(self) -> None:
+        require(self, "max_new_tokens", self.max_new_tokens >= 1, "at least 1")
+        require(self, "temperature", self.temperature >= 0, "at least 0")
+        require(self, "top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
+        require(self, "repetition_penalty", self.repetition_penalty > 0, "above 0")
+
+
+def main(argv: list[str]) -> int:
+    config = options.parse(ChatConfig, argv, command="chat", positional=("model",))
+    from instep.distributed.startup import start
+    from instep.lm.generation import Sampling
+    from instep.workflows.chat import Chat
+
+    with start(config.device) as world:
+        chat = Chat(
+            config.model,
+            world,
+            sampling=Sampling(config.temperature, config.top_p, config.repetition_penalty),
+            max_new_tokens=config.max_new_tokens,
+            seed=config.seed,
+            system_prompt=config.system_prompt,
+            precision=config.precision,
+        )
+        interactive = sys.stdin.isatty()
+        for message in _typed() if interactive else _piped():
+            if message in ("/quit", "/exit", "quit", "exit"):
+                break
+            if message in ("/clear", "clear"):
+                chat.clear()
+                say("(The conversation is forgotten.)")
+            elif message:
+                _answer(chat, message, interactive)
+    return 0
+
+
+def _typed() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing and a history)
+    say("Type a message. /clear forgets the conversation, Ctrl-C cuts a reply short, and /quit or Ctrl-D ends.")
+    try:
+        while True:
+            yield input("\n> ").strip()
+    except (EOFError, KeyboardInterrupt):
+        print()
+
+
+def _piped() -> Iterator[str]:
+    for line in sys.stdin:
+        yield line.encode(errors="replace").decode().lstrip("\ufeff").strip()
+
+
+def _answer(chat: "Chat", message: str, interactive: bool) -> None:
+    try:
+        ended = chat.reply(message, lambda text: print(printable(text), end="", flush=True))
+    except (InputError, KeyboardInterrupt) as error:
+        if not interactive:
+            raise
+        say(f"\n({str(error) or 'Cut short, and left out of the conversation.'})")
+        return
+    print(flush=True)
+    if not ended:
+        say("(The reply was cut off at its limit; see --max-new-tokens.)")

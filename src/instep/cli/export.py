@@ -1,0 +1,29 @@
+"""`instep export`."""
+
+from dataclasses import dataclass
+
+from instep.cli import options
+from instep.text import printable
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig:
+    """Write a transformers model from one of a run's checkpoints. The run's job may still be going."""
+
+    run: str
+    """The run's folder."""
+    step: str | None = None
+    """A step's number, or `best`. By default the newest checkpoint."""
+    out: str | None = None
+    """Where to write the model. By default RUN/exports/step-N."""
+    model: str | None = None
+    """The model that the run began with, if its folder has moved."""
+
+
+def main(argv: list[str]) -> int:
+    config = options.parse(ExportConfig, argv, command="export", positional=("run",))
+    from instep.workflows.export import export
+
+    step, folder = export(config.run, config.step, out=config.out, model=config.model)
+    print(printable(f"Wrote the model of step {step} to {folder}"))
+    return 0

@@ -1,0 +1,64 @@
+"""What all training commands share."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from instep.cli import options
+from instep.cli.ranks import run_on_ranks
+from instep.errors import InputError
+from instep.recipes.config import RecipeConfig
+from instep.text import printable
+from instep.training.config import split_branch_point
+
+if TYPE_CHECKING:
+    from instep.distributed.world import World
+    from instep.recipes.running import Finished
+    from instep.training.loop import Observer
+
+Config = TypeVar("Config", bound=RecipeConfig)
+
+
+def train(
+    command: str,
+    config_class: type[Config],
+    recipe: Callable[[Config, "World", "Observer"], "Finished"],
+    argv: list[str],
+) -> int:
+    config = options.parse(config_class, argv, command=command, inherited=_branched_config)
+
+    def job(world: "World") -> None:
+        from instep.cli.progress import showing_progress
+
+        with showing_progress() as observer:
+            finished = recipe(config, world, observer)
+        if world.rank == 0:
+            print(printable(_closing_words(finished)), flush=True)
+
+    return run_on_ranks(
+        job,
+        device=config.device,
+        processes=config.processes,
+        timeout=config.timeout,
+        max_memory=config.max_memory,
+        max_restarts=config.max_restarts,
+    )
+
+
+def _branched_config(settings: Mapping[str, Any]) -> Path | None:
+    if not settings.get("from_"):
+        return None
+    run, _ = split_branch_point(settings["from_"])
+    if not (file := Path(run).expanduser() / "config.yaml").is_file():
+        raise InputError(f"--from names {run}, which is not a run folder.")
+    return file
+
+
+def _closing_words(finished: "Finished") -> str:
+    if finished.exported_step is None:
+        return (
+            f"This run is already finished, at step {finished.step}, and its model is in {finished.model}. "
+            "Raise --steps or --epochs to extend it."
+        )
+    which = "" if finished.exported_step == finished.step else f" of step {finished.exported_step}, the best,"
+    return f"Finished at step {finished.step}. The model{which} is in {finished.model}."

@@ -1,0 +1,267 @@
+"""The engine: one global batch gives one update, whatever the processes and however it had to be split."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from instep.devices.contract import DTYPES, Precision
+from instep.distributed.batchnorm import SyncBatchNorm
+from instep.distributed.world import World
+from instep.engine import optimizer_state, phases, work
+from instep.engine.loss_scale import LossScale
+from instep.engine.memory_plan import MemoryPlan
+from instep.engine.passes import Passes
+from instep.engine.report import NonFiniteError, StepReport, UpdateFailedError
+from instep.engine.sums import LOSS, LossResult, Totals, Weight, trained_names
+from instep.engine.weights import Weights
+from instep.errors import InputError
+from instep.notices import notice
+
+MAX_SKIPS_IN_A_ROW = 10
+
+
+class Engine:
+    """Trains any module on a world's devices. Every rank makes the same calls with the same batches.
+
+    Args:
+        model: Moved to the world's device, and set to rank 0's weights and buffers.
+        optimizer: Makes the optimizer from the trained parameters. Without it the model is frozen.
+        precision: `fp32`, `bf16`, `fp16`, or `auto` for the chip's fastest. Master weights are always fp32.
+        working_copies: Below fp32, cast the weights once a step instead of using autocast.
+        micro_cost: The highest cost of one pass. By default a whole share; it shrinks when memory runs out.
+        max_grad_norm: Clip the global gradient to this norm.
+        lockstep: Say so if the loss calls collectives. SyncBatchNorm is found without being told.
+        blocks: The model's repeated blocks, to recompute in backward if a single item does not fit.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
+        *,
+        world: World,
+        precision: Precision | Literal["auto"] = "fp32",
+        working_copies: bool = False,
+        micro_cost: float | None = None,
+        max_grad_norm: float | None = None,
+        lockstep: bool = False,
+        blocks: Sequence[nn.Module] = (),
+    ) -> None:
+        if isinstance(optimizer, Optimizer):
+            raise InputError("Engine takes a function that makes the optimizer: lambda parameters: AdamW(parameters).")
+        if micro_cost is not None and micro_cost <= 0:
+            raise InputError(f"micro_cost is {micro_cost}, but a pass needs room for something.")
+        self.model, self.world = model, world
+        self.precision = choose_precision(world, precision)
+        self.steps = 0
+        """The steps taken, skipped ones included."""
+        self.retries = 0
+        """How often `step` and `map` have redone work, on all ranks together."""
+        self._max_grad_norm = max_grad_norm
+        self._loss_scale = LossScale() if self.precision == "fp16" else None
+        self._skips_in_a_row = 0
+
+        reduced = self.precision != "fp32"
+        working_dtype = DTYPES[self.precision] if reduced and working_copies else None
+        self._weights = Weights(model, world, trains=optimizer is not None, working_dtype=working_dtype)
+        self._root = work.Root(model, world, self.precision, autocast=reduced and not working_copies)
+        self._passes = Passes(world, MemoryPlan(micro_cost, micro_cost), blocks)
+        self._loss_communicates = lockstep
+        self._norms = [module for module in model.modules() if isinstance(module, SyncBatchNorm)]
+        for norm in self._norms:
+            norm.world = world
+
+        if optimizer is not None and not self._weights.masters:
+            raise InputError("The model has no parameter that requires a gradient, so there is nothing to optimize.")
+        self.optimizer = optimizer(list(self._weights.masters.values())) if optimizer else None
+        self._reserved = optimizer_state.reserve(self.optimizer) if self.optimizer else []
+
+    def step(
+        self,
+        items: Sequence[Any],
+        loss: Callable[[Any, Any], LossResult],
+        *,
+        weight: Weight | Mapping[str, Weight] | None = None,
+        cost: Weight | None = None,
+        load: work.Load | None = None,
+    ) -> StepReport:
+        """Update the model on one global batch, on every rank or on none.
+
+        `loss(model, load(some_items))` returns a sum over those items, which is divided by the batch's total
+        `weight`. It may return named sums: `loss`, or else every `*_loss`, is trained, and the rest are metrics.
+        Shares and passes are balanced by `cost`. Both default to 1 an item, and `load` to the list itself.
+        """
+        if self.optimizer is None:
+            raise InputError("This engine has no optimizer, so it can `map` but not `step`.")
+        weights, scale, retries_before = self._weights, self._loss_scale, self.retries
+        totals, costs, buffers = Totals(items, weight), _costs(items, cost), weights.copy_buffers()
+        forward = partial(self._forward, loss, items, load)
+        lockstep = self._loss_communicates or any(norm.training for norm in self._norms)
+        try:
+            while True:
+                factor = scale.value if scale else 1.0
+                accumulation = work.Accumulation(forward, self._announce, weights, buffers, totals, factor)
+                with torch.enable_grad():
+                    results = self._run(accumulation, costs, lockstep)
+                means = totals.means([sums for sums, _ in results])
+                total = sum(means[name] for name in trained_names(means))
+
+                self._announce("reduce")
+                weights.reduce(weights.masters.keys() - set.intersection(*(set(unused) for _, unused in results)))
+                norm = weights.gradient_norm() / factor
+                # An overflow that scaling caused is redone with less of it, so that fp16 loses no batch.
+                if math.isfinite(norm) or not math.isfinite(total) or not (scale := scale and scale.lowered()):
+                    break
+                self.retries += 1
+        except BaseException:
+            weights.restore_buffers(buffers)
+            raise
+
+        skipped = not (math.isfinite(total) and math.isfinite(norm))
+        if skipped:
+            weights.restore_buffers(buffers)
+        else:
+            clipping = min(1.0, self._max_grad_norm / (norm + 1e-6)) if self._max_grad_norm else 1.0
+            weights.scale_gradients(clipping / factor)
+            self._update(self.optimizer)
+            self._loss_scale = scale and scale.after_good_step()
+        self._count(skipped)
+        metrics = {name: mean for name, mean in means.items() if name != LOSS}
+        return StepReport(float(total), norm, self.retries - retries_before, skipped, metrics)
+
+    def map(
+        self,
+        items: Sequence[Any],
+        fn: Callable[[Any, Any], Sequence[Any] | Tensor],
+        *,
+        cost: Weight | None = None,
+        load: work.Load | None = None,
+    ) -> list[Any]:
+        """Each item's result, in order, on the host of every rank. Runs in evaluation mode, without gradients.
+
+        `fn(model, load(some_items))` returns one result for each of those items.
+        """
+        mapping = work.Mapping(partial(self._forward, fn, items, load), self._announce)
+        with work.evaluating(self.model):
+            shares = self._run(mapping, _costs(items, cost), self._loss_communicates)
+        results = {index: result for share in shares for index, result in share.items()}
+        return [results[index] for index in range(len(items))]
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """The trained master weights by name, tied ones once. After a step, `.grad` is the gradient that it used."""
+        return dict(self._weights.masters)
+
+    @property
+    def memory_plan(self) -> MemoryPlan:
+        """This rank's current limits on a pass."""
+        return self._passes.plan
+
+    @memory_plan.setter
+    def memory_plan(self, plan: MemoryPlan) -> None:
+        self._passes.plan = plan
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that training changes, by parameter name, as live tensors and plain values. The same on every rank."""
+        optimizer, scale = self.optimizer, self._loss_scale
+        return {
+            "weights": {name: master.detach() for name, master in self._weights.masters.items()},
+            "buffers": self._weights.buffers(),
+            "optimizer": optimizer_state.by_name(optimizer, self._weights.masters) if optimizer else {},
+            "learning_rates": [float(group["lr"]) for group in optimizer.param_groups] if optimizer else [],
+            "steps": self.steps,
+            "skips_in_a_row": self._skips_in_a_row,
+            "loss_scale": scale and [scale.value, scale.good_steps],
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over a state from any device, precision or number of processes."""
+        own, given = self._weights.masters | self._weights.buffers(), {**state["weights"], **state["buffers"]}
+        shapes = [{(name, tuple(tensor.shape)) for name, tensor in tensors.items()} for tensors in (own, given)]
+        if differing := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
+            raise InputError(f"The saved state is of another model: it differs in {', '.join(differing[:5])}.")
+        for name, tensor in own.items():
+            tensor.copy_(given[name])
+        self._weights.refresh()
+        if self.optimizer is not None:
+            if state["optimizer"]:
+                self._reserved = []
+            optimizer_state.load(self.optimizer, self._weights.masters, state["optimizer"])
+            for group, rate in zip(self.optimizer.param_groups, state["learning_rates"], strict=False):
+                group["lr"] = rate
+        self.steps, self._skips_in_a_row = state["steps"], state["skips_in_a_row"]
+        if self._loss_scale and state["loss_scale"]:
+            self._loss_scale = LossScale(*state["loss_scale"])
+
+    def _forward(
+        self, function: work.Function, items: Sequence[Any], load: work.Load | None, indices: Sequence[int]
+    ) -> Any:
+        part = [items[index] for index in indices]
+        return self._root(function, load(part) if load else part)
+
+    def _run(self, job: work.Accumulation | work.Mapping, costs: list[float], lockstep: bool) -> list[Any]:
+        with self.world.accelerator.matrix_route(self.precision):
+            results, retries = self._passes.run(job, costs, step=self.steps + 1, lockstep=lockstep)
+        self.retries += retries
+        return results
+
+    def _announce(self, phase: str) -> None:
+        # Evaluation follows the step that it belongs to.
+        phases.enter(phase, self.steps if phase == "map" else self.steps + 1, self)
+
+    def _update(self, optimizer: Optimizer) -> None:
+        """This can't be undone, so if it fails anywhere, no rank may go on from its weights."""
+        self._reserved = []
+        fitted = True
+        try:
+            self._announce("update")
+            optimizer.step()
+            self._weights.refresh()
+            self.world.accelerator.end_step()
+        except Exception as error:
+            if not self.world.accelerator.is_out_of_memory(error):
+                raise
+            fitted = False
+        if not all(fitted_by_rank := self.world.all_gather_object(fitted)):
+            raise UpdateFailedError(
+                f"Rank {fitted_by_rank.index(False)} ran out of memory inside the update of step {self.steps + 1}, "
+                "which leaves the weights half changed. Continue from a checkpoint."
+            )
+        self._weights.share_buffers()
+
+    def _count(self, skipped: bool) -> None:
+        self.steps += 1
+        self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise NonFiniteError(
+                f"The loss or the gradient was not finite in {self._skips_in_a_row} steps in a row, up to step "
+                f"{self.steps}. Try a lower learning rate or a higher precision, and look at the data."
+            )
+        if skipped:
+            notice(f"Step {self.steps} had a loss or gradient that is not finite, so its update was skipped.")
+
+
+def choose_precision(world: World, asked: str) -> Precision:
+    """One precision for all ranks, even where their chips differ."""
+    accelerator = world.accelerator
+    offers = world.all_gather_object((accelerator.fastest_precision(), accelerator.precisions()))
+    if asked == "auto":
+        return offers[0][0] if all(fastest == offers[0][0] for fastest, _ in offers) else "fp32"
+    common = [precision for precision in offers[0][1] if all(precision in works for _, works in offers)]
+    if asked not in common:
+        raise InputError(
+            f"Precision {asked!r} does not work on this {accelerator.name} device. Use {', '.join(common)}."
+        )
+    return common[common.index(asked)]
+
+
+def _costs(items: Sequence[Any], cost: Weight | None) -> list[float]:
+    costs = [float(cost(item)) for item in items] if cost else [1.0] * len(items)
+    if not all(0 <= value < math.inf for value in costs):
+        raise InputError("An item's cost is negative or not finite, so the batch can't be balanced.")
+    return costs

@@ -1,0 +1,42 @@
+"""How much one pass may hold on this rank, and what to give up when that was too much."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+Verb = Literal["step", "map"]
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    step_cost: float | None = None
+    """The highest cost of a training pass. None puts a whole share in one."""
+    map_cost: float | None = None
+    """The same without gradients."""
+    recompute: bool = False
+    """Activation checkpointing: the repeated blocks keep only their inputs, and run again in backward."""
+
+    def budget(self, verb: Verb) -> float | None:
+        return self.step_cost if verb == "step" else self.map_cost
+
+    def halved(self, verb: Verb, failed_cost: float) -> "MemoryPlan":
+        cost = min(failed_cost / 2, self.budget(verb) or failed_cost) or 1e-9
+        return replace(self, step_cost=cost) if verb == "step" else replace(self, map_cost=cost)
+
+
+def recompute_in_backward(blocks: Sequence[nn.Module]) -> None:
+    """Wraps each block's forward and not the block, so that parameter names stay as they are."""
+    for block in blocks:
+        if getattr(block.forward, "func", None) is not _checkpointed:
+            block.forward = partial(_checkpointed, block.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

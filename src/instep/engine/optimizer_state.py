@@ -1,0 +1,66 @@
+"""An optimizer's state: room for it before it exists, and its tensors by parameter name."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+_ADAMS_COPIES = 2
+
+
+def reserve(optimizer: Optimizer) -> list[Tensor]:
+    """Memory to hold until the first update creates the state, so that a micro-batch which fits now fits later.
+
+    A step on zero gradients would create the state too, but would advance counters and decay weights.
+    """
+    return [
+        torch.zeros_like(parameter)
+        for group in optimizer.param_groups
+        for _ in range(_copies_of_each_weight(optimizer, group))
+        for parameter in group["params"]
+    ]
+
+
+def _copies_of_each_weight(optimizer: Optimizer, group: dict[str, Any]) -> int:
+    """Found by letting a copy of the optimizer take a step on a small stand-in."""
+    if not group["params"]:
+        return 0
+    stand_in = nn.Parameter(group["params"][0].new_zeros(32, 32))
+    stand_in.grad = torch.ones_like(stand_in)
+    try:
+        trial = copy.copy(optimizer)
+        trial.state, trial.param_groups = defaultdict(dict), [{**group, "params": [stand_in]}]
+        trial.step()
+    except Exception:  # not every optimizer can be copied, or can step without a closure
+        return _ADAMS_COPIES
+    elements = sum(value.numel() for value in trial.state[stand_in].values() if isinstance(value, Tensor))
+    return round(elements / stand_in.numel())
+
+
+def by_name(optimizer: Optimizer, masters: Mapping[str, nn.Parameter]) -> dict[str, dict[str, Any]]:
+    return {name: dict(optimizer.state[master]) for name, master in masters.items() if optimizer.state.get(master)}
+
+
+def load(optimizer: Optimizer, masters: Mapping[str, nn.Parameter], state: Mapping[str, dict[str, Any]]) -> None:
+    """The optimizer's settings stay its own. It moves the state to the parameters' device itself."""
+    names = {id(master): name for name, master in masters.items()}
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    numbered = {
+        number: {key: _laid_out_like(parameter, value) for key, value in state[name].items()}
+        for number, parameter in enumerate(parameters)
+        if (name := names.get(id(parameter))) in state
+    }
+    optimizer.load_state_dict({"state": numbered, "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+def _laid_out_like(parameter: Tensor, value: Any) -> Any:
+    """Fused optimizers walk a parameter and its state in memory order."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.shape == parameter.shape and value.dim() > 0:
+        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    return value.clone()

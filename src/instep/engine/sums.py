@@ -1,0 +1,80 @@
+"""Named sums over items, each divided by the global total of its weight."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from instep.errors import InputError
+
+Weight = Callable[[Any], float]
+LossResult = Tensor | Mapping[str, Tensor | float]
+LOSS = "loss"
+
+
+def trained_names(names: Iterable[str]) -> list[str]:
+    """`loss` alone if there is one, so that its parts can be logged beside it. Otherwise every `..._loss`."""
+    names = list(names)
+    return [LOSS] if LOSS in names else [name for name in names if name.endswith("_loss")]
+
+
+class Totals:
+    """Every rank knows the whole batch, so these need no communication."""
+
+    def __init__(self, items: Sequence[Any], weight: Weight | Mapping[str, Weight] | None) -> None:
+        self._named: dict[str, float] = {}
+        self._default = float(len(items))
+        if isinstance(weight, Mapping):
+            self._named = {name: _total(items, function) for name, function in weight.items()}
+        elif weight is not None:
+            self._default = _total(items, weight)
+
+    def factor(self, name: str) -> float:
+        total = self._named.get(name, self._default)
+        return 1 / total if total else 0.0
+
+    def means(self, sums_by_rank: Sequence[Mapping[str, float]]) -> dict[str, float]:
+        names = dict.fromkeys(name for sums in sums_by_rank for name in sums)
+        if names and (unmatched := [name for name, total in self._named.items() if total and name not in names]):
+            raise InputError(f"`weight` names {unmatched}, but the loss function returned only {list(names)}.")
+        return {name: sum(sums.get(name, 0.0) for sums in sums_by_rank) * self.factor(name) for name in names}
+
+
+def _total(items: Sequence[Any], weight: Weight) -> float:
+    total = math.fsum(float(weight(item)) for item in items)
+    if not 0 <= total < math.inf:
+        raise InputError(f"The batch's weights add up to {total}. They must be finite and not negative.")
+    return total
+
+
+def named_sums(result: LossResult) -> dict[str, Tensor | float]:
+    sums: dict[str, Any] = dict(result) if isinstance(result, Mapping) else {LOSS: result}
+    for name, value in sums.items():
+        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)):
+            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"type {type(value).__name__}"
+            raise InputError(f"The loss function's {name!r} has {found}. Return its sum over the micro-batch.")
+    if not trained_names(sums):
+        raise InputError(f"The loss function returned {list(sums)}. Name the sum to train 'loss', or several '*_loss'.")
+    return sums
+
+
+class Tally:
+    """A rank's sums. They stay on the device until all passes are queued, so that no pass waits for the last."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[str, list[Tensor]] = defaultdict(list)
+        self._numbers: dict[str, float] = defaultdict(float)
+
+    def add(self, sums: Mapping[str, Tensor | float]) -> None:
+        for name, value in sums.items():
+            if isinstance(value, Tensor):
+                self._tensors[name].append(value.detach().reshape(()).float())
+            else:
+                self._numbers[name] += value
+
+    def read(self) -> dict[str, float]:
+        sums = {name: sum(torch.stack(values).tolist()) for name, values in self._tensors.items()}
+        return {name: sums.get(name, 0.0) + self._numbers.get(name, 0.0) for name in {**sums, **self._numbers}}

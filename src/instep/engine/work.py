@@ -1,0 +1,127 @@
+"""What the engine's two verbs do in one pass."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from instep.devices.contract import DTYPES, Precision
+from instep.distributed.world import World
+from instep.engine.memory_plan import Verb
+from instep.engine.sums import Tally, Totals, named_sums, trained_names
+from instep.engine.weights import Weights
+from instep.errors import InputError
+
+Function = Callable[[Any, Any], Any]
+Load = Callable[[list[Any]], Any]
+
+
+class Root(nn.Module):
+    """The caller's function runs inside one module's forward, which is where sharding gathers the outer weights."""
+
+    def __init__(self, model: nn.Module, world: World, precision: Precision, *, autocast: bool) -> None:
+        super().__init__()
+        self.model = model
+        self._device_type, self._dtype = world.device.type, DTYPES[precision] if autocast else None
+
+    def forward(self, function: Function, micro: Any) -> Any:
+        if self._dtype is None:
+            return function(self.model, micro)
+        with torch.autocast(self._device_type, self._dtype):
+            return function(self.model, micro)
+
+
+@dataclass
+class Accumulation:
+    """Forward and backward, adding to the gradients and to the sums."""
+
+    forward: Callable[[Sequence[int]], Any]
+    announce: Callable[[str], None]
+    weights: Weights
+    buffers_before: dict[str, Tensor]
+    totals: Totals
+    loss_scale: float
+    verb: Verb = "step"
+    tally: Tally = field(default_factory=Tally)
+
+    def begin(self) -> None:
+        self.weights.clear()
+        self.weights.restore_buffers(self.buffers_before)
+        self.tally = Tally()
+
+    def run(self, indices: Sequence[int], *, filler: bool) -> None:
+        used_before = set(self.weights.used) if filler else None
+        self.announce("forward")
+        sums = named_sums(self.forward(indices))
+        scale = 0.0 if filler else self.loss_scale
+        objective = sum(sums[name] * (scale * self.totals.factor(name)) for name in trained_names(sums))
+        self.announce("backward")
+        if isinstance(objective, Tensor) and objective.requires_grad:
+            objective.backward()
+        self.announce("accumulate")
+        if used_before is None:
+            self.tally.add(sums)
+        else:
+            self.weights.used &= used_before
+
+    def result(self) -> tuple[dict[str, float], list[str]]:
+        """The sums, and the parameters that got no gradient, of which there are usually none."""
+        return self.tally.read(), [name for name in self.weights.masters if name not in self.weights.used]
+
+
+@dataclass
+class Mapping:
+    """Forward alone, keeping each item's result."""
+
+    forward: Callable[[Sequence[int]], Any]
+    announce: Callable[[str], None]
+    verb: Verb = "map"
+    passes: list[tuple[Sequence[int], Any]] = field(default_factory=list)
+
+    def begin(self) -> None:
+        self.passes = []
+
+    def run(self, indices: Sequence[int], *, filler: bool) -> None:
+        self.announce("map")
+        results = self.forward(indices)
+        is_sized = results.dim() > 0 if isinstance(results, Tensor) else hasattr(results, "__len__")
+        if not is_sized or len(results) != len(indices):
+            found = len(results) if is_sized else "a single value"
+            raise InputError(f"`map` needs a result for each item, but its function gave {found} for {len(indices)}.")
+        if not filler:
+            self.passes.append((indices, results))
+
+    def result(self) -> dict[int, Any]:
+        found = {}
+        for indices, results in self.passes:
+            rows = results.cpu() if isinstance(results, Tensor) else results
+            found |= {index: _on_host(row) for index, row in zip(indices, rows, strict=True)}
+        return found
+
+
+def _on_host(value: Any) -> Any:
+    """Always a copy: a view would take all of its base along to the other ranks."""
+    if isinstance(value, Tensor):
+        return value.to("cpu", copy=True)
+    if isinstance(value, dict):
+        return {key: _on_host(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_on_host(item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Each module gets its own mode back, so one that was held in evaluation mode stays so."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

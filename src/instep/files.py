@@ -1,0 +1,60 @@
+"""Writing that a kill at any moment can't leave half done."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def aside(path: Path, purpose: str = "partial") -> Path:
+    return path.with_name(f".{path.name}.{purpose}")
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = aside(path)
+    partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+    sync(path.parent)
+
+
+def remove_folder(folder: Path) -> None:
+    """It loses its name first, so that nobody finds half of it."""
+    doomed = aside(folder, "removed")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if folder.exists():
+        folder.rename(doomed)
+        shutil.rmtree(doomed, ignore_errors=True)
+
+
+def remove_leftovers(parent: Path) -> None:
+    """The folders that a kill caught being written or removed."""
+    for path in (*parent.glob(".*.partial"), *parent.glob(".*.removed")):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+@contextmanager
+def replacing_folder(folder: Path) -> Iterator[Path]:
+    """Gives an empty folder to fill, which takes the name only once all of it is on the disk."""
+    partial = aside(folder)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for path in (*partial.rglob("*"), partial):
+            sync(path)
+        remove_folder(folder)
+        partial.rename(folder)
+        sync(folder.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

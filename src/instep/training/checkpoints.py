@@ -1,0 +1,147 @@
+"""A folder of checkpoints: save without stalling, prune safely, and resume from the newest whole one."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from instep import files
+from instep.devices import host_memory
+from instep.engine import phases
+from instep.engine.engine import Engine
+from instep.errors import InputError, InstepError
+from instep.notices import notice
+from instep.training import checkpoint_format as stored
+from instep.training.first_rank import on_first_rank
+
+_COPY_MARGIN = 1.2
+
+
+class SaveFailedError(InstepError):
+    """A checkpoint could not be written. The earlier ones are whole."""
+
+
+@dataclass(frozen=True)
+class Resumed:
+    step: int
+    state: Any
+    """What was passed to `save`."""
+
+
+class Checkpoints:
+    """Saves one engine, or several by name. Every rank makes the same calls, and must see the same folder.
+
+    A checkpoint loads on any number of processes, device and precision. Saving also works once the world has closed.
+    """
+
+    def __init__(self, folder: str | PathLike[str], engines: Engine | Mapping[str, Engine], *, keep: int = 2) -> None:
+        if keep < 1:
+            raise InputError(f"Checkpoints can't keep {keep}: that would delete each one as it is written.")
+        self.folder, self._keep = Path(folder), keep
+        self._engines = {"model": engines} if isinstance(engines, Engine) else dict(engines)
+        self._world = next(iter(self._engines.values())).world
+        self._in_flight: Future[None] | None = None
+
+    def save(self, step: int, state: Any = None, *, background: bool = False, protect: int | None = None) -> None:
+        """Save the engines and a JSON `state`, then prune, sparing the step to `protect`.
+
+        In the `background`, training goes on while a copy is written, if a copy fits in memory. A failure is then
+        raised by the next `save` or `wait`.
+        """
+        self.wait()
+        states = {name: engine.state_dict() for name, engine in self._engines.items()}
+        contents = stored.Contents.of(step, states, state, protect)
+        if background and on_first_rank(self._world, lambda: self._start(step, contents)):
+            return
+        if background:
+            notice("A copy of the training state does not fit in memory, so training waits for each save.")
+        on_first_rank(self._world, lambda: self._write(step, contents))
+
+    def wait(self) -> None:
+        """Return once the save in flight has committed."""
+        in_flight, self._in_flight = self._in_flight, None
+        on_first_rank(self._world, lambda: in_flight and in_flight.result())
+
+    def resume(self) -> Resumed | None:
+        """Load the newest whole checkpoint into the engines. None if there is none."""
+        self.wait()
+        step, warnings = on_first_rank(self._world, self._newest_whole)
+        for warning in warnings:
+            notice(warning)
+        if step is None:
+            return None
+        folder = stored.folder_of(self.folder, step)
+        for name, engine in self._engines.items():
+            engine.load_state_dict(stored.read_engine(folder, name))
+        return Resumed(step, stored.read_state(folder)["state"])
+
+    def _start(self, step: int, contents: stored.Contents) -> bool:
+        room = host_memory.free_bytes()
+        if self._world.device.type == "cpu":  # the copy must leave room for the next step's passes
+            memory = self._world.accelerator.memory()
+            room = memory.available - (memory.peak - memory.used)
+        if contents.bytes * _COPY_MARGIN > room:
+            return False
+        executor = ThreadPoolExecutor(1, "instep-save")
+        self._in_flight = executor.submit(self._write, step, contents.copied_to_host())
+        executor.shutdown(wait=False)
+        return True
+
+    def _write(self, step: int, contents: stored.Contents) -> None:
+        folder = stored.folder_of(self.folder, step)
+        try:
+            files.remove_leftovers(self.folder)
+            with files.replacing_folder(folder) as partial:
+                manifest = contents.write_files(partial)
+                phases.enter("save", step, partial)
+                stored.write_manifest(partial, manifest)
+        except OSError as error:
+            earlier = stored.saved_steps(self.folder)
+            fate = f"The checkpoint of step {earlier[-1]} is whole." if earlier else "There is no earlier one."
+            raise SaveFailedError(
+                f"Could not save step {step} in {self.folder}: {error.strerror or error}. {fate} "
+                "Once that is mended, the same command continues."
+            ) from None
+        phases.enter("commit", step, folder)
+        self._prune(step)
+
+    def _prune(self, newest: int) -> None:
+        steps = [step for step in stored.saved_steps(self.folder) if step <= newest]
+        kept = set(steps[-self._keep :])
+        for step in list(kept):  # a resume may fall back to any of these, and will then need its best
+            with suppress(OSError, ValueError, KeyError):
+                kept.add(stored.read_state(stored.folder_of(self.folder, step))["protects"])
+        for step in set(steps) - kept:
+            files.remove_folder(stored.folder_of(self.folder, step))
+
+    def _newest_whole(self) -> tuple[int | None, list[str]]:
+        damaged: dict[Path, str] = {}
+        whole = None
+        for step in reversed(stored.saved_steps(self.folder)):
+            folder = stored.folder_of(self.folder, step)
+            if (problem := stored.damage(folder)) is None:
+                whole = step
+                break
+            damaged[folder] = problem
+        instead = "the beginning" if whole is None else f"step {whole}"
+        warnings = []
+        for folder, problem in damaged.items():
+            # Set aside, so that it is neither lost nor counted among the ones to keep.
+            aside = folder.with_suffix(".damaged")
+            files.remove_folder(aside)
+            folder.rename(aside)
+            warnings.append(
+                f"The checkpoint {folder} is damaged: {problem}. It is now {aside.name}; going back to {instead}."
+            )
+        return whole, warnings
+
+    def has_failed(self) -> bool:
+        """Whether `wait` would raise. Only the first rank knows."""
+        return self._in_flight is not None and self._in_flight.done() and self._in_flight.exception() is not None
+
+    def drain(self) -> None:
+        """Let the save in flight end, without the other ranks, which may be gone."""
+        wait([self._in_flight] if self._in_flight else [])

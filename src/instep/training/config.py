@@ -1,0 +1,145 @@
+"""The settings that every training command has. Quick to import, since the help needs them."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from instep.errors import InputError
+from instep.text import flag
+from instep.units import parse_bytes
+
+
+def require(config: Any, name: str, holds: bool, expectation: str) -> None:
+    if not holds:
+        raise InputError(f"{flag(name)} is {getattr(config, name)}, but it must be {expectation}.")
+
+
+def _at_least(config: Any, lowest: int, *names: str) -> None:
+    for name in names:
+        require(config, name, getattr(config, name) is None or getattr(config, name) >= lowest, f"at least {lowest}")
+
+
+def _above_zero(config: Any, *names: str) -> None:
+    for name in names:
+        require(config, name, getattr(config, name) is None or getattr(config, name) > 0, "above 0")
+
+
+def _own(default: Any) -> Any:
+    """A setting that a branch does not take over from the run that it branches from."""
+    return field(default=default, metadata={"inherited": False})
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig:
+    """Training."""
+
+    steps: int | None = field(default=None, metadata={"instead_of": "epochs"})
+    """How many updates to make."""
+    epochs: float | None = field(default=None, metadata={"instead_of": "steps"})
+    """How often to go through the data. Once, unless --steps is given."""
+    batch_size: int = 16
+    """Rows in an update, over all processes."""
+    lr: float | None = None
+    """AdamW's highest learning rate. By default 0.06 divided by the model's width: 1e-4 at 135M, 1.5e-5 at 8B."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate falls after the warm-up."""
+    warmup: float = 0.05
+    """The warm-up, as a share of the run if below 1, and otherwise in steps."""
+    betas: tuple[float, ...] = (0.9, 0.95)
+    """AdamW's two decay rates."""
+    weight_decay: float = 0.0
+    """AdamW's weight decay, for matrices only."""
+    max_grad_norm: float = 1.0
+    """Clip the gradient to this norm; 0 does not clip."""
+    seed: int = 0
+    """Decides the order of the rows, the held-out share and any new weights."""
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.epochs is not None:
+            raise InputError("--steps and --epochs both set the length of the run. Pass one of them.")
+        _at_least(self, 1, "steps", "batch_size")
+        _at_least(self, 0, "lr", "warmup", "weight_decay", "max_grad_norm", "seed")
+        _above_zero(self, "epochs")
+        require(self, "betas", len(self.betas) == 2 and all(0 <= b < 1 for b in self.betas), "two numbers in [0, 1)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderConfig:
+    """Evaluation and saving (these may change when a run resumes)."""
+
+    out: str = field(metadata={"inherited": False})
+    """The run's folder. The same command run again resumes there."""
+    eval_every: int = 100
+    """Evaluate every so many steps, besides before the first and after the last; 0 for those two only."""
+    save_every: int = 0
+    """Save a checkpoint every so many steps; 0 leaves it to --save-minutes."""
+    save_minutes: float = 15
+    """Save a checkpoint when the last is this old; 0 leaves it to --save-every."""
+    keep_checkpoints: int = 2
+    """How many of the newest checkpoints to keep."""
+    keep_best: str | None = None
+    """Also keep the checkpoint with the best value of this metric, such as eval_loss, and export that one."""
+    patience: int | None = None
+    """Stop once --keep-best has not improved in this many evaluations."""
+    start_over: bool = _own(False)
+    """Delete the run that --out holds, and start again."""
+    from_: str | None = _own(None)
+    """Branch from another run's checkpoint, written RUN@STEP or RUN@best. Its settings become the defaults."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "out", str(self.out))
+        require(self, "out", bool(self.out), "a folder's name")
+        _at_least(self, 0, "eval_every", "save_every", "save_minutes")
+        _at_least(self, 1, "keep_checkpoints", "patience")
+        if self.patience is not None and self.keep_best is None:
+            raise InputError("--patience needs a metric to watch. Add --keep-best eval_loss.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardwareConfig:
+    """Hardware (these decide only how long a run takes)."""
+
+    device: str = _own("auto")
+    """The kind of device. `instep doctor` lists them."""
+    processes: int | None = _own(None)
+    """Processes on this machine. By default one for each accelerator, or one on CPU."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = _own("auto")
+    """The precision of the passes; auto takes this chip's fastest. Master weights are always fp32."""
+    strategy: Literal["auto", "replicate"] = _own("auto")
+    """How weights are laid out over the processes."""
+    micro_tokens: int | None = _own(None)
+    """The most tokens in one pass. By default from the free memory. It shrinks if memory runs out."""
+    max_memory: str | None = _own(None)
+    """The device memory that one process may use, as in 3GB."""
+    max_restarts: int = _own(0)
+    """How often to restart from the last checkpoint after a fault."""
+    timeout: float = _own(1800)
+    """Seconds to wait for a rank that is alive but silent."""
+    profile: bool = _own(False)
+    """Write a torch profiler trace of three steps into the run's folder."""
+
+    def __post_init__(self) -> None:
+        _at_least(self, 1, "processes", "micro_tokens")
+        _at_least(self, 0, "max_restarts")
+        _above_zero(self, "timeout")
+        if self.max_memory is not None:
+            parse_bytes(self.max_memory)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopConfig(TrainingConfig, FolderConfig, HardwareConfig):
+    """The loop."""
+
+    def __post_init__(self) -> None:
+        for part in (TrainingConfig, FolderConfig, HardwareConfig):
+            part.__post_init__(self)
+
+
+FREE_SETTINGS = frozenset(setting.name for part in (FolderConfig, HardwareConfig) for setting in fields(part))
+"""These don't define a run."""
+
+
+def split_branch_point(text: str) -> tuple[str, str]:
+    run, _, step = text.rpartition("@")
+    if not run:
+        raise InputError(f"--from takes a run and a step, as in runs/sft@100 or runs/sft@best, not {text!r}.")
+    return run, step

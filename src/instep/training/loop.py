@@ -1,0 +1,259 @@
+"""The one loop of all recipes: order, schedule, evaluation, metrics, checkpoints and stopping."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol
+
+import torch
+
+from instep import files
+from instep.distributed.world import World
+from instep.engine.engine import Engine
+from instep.engine.memory_plan import MemoryPlan
+from instep.engine.report import WorkDroppedError
+from instep.errors import InputError, InstepError, StoppedError
+from instep.notices import notice
+from instep.seeds import derive_seed
+from instep.training import metrics
+from instep.training.best import Best
+from instep.training.checkpoints import Checkpoints
+from instep.training.config import LoopConfig
+from instep.training.first_rank import on_first_rank
+from instep.training.order import Order
+from instep.training.profiling import profiling
+from instep.training.run_folder import RunFolder
+from instep.training.run_start import Start
+from instep.training.schedule import Schedule
+from instep.training.signals import StopRequest, stop_requests
+
+
+class Recipe(Protocol):
+    @property
+    def engines(self) -> Mapping[str, Engine]:
+        """The engines that train, by the names that they have in a checkpoint."""
+
+    def step(self, items: list[int]) -> Mapping[str, Any]:
+        """Train on these rows, and give the step's metrics."""
+
+    def evaluate(self) -> Mapping[str, float]:
+        """Metrics whose names start with `eval_`, or none if nothing is held out."""
+
+
+class Observer(Protocol):
+    """Shows a run's progress. It is told on the first rank only."""
+
+    def started(self, summary: Mapping[str, str], step: int, steps: int) -> None: ...
+
+    def stepped(self, line: Mapping[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Pulse:
+    """What each rank tells the others after a step."""
+
+    stop: bool
+    save_due: bool
+    save_failed: bool
+    peak_memory: int
+    plans: dict[str, dict[str, Any]]
+
+
+class Loop:
+    def __init__(
+        self, recipe: Recipe, config: LoopConfig, run: RunFolder, start: Start, world: World, rows: int
+    ) -> None:
+        """Resumes from the folder's newest whole checkpoint, if there is one."""
+        self._recipe, self._config, self._run, self._start, self._world = recipe, config, run, start, world
+        self._order = Order(rows, config.batch_size, config.seed)
+        self._schedule = Schedule(config.schedule, config.warmup, start.steps)
+        self._checkpoints = Checkpoints(run.checkpoints, recipe.engines, keep=config.keep_checkpoints)
+        optimizers = [engine.optimizer for engine in recipe.engines.values() if engine.optimizer]
+        self._highest_rates = [[group["lr"] for group in optimizer.param_groups] for optimizer in optimizers]
+        self._optimizers = optimizers
+
+        self.step, self._rows_seen = start.origin.step, start.origin.rows_seen
+        self.best = Best(config.keep_best) if config.keep_best else None
+        self._unevaluated: metrics.Line | None = None
+        """The line of a step that has trained, while its evaluation has not finished."""
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self._saved_plans: Any = None
+        self._resume()
+
+    def run(self, observer: Observer | None) -> None:
+        """Train to the end and save. A stop signal raises `StoppedError`, after saving."""
+        try:
+            with stop_requests() as request:
+                try:
+                    self._train(request, observer)
+                except WorkDroppedError:
+                    self._save_and_wait()
+                    raise StoppedError(
+                        f"Stopped on a signal, and saved at step {self.step} of {self._start.steps}. "
+                        "The same command continues."
+                    ) from None
+                except InputError:  # such as a row that is too long; what was trained before it is sound
+                    self._save_and_wait()
+                    raise
+                self._save_and_wait()
+        finally:
+            self._checkpoints.drain()
+
+    def shrink_passes(self) -> None:
+        """Leave more room for the update when this run is next started."""
+        for engine in self._recipe.engines.values():
+            engine.memory_plan = engine.memory_plan.halved("step", engine.memory_plan.step_cost or 2)
+        self._exchange(StopRequest())
+
+    def _train(self, request: StopRequest, observer: Observer | None) -> None:
+        config, steps = self._config, self._start.steps
+        at_start = self._recipe.evaluate() if self.step == 0 else {}
+        if self._unevaluated is not None:
+            self._saved_step = -1  # its checkpoint is outdated once the evaluation is in
+            self._conclude(self._unevaluated, request, observer)
+        batches = self._order.batches(self._rows_seen)
+        trace = self._run.profile / f"rank-{self._world.rank}.json" if config.profile else None
+        with profiling(trace, steps - self.step) as mark_step:
+            while self.step < steps and not self._out_of_patience():
+                line = self._take_step(next(batches))
+                mark_step()
+                if self.step == 1:
+                    line |= {name.replace("eval_", "eval_start_", 1): value for name, value in at_start.items()}
+                self._conclude(line, request, observer)
+
+    def _take_step(self, items: list[int]) -> metrics.Line:
+        began, step = time.perf_counter(), self.step + 1
+        torch.manual_seed(derive_seed(self._config.seed, "step", step, self._world.rank))
+        factor = self._schedule.factor(step)
+        for optimizer, rates in zip(self._optimizers, self._highest_rates, strict=True):
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * factor
+        measured = self._recipe.step(items)
+        self._world.accelerator.synchronize()
+        self.step, self._rows_seen = step, self._rows_seen + len(items)
+        timing = {"lr": self._highest_rates[0][0] * factor, "seconds": round(time.perf_counter() - began, 4)}
+        return {"step": step, **measured, **timing, "epoch": round(self._rows_seen / self._order.rows, 6)}
+
+    def _conclude(self, line: metrics.Line, request: StopRequest, observer: Observer | None) -> None:
+        """Evaluate, log and save, as far as each is due."""
+        config, step = self._config, self.step
+        is_last = step == self._start.steps
+        if is_last or (config.eval_every and step % config.eval_every == 0):
+            self._unevaluated = line
+            line = line | self._evaluate(line["retries"])
+        self._unevaluated = None
+
+        pulses = self._exchange(request)
+        line["peak_memory"] = max(pulse.peak_memory for pulse in pulses)
+        self._log(line)
+        if observer and self._world.rank == 0:
+            observer.stepped(line)
+        if pulses[0].save_failed:
+            self._checkpoints.wait()
+        if any(pulse.stop for pulse in pulses) and not is_last:
+            raise WorkDroppedError
+        is_best = self.best is not None and self.best.step == step
+        if not is_last and (is_best or pulses[0].save_due or (config.save_every and step % config.save_every == 0)):
+            self._save(background=True)
+
+    def _evaluate(self, retries: int) -> dict[str, Any]:
+        engines = self._recipe.engines.values()
+        retries -= sum(engine.retries for engine in engines)
+        measured = self._recipe.evaluate()
+        if self.best is not None:
+            self.best = self.best.after(self.step, measured[self.best.metric])
+        return {**measured, "retries": retries + sum(engine.retries for engine in engines)}
+
+    def _out_of_patience(self) -> bool:
+        best, patience = self.best, self._config.patience
+        if best is None or patience is None or best.evaluations_since < patience:
+            return False
+        notice(f"Stopping early at step {self.step}: {best.metric} has not improved since step {best.step}.")
+        return True
+
+    def _exchange(self, request: StopRequest) -> list[_Pulse]:
+        minutes = self._config.save_minutes
+        pulses = self._world.all_gather_object(
+            _Pulse(
+                stop=request.made,
+                save_due=0 < minutes * 60 <= time.monotonic() - self._saved_at,
+                save_failed=self._checkpoints.has_failed(),
+                peak_memory=self._world.accelerator.memory().peak,
+                plans={name: asdict(engine.memory_plan) for name, engine in self._recipe.engines.items()},
+            )
+        )
+        plans = [pulse.plans for pulse in pulses]
+        if plans != self._saved_plans and self._world.rank == 0:
+            with self._writing():
+                self._run.update_status(hardware=self._hardware(), memory_plans=plans)
+        self._saved_plans = plans
+        return pulses
+
+    def _log(self, line: metrics.Line) -> None:
+        if self._world.rank == 0:
+            with self._writing():
+                metrics.append(self._run.metrics, line)
+
+    def _save_and_wait(self) -> None:
+        if self._unevaluated is not None:
+            self._log(self._unevaluated)
+        if self._saved_step != self.step:
+            self._save(background=False)
+        self._checkpoints.wait()
+
+    def _save(self, *, background: bool) -> None:
+        if self._world.rank == 0:
+            with self._writing():  # a checkpoint must never be ahead of the lines on disk
+                files.sync(self._run.metrics)
+        state = {
+            "rows_seen": self._rows_seen,
+            "best": self.best and asdict(self.best),
+            "unevaluated": self._unevaluated,
+        }
+        self._checkpoints.save(self.step, state, background=background, protect=self.best and self.best.step)
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    def _resume(self) -> None:
+        resumed = self._checkpoints.resume()
+        if resumed is None and self.step > 0:
+            raise InputError(
+                f"The branch in {self._run.path} has no whole checkpoint. Run the command again to copy it anew."
+            )
+        if resumed is not None and resumed.step > self.step:  # a branch's first checkpoint holds another run's state
+            self.step = self._saved_step = resumed.step
+            self._rows_seen, self._unevaluated = resumed.state["rows_seen"], resumed.state["unevaluated"]
+            if self.best and (best := resumed.state["best"]) and best["metric"] == self.best.metric:
+                self.best = Best(**best)
+
+        def rewind() -> dict[str, Any]:
+            with self._writing():
+                metrics.rewind(self._run.metrics, self.step - (self._unevaluated is not None))
+            return self._run.read_status()
+
+        status = on_first_rank(self._world, rewind)
+        if self._world.broadcast_object(status.get("hardware") == self._hardware()):
+            for name, plan in status["memory_plans"][self._world.rank].items():
+                self._recipe.engines[name].memory_plan = MemoryPlan(**plan)
+
+    def _hardware(self) -> dict[str, Any]:
+        """What the size of a pass was found for."""
+        accelerator, config = self._world.accelerator, self._config
+        return {
+            "device": accelerator.name,
+            "chip": accelerator.chip(),
+            "processes": self._world.size,
+            "precision": next(iter(self._recipe.engines.values())).precision,
+            "micro_tokens": config.micro_tokens,
+            "max_memory": config.max_memory,
+        }
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InstepError(
+                f"Could not write in {self._run.path}: {error.strerror}. Its checkpoints are whole. "
+                "Once that is mended, the same command continues."
+            ) from error

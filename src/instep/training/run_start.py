@@ -1,0 +1,186 @@
+"""Decide what a command means for the folder that it names: begin, resume, extend, branch, or nothing to do."""
+
+import json
+import os
+import platform
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from typing import Any
+
+from instep import files
+from instep.distributed.supervisor import restart_count
+from instep.errors import InputError
+from instep.text import counted, flag
+from instep.training import checkpoint_format as stored
+from instep.training import metrics
+from instep.training.config import FREE_SETTINGS, LoopConfig, split_branch_point
+from instep.training.order import Order
+from instep.training.run_folder import FORMAT, RunFolder
+from instep.training.schedule import Schedule
+
+_LENGTH = ("steps", "epochs")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a run begins. For a branch, that is another run's checkpoint."""
+
+    run: str | None = None
+    step: int = 0
+    rows_seen: int = 0
+
+
+@dataclass(frozen=True)
+class Start:
+    record: dict[str, Any]
+    """What config.yaml will hold."""
+    steps: int
+    origin: Origin
+    afresh: bool
+    finished_at: int | None = None
+    """Set if there is nothing left to do."""
+    news: str | None = None
+
+
+def earlier_findings(run: RunFolder, config: LoopConfig) -> dict[str, Any] | None:
+    """The record of the run that this one continues, if any: the folder's own, or the one that it branches from."""
+    if own := _own_record(run, config):
+        return own
+    return RunFolder(split_branch_point(config.from_)[0]).require_record() if config.from_ else None
+
+
+def _own_record(run: RunFolder, config: LoopConfig) -> dict[str, Any] | None:
+    # A restart after a fault runs the same command, and must not delete what the first attempt did.
+    starts_over = config.start_over and restart_count() == 0
+    return None if starts_over or not run.has_work() else run.read_record()
+
+
+def plan_start(
+    run: RunFolder,
+    config: LoopConfig,
+    *,
+    command: str,
+    rows: int,
+    contents: Mapping[str, str],
+    findings: Mapping[str, Any],
+) -> Start:
+    """Changes nothing on disk.
+
+    `contents` has a digest for each setting that names files: those may move, but not change. `findings` are
+    recorded for a resume to read.
+    """
+    own = _own_record(run, config)
+    settings = {name.rstrip("_"): value for name, value in json.loads(json.dumps(asdict(config))).items()}
+    if own is not None:
+        _refuse_changes(run, own, command, settings, contents)
+        origin = Origin(**own["resolved"]["origin"])
+    else:
+        origin = _branch_origin(run, config, command, contents) if config.from_ else Origin()
+
+    order = Order(rows, config.batch_size, config.seed)
+    steps = config.steps or origin.step + order.steps_until(config.epochs or 1, origin.rows_seen)
+    if steps <= origin.step:
+        raise InputError(
+            f"The branch would end at step {steps}, but starts at {origin.step}. Raise --steps or --epochs."
+        )
+    versions = {"python": platform.python_version(), **{name: version(name) for name in ("instep", "torch")}}
+    resolved = {
+        "format": FORMAT,
+        "command": command,
+        "steps": steps,
+        "origin": asdict(origin),
+        "contents": dict(contents),
+    }
+    resolved |= {**findings, "versions": versions | findings.get("versions", {})}
+    record = {name: value for name, value in settings.items() if name != "start_over"} | {"resolved": resolved}
+    if own is None:
+        return Start(record, steps, origin, afresh=True)
+
+    before = own["resolved"]["steps"]
+    if steps < before:
+        raise InputError(
+            f"The run in {run.path} has {counted(before, 'step')}, and can be extended but not shortened to {steps}. "
+            "Raise --steps or --epochs, take an earlier model with `instep export`, or pass --start-over."
+        )
+    if steps > before:
+        return Start(record, steps, origin, afresh=False, news=_extension(run, config, before, steps))
+    finished_at = run.read_status().get("finished") if run.model.exists() else None
+    same_ending = all(own.get(name) == settings[name] for name in ("keep_best", "patience"))
+    return Start(record, steps, origin, afresh=False, finished_at=finished_at if same_ending else None)
+
+
+def _refuse_changes(
+    run: RunFolder, own: Mapping[str, Any], command: str, settings: Mapping[str, Any], contents: Mapping[str, str]
+) -> None:
+    resolved = own["resolved"]
+    changes = [] if resolved["command"] == command else [f"it was made by instep {resolved['command']}"]
+    for name, value in settings.items():
+        if name in contents:
+            if contents[name] != resolved["contents"].get(name):
+                was = "" if own.get(name) == value else f" ({_shown(own.get(name))})"
+                changes.append(f"{flag(name)} has other contents than before{was}")
+        elif name == "from":
+            if value is not None and value != own.get(name):
+                changes.append(f"--from was {_shown(own.get(name))} and is now {value}")
+        # A setting that an older release lacked is missing from its record, and its default does what that did.
+        elif name not in FREE_SETTINGS and name not in _LENGTH and own.get(name, value) != value:
+            changes.append(f"{flag(name)} was {_shown(own[name])} and is now {_shown(value)}")
+    if changes:
+        raise InputError(
+            f"{run.path} holds a different run: {'; '.join(changes)}. Name another --out, pass --start-over to delete "
+            f"this one, or branch from it into another --out with --from {run.path}@STEP."
+        )
+
+
+def _shown(value: Any) -> str:
+    text = " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+    return (text if len(text) <= 80 else text[:77] + "...") or "not set"
+
+
+def _branch_origin(run: RunFolder, config: LoopConfig, command: str, contents: Mapping[str, str]) -> Origin:
+    name, which = split_branch_point(config.from_ or "")
+    source = RunFolder(name)
+    if source.path.resolve() == run.path.resolve():
+        raise InputError(f"A branch needs an --out of its own, not {name}, which it branches from.")
+    record, step = source.require_record(), source.find_step(which)
+    before = record["resolved"]["contents"]
+    if record["resolved"]["command"] != command or before["model"] != contents["model"]:
+        raise InputError(f"--from needs the command and the model of {name}. To train its result further, use --model.")
+    folder = stored.folder_of(source.checkpoints, step)
+    if problem := stored.damage(folder):
+        raise InputError(f"Can't branch from {folder}, which is damaged: {problem}.")
+    same_rows = record["seed"] == config.seed and before["data"] == contents["data"]
+    seen = stored.read_state(folder)["state"]["rows_seen"] if same_rows else 0
+    return Origin(str(source.path.resolve()), step, seen)
+
+
+def _extension(run: RunFolder, config: LoopConfig, before: int, steps: int) -> str:
+    done = max(stored.saved_steps(run.checkpoints), default=0)
+    old, new = Schedule(config.schedule, config.warmup, before), Schedule(config.schedule, config.warmup, steps)
+    return (
+        f"Extending the run from {before} to {steps} steps. From step {done + 1} the learning rate follows the "
+        f"schedule of a {steps}-step run: it goes from {old.factor(max(done, 1)):.0%} to {new.factor(done + 1):.0%} "
+        "of --lr."
+    )
+
+
+def begin(run: RunFolder, start: Start) -> None:
+    """Make the folder ready. Each part can be repeated after a kill."""
+    if start.afresh and run.config.exists():
+        run.clear()
+    if run.read_status().get("finished") is not None:
+        run.update_status(finished=None)
+    run.write_record(start.record)
+    files.remove_leftovers(run.path)
+    if start.origin.run and not stored.saved_steps(run.checkpoints):
+        source, step = RunFolder(start.origin.run), start.origin.step
+        source.find_step(str(step))
+        files.write_text(run.metrics, metrics.lines_until(source.metrics, step))
+        with files.replacing_folder(stored.folder_of(run.checkpoints, step)) as copy:
+            for path in stored.folder_of(source.checkpoints, step).iterdir():
+                try:
+                    os.link(path, copy / path.name)  # checkpoints never change, so both runs can hold the same files
+                except OSError:
+                    shutil.copyfile(path, copy / path.name)

@@ -1,0 +1,45 @@
+"""Turn a stop signal into a request that the loop honours at a safe place."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from instep.distributed.supervisor import EXIT_INTERRUPTED, STOP_SIGNALS
+from instep.engine import phases
+from instep.engine.report import WorkDroppedError
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.made = False
+        self._interrupted = False
+
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT and self._interrupted:
+            os._exit(EXIT_INTERRUPTED)
+        self._interrupted |= number == signal.SIGINT
+        self.made = True
+
+    def _drop_work(self, phase: str, step: int, subject: Any) -> None:
+        """A step can take longer than a scheduler waits, so it is dropped at the next pass."""
+        if self.made and phase in ("forward", "map"):
+            raise WorkDroppedError
+
+
+@contextmanager
+def stop_requests() -> Iterator[StopRequest]:
+    request = StopRequest()
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, request._on_signal) for number in numbers}
+    try:
+        with phases.listening(request._drop_work):
+            yield request
+    finally:
+        for number, handler in previous.items():
+            # Launchers repeat their signal, which must not interrupt a process that is on its way out.
+            repeated = request.made and handler is signal.default_int_handler and number != signal.SIGINT
+            signal.signal(number, signal.SIG_IGN if repeated else handler)

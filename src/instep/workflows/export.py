@@ -1,0 +1,19 @@
+"""Write a model from any checkpoint of a run, also while its job is running."""
+
+from pathlib import Path
+
+from instep.errors import InputError
+from instep.recipes.exporting import export_checkpoint
+from instep.training.run_folder import RunFolder
+
+
+def export(run_path: str, which: str | None, *, out: str | None, model: str | None) -> tuple[int, Path]:
+    """The step that was exported, and where to."""
+    run = RunFolder(run_path)
+    run.require_record()
+    step = run.find_step(which)
+    target = Path(out).expanduser().absolute() if out else run.path / "exports" / f"step-{step}"
+    if out and target.exists() and (target.is_file() or any(target.iterdir())):
+        raise InputError(f"{out} already holds something, which an export would replace. Name a new or empty folder.")
+    export_checkpoint(run, step, target, model=model)
+    return step, target

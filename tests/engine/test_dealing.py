@@ -1,0 +1,30 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from instep.engine.dealing import cost_of, deal, split
+
+costs_lists = st.lists(st.integers(0, 500), max_size=40)
+
+
+@given(costs_lists, st.integers(1, 6))
+def test_every_item_is_dealt_once_and_shares_differ_by_at_most_one_item(costs, hands):
+    dealt = deal(range(len(costs)), costs, hands)
+    assert sorted(index for hand in dealt for index in hand) == list(range(len(costs)))
+    loads = [cost_of(hand, costs) for hand in dealt]
+    assert max(loads) - min(loads) <= max(costs, default=0)
+    assert bool(dealt[0]) == bool(costs)
+
+
+@given(costs_lists, st.integers(1, 900))
+def test_only_a_single_item_may_exceed_the_budget(costs, budget):
+    passes = split(range(len(costs)), costs, budget)
+    assert sorted(index for part in passes for index in part) == list(range(len(costs)))
+    assert all(part and (len(part) == 1 or cost_of(part, costs) <= budget) for part in passes)
+
+
+def test_shares_are_balanced_by_cost_not_by_count():
+    assert deal(range(5), [8, 2, 2, 2, 2], 2) == [[0], [1, 2, 3, 4]]
+
+
+def test_passes_are_few_and_even():
+    assert [len(part) for part in split(range(10), [1] * 10, 4)] == [4, 3, 3]
