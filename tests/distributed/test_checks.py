@@ -30,7 +30,8 @@ def common_error(pool, call):
 DISAGREEMENTS = {
     "operation": (
         lambda w: w.barrier() if w.rank == 1 else w.all_reduce(ones(w, 2)),
-        f"all_reduce: ranks disagree on the operation. Ranks 0, 2 called all_reduce {SITE}; rank 1 called barrier {SITE}.",
+        "all_reduce: ranks disagree on the operation. "
+        f"Ranks 0, 2 called all_reduce {SITE}; rank 1 called barrier {SITE}.",
     ),
     "objects": (
         lambda w: w.all_gather_object(0) if w.rank == 1 else w.all_gather(ones(w, 64)),
@@ -46,7 +47,8 @@ DISAGREEMENTS = {
     ),
     "count": (
         lambda w: w.all_reduce(ones(w, [0, 4, 900_000][w.rank])),
-        "all_reduce: ranks disagree on the number of elements. Rank 0 sent 0 .*; rank 1 sent 4 .*; rank 2 sent 900000 .*",
+        "all_reduce: ranks disagree on the number of elements. "
+        "Rank 0 sent 0 .*; rank 1 sent 4 .*; rank 2 sent 900000 .*",
     ),
     "reduction": (
         lambda w: w.all_reduce(ones(w, 2), "max" if w.rank == 2 else "sum"),

@@ -132,10 +132,14 @@ def reference(case, rank, size):
             return case.values((rank - 1) % size)
 
 
-def check(pool, size, cases):
-    for rank, results in enumerate(pool.run(lambda world: [perform(world, case) for case in cases])):
+def check(pool, cases):
+    assert_as_reference(pool.run(lambda world: [perform(world, case) for case in cases]), cases)
+
+
+def assert_as_reference(outcomes, cases):
+    for rank, results in enumerate(outcomes):
         for case, result in zip(cases, results, strict=True):
-            expected = reference(case, rank, size)
+            expected = reference(case, rank, len(outcomes))
             if expected is not None:
                 convert = lambda array, case=case: torch.from_numpy(np.asarray(array)).to(case.dtype)  # noqa: E731
                 expected = list(map(convert, expected)) if isinstance(expected, list) else convert(expected)
@@ -183,13 +187,13 @@ def test_the_transport_is_the_one_under_test(ranks, layout):
 @given(data=st.data())
 def test_any_collective_equals_the_reference(ranks, layout, data):
     size, kind = layout
-    check(pool_for(ranks, size, kind), size, [data.draw(cases(size, kind))])
+    check(pool_for(ranks, size, kind), [data.draw(cases(size, kind))])
 
 
 def test_every_reduction_of_every_dtype(ranks, layout):
     size, kind = layout
     table = [Case("all_reduce", dtype, (2, 9), op) for dtype in dtypes_of(kind) for op in reductions_of(dtype)]
-    check(pool_for(ranks, size, kind), size, table + [replace(case, operation="reduce_scatter") for case in table[::2]])
+    check(pool_for(ranks, size, kind), table + [replace(case, operation="reduce_scatter") for case in table[::2]])
 
 
 def test_scalars_empty_tensors_and_messages_longer_than_a_slot(ranks, layout):
@@ -203,7 +207,7 @@ def test_scalars_empty_tensors_and_messages_longer_than_a_slot(ranks, layout):
             (torch.float32, (140_001,), False),
         ]
     ]
-    check(pool_for(ranks, size, kind), size, table)
+    check(pool_for(ranks, size, kind), table)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -6,7 +6,7 @@ MOST_RANKS: int
 REDUCERS: tuple[tuple[str, str], ...]  # (dtype, reduction); a `reducer` below is an index into it
 
 class Channel:
-    """`data`, `source`, `out` and `sizes` are addresses. A collective returns whether all ranks gave the same digest."""
+    """`data`, `source`, `out` and `sizes` are addresses. A collective returns whether all digests were equal."""
 
     def __init__(self, memory: mmap, rank: int, size: int, spin_ns: int, on_wait: Callable[[float], None], /): ...
     def is_behind(self, rank: int, /) -> bool: ...

@@ -1,5 +1,6 @@
 """Batch normalisation over the rows of all ranks, on any device."""
 
+from copy import deepcopy
 from functools import lru_cache
 from typing import Any
 
@@ -88,8 +89,14 @@ class SyncBatchNorm(internals.BatchNorm):
             running.copy_(running.to(value.dtype).lerp(value, counted.to(value.dtype) * momentum))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy or a saved module belongs to whichever world is live when it runs."""
+        """A saved module belongs to whichever world is live when it runs again."""
         return {**super().__getstate__(), "world": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
+        """A copy stays in the same world."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__({**deepcopy(self.__getstate__(), memo), "world": self.world})
+        return twin
 
 
 @lru_cache(maxsize=1)
