@@ -1,9 +1,18 @@
 """The bodies of the GPU tests. They take any device, so tests/devices runs them where there is no GPU."""
 
+from pathlib import Path
+
 import numpy as np
+import pytest
 import torch
 
+import instep
 from instep.devices.attention import Packing
+from instep.engine import phases
+from instep.recipes.config import SftConfig
+from instep.recipes.sft import sft
+from instep.workflows.doctor import run_checks
+from tests.tiny import read_metrics
 
 # A prompt, two answers that share it, and a row of its own.
 PACKING = Packing((11, 8, 5, 20), (np.r_[0:11], np.r_[0:19], np.r_[0:11, 19:24], np.r_[24:44]))
@@ -41,3 +50,56 @@ def attention_agrees_with_separate_rows(accelerator, device, dtype, *, window=No
 
     error = relative_error(with_gradients(packed, device, dtype), with_gradients(written_out, "cpu", torch.float32))
     assert error < (1e-5 if dtype == torch.float32 else 2e-2)
+
+
+def train(world, settings, run, **changes):
+    sft(SftConfig(**settings | changes, out=run), world)
+    return read_metrics(run)
+
+
+def doctor_passes(world):
+    assert [result for result in run_checks(world, None) if result.status != "passed"] == []
+
+
+def half_precision_stays_near_fp32(world, settings, run, reference, precision):
+    lines, expected = train(world, settings, run, precision=precision), read_metrics(reference)
+    assert lines[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=0.05)
+    assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], rel=0.02)
+    assert lines[0]["loss"] != expected[0]["loss"]
+    assert all(line["peak_memory"] > 0 for line in lines)
+
+
+def passes_never_wait_for_the_device(world, settings, run, waits_so_far):
+    """`waits_so_far()` counts by "file:line". From each step's first forward to its last backward, none may be ours."""
+    before, after, passes = {}, {}, []
+
+    def listen(phase, step, subject):
+        if phase == "forward":
+            before.setdefault(step, waits_so_far())
+        if phase == "accumulate":
+            after[step] = waits_so_far()
+            passes.append(step)
+
+    with phases.listening(listen):
+        train(world, settings, run, precision="bf16")
+    assert len(passes) > len(before)
+
+    def ours(waits):
+        return [place for place in waits if place.startswith(str(Path(instep.__file__).parent))]
+
+    assert ours(waits_so_far()), "reading the loss must count, or nothing does"
+    assert [place for step in before for place in ours(after[step] - before[step])] == []
+
+
+def running_out_of_memory_changes_nothing(world):
+    """The device must be capped at 200 MB beyond what it holds. Each item takes 16 MB, and more in backward."""
+    torch.manual_seed(0)
+    model = torch.nn.Linear(1, 1 << 16, bias=False)
+    expected = 2 * model.weight.detach() * 64 * np.mean([item**2 for item in range(8)])
+    engine = instep.Engine(model, lambda parameters: torch.optim.SGD(parameters, lr=0.0), world=world)
+
+    def loss(model, items):
+        return model(torch.tensor(items).float().repeat_interleave(64).to(world.device)[:, None]).square().sum()
+
+    assert engine.step(range(8), loss).retries > 0
+    assert relative_error([engine.parameters()["weight"].grad], [expected]) < 1e-5

@@ -20,8 +20,8 @@ from instep.notices import logger
 from instep.training.checkpoints import Checkpoints
 from instep.units import format_bytes
 
-_TOLERANCES = {"fp32": 1e-5, "bf16": 5e-2, "fp16": 1e-2}
-_VOCABULARY, _WIDTH, _HEADS, _WINDOW, _SCALE, _RATE = 50, 64, 4, 12, 0.25, 0.5
+_TOLERANCES = {"fp32": 1e-5, "bf16": 3e-2, "fp16": 1e-2}
+_VOCABULARY, _WIDTH, _HEADS, _WINDOW, _SCALE, _RATE = 50, 64, 4, 6, 0.25, 0.5
 _MORE_THAN_ANY_DEVICE = 1 << 48
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]

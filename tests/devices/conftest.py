@@ -1,0 +1,3 @@
+from tests.gpu.runs import on_cpu, settings
+
+__all__ = ["on_cpu", "settings"]
