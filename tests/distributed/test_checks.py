@@ -199,3 +199,24 @@ def test_one_mark_stands_for_all_asynchronous_calls_in_flight(three, learns_by):
         return caught(handles[1].wait if learns_by == "waiting" else world.barrier).reasons, in_step(world)
 
     assert three.run(work) == [({0: "first"}, True)] * 3
+
+
+def test_after_an_asynchronous_call_fails_on_one_rank_its_later_calls_meet_no_wrong_partner(ranks):
+    def work(world):
+        too_large = torch.zeros(1).expand(2**50)  # Its contiguous copy can't be allocated.
+        first, second = torch.ones(1), torch.ones(1) * 10
+        handles = [world.all_reduce(each, async_op=True) for each in (first if world.rank else too_large, second)]
+        if world.rank == 0:
+            assert "can't allocate memory" in str(caught(handles[0].wait))
+        reasons = caught(handles[0].wait).reasons if world.rank else world.mark_failed("no memory")
+        return reasons, first.item(), second.item(), in_step(world)
+
+    assert ranks(2).run(work) == [({0: "no memory"}, 1, 10, True)] * 2
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused(ranks):
+    def work(world):
+        (freed := torch.ones(4)).untyped_storage().resize_(0)
+        return world.all_reduce(freed)
+
+    assert "no dense memory of its own" in common_error(ranks(2), work)

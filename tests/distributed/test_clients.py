@@ -114,7 +114,8 @@ def transformers_trainer(backend, folder):
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
     assert isinstance(trainer.model_wrapped, nn.parallel.DistributedDataParallel)
-    assert (after := trainer.evaluate()["eval_loss"]) < before
+    after = trainer.evaluate()["eval_loss"]
+    assert after < before
     return {**model.state_dict(), "loss": after}
 
 

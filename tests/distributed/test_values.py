@@ -234,3 +234,16 @@ def test_nan_wins_a_minimum_and_a_maximum_in_shared_memory(ranks):
         return [world.all_reduce(torch.tensor(values), op).isnan().tolist() for op in ("min", "max")]
 
     assert ranks(2).run(work) == [[[True, True, False]] * 2] * 2
+
+
+@pytest.mark.parametrize("count", [4 * 2**20 + 5, 8 * 2**20 + 5])
+@pytest.mark.parametrize("in_place", [(), (0,)])
+def test_gathering_more_than_the_cache_holds_at_odd_addresses(ranks, count, in_place):
+    def work(world):
+        parts = torch.randint(256, (2, count), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+        padded = torch.zeros(2 * count + 6, dtype=torch.uint8)
+        out = padded[3:-3].view(2, count)
+        own = out[world.rank].copy_(parts[world.rank]) if world.rank in in_place else parts[world.rank]
+        return torch.equal(world.all_gather(own, out), parts), padded[:3].tolist() + padded[-3:].tolist()
+
+    assert ranks(2).run(work) == [(True, [0] * 6)] * 2

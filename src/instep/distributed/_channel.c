@@ -16,6 +16,9 @@
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "_reducers.h"
 
@@ -25,6 +28,7 @@ enum {
     SHORT_BYTES = 8 * 1024,   /* below this, a second step costs more than reducing everything on every rank */
     SLICE_NS = 100 * 1000000, /* between returns to Python while waiting */
     MOST_RANKS = 1024,
+    CACHE_BYTES = 8 << 20,    /* roughly a rank's part of the last-level cache */
 };
 
 typedef struct {
@@ -64,6 +68,24 @@ static size_t window(size_t total, size_t start, size_t most) { return start < t
 
 static void copy(char *to, const char *from, size_t bytes) {
     if (bytes) memcpy(to, from, bytes); /* an empty tensor's address is null */
+}
+
+/* Copy to `far` without reading its old contents into the cache, and in the same pass to `near` unless that is null. */
+static inline void stream(char *far, char *near, const char *from, size_t bytes) {
+    size_t done = 0;
+#ifdef __SSE2__
+    done = least(bytes, -(uintptr_t)far % sizeof(__m128i));
+    copy(far, from, done);
+    if (near) copy(near, from, done);
+    for (; done + sizeof(__m128i) <= bytes; done += sizeof(__m128i)) {
+        __m128i value = _mm_loadu_si128((const __m128i *)(from + done));
+        if (near) _mm_storeu_si128((__m128i *)(near + done), value);
+        _mm_stream_si128((__m128i *)(far + done), value);
+    }
+    _mm_sfence();
+#endif
+    copy(far + done, from + done, bytes - done);
+    if (near) copy(near + done, from + done, bytes - done);
 }
 
 static int64_t now_ns(void) {
@@ -198,14 +220,22 @@ static Outcome reduce_scatter(Channel *self, const uint64_t *args) {
 
 static Outcome all_gather(Channel *self, const uint64_t *args) {
     const char *in = (const char *)args[0];
-    char *out = (char *)args[1];
     size_t bytes = args[2], done = 0;
+    char *out = (char *)args[1], *own = out + self->rank * bytes;
+    /* Writing the result is the limit. As it outgrows the cache, first this rank's part goes past it and then all. */
+    bool large = bytes * self->size >= CACHE_BYTES, stream_all = bytes * self->size >= 2 * CACHE_BYTES;
+    bool stream_own = large && own != in;
+    if (large) STEP(self); /* Agree before writing. Ranks that gather in place take this step too. */
     do {
         size_t n = window(bytes, done, SLOT_BYTES);
-        copy(next_slot(self), in + done, n);
+        if (stream_own) stream(own + done, next_slot(self), in + done, n);
+        else copy(next_slot(self), in + done, n);
         STEP(self);
-        for (int rank = 0; rank < self->size; rank++)
-            if (rank != self->rank || out + rank * bytes != in) copy(out + rank * bytes + done, slot_of(self, rank), n);
+        for (int rank = 0; rank < self->size; rank++) {
+            if (rank == self->rank && (stream_own || own == in)) continue;
+            if (stream_all) stream(out + rank * bytes + done, NULL, slot_of(self, rank), n);
+            else copy(out + rank * bytes + done, slot_of(self, rank), n);
+        }
     } while ((done += SLOT_BYTES) < bytes);
     return DONE;
 }

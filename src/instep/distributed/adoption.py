@@ -28,5 +28,7 @@ def backend_of(process_group: dist.ProcessGroup | None, device_type: str) -> str
     """The backend that serves a type of device. Where the group has none for it, tensors travel on the host."""
     if process_group is None:
         return "none"
+    if isinstance(process_group, ProcessGroup):
+        return BACKEND  # Even in a composite: torch drops the other backends for a group that is written in Python.
     backends = dict(pair.split(":") for pair in dist.get_backend_config(process_group).split(","))
     return backends.get(device_type) or backends.get("cpu", BACKEND)

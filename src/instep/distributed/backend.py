@@ -13,6 +13,7 @@ from instep.distributed import internals
 from instep.distributed.collectives import Collectives
 from instep.distributed.group import Group
 from instep.distributed.lane import Pending
+from instep.distributed.meeting import notice_once
 from instep.distributed.members import Members
 from instep.distributed.registration import BACKEND
 
@@ -67,12 +68,16 @@ class ProcessGroup(dist.ProcessGroup):
 
     def __init__(self, options: Any) -> None:
         rank, size = options.group_rank, options.group_size
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         members = Members(rank, tuple(options.global_ranks_in_group or range(size)), options.timeout.total_seconds())
         self._store = options.store
         self.group = Group(members, options.store, serves_torch=True)
         self._collectives = Collectives(self.group)
-        gloo = self.group.gloo.backend if self.group.gloo else dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+        gloo = (
+            self.group.gloo.backend
+            if self.group.gloo
+            else dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options.timeout)
+        )
         internals.attach_gloo(self, gloo)
 
     def getBackendName(self) -> str:
@@ -134,17 +139,17 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single(self, out: Tensor, source: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter([out], [source], opts)
 
-    def gather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+    def gather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
         out = outs[0] if outs else []
         return _each(opts, out, self._collectives.gather, [(tensors[0], opts.rootRank, out)])
 
-    def scatter(self, outs: list[Tensor], sources: list[list[Tensor]], opts: Any) -> Work:  # type: ignore[override]
+    def scatter(self, outs: list[Tensor], sources: list[list[Tensor]], opts: Any) -> Work:
         return _each(opts, outs, self._collectives.scatter, [(outs[0], sources[0] if sources else None, opts.rootRank)])
 
-    def alltoall(self, outs: list[Tensor], sources: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, outs: list[Tensor], sources: list[Tensor], opts: Any = None) -> Work:
         return _each(opts, outs, self._collectives.all_to_all, [(sources, outs)])
 
-    def all_to_all_single(  # type: ignore[override]
+    def all_to_all_single(
         self, out: Tensor, source: Tensor, out_splits: list[int], source_splits: list[int], opts: Any = None
     ) -> Work:
         parts = [
@@ -152,7 +157,7 @@ class ProcessGroup(dist.ProcessGroup):
         ]
         return _each(opts, [out], self._collectives.all_to_all, [tuple(parts)])
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         return _each(opts, [], self._collectives.barrier, [()])
 
     def send(self, tensors: list[Tensor], dst: int, tag: int) -> Work:
@@ -170,6 +175,8 @@ for _name, _old_name in internals.OLD_NAMES.items():
 
 
 def _each(opts: Any, results: Sequence[Tensor], collective: Callable[..., Any], calls: list[tuple[Any, ...]]) -> Work:
+    if results and not results[0].is_cpu:
+        notice_once(f"The instep backend stages {results[0].device.type} tensors through the host, which is slow.")
     async_op = getattr(opts, "asyncOp", True)
     handles = [collective(*args, async_op=async_op) for args in calls]
     return Work(results, handles if async_op else ())
@@ -177,7 +184,7 @@ def _each(opts: Any, results: Sequence[Tensor], collective: Callable[..., Any], 
 
 def _reduction(source: Any, opts: Any, *, in_place: bool = False) -> tuple[Any, str]:
     """What to reduce, and how. `opts` may be the reduction itself."""
-    reduction = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
+    reduction: Any = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
     kind = getattr(reduction, "op", reduction)
     if kind != dist.ReduceOp.PREMUL_SUM:
         return source, _REDUCTIONS[kind]

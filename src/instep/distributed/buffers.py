@@ -1,6 +1,7 @@
 """Between a caller's tensors, of any shape, layout and dtype, and the flat buffers that routes move."""
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -16,26 +17,25 @@ HOST = torch.device("cpu")
 def require_dense(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise Refusal(f"passed a {type(tensor).__name__} where a tensor belongs.")
-    # A wrapper, such as a DTensor, has no memory of its own.
-    if tensor.layout != torch.strided or tensor.is_meta or (tensor.numel() and _is_wrapper(tensor)):
-        raise Refusal(
-            f"passed a {type(tensor).__name__} with no dense memory of its own. Pass the local, dense values."
-        )
+    if tensor.layout != torch.strided or tensor.is_meta or _is_hollow(tensor):
+        raise Refusal(f"passed a {type(tensor).__name__} with no dense memory of its own. Pass local, dense values.")
     return tensor
 
 
-def _is_wrapper(tensor: Tensor) -> bool:
-    return type(tensor) is not Tensor and not tensor.data_ptr()
+def _is_hollow(tensor: Tensor) -> bool:
+    """A wrapper such as a DTensor, or a tensor whose storage was freed."""
+    return tensor.is_cpu and tensor.numel() > 0 and not tensor.data_ptr()
 
 
-def is_plain_on_host(tensor: object) -> bool:
-    """Whether a route can use this as it is. A complex tensor may be a lazy conjugate, which callers exclude."""
+def is_plain_on_host(tensor: object) -> TypeGuard[Tensor]:
+    """Whether shared memory can use a tensor of a real dtype as it is."""
     return (
         type(tensor) is Tensor
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and tensor.is_contiguous()
         and not tensor.is_neg()
+        and tensor.data_ptr() != 0
     )
 
 

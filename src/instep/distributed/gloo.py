@@ -33,8 +33,8 @@ class Gloo:
             store, members.rank, members.size, timedelta(seconds=members.timeout + 60)
         )
         self._primitives = primitives.Primitives(self.backend, FOREVER)
-        self.under_way: set[dist.Work] = set()
-        """What gloo would wait for at exit."""
+        self.under_way: set[object] = set()
+        """Transfers that gloo would wait for at exit."""
         members.on_leaving.append(self._hang_up)
 
     def agree(self, call: Call) -> None:

@@ -34,7 +34,7 @@ class Group:
         self.device_routes: dict[str, Route] = {}
         """By device type. Tensors of other types are staged through the host."""
         self.lane = Lane()
-        self.pairs = Pairs(members, self.gloo)
+        self._pairs = Pairs(members, self.gloo) if self.gloo else None
         atexit.register(self.close)
 
     def close(self) -> None:
@@ -42,7 +42,14 @@ class Group:
         atexit.unregister(self.close)
         self.members.leave()
         self.lane.close()
-        self.pairs.close()
+        if self._pairs is not None:
+            self._pairs.close()
+
+    @property
+    def pairs(self) -> Pairs:
+        if self._pairs is None:
+            raise MismatchError(f"send and recv need a second rank, and this group has one ({call_site()}).")
+        return self._pairs
 
     def release(self) -> None:
         """Close, unless this is the inside of a torch process group, which ends with that."""
@@ -68,6 +75,8 @@ class Group:
             self.lane.settle()
         except WorkFailedError as earlier:
             return earlier.reasons  # An asynchronous call has already stood for this rank in that round.
+        except Exception:
+            pass  # An asynchronous call failed on this rank, so the others are waiting in it. Its handle raises that.
         error = self._stand_in(Account(describe("mark_failed"), call_site(), failure=str(reason)))
         assert isinstance(error, WorkFailedError)
         return error.reasons

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from instep.distributed.errors import WorkFailedError
+from instep.distributed.errors import MismatchError
 
 T = TypeVar("T")
 
@@ -42,18 +42,20 @@ def fulfil(future: Future[T], job: Callable[[], T]) -> None:
 
 @dataclass
 class _Stretch:
-    """The calls made until the caller learns of a failure. A marking rank stands in for one of them only, so those
-    that follow it must not reach the other ranks."""
+    """The calls made until the caller learns of a failure. Those after the one that failed must not reach the other
+    ranks: a marking rank stands in for one call only, and after an error here they would meet the wrong partner."""
 
-    failure: WorkFailedError | None = None
+    failure: Exception | None = None
 
     def run(self, job: Callable[[], T]) -> T:
         if self.failure is not None:
-            raise WorkFailedError(self.failure.reasons)
+            raise self.failure
         try:
             return job()
-        except WorkFailedError as error:
-            self.failure = WorkFailedError(error.reasons)
+        except MismatchError:
+            raise  # It took one call from every rank.
+        except Exception as error:
+            self.failure = error
             raise
 
 
@@ -90,7 +92,8 @@ class Lane:
                 self._thread.start()
 
         def finish() -> T:
-            if isinstance(future.exception(), WorkFailedError) and self._stretch is stretch:
+            error = future.exception()
+            if error is not None and error is self._stretch.failure:
                 self._stretch = _Stretch()
             return then(future.result())
 
@@ -104,7 +107,7 @@ class Lane:
         self.in_use = False
         if failure := self._stretch.failure:
             self._stretch = _Stretch()
-            raise WorkFailedError(failure.reasons)
+            raise failure
 
     def close(self) -> None:
         if self._thread is not None and not self._on_own_thread():

@@ -86,7 +86,7 @@ def choose_transport(members: Members, gloo: Gloo) -> tuple[Route, Transport]:
 
     def instead(problem: str) -> tuple[Route, Transport]:
         if members.rank == 0:
-            _notice_once(f"Collectives use gloo, which is slower than shared memory: {problem}.")
+            notice_once(f"Collectives use gloo, which is slower than shared memory: {problem}.")
         return gloo, Transport("gloo", problem)
 
     wishes, hosts, obstacles = zip(
@@ -136,4 +136,4 @@ def _host() -> tuple[str, ...]:
         return (socket.gethostname(),)
 
 
-_notice_once = cache(notice)
+notice_once = cache(notice)

@@ -10,7 +10,7 @@ from torch import Tensor
 from instep.distributed import internals
 from instep.distributed.buffers import HOST, as_bytes, deliver, flatten, landing, require_dense
 from instep.distributed.calls import Refusal, call_site, dtype_name
-from instep.distributed.errors import MismatchError
+from instep.distributed.errors import LostRankError, MismatchError
 from instep.distributed.gloo import FOREVER, Gloo
 from instep.distributed.lane import Pending, fulfil
 from instep.distributed.members import SLICE, Members
@@ -24,7 +24,7 @@ _DESCRIPTION_BYTES = 1024
 class Pairs:
     """Each transfer has a thread, because gloo's waits for a single peer can't be interrupted or resumed."""
 
-    def __init__(self, members: Members, gloo: Gloo | None) -> None:
+    def __init__(self, members: Members, gloo: Gloo) -> None:
         self._members, self._gloo = members, gloo
         self._latest: dict[tuple[str, int | None, int], Future[int]] = {}
         self._threads: list[threading.Thread] = []
@@ -68,7 +68,7 @@ class Pairs:
         members.require_usable()
         try:
             require_dense(tensor)
-            if peer not in members.peers and not (peer is None and operation == "recv" and members.peers):
+            if peer not in members.peers and not (peer is None and operation == "recv"):
                 raise Refusal(f"{peer!r} is not another rank of this group of {members.size}.")
             if tag not in TAGS:
                 raise Refusal(f"its tag, {tag!r}, is not between 0 and {TAGS[-1]}.")
@@ -89,21 +89,17 @@ class Pairs:
 
     def _message(self, direction: str, data: Tensor, peer: int | None, tag: int) -> int:
         """Move one message and return the peer."""
-        assert self._gloo is not None
-        backend, work = self._gloo.backend, None
+        backend = self._gloo.backend
         if peer is not None and not data.numel():
             return peer
         try:
             work = (
                 backend.recv_anysource([data], tag) if peer is None else getattr(backend, direction)([data], peer, tag)
             )
-            self._gloo.under_way.add(work)
             work.wait(FOREVER)
         except RuntimeError as error:
             self._members.require_usable()
             raise self._members.dead(direction, self._members.peers if peer is None else [peer]) from error
-        finally:
-            self._gloo.under_way.discard(work)
         return internals.sender_of(work) if peer is None else peer
 
     def _start(
@@ -118,17 +114,23 @@ class Pairs:
         def in_turn() -> None:
             wait([before] if before else [])
             fulfil(future, transfer)
+            self._gloo.under_way.remove(future)
 
         def waited() -> Tensor:
             for _ in range(int(members.timeout / SLICE) + 1):
                 if wait([future], SLICE).done:
-                    future.result()
-                    return finish()
-            error = members.missing(operation, members.peers if peer is None else [peer])
-            members.leave(error)
-            raise error
+                    error = future.exception()
+                    break
+            else:
+                error = members.missing(operation, members.peers if peer is None else [peer])
+            if isinstance(error, LostRankError):
+                members.leave(error)
+            if error is not None:
+                raise error
+            return finish()
 
         thread = threading.Thread(target=in_turn, name=f"instep {operation}", daemon=True)
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        self._gloo.under_way.add(future)
         thread.start()
         return Pending(future, waited)

@@ -56,7 +56,7 @@ def _place(rank_variable: str, size_variable: str, rank: int, size: int) -> tupl
 
 def _local_place(rank: int, size: int, timeout: float) -> tuple[int, int]:
     """Launchers say it. The ranks of a program that made its own group find out."""
-    if size > 1 and dist.is_initialized():
+    if size > 1 and dist.is_initialized() and "LOCAL_WORLD_SIZE" not in os.environ:
         group = adopt(dist.group.WORLD, "cpu", Limits(), timeout)
         hosts = Collectives(group).all_gather_object(socket.gethostname())
         group.release()
