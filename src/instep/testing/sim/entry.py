@@ -11,6 +11,7 @@ BACKEND = "simccl"
 class Simulated(Accelerator):
     name = device_type = "sim"
     automatic = False
+    fastest_micro_tokens = 1024
 
     @property
     def limits(self) -> Limits:  # type: ignore[override]
