@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from dataclasses import asdict, dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from instep.cli import options
@@ -49,8 +50,14 @@ def main(argv: list[str]) -> int:
 
 def _do_without_torch() -> None:
     """transformers imports torch if it can find it, which would double this process's start-up time and memory."""
+    if "torch" in sys.modules:
+        return
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        import_module("transformers")  # It looks once, and remembers.
+    finally:
+        del sys.modules["torch"]
 
 
 def _show(report: "DataReport") -> None:

@@ -24,7 +24,9 @@ class Adapter:
     def __init__(self, template: Template, habits: Habits, special: Collection[str], meant: Collection[str]) -> None:
         """`special` are the tokenizer's special tokens, and `meant` those that the user wants read from the data."""
         self._template, self._habits = template, habits
-        self._ends = tuple({habits.reply_end, habits.call_end, template.variables.get("eos_token")} - {None})
+        self._ends = tuple(
+            end for end in (habits.reply_end, habits.call_end, template.variables.get("eos_token")) if end
+        )
         self.guarded = {token for token in {*special, *habits.frame_tokens, *self._ends} if len(token) > 1} - {*meant}
         self._in_prompts = any_of(self.guarded)
         # Replies may use the template's ordinary added tokens, such as <think>.
@@ -57,6 +59,8 @@ class Adapter:
         if len(message) == 2 and not pattern.search(message["content"]):
             return message
         message = self._as_text(message, pattern, notes)
+        if message.get("weight") and message["role"] != "assistant":
+            notes.add("Ignored the weight of a turn that is not the assistant's in {rows}")
         if "reasoning_content" in message:
             message["thinking"] = message["reasoning_content"]  # Templates read it under either name.
         if self._habits.arguments_as_text:

@@ -1,8 +1,9 @@
 """Reads, renders and tokenises one source into a store, a batch at a time."""
 
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +44,12 @@ class Builder:
         try:
             # The tokenizer's own threads work on one batch while this one renders the next and stores the last.
             with ThreadPoolExecutor(1) as pool:
-                running: list[Any] = []
+                running: deque[tuple[_Batch, Future[list[Any]]]] = deque()
                 for batch in self._batches(source):
                     texts = [self._tokenizer.clip(draft.text) for _, row in batch for draft in row.drafts]
                     running.append((batch, pool.submit(self._tokenizer.encode, texts)))
                     if len(running) > 2:
-                        self._store(*running.pop(0), writer)
+                        self._store(*running.popleft(), writer)
                 for batch, encodings in running:
                     self._store(batch, encodings, writer)
         except _RefusedError as refusal:
@@ -100,12 +101,13 @@ class Builder:
             shape, unread = describe(layout), listed(layout.unread)
             self._layouts[id(layout)] = layout, shape, unread
         else:
-            shape, unread = "others", "other columns" if layout.unread else ""
+            shape = describe(layout).partition(" (")[0] + " (other columns)"
+            unread = "other columns" if layout.unread else ""
         self._summary.shapes[shape] = self._summary.shapes.get(shape, 0) + 1
         if unread:
             self._summary.count(f"In {{rows}}, did not read {unread}", where)
 
-    def _store(self, batch: _Batch, future: Any, writer: StoreWriter) -> None:
+    def _store(self, batch: _Batch, future: Future[list[Any]], writer: StoreWriter) -> None:
         encodings = iter(future.result())
         for where, row in batch:
             sequences = [self._sequence(draft, next(encodings), row.notes) for draft in row.drafts]

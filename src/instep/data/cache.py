@@ -33,11 +33,13 @@ def _code() -> list[str]:
     return [hashlib.sha256(sources).hexdigest(), *map(version, ("transformers", "tokenizers", "jinja2"))]
 
 
-def cached_store(key: str, file_names: list[str], build: Callable[[Path], None]) -> Store:
+def cached_store(key: str, file_names: list[str], build: Callable[[Path], None], announcement: str = "") -> Store:
     """Open the store under `key`. If there is none, one process builds it while the others wait."""
     folder = cache_folder() / key
     if (store := _whole(folder, file_names)) is not None:
         return store
+    if announcement:
+        notice(announcement)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("a") as lock:

@@ -58,8 +58,10 @@ def find_habits(template: Template, added_tokens: Collection[str], stop_tokens: 
 
     finished, continued = _try(template, _QUESTION, _REPLY), _try(template, _QUESTION, _REPLY, _FOLLOW_UP)
     closing, between = tokens_after("ProbeReply", finished), tokens_after("ProbeReply", continued)
+    after_reply = finished.partition("ProbeReply")[2]
+    opening = [] if after_reply.strip() else between[:1]
     # A token that only ever closes the whole text, as Phi's eos_token does, is not what ends a turn.
-    reply_end = preferred([token for token in closing if token in between] or closing or between[:1], 0)
+    reply_end = preferred([token for token in closing if token in between] or closing or opening, 0)
 
     as_object = _try(template, _QUESTION, _call({"key": "ProbeValue"}))
     as_text = _try(template, _QUESTION, _call(json.dumps({"key": "ProbeValue"})))
@@ -70,8 +72,8 @@ def find_habits(template: Template, added_tokens: Collection[str], stop_tokens: 
     arguments = json.dumps({"key": "ProbeValue"}) if arguments_as_text else {"key": "ProbeValue"}
     called = as_text if arguments_as_text else as_object
     after_call = tokens_after("ProbeValue", called)
-    if closing:
-        call_end = reply_end if reply_end in after_call or not after_call else preferred(after_call, -1)
+    if closing or not reply_end:
+        call_end = reply_end if reply_end in (None, *after_call) or not after_call else preferred(after_call, -1)
     else:
         answered = tokens_after("ProbeValue", _try(template, _QUESTION, _call(arguments), _RESULT))
         call_end = preferred(answered[len(after_call) :][:1], 0) or reply_end
@@ -80,7 +82,7 @@ def find_habits(template: Template, added_tokens: Collection[str], stop_tokens: 
         reply_end=reply_end,
         call_end=call_end,
         next_turn_ends_reply=not closing,
-        after_reply=finished.partition("ProbeReply")[2],
+        after_reply=after_reply,
         frame_tokens=frozenset(pattern.findall(continued)),
         keeps_system="ProbeSystem" in _try(template, {"role": "system", "content": "ProbeSystem"}, _QUESTION),
         arguments_as_text=arguments_as_text,

@@ -10,12 +10,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from instep.data.records import JSON, TOO_DEEP, BadRowError, Decimal, listed, quoted, within_limits
+from instep.data.records import JSON, TOO_DEEP, BadRowError, SpelledNumber, listed, quoted, within_limits
 from instep.data.vocabulary import FIELDS, MESSAGE_KEYS, ROLES, plain_name
 
 Message = dict[str, Any]
 """Has "role" and "content" (always text), and may have tool_calls, tool_call_id, name, reasoning_content and weight."""
 
+_ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\}|['"].*)(\s+(?=['"{]))?""", re.DOTALL)
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 
 
@@ -31,13 +32,13 @@ def as_text(value: Any, what: str) -> str:
         return value
     if value is None:
         return ""
-    if isinstance(value, Decimal):
+    if isinstance(value, SpelledNumber):
         return value.spelling
     if isinstance(value, bool | int | float):
         return json.dumps(value)
     if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
         return str(value)
-    kind = {dict: "an object", list: "a list"}.get(type(value), type(value).__name__)
+    kind = "an object" if isinstance(value, dict) else "a list" if isinstance(value, list) else type(value).__name__
     raise BadRowError(f"{what} is {kind}, where text belongs")
 
 
@@ -53,12 +54,17 @@ def as_structure(value: Any, what: str) -> Any:
         raise BadRowError(TOO_DEEP) from None
     except ValueError as error:
         try:
-            parsed = JSON.decode(json.dumps(ast.literal_eval(value.strip())))
+            parsed = JSON.decode(json.dumps(ast.literal_eval(_with_commas(value.strip()))))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             raise BadRowError(f"{what} should hold JSON, but holds {quoted(value)} ({error})") from None
     if isinstance(parsed := within_limits(parsed), BadRowError):
         raise parsed
     return parsed
+
+
+def _with_commas(text: str) -> str:
+    """pandas writes a list that came from Arrow as numpy prints it, with only white space between the items."""
+    return _ITEM_END.sub(lambda match: match[1] + ("," if match[2] else ""), text)
 
 
 def is_message(value: Any) -> bool:

@@ -19,6 +19,9 @@ from instep.data.store import Store
 from instep.data.tokenizer import ChatTokenizer
 from instep.errors import InputError
 from instep.text import counted, printable
+from instep.units import format_bytes
+
+_ANNOUNCED_FROM_BYTES = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Tokenised:
     def notices(self) -> list[str]:
         notices = [*self.source.notices, *self.store.notices()]
         shapes = self.store.summary.shapes
-        if len({shape.partition(" (")[0] for shape in shapes} - {"others"}) > 1:
+        if len(self.store.summary.shape_names) > 1:
             counts = "; ".join(f"{counted(count, 'row')} of {shape}" for shape, count in shapes.items())
             notices.append(printable(f"{self.source.name} mixes shapes: {counts}."))
         return notices
@@ -64,8 +67,11 @@ def tokenise(
     sources = [find_source(name) for name in (*config.data, *config.eval_data)]
     parts = []
     for source in sources:
-        parts.append(Tokenised(source, _store(source, config, tokenizer, kind)))
-        kind = kind or parts[-1].store.summary.kind
+        store = _store(source, config, tokenizer, kind)
+        if not kind and store.summary.kind == "prompts" and store.summary.shape_names != {"prompt only"}:
+            store = _store(source, config, tokenizer, "sft")  # The first row only lacks its reply.
+        parts.append(Tokenised(source, store))
+        kind = kind or store.summary.kind
     return parts[: len(config.data)], parts[len(config.data) :]
 
 
@@ -84,7 +90,9 @@ def _store(source: Source, config: DataConfig, tokenizer: ChatTokenizer, kind: K
         Builder(config, tokenizer, kind).build(source, folder)
         source.check_unchanged()
 
-    store = cached_store(key, source.file_names, build)
+    size = sum(size for size, _ in source.stamps)
+    wait = f"Tokenising {source.name} ({format_bytes(size)}). Later starts will reuse the result."
+    store = cached_store(key, source.file_names, build, wait if size > _ANNOUNCED_FROM_BYTES else "")
     if store.summary.refusal:
         where, message = store.summary.refusal
         raise InputError(printable(f"{store.name(where)}: {message}"))

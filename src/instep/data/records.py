@@ -67,7 +67,7 @@ def lines(text: IO[str]) -> Iterator[str]:
         yield line
 
 
-class Decimal(float):
+class SpelledNumber(float):
     """A JSON number that keeps its spelling, so that a reply of 1.10 is not trained as 1.1."""
 
     spelling: str
@@ -88,7 +88,9 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # pandas writes NaN for an empty cell, and people leave raw tabs and line breaks in strings.
-JSON = json.JSONDecoder(parse_float=Decimal, parse_constant=lambda _: None, object_pairs_hook=_object, strict=False)
+JSON = json.JSONDecoder(
+    parse_float=SpelledNumber, parse_constant=lambda _: None, object_pairs_hook=_object, strict=False
+)
 
 
 def within_limits(value: Any) -> Any:

@@ -199,5 +199,11 @@ def _continued(prompt: list[Message], reply: list[Message]) -> list[Message]:
     """The prompt and then the reply, unless the reply is a whole conversation that opens as the prompt does."""
     if len(reply) < 2 or reply[0]["role"] not in ("system", "user"):
         return prompt + reply
+    if (
+        prompt
+        and prompt[-1]["role"] != "user"
+        and not any(turn["role"] == "user" and turn in prompt for turn in reply[:2])
+    ):
+        return prompt + reply if reply[0]["role"] == "user" else reply
     system = [turn for turn in prompt[:1] if turn["role"] == "system" and reply[0]["role"] != "system"]
     return system + reply

@@ -171,7 +171,7 @@ def _trained_turns(messages: list[Message], train_on: str, notes: Notes) -> list
             continue
         if not (message["content"].strip() or "tool_calls" in message or "thinking" in message):
             faults.append("an empty reply")
-        elif index == 0 or (index == 1 and not messages[0]["content"].strip()):
+        elif index == replies[0] and not _has_prompt(messages[:index]):
             faults.append("a reply to an empty prompt")
         else:
             turns.append(index)
@@ -179,6 +179,12 @@ def _trained_turns(messages: list[Message], train_on: str, notes: Notes) -> list
         raise UnusableRowError(f"with {faults[0]}" if faults else "whose replies have a weight of 0")
     notes.update(f"Did not train {fault} in {{rows}}" for fault in faults)
     return turns
+
+
+def _has_prompt(messages: list[Message]) -> bool:
+    """A system turn is a prompt by itself, but does not make up for an empty user turn."""
+    asked = [message for message in messages if message["role"] != "system"] or messages
+    return any(message["content"].strip() for message in asked)
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from instep.data.drafting import Kind
 from instep.data.records import Place
 from instep.data.rows import Sequence
 from instep.data.spans import Span
@@ -28,7 +29,7 @@ Where = tuple[int, int, int]
 class Summary:
     """What became of a source's rows."""
 
-    kind: str | None = None
+    kind: Kind | None = None
     rows: int = 0
     shapes: dict[str, int] = field(default_factory=dict)
     formats: dict[str, int] = field(default_factory=dict)
@@ -37,6 +38,10 @@ class Summary:
     refusal: tuple[Where, str] | None = None
     """Kept like a result, so that ranks that waited for it don't each read up to the bad row again."""
     sizes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def shape_names(self) -> set[str]:
+        return {shape.partition(" (")[0] for shape in self.shapes}
 
     def count(self, note: str, where: Where, detail: str = "") -> None:
         entry = self.notes.setdefault(note, [0, where, detail])

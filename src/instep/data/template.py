@@ -49,9 +49,10 @@ class Template:
         self.variables = dict(variables)
         self.date = date if any("strftime_now" in text for text in self.sources.values()) else None
         self._default = _compile(self.sources["default"])
-        self._for_tools = _compile(self.sources.get("tool_use", self.sources["default"]))
+        self._for_tools = _compile(self.sources["tool_use"]) if "tool_use" in self.sources else self._default
         today = datetime.datetime.fromisoformat(date)
-        self._context = {"documents": None, **variables, "strftime_now": lambda pattern: today.strftime(pattern)}
+        self._context = {**self._default.globals, "documents": None, **variables}
+        self._context["strftime_now"] = lambda pattern: today.strftime(pattern)
         # The templates of some models that also see images read only content that comes as a list of parts.
         self._needs_parts = False
         if not self._shows_content():
@@ -72,7 +73,8 @@ class Template:
         compiled = self._for_tools if tools else self._default
         context = {**self._context, **arguments, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
         try:
-            return compiled.render(context)
+            # As `render` does, but without merging the globals in again, which is a third of its time.
+            return "".join(compiled.root_render_func(compiled.new_context(context, shared=True)))
         except Exception as error:  # A template is a program, and fails as programs do.
             raise TemplateRefusalError(str(error).strip().rstrip(".") or type(error).__name__) from error
 
@@ -84,8 +86,20 @@ def _compile(source: str) -> Any:
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     try:
-        return _compile_jinja_template(source)
+        environment = _compile_jinja_template(source).environment.overlay()
     except TemplateSyntaxError as error:
         raise InputError(
             f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message}"
         ) from error
+
+    # The sandbox judges an attribute by its name and its owner's type, at length, on every use.
+    verdicts: dict[tuple[type, str], bool] = {}
+    judge = environment.is_safe_attribute
+
+    def is_safe_attribute(owner: Any, name: str, value: Any) -> bool:
+        if (key := (type(owner), name)) not in verdicts:
+            verdicts[key] = judge(owner, name, value)
+        return verdicts[key]
+
+    environment.is_safe_attribute = is_safe_attribute
+    return environment.from_string(source)

@@ -2,9 +2,10 @@
 
 import datetime
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from instep.data.adapt import BREAK, Adapter
@@ -18,7 +19,18 @@ from instep.model_source import ModelSource
 from instep.text import printable
 
 DEFAULT_MAX_LENGTH = 2048
+_NEVER_CLIPPED = 100_000
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+@dataclass(frozen=True)
+class _Prompting:
+    """Stands in for a DataConfig where there is no data."""
+
+    system_prompt: str | None
+    template_args: Mapping[str, Any]
+    max_length = chat_template = eos_token = None
+    add_tokens = ()
 
 
 class ChatTokenizer:
@@ -26,7 +38,7 @@ class ChatTokenizer:
         self,
         tokenizer: Any,
         *,
-        config: DataConfig | None = None,
+        config: DataConfig | _Prompting,
         date: str | None = None,
         declared_stop_ids: Iterable[int] = (),
         position_limit: int | None = None,
@@ -35,21 +47,21 @@ class ChatTokenizer:
         """transformers' tokenizer, with the added tokens, the end token and the final template."""
         self.date = date or datetime.date.today().isoformat()
         self.position_limit = position_limit
-        self.max_length = (config and config.max_length) or min(DEFAULT_MAX_LENGTH, position_limit or 1 << 62)
+        self.max_length = config.max_length or min(DEFAULT_MAX_LENGTH, position_limit or DEFAULT_MAX_LENGTH)
         """The most tokens in a training sequence, with the default resolved."""
-        self.system_prompt = config.system_prompt if config else None
+        self.system_prompt = config.system_prompt
         self.start_text = _start_text(tokenizer)
         """The start token, if the tokenizer puts one before plain text."""
-        self.template_origin = _choose_template(tokenizer, config.chat_template if config else None, self.start_text)
+        self.template_origin = _choose_template(tokenizer, config.chat_template, self.start_text)
 
-        variables = tokenizer.special_tokens_map | (config.template_args if config else {})
+        variables = tokenizer.special_tokens_map | dict(config.template_args)
         self.template = Template(tokenizer.chat_template, variables, self.date)
         added = tokenizer.added_tokens_decoder
         self.added_ids = frozenset(added)
         self.special_tokens = frozenset(token.content for token in added.values() if token.special)
         declared = [tokenizer.eos_token, *(added[stop].content for stop in declared_stop_ids if stop in added)]
         self.habits = find_habits(self.template, [token.content for token in added.values()], declared)
-        self.adapter = Adapter(self.template, self.habits, self.special_tokens, config.add_tokens if config else ())
+        self.adapter = Adapter(self.template, self.habits, self.special_tokens, config.add_tokens)
         stops = dict.fromkeys(filter(None, (self.habits.reply_end, self.habits.call_end, *declared)))
         self.stop_ids: tuple[int, ...] = tuple(tokenizer.convert_tokens_to_ids(list(stops)))
         """Where generation stops. The token that ends a turn comes first."""
@@ -82,11 +94,13 @@ class ChatTokenizer:
 
     def clip(self, text: str) -> str:
         """Enough of the text to show that it overflows, so that a huge row costs no more than a long one."""
-        return text if len(text) <= 16 * self.max_length else text[: (self.max_length + 2) * self._longest_token]
+        if len(text) <= _NEVER_CLIPPED:
+            return text
+        return text[: max(_NEVER_CLIPPED, (self.max_length + 2) * self._longest_token)]
 
     @cached_property
     def _longest_token(self) -> int:
-        return max(16, *map(len, self._backend.get_vocab()))
+        return max(map(len, self._backend.get_vocab()))
 
     @cached_property
     def definition(self) -> str:
@@ -124,12 +138,14 @@ def load_tokenizer(source: ModelSource, config: DataConfig, *, date: str | None 
     return chat
 
 
-def open_tokenizer(source: ModelSource) -> ChatTokenizer:
-    """The tokenizer as the model has it."""
-    return _open(source, None, None)
+def open_tokenizer(
+    source: ModelSource, *, system_prompt: str | None = None, template_args: Mapping[str, Any] | None = None
+) -> ChatTokenizer:
+    """The tokenizer as the model has it, for prompts."""
+    return _open(source, _Prompting(system_prompt=system_prompt, template_args=template_args or {}), None)
 
 
-def _open(source: ModelSource, config: DataConfig | None, date: str | None) -> ChatTokenizer:
+def _open(source: ModelSource, config: DataConfig | _Prompting, date: str | None) -> ChatTokenizer:
     from transformers import AddedToken, AutoTokenizer
 
     try:
@@ -139,11 +155,10 @@ def _open(source: ModelSource, config: DataConfig | None, date: str | None) -> C
         raise InputError(f"Can't load the tokenizer of {source.name}: {reason}") from error
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"{source.name} has no tokenizer.json, which instep needs to find tokens in the text.")
-    if config:
-        known = tokenizer.get_added_vocab()
-        tokenizer.add_tokens([AddedToken(text, normalized=False) for text in config.add_tokens if text not in known])
-        if config.eos_token:
-            tokenizer.add_special_tokens({"eos_token": config.eos_token})
+    known = tokenizer.get_added_vocab()
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in config.add_tokens if text not in known])
+    if config.eos_token:
+        tokenizer.add_special_tokens({"eos_token": config.eos_token})
 
     model = _model_file(source, "config.json")
     model |= model.get("text_config") or {}
@@ -189,18 +204,17 @@ def _choose_template(tokenizer: Any, choice: str | None, start_text: str) -> str
     own = tokenizer.chat_template
     if choice is None and own:
         return "the model's own"
-    if choice in (None, "plain"):
+    if choice is None or choice == "plain":
         if not tokenizer.eos_token:
             raise InputError("The tokenizer has no end token for the plain chat template. Name one with --eos-token.")
         tokenizer.chat_template = ("{{- bos_token }}\n" if start_text else "") + PLAIN_TEMPLATE
         return "plain" if choice else "plain, since the model has none"
-    assert choice is not None
     if "{{" in choice or "{%" in choice:
         tokenizer.chat_template = choice
         return "given by --chat-template"
     if isinstance(own, dict) and choice in own:
         tokenizer.chat_template = own[choice]
-    elif Path(choice).expanduser().is_file():
+    elif os.path.isfile(os.path.expanduser(choice)):
         tokenizer.chat_template = read_text(choice)
     else:
         raise InputError(f'--chat-template is {choice!r}, which is not a file, a Jinja template or "plain".')

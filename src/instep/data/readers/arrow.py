@@ -6,7 +6,8 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from instep.data.records import MAX_ROW_CHARACTERS, Place, Record, UnreadableFileError, within_limits
+from instep.data.messages import as_structure
+from instep.data.records import BadRowError, Place, Record, UnreadableFileError, within_limits
 
 _BATCH_ROWS = 256
 
@@ -15,14 +16,12 @@ def read_arrow(stream: IO[bytes], container: str) -> Iterator[Record]:
     number = 0
     try:
         for batch in _batches(stream, container):
+            types = {column.name: column.type for column in batch.schema}
             for start in range(0, len(batch), _BATCH_ROWS):
                 part = batch.slice(start, _BATCH_ROWS)
-                needs_check = part.nbytes > MAX_ROW_CHARACTERS or any(pa.types.is_nested(c.type) for c in part.columns)
                 for row in part.to_pylist(maps_as_pydicts="strict"):
                     number += 1
-                    if needs_check and isinstance(row := within_limits(row), dict):
-                        row = {name: _without_nulls(value) for name, value in row.items()}
-                    yield Place(row=number), row
+                    yield Place(row=number), _restored_row(row, types)
     except (pa.ArrowException, KeyError, OverflowError) as error:
         raise UnreadableFileError(f"the {container} file can't be read past its row {number} ({error}).") from error
 
@@ -39,8 +38,22 @@ def _batches(stream: IO[bytes], container: str) -> Iterator[Any]:
     return iter(pa.ipc.open_stream(stream))
 
 
-def _without_nulls(value: Any) -> Any:
-    """A column has one type, so each object in it has gained every key that any other has, as null."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _restored_row(row: dict[str, Any], types: dict[str, Any]) -> Any:
+    try:
+        return within_limits({name: _restored(value, types[name]) for name, value in row.items()})
+    except BadRowError as error:
+        return error
+
+
+def _restored(value: Any, kind: Any) -> Any:
+    """A value as it was before it had to fit its column's type."""
+    if isinstance(value, str):
+        # Parts whose shape varies from row to row are stored as JSON text.
+        is_json = getattr(kind, "extension_name", None) == "arrow.json"
+        return as_structure(value, "a JSON column") if is_json else value
+    if isinstance(value, dict) and isinstance(kind, pa.StructType):
+        # Each object has gained every key that any other has, as null.
+        return {key: _restored(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_restored(item, getattr(kind, "value_type", None)) for item in value]
+    return value

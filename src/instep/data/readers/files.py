@@ -106,7 +106,7 @@ class DataFile:
             return unwrapped(read_json(text), self._columns, self.notes)
         table = TableReader(self._columns, self.notes)
         dialect = table.sniff(sample, "\t" if self.format != "CSV" else ",")
-        if self.format == "text" and dialect.known_names < 2 and not self._columns.numbered:
+        if self.format == "text" and not dialect.unmistakable and not self._columns.numbered:
             return _plain_text(text, self._text_rows)
         self.format = "TSV" if dialect.separator == "\t" else "CSV"
         return table.read_separated(text, dialect)

@@ -38,7 +38,7 @@ def read_json(stream: IO[str]) -> Iterator[Record]:
         else:
             yield Place(scanner.line), (value := scanner.value())
             if isinstance(value, _SyntaxError):
-                scanner.skip_to_next_row("")
+                scanner.skip_to_next_row(scanner.indent() or "", in_list=False)
 
 
 def _array(scanner: "_Scanner") -> Iterator[Record]:
@@ -49,10 +49,12 @@ def _array(scanner: "_Scanner") -> Iterator[Record]:
         if not first:
             raise UnreadableFileError("the list that opens here is never closed. Is the file cut short?", opened)
         number += 1
-        line, indent = scanner.line, scanner.indent()
+        line = scanner.line
         yield Place(line, number if line == previous else 0), (value := scanner.value())
         previous = line
-        if isinstance(value, _SyntaxError) and (indent is None or not scanner.skip_to_next_row(indent, "]")):
+        if not isinstance(value, _SyntaxError):
+            continue
+        if (indent := scanner.indent()) is None or not scanner.skip_to_next_row(indent, in_list=True):
             raise UnreadableFileError(f"{value.reason}, and the rows after it can't be found. Fix the file.", line)
     scanner.advance(1)
 
@@ -99,7 +101,7 @@ class _Scanner:
     def indent(self) -> str | None:
         """The white space before this value, or None if something else precedes it on its line."""
         _, newline, before = self._text[max(0, self._at - 256) : self._at].rpartition("\n")
-        return before if newline and not before.strip() else None
+        return before if (newline or self.line == 1) and not before.strip() else None
 
     def at_conversation(self) -> bool:
         """Whether the list that opens here is one row's turns, and not a list of rows."""
@@ -152,9 +154,9 @@ class _Scanner:
                     break
         return None
 
-    def skip_to_next_row(self, indent: str, closing: str = "") -> bool:
+    def skip_to_next_row(self, indent: str, *, in_list: bool) -> bool:
         """After a syntax error, go to the next line that opens a row at the same depth, or that closes the list."""
-        pattern = re.compile(rf"\n(?:{indent}\{{|\])" if closing else r"\n(?![\s\]}]|\Z)")
+        pattern = re.compile(rf"\n(?:{indent}\{{|\])" if in_list else rf"\n(?:{indent})?(?![\s\]}}]|\Z)")
         while not (found := pattern.search(self._text, self._at)):
             self.advance(max(0, len(self._text) - self._at - len(indent) - 2))
             if not self._extend():

@@ -23,7 +23,8 @@ class Dialect(NamedTuple):
     separator: str
     padded: bool
     """Whether spaces follow the separators."""
-    known_names: int = 0
+    unmistakable: bool = False
+    """Whether this is a table whatever the file is called."""
 
 
 class TableReader:
@@ -37,16 +38,17 @@ class TableReader:
         separators = declared[1] if declared else dict.fromkeys(usual + _SEPARATORS)
         ranked = []
         for separator in separators:
-            rows = _readable(islice(_split(io.StringIO(sample), Dialect(separator, True)), _ROWS_TO_JUDGE_BY))
+            head = list(islice(_split(io.StringIO(sample), Dialect(separator, True)), _ROWS_TO_JUDGE_BY))
+            rows = _readable(head)
             index, known = self.find_header(rows)
             width = len(rows[index]) if rows else 0
-            fit = sum(len(row) == width for row in rows[index:]) / max(1, len(rows))
-            ranked.append(((known > 1, width > 1 and fit > 0.5, known, fit), separator, index, known))
-        _, separator, index, known = max(ranked, key=lambda entry: entry[0])
+            fit = sum(len(row) == width for row in rows[index:]) / max(1, len(head) - index)
+            ranked.append(((known > 1, width > 1 and fit > 0.5, known, fit), separator, index))
+        (named, even, *_), separator, index = max(ranked, key=lambda entry: entry[0])
         rows = _readable(islice(_split(io.StringIO(sample), Dialect(separator, False)), index + 1))
         after_first = [cell for row in rows[index:] for cell in row[1:] if cell]
         padded = sum(cell.startswith(" ") for cell in after_first) > len(after_first) / 2
-        return Dialect(separator, padded, known)
+        return Dialect(separator, padded, named and even)
 
     def find_header(self, rows: list[list[str]]) -> tuple[int, int]:
         """Which of the first rows is the header, and how many known names it has."""
@@ -58,7 +60,9 @@ class TableReader:
         known = [len({plain_name(cell) for cell in row if len(cell) < 200} & self._names) for row in rows]
         full = [index for index, row in enumerate(rows) if len(row) == width and sum(map(bool, row)) >= least_filled]
         if max(known) > 1:
-            return known.index(max(known)), max(known)
+            index = known.index(max(known))
+            # A title such as "Questions, answers" stands directly above the header.
+            return index + (known[index + 1 : index + 2] == [max(known)]), max(known)
         # One known name may be a title, or a cell of data.
         index = next((index for index in full[:3] if known[index] and not self._columns.numbered), full[0])
         return index, known[index]

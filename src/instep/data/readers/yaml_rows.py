@@ -45,7 +45,7 @@ def read_yaml(text: IO[str]) -> Iterator[Record]:
 class _Builder:
     def __init__(self, events: Iterator[Any]) -> None:
         self._events = events
-        self._anchors: dict[str, Any] = {}
+        self._anchors: dict[str | None, Any] = {}
         self._fault = ""
 
     def row(self, event: Any, checked: bool = True) -> Record:
