@@ -23,7 +23,7 @@ class ChatConfig:
     model: str
     """A run folder, a transformers folder or a model on the Hugging Face Hub."""
     system_prompt: str | None = None
-    """A system turn to open the conversation."""
+    """A system turn to open the conversation. By default the one that the run was trained with, if any."""
     max_new_tokens: int = 512
     """The longest reply."""
     temperature: float = 0.6

@@ -90,7 +90,7 @@ def _parser(
     for owner in filter(dataclasses.is_dataclass, config_class.__mro__):
         title = "settings" if owner is config_class else (inspect.getdoc(owner) or "").splitlines()[0].rstrip(".")
         group = parser.add_argument_group(title)
-        for name, words in _field_docs(owner).items():  # type: ignore[arg-type]
+        for name, words in _field_docs(owner).items():
             if (field := pending.pop(name, None)) is None:
                 continue
             options: dict[str, Any] = {"help": _help(words, _default(field)), "default": None}

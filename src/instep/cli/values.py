@@ -106,5 +106,8 @@ def from_node(node: "yaml.Node", hint: Any, where: str) -> Any:
         return convert([item.value for item in node.value], hint, where)
     if isinstance(node, yaml.MappingNode) and _is_mapping(first := _alternatives(hint)[0]):
         keeps_text = typing.get_args(first)[1:] == (str,)
-        return yaml.load(yaml.serialize(node), Loader=yaml.BaseLoader if keeps_text else yaml.SafeLoader)
+        try:
+            return yaml.load(yaml.serialize(node), Loader=yaml.BaseLoader if keeps_text else yaml.SafeLoader)
+        except yaml.YAMLError as error:
+            raise InputError(f"{where} holds a value that is not valid YAML of the plain kind.") from error
     raise InputError(f"{where} can't be nested like this. Write it as you would write the flag's value.")

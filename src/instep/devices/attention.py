@@ -126,12 +126,12 @@ def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None, scale: float, soft_cap: float | None
 ) -> Tensor:
-    """No mask means plain causal attention."""
+    """No mask means plain causal attention, so a soft cap needs one."""
     repeats = query.shape[1] // key.shape[1]
     # Accelerators' masked kernels take no grouped heads, and would leave the call to one that builds all scores.
     if repeats > 1 and (soft_cap is not None or (mask is not None and query.device.type != "cpu")):
         key, value = (tensor[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for tensor in (key, value))
-    if soft_cap is None:
+    if soft_cap is None or mask is None:
         output = F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=key.shape[1] != query.shape[1]
         )

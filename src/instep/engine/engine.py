@@ -172,6 +172,7 @@ class Engine:
             "weights": {name: master.detach() for name, master in self._weights.masters.items()},
             "buffers": self._weights.buffers(),
             "optimizer": optimizer_state.by_name(optimizer, self._weights.masters) if optimizer else {},
+            "optimizer_type": type(optimizer).__name__,
             "learning_rates": [float(group["lr"]) for group in optimizer.param_groups] if optimizer else [],
             "steps": self.steps,
             "skips_in_a_row": self._skips_in_a_row,
@@ -185,6 +186,8 @@ class Engine:
         shapes = [{(name, tuple(tensor.shape)) for name, tensor in tensors.items()} for tensors in (own, given)]
         if differing := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
             raise InputError(f"The saved state is of another model: it differs in {', '.join(differing[:5])}.")
+        if self.optimizer and state["optimizer"] and state["optimizer_type"] != type(self.optimizer).__name__:
+            raise InputError(f"The saved state is of the optimizer {state['optimizer_type']}, which this is not.")
         for name, tensor in own.items():
             tensor.copy_(given[name])
         self._weights.refresh()

@@ -52,7 +52,7 @@ def load(optimizer: Optimizer, masters: Mapping[str, nn.Parameter], state: Mappi
     numbered = {
         number: {key: _laid_out_like(parameter, value) for key, value in state[name].items()}
         for number, parameter in enumerate(parameters)
-        if (name := names.get(id(parameter))) in state
+        if (name := names.get(id(parameter), "")) in state
     }
     optimizer.load_state_dict({"state": numbered, "param_groups": optimizer.state_dict()["param_groups"]})
 

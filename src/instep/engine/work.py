@@ -95,7 +95,7 @@ class Mapping:
             self.passes.append((indices, results))
 
     def result(self) -> dict[int, Any]:
-        found = {}
+        found: dict[int, Any] = {}
         for indices, results in self.passes:
             rows = results.cpu() if isinstance(results, Tensor) else results
             found |= {index: _on_host(row) for index, row in zip(indices, rows, strict=True)}

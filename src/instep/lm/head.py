@@ -91,7 +91,7 @@ class _LossWithGradients(torch.autograd.Function):
         return -(chosen * weights).sum(), chosen
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         return (*(None if grad is None else grad.mul_(upstream) for grad in gradients), None, None, None, None)
 

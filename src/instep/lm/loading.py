@@ -104,7 +104,8 @@ def fingerprint(source: ModelSource) -> str:
 
 def stored_dtypes(source: ModelSource, model: nn.Module) -> Mapping[str, torch.dtype]:
     """Each parameter's dtype in the source's files. One that was renamed on loading gets the most common."""
-    folder, stored = model_folder(source), {}
+    folder = model_folder(source)
+    stored: dict[str, torch.dtype | None] = {}
     index = folder / "model.safetensors.index.json"
     files = set(json.loads(index.read_text())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
     for name in files:

@@ -22,35 +22,29 @@ _SHARED = 9
 _WINDOW = 4
 # Relative to the spread of the log-probabilities, which in an untrained model is tiny. Rounding gives about 1e-5.
 _TOLERANCE = 5e-4
+_FALLBACKS = {
+    "chunked_head": "This model's logits are computed at every position",
+    "packing": "This model's rows are run one at a time",
+    "sharing": "This model computes a shared prompt once for each row",
+}
 
 
 def choose_route(model: PreTrainedModel, world: World) -> Forward:
     """The model must be in fp32 on the world's device. It is left with the attention that the route needs."""
-    own_attention, route = current_attention(model), Route()
     with torch.no_grad(), _short_window(model.config.get_text_config()):
         probe = _Probe(model, world)
-
-        def adopt(obstacle: str | None, fallback: str, **saving: bool) -> None:
-            nonlocal route
-            candidate = replace(route, **saving)
-            obstacles = world.all_gather_object(obstacle or probe.obstacle(candidate))
-            if any(obstacles):
-                notice(f"{fallback}, which is slower: {next(filter(None, obstacles))}.")
-            else:
-                route = candidate
-
-        is_linear = type(model.get_output_embeddings()) is nn.Linear
-        obstacle = None if is_linear else "its output layer is not a plain linear one"
-        adopt(obstacle, "This model's logits are computed at every position", chunked_head=True)
-
-        model.set_attn_implementation(PACKED)
-        layers = unpackable_layers(model)
-        obstacle = f"its {' and '.join(sorted(layers))} layers can't tell packed rows apart" if layers else None
-        adopt(obstacle, "This model's rows are run one at a time", packing=True)
-        if route.packing:
-            adopt(None, "This model computes a shared prompt once for each row", sharing=True)
-        else:
-            model.set_attn_implementation(own_attention)
+        route = Route(packing=True, sharing=True, chunked_head=True)
+        if probe.obstacle(route):
+            route = Route()
+            for saving, fallback in _FALLBACKS.items():
+                if saving == "sharing" and not route.packing:
+                    continue
+                candidate = replace(route, **{saving: True})
+                if obstacle := probe.obstacle(candidate):
+                    notice(f"{fallback}, which is slower: {obstacle}.")
+                else:
+                    route = candidate
+        probe.set_attention(route)
     return Forward(model, world, route)
 
 
@@ -58,7 +52,7 @@ class _Probe:
     """Three rows of random tokens, of unequal length, two of which begin alike."""
 
     def __init__(self, model: PreTrainedModel, world: World) -> None:
-        self._model, self._world = model, world
+        self._model, self._world, self._own_attention = model, world, current_attention(model)
         width = min(max(_LENGTHS), RotarySwitch.of(model.config.get_text_config()).length)
         vocabulary = model.get_input_embeddings().num_embeddings
         ids = np.random.RandomState(0).randint(vocabulary // 8, vocabulary // 2, (len(_LENGTHS), width))
@@ -71,9 +65,23 @@ class _Probe:
         log_probs = logits.float().log_softmax(2)[:, :-1].gather(2, tokens[:, 1:, None])[..., 0]
         self._expected = torch.cat([row[: n - 1] for row, n in zip(log_probs, _LENGTHS, strict=True)])
 
+    def set_attention(self, route: Route) -> None:
+        wanted = PACKED if route.packing else self._own_attention
+        if current_attention(self._model) != wanted:
+            self._model.set_attn_implementation(wanted)
+
     def obstacle(self, route: Route) -> str | None:
+        """Why any rank can't take the route."""
+        return next(filter(None, self._world.all_gather_object(self._own_obstacle(route))), None)
+
+    def _own_obstacle(self, route: Route) -> str | None:
+        if route.chunked_head and type(self._model.get_output_embeddings()) is not nn.Linear:
+            return "its output layer is not a plain linear one"
+        if route.packing and (layers := unpackable_layers(self._model)):
+            return f"its {' and '.join(sorted(layers))} layers can't tell packed rows apart"
         forward = Forward(self._model, self._world, route)
         try:
+            self.set_attention(route)
             found = forward.log_probs(self._model, forward.load(self._sequences))
             difference = float((torch.cat(found).cpu() - self._expected).abs().max())
         except Exception as error:  # whatever a model makes of a call that it was not written for

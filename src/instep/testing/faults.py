@@ -101,8 +101,9 @@ def from_environment(world: "World") -> AbstractContextManager[Counter[Fault]]:
 def _parse(text: str) -> Fault:
     kind, *words = text.split()
     try:
-        settings: dict[str, Any] = dict(word.split("=") for word in words)
-        return Fault(kind, **{name: value if name == "phase" else int(value) for name, value in settings.items()})
+        pairs = (word.split("=") for word in words)
+        settings: dict[str, Any] = {name: value if name == "phase" else int(value) for name, value in pairs}
+        return Fault(kind, **settings)
     except InputError:
         raise
     except (TypeError, ValueError) as error:

@@ -211,7 +211,7 @@ class Loop:
             "best": self.best and asdict(self.best),
             "unevaluated": self._unevaluated,
         }
-        self._checkpoints.save(self.step, state, background=background, protect=self.best and self.best.step)
+        self._checkpoints.save(self.step, state, background=background, protect=self.best.step if self.best else None)
         self._saved_step, self._saved_at = self.step, time.monotonic()
 
     def _resume(self) -> None:

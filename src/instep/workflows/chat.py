@@ -13,6 +13,7 @@ from instep.model_source import find_model
 from instep.notices import notice
 from instep.seeds import derive_seed
 from instep.text import counted
+from instep.training.run_folder import RunFolder
 
 _INCOMPLETE_CHARACTER = "\ufffd"
 
@@ -30,11 +31,15 @@ class Chat:
         precision: str = "auto",
     ) -> None:
         source = find_model(model)
-        self._tokenizer = open_tokenizer(source)
+        trained_with = RunFolder(model).read_record() or {}
+        self._tokenizer = open_tokenizer(
+            source,
+            system_prompt=trained_with.get("system_prompt") if system_prompt is None else system_prompt,
+            template_args=trained_with.get("template_args"),
+        )
         self._model = load_model(source, DTYPES[choose_precision(world, precision)])
         world.accelerator.place(self._model, world.device)
         self._world, self._sampling, self._max_new_tokens, self._seed = world, sampling, max_new_tokens, seed
-        self._opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._replies = 0
         self.history: list[dict[str, str]] = []
 
@@ -78,10 +83,10 @@ class Chat:
     def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int], int]:
         """The turns that fit in the model's positions, their tokens, and how many are left for the reply."""
         limit, kept = self._tokenizer.position_limit, turns
-        prompt = self._tokenizer.encode_prompt(self._opening + kept)
+        prompt = self._tokenizer.encode_prompt(kept)
         while limit and len(kept) > 1 and len(prompt) + min(self._max_new_tokens, limit // 2) > limit:
             kept = kept[2:]
-            prompt = self._tokenizer.encode_prompt(self._opening + kept)
+            prompt = self._tokenizer.encode_prompt(kept)
         if limit and len(prompt) >= limit:
             raise InputError(
                 f"That message makes a prompt of {len(prompt):,} tokens, but the model has room for {limit:,}."

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+BUILD_FILES := pyproject.toml setup.py $(wildcard src/instep/distributed/*.[ch])
+
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
+DEMO_ASK := printf '%s\n' 'What is the capital of Italy?' /clear 'What is a dolphin?' | $(BIN)/instep chat --temperature 0 --max-new-tokens 40
+
+.PHONY: demo test lint kill-loop gpu
+
+demo: $(VENV)/.installed
+	@echo '--- Before training: "What is the capital of Italy?" and "What is a dolphin?"'
+	@$(DEMO_ASK) $(DEMO_MODEL)
+	@echo '--- Training'
+	$(BIN)/instep sft --model $(DEMO_MODEL) --data examples/questions.jsonl --out runs/demo --epochs 3
+	@echo '--- After training, the same questions'
+	@$(DEMO_ASK) runs/demo
+	@echo '--- Go on talking with: $(BIN)/instep chat runs/demo'
+
+test: $(VENV)/.installed-for-tests
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/.installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+kill-loop: $(VENV)/.installed-for-tests
+	$(BIN)/python -m tests.kill_loop --kills 100
+
+# Runs in the environment at hand, whose torch was built for the GPU. It needs no network.
+gpu:
+	$(PYTHON) -m pytest -m gpu
+	$(PYTHON) -m benchmarks.gpu
+
+$(VENV)/.installed: $(BUILD_FILES)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet $(TORCH)
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.installed-for-tests: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[test]'
+	@touch $@

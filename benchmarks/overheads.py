@@ -1,0 +1,101 @@
+"""What dependability costs: how long a save stalls training, and how much of a step the ranks spend agreeing.
+
+python -m benchmarks.overheads --processes 2
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+import instep
+from instep.data.rows import Sequence
+from instep.distributed.supervisor import Supervisor
+from instep.lm.loading import load_model
+from instep.lm.policy import make_policy
+from instep.model_source import find_model
+
+ROW_TOKENS = 128
+LOOP_EXCHANGES = 1
+"""Besides the engine's own, the loop makes one exchange a step."""
+
+
+def timed(world: instep.World, action: Callable[[], Any]) -> float:
+    """Until the last rank is done."""
+    world.barrier()
+    began = time.perf_counter()
+    action()
+    world.barrier()
+    return time.perf_counter() - began
+
+
+def measure(world: instep.World, model: str, rows: int, repeats: int) -> list[str]:
+    world.accelerator.tune()
+    policy = make_policy(
+        load_model(find_model(model)), lambda p: torch.optim.AdamW(p, lr=1e-6, fused=True), world, precision="auto"
+    )
+    engine, forward = policy.engine, policy.forward
+    weights = (np.arange(ROW_TOKENS) > ROW_TOKENS * 2 // 3).astype(np.float32)
+    batch = [Sequence(ids, weights) for ids in np.random.RandomState(0).randint(100, 200, (rows, ROW_TOKENS))]
+
+    def step() -> None:
+        engine.step(batch, forward.loss, cost=lambda row: ROW_TOKENS, load=forward.load)
+
+    # Each exchange of a step is recorded, then replayed back to back. Timed in place, it would mostly measure how
+    # long the faster rank waits for the slower, which the gradient sum would wait for anyway.
+    exchanged: list[Any] = []
+    gather, broadcast = world.all_gather_object, world.broadcast_object
+    with_recording = {"all_gather_object": gather, "broadcast_object": broadcast}
+    for name, original in with_recording.items():
+        setattr(world, name, lambda value, call=original: (exchanged.append(value), call(value))[1])
+    step()
+    for name in with_recording:
+        delattr(world, name)
+    exchanged += exchanged[:LOOP_EXCHANGES]
+    agreement = timed(world, lambda: [gather(value) for _ in range(200) for value in exchanged]) / 200
+
+    seconds: dict[str, list[float]] = {"step": [], "blocking": [], "background": [], "step beside a save": []}
+    with tempfile.TemporaryDirectory(dir=".") as own:
+        checkpoints = instep.Checkpoints(broadcast(own), engine, keep=1)
+        for repeat in range(repeats):
+            seconds["step"].append(timed(world, step))
+            seconds["blocking"].append(timed(world, lambda n=2 * repeat: checkpoints.save(n)))
+            seconds["background"].append(timed(world, lambda n=2 * repeat + 1: checkpoints.save(n, background=True)))
+            seconds["step beside a save"].append(timed(world, lambda: (step(), checkpoints.wait())))
+    median = {name: statistics.median(values) for name, values in seconds.items()}
+    slowed = median["step beside a save"] - median["step"]
+    return [
+        f"{world.accelerator.chip()}, {world.size} processes, {engine.precision}, {rows} rows of {ROW_TOKENS} tokens",
+        *(f"{name:20} {median[name]:6.2f} s ({min(v):.2f} to {max(v):.2f})" for name, v in seconds.items()),
+        f"A background save stalls training for {median['background'] / median['blocking']:.0%} of a blocking one.",
+        f"With what the next step loses to it, {(median['background'] + slowed) / median['blocking']:.0%}.",
+        f"A step's {len(exchanged)} exchanges take {agreement * 1e3:.2f} ms, {agreement / median['step']:.4%} of it.",
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--rows", type=int, default=8)
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    if "RANK" not in os.environ:
+        command = [sys.executable, "-m", "benchmarks.overheads", *sys.argv[1:]]
+        return Supervisor(command, arguments.processes, max_restarts=0, say=print).run()
+    with instep.start("cpu") as world:
+        lines = measure(world, arguments.model, arguments.rows, arguments.repeats)
+        if world.rank == 0:
+            print("\n".join(lines))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,209 @@
+import os
+import pickle
+import subprocess
+import threading
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import instep
+from instep import Checkpoints, Engine, InputError
+from instep.engine import phases
+from instep.testing.faults import Fault, inject
+from instep.training import checkpoint_format as stored
+from instep.training.checkpoints import SaveFailedError
+from tests.engine.toy import toy_engine, toy_rows, toy_step, weights_of
+from tests.hearing import notices
+from tests.ranks import Pool
+
+BATCHES = [toy_rows(seed=seed) for seed in range(4)]
+FILES = ["model.weights.safetensors", "model.optimizer.safetensors", "state.json", "manifest.json"]
+
+
+def train(world, folder, until, **options):
+    engine = toy_engine(world, lambda parameters: torch.optim.AdamW(parameters, lr=0.01))
+    checkpoints = Checkpoints(folder, engine, **options)
+    resumed = checkpoints.resume()
+    for step in range(resumed.step if resumed else 0, until):
+        toy_step(engine, BATCHES[step])
+        checkpoints.save(step + 1, {"next": step + 2}, background=step % 2 == 0)
+    checkpoints.wait()
+    return resumed, weights_of(engine)
+
+
+@pytest.fixture
+def world():
+    with instep.start("cpu") as alone:
+        yield alone
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_a_checkpoint_from_two_processes_resumes_on_any_number(ranks, tmp_path, size):
+    _, undisturbed = ranks(2).run(train, tmp_path / "whole", 4)[0]
+    ranks(2).run(train, tmp_path / "parts", 2)
+    for resumed, weights in ranks(size).run(train, tmp_path / "parts", 4):
+        assert (resumed.step, resumed.state) == (2, {"next": 3})
+        torch.testing.assert_close(weights, undisturbed, **({"rtol": 0, "atol": 0} if size == 2 else {}))
+    assert sorted(os.listdir(tmp_path / "parts")) == ["step-000003", "step-000004"]
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("harm", ["truncated", "flipped", "missing"])
+def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before_on_all_ranks(ranks, tmp_path, name, harm):
+    def resume(world):
+        with notices() as said:
+            return train(world, tmp_path, 3), said
+
+    _, expected = ranks(2).run(train, tmp_path, 3)[0]
+    path = tmp_path / "step-000003" / name
+    content = bytearray(path.read_bytes())
+    content[-3] ^= 1
+    path.write_bytes(content if harm == "flipped" else content[:-5])
+    if harm == "missing":
+        path.unlink()
+    for (resumed, weights), said in ranks(2).run(resume):
+        assert resumed.step == 2
+        assert len(said) == 1 and "step-000003 is damaged" in said[0] and "going back to step 2" in said[0]
+        torch.testing.assert_close(weights, expected, rtol=0, atol=0)
+    assert (tmp_path / "step-000003.damaged").is_dir()
+
+
+def test_any_flipped_bit_of_the_manifest_is_found(world, tmp_path):
+    train(world, tmp_path, 1)
+    manifest = tmp_path / "step-000001" / "manifest.json"
+    whole = manifest.read_bytes()
+    assert stored.damage(manifest.parent) is None
+    for place in range(len(whole)):
+        for bit in range(8):
+            manifest.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+            assert stored.damage(manifest.parent)
+
+
+def test_loading_unpickles_nothing_and_the_files_are_plain_safetensors(world, tmp_path, monkeypatch):
+    _, weights = train(world, tmp_path, 2)
+    checkpoints = Checkpoints(tmp_path, toy_engine(world, torch.optim.AdamW))
+    with monkeypatch.context() as patch:
+        for module, name in [(pickle, "load"), (pickle, "loads"), (pickle, "Unpickler"), (torch, "load")]:
+            patch.setattr(module, name, None)
+        assert checkpoints.resume().step == 2
+    assert sorted(os.listdir(tmp_path / "step-000002")) == sorted(FILES)
+    saved = load_file(tmp_path / "step-000002" / FILES[0])
+    torch.testing.assert_close(saved, {f"weights/{name}": weight for name, weight in weights.items()}, rtol=0, atol=0)
+
+
+def test_buffers_of_every_kind_and_the_learning_rate_come_back(world, tmp_path):
+    def make(seed):
+        torch.manual_seed(seed)
+        model = nn.Linear(2, 2)
+        for index, dtype in enumerate([torch.bool, torch.bfloat16, torch.int64, torch.float64, torch.complex64]):
+            model.register_buffer(f"kept{index}", (torch.randn(3, 3) * 9).to(dtype).T)
+        model.register_buffer("nothing", torch.ones(0))
+        model.register_buffer("scalar", torch.rand(()))
+        return Engine(model, lambda parameters: torch.optim.SGD(parameters, lr=seed), world=world)
+
+    saved, loaded = make(1), make(2)
+    Checkpoints(tmp_path, {"actor": saved}).save(0)
+    assert Checkpoints(tmp_path, {"actor": loaded}).resume().step == 0
+    torch.testing.assert_close(loaded.model.state_dict(), saved.model.state_dict(), rtol=0, atol=0)
+    assert loaded.optimizer.param_groups[0]["lr"] == 1
+    with pytest.raises(InputError, match="none named 'model'"):
+        Checkpoints(tmp_path, loaded).resume()
+    with pytest.raises(InputError, match="of another model"):
+        Checkpoints(tmp_path, {"actor": toy_engine(world)}).resume()
+    with pytest.raises(InputError, match="must be JSON"):
+        Checkpoints(tmp_path, loaded).save(1, {"tensor": torch.ones(1)})
+
+
+def test_a_background_save_holds_the_state_as_it_was_and_prunes_only_after_committing(world, tmp_path):
+    engine, gate = toy_engine(world), threading.Event()
+    checkpoints = Checkpoints(tmp_path, engine, keep=1)
+    checkpoints.save(0)
+    toy_step(engine, BATCHES[0])
+    expected = weights_of(engine)
+    with phases.listening(lambda phase, *_: phase == "save" and gate.wait(60)):
+        checkpoints.save(1, background=True)
+        toy_step(engine, BATCHES[1])
+        assert stored.saved_steps(tmp_path) == [0]
+        gate.set()
+        checkpoints.wait()
+    assert stored.saved_steps(tmp_path) == [1]
+    checkpoints.resume()
+    torch.testing.assert_close(weights_of(engine), expected, rtol=0, atol=0)
+
+
+def test_a_copy_that_does_not_fit_means_a_blocking_save(world, tmp_path, monkeypatch, caplog):
+    engine = toy_engine(world)
+    memory = world.accelerator.memory()
+    monkeypatch.setattr(world.accelerator, "memory", lambda: type(memory)(memory.used, memory.used, available=100))
+    with inject(world, Fault("full-disk", phase="save")), pytest.raises(SaveFailedError):
+        Checkpoints(tmp_path, engine).save(1, background=True)
+    assert "does not fit in memory" in caplog.text
+
+
+def test_a_protected_step_survives_pruning_as_long_as_a_kept_checkpoint_needs_it(world, tmp_path):
+    checkpoints, found = Checkpoints(tmp_path, toy_engine(world), keep=2), []
+    for step, best in enumerate([1, 1, 1, 1, 5, 5, 5], start=1):
+        checkpoints.save(step, protect=best)
+        found.append(stored.saved_steps(tmp_path))
+    assert found[3:] == [[1, 3, 4], [1, 4, 5], [5, 6], [5, 6, 7]]
+
+
+def test_a_failed_background_save_is_raised_on_all_ranks(ranks, tmp_path):
+    def fail(world):
+        words = "Could not save step 3 .* No space left on device. The checkpoint of step 2 is whole"
+        with inject(world, Fault("full-disk", step=3, phase="save")), pytest.raises(SaveFailedError, match=words):
+            train(world, tmp_path, 4, keep=1)
+
+    ranks(2).run(fail)
+    assert os.listdir(tmp_path) == ["step-000002"]
+
+
+def test_a_disk_that_is_really_full_leaves_the_earlier_checkpoints_whole(world, tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1600k", "none", tmp_path], capture_output=True).returncode:
+        pytest.skip("mounting a small file system takes privileges")
+    try:
+        checkpoints = Checkpoints(tmp_path, Engine(nn.Linear(500, 500), torch.optim.SGD, world=world), keep=1)
+        checkpoints.save(1)
+        with pytest.raises(SaveFailedError, match=r"No space left on device\. The checkpoint of step 1 is whole"):
+            checkpoints.save(2)
+        assert os.listdir(tmp_path) == ["step-000001"] and checkpoints.resume().step == 1
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_saving_works_after_the_world_has_closed(world, tmp_path):
+    def program():
+        with instep.start("cpu") as own:
+            engine = toy_engine(own)
+            toy_step(engine, BATCHES[0])
+        Checkpoints(tmp_path, engine).save(1)
+        return weights_of(engine)
+
+    with Pool(2, device=None) as pool:
+        expected = pool.run(program)[0]
+    engine = toy_engine(world)
+    assert Checkpoints(tmp_path, engine).resume().step == 1
+    torch.testing.assert_close(weights_of(engine), expected, rtol=0, atol=0)
+    with pytest.raises(InputError, match="the optimizer SGD"):
+        train(world, tmp_path, 1)
+
+
+def test_a_save_that_outlasts_the_time_out_does_not_end_the_job(tmp_path):
+    def program():
+        with instep.start("cpu") as world, world.subgroup(range(2), timeout=2) as impatient:
+            with inject(impatient, Fault("slow", phase="save")):
+                Checkpoints(tmp_path, toy_engine(impatient)).save(1)
+            return stored.saved_steps(tmp_path)
+
+    with Pool(2, device=None) as pool:
+        assert pool.run(program) == [[1], [1]]
+
+
+def test_a_newer_format_is_refused_by_name(world, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(stored, "FORMAT", 2)
+        train(world, tmp_path, 1)
+    with pytest.raises(InputError, match="format 2, from a newer instep"):
+        train(world, tmp_path, 1)
