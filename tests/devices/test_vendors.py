@@ -144,7 +144,7 @@ def test_a_gpu_that_this_torch_cannot_use_is_mentioned(nvidia_hardware, monkeypa
     assert "is built without CUDA" in caplog.text
 
 
-@pytest.mark.parametrize(("name", "hint"), [("cdua", "cuda"), ("CUDA", "cuda"), ("cuda:1", "cuda"), ("atuo", "auto")])
+@pytest.mark.parametrize(("name", "hint"), [("cdua", "cuda"), ("Gaudi", "hpu"), ("cuda:1", "cuda"), ("atuo", "auto")])
 def test_a_misspelt_device_gets_a_suggestion(name, hint):
     assert f"no device called {name!r}. Did you mean {hint}? The names are auto, cpu," in refusal(
         find_accelerator, name

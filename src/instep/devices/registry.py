@@ -15,6 +15,7 @@ ENTRY_POINT_GROUP = "instep.devices"
 
 # In the order that `auto` tries them. Kunlun and Rocm present themselves as `cuda`, so they come before it.
 _BUILT_IN = (Kunlun, Gaudi, Ascend, Cambricon, MooreThreads, Rocm, Cuda, IntelGpu, Apple, Cpu)
+_ALSO_CALLED = {entry.__name__.lower(): entry.name for entry in _BUILT_IN} | {"gpu": "cuda", "amd": "rocm"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ def find_accelerator(name: str = "auto") -> Accelerator:
     """The accelerator of that name, with its plug-in loaded. `auto` is the first that is present."""
     entries = _entries()
     if name != "auto" and name not in entries:
-        hint = suggestion(name.lower().partition(":")[0], [*entries, "auto"])
+        word = name.lower().partition(":")[0]
+        hint = suggestion(_ALSO_CALLED.get(word, word), [*entries, "auto"])
         raise InputError(f"There is no device called {name!r}.{hint} The names are auto, {', '.join(sorted(entries))}.")
     candidates = survey() if name == "auto" else [_examine(name, entries[name], named=True)]
     chosen = next(each for each in candidates if each.name == name or each.finding.state != "absent")

@@ -1,7 +1,7 @@
 """Each collective as the first operation of a new group, against a result that every rank works out for itself."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -63,7 +63,7 @@ def check(name: str, world: World) -> str:
     ranks = torch.arange(world.size)
     # Each rank's numbers are its own, but small enough that their sum is exact in half precision.
     every = (ranks[:, None, None] * 3 + ranks[:, None] * 2 + torch.arange(3)) % 7 - 3
-    with world.subgroup(range(world.size)) as group:
+    with cast(World, world.subgroup(range(world.size))) as group:
         outcomes = []
         for dtype in dtypes:
             # Large enough that a backend which narrows integers, or sends them as floats, is caught.

@@ -15,10 +15,11 @@ _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  #
 _raise_pending = ctypes.pythonapi.PyErr_Occurred
 
 
-def add_device_type(name: str, module: object) -> None:
+def add_device_type(name: str, module: Any) -> None:
     taken = torch._C._get_privateuse1_backend_name()
     if taken != "privateuseone":
         raise RuntimeError(f"torch has one slot for an added device type, and {taken} has taken it")
+    module._is_in_bad_fork = lambda: False
     _setup_privateuseone_for_python_backend(name, module, device_guard=_Guard())
     torch.autograd.Variable._execution_engine = _Autograd()
 

@@ -28,7 +28,6 @@ def install(device_type: str, backend: str) -> list[torch.library.Library]:
         manual_seed_all=lambda seed: None,
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
-        _is_in_bad_fork=lambda: False,
     )
     internals.add_device_type(device_type, module)
     # Autograd starts its device threads at the process's first backward pass, which may be over by now.
