@@ -65,6 +65,7 @@ def test_the_export_is_the_trained_model_with_the_sources_architecture_names_and
     export = runs.folder / "run" / "model"
     before, after = (load_file(folder / "model.safetensors") for folder in (source, export))
     assert {k: (v.shape, v.dtype) for k, v in after.items()} == {k: (v.shape, v.dtype) for k, v in before.items()}
+    assert len({path.stat().st_mode for path in export.iterdir()}) == 1
     configs = [json.loads((folder / "config.json").read_text()) for folder in (source, export)]
     for part in ("text_config", "vision_config"):
         assert configs[1].get(part, {}).pop("dtype", "bfloat16") == "bfloat16"

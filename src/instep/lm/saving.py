@@ -49,6 +49,8 @@ def save_model(
         model.save_pretrained(folder)
     except SafetensorError as error:
         raise OSError(None, str(error)) from error
+    for path in folder.glob("*.safetensors"):  # the library writes them for their owner only, whatever the umask
+        shutil.copymode(folder / "config.json", path)
     shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
     for path in _processor_files(source) if text_config is not model.config else []:
         shutil.copyfile(path, folder / path.name)

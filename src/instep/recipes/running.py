@@ -76,9 +76,12 @@ def run_recipe(
         for text in filter(None, [*inputs.data.notices, inputs.start.news]):
             notice(text)
 
-        restarts = 0
-        while (ending := _train(make_recipe, inputs, run, world, observer, restarts)) is None:
+        restarts, ending = 0, None
+        while ending is None:
+            ending = _train(make_recipe, inputs, run, world, observer, restarts)
             inputs, restarts = replace(inputs, start=replace(inputs.start, afresh=False)), restarts + 1
+            gc.collect()  # the next attempt, or the export, needs this one's memory
+            world.accelerator.release_memory()
         step, exported_step = ending
         on_first_rank(world, partial(_finish, run, step, exported_step))
         return Finished(step, run.model, exported_step)
@@ -157,7 +160,6 @@ def _train(
 ) -> tuple[int, int] | None:
     """The last step and the one to export, or None if the run must start again from its checkpoint."""
     config, start = inputs.config, inputs.start
-    gc.collect()
     model = load_model(inputs.source)
     grow_vocabulary(model, start.record["resolved"]["vocabulary"], config.seed)
     policy = make_policy(
@@ -204,7 +206,6 @@ def _begin(run: RunFolder, inputs: _Inputs) -> None:
 
 
 def _finish(run: RunFolder, step: int, exported_step: int) -> None:
-    gc.collect()
     export_checkpoint(run, exported_step, run.model)
     run.update_status(finished=step)
 
