@@ -218,7 +218,7 @@ def test_sums_are_bit_identical_on_all_ranks(ranks, layout, dtype):
         generator = torch.Generator().manual_seed(rank)
         return (torch.randn(count, generator=generator) * torch.randn(count, generator=generator).exp()).to(dtype)
 
-    counts = (7, 2047, 2048, 2049, 65_536, 200_003)
+    counts = (7, 4096, 4097, 8192, 8193, 65_536, 200_003)
     sums = pool_for(ranks, size, kind).run(
         lambda world: [world.all_reduce(noise(world.rank, count).to(world.device)).cpu() for count in counts]
     )

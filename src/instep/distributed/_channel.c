@@ -25,7 +25,7 @@
 enum {
     SLOT_BYTES = 256 * 1024,  /* small enough to stay in cache between its writer and its readers */
     LINE_BYTES = 128,         /* a cache line, and its neighbour that gets fetched with it */
-    SHORT_BYTES = 8 * 1024,   /* below this, a second step costs more than reducing everything on every rank */
+    SHORT_BYTES = 64 * 1024,  /* of all ranks together; below it, sharing the work isn't worth a second step */
     SLICE_NS = 100 * 1000000, /* between returns to Python while waiting */
     MOST_RANKS = 1024,
     CACHE_BYTES = 8 << 20,    /* roughly a rank's part of the last-level cache */
@@ -178,13 +178,10 @@ static Outcome all_reduce(Channel *self, const uint64_t *args) {
     char *data = (char *)args[0];
     size_t bytes = args[1], done = 0;
     const Reducer *reducer = &REDUCERS[args[2]];
-    if (self->size == 2 || bytes < SHORT_BYTES) {
-        do { /* Every rank reduces everything. */
-            size_t n = window(bytes, done, SLOT_BYTES);
-            copy(next_slot(self), data + done, n);
-            STEP(self);
-            fold(self, reducer, data + done, data + done, 0, n);
-        } while ((done += SLOT_BYTES) < bytes);
+    if (bytes * self->size <= SHORT_BYTES) { /* Every rank reduces everything. */
+        copy(next_slot(self), data, bytes);
+        STEP(self);
+        fold(self, reducer, data, data, 0, bytes);
         return DONE;
     }
     size_t share = least(compartment(self), (bytes / self->size / LINE_BYTES + 1) * LINE_BYTES);

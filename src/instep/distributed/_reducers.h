@@ -35,7 +35,15 @@ static inline uint16_t to_bfloat16(float value) {
 /* A block stays in the first-level cache, and in the wider type, until every source has been added to it. */
 enum { BLOCK = 512 };
 
+/* Wider vectors where the processor has them, chosen when the module is loaded. The results are the same. */
+#if defined(__x86_64__) && defined(__GLIBC__) && __has_attribute(target_clones)
+#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
 #define DEFINE_FOLD(reduction, dtype, Item, Wide, widen, narrow)                                              \
+    VECTORISED                                                                                                \
     static void reduction##_##dtype(char *out, const char *const *sources, int source_count, size_t length) { \
         for (size_t start = 0; start < length; start += BLOCK) {                                              \
             size_t n = length - start < BLOCK ? length - start : BLOCK;                                       \

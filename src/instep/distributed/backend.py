@@ -15,12 +15,10 @@ from instep.distributed.group import Group
 from instep.distributed.lane import Pending
 from instep.distributed.meeting import notice_once
 from instep.distributed.members import Members
+from instep.distributed.reductions import REDUCTIONS
 from instep.distributed.registration import BACKEND
 
-_REDUCTIONS = {
-    getattr(dist.ReduceOp, name.upper()): name
-    for name in ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
-}
+_REDUCTIONS = {getattr(dist.ReduceOp, name.upper()): name for name in REDUCTIONS}
 
 
 class Work(internals.Work):
@@ -73,12 +71,10 @@ class ProcessGroup(dist.ProcessGroup):
         self._store = options.store
         self.group = Group(members, options.store, serves_torch=True)
         self._collectives = Collectives(self.group)
-        gloo = (
-            self.group.gloo.backend
-            if self.group.gloo
-            else dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options.timeout)
-        )
-        internals.attach_gloo(self, gloo)
+        if self.group.gloo is not None:
+            internals.attach_gloo(self, self.group.gloo.backend)
+        else:
+            internals.attach_gloo(self, dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options.timeout))
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -96,15 +92,13 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        if any(tensor.is_sparse for tensor in tensors):
+        if tensors[0].is_sparse:
             for tensor in tensors:
-                tensor.copy_(
-                    self._collectives.all_reduce(*_reduction(tensor.to_dense(), opts)).to_sparse(tensor.sparse_dim())
-                )
+                total = self._collectives.all_reduce(*_reduction(tensor.to_dense(), opts))
+                tensor.copy_(total.to_sparse(tensor.sparse_dim()))
             return Work(tensors)
-        return _each(
-            opts, tensors, self._collectives.all_reduce, [_reduction(each, opts, in_place=True) for each in tensors]
-        )
+        calls = [_reduction(tensor, opts, in_place=True) for tensor in tensors]
+        return _each(opts, tensors, self._collectives.all_reduce, calls)
 
     allreduce_coalesced = allreduce
 
@@ -152,10 +146,8 @@ class ProcessGroup(dist.ProcessGroup):
     def all_to_all_single(
         self, out: Tensor, source: Tensor, out_splits: list[int], source_splits: list[int], opts: Any = None
     ) -> Work:
-        parts = [
-            each.split(splits) if splits else each for each, splits in ((source, source_splits), (out, out_splits))
-        ]
-        return _each(opts, [out], self._collectives.all_to_all, [tuple(parts)])
+        sent = source.split(source_splits) if source_splits else source
+        return _each(opts, [out], self._collectives.all_to_all, [(sent, out.split(out_splits) if out_splits else out)])
 
     def barrier(self, opts: Any = None) -> Work:
         return _each(opts, [], self._collectives.barrier, [()])

@@ -68,7 +68,11 @@ def flatten(parts: Parts, device: torch.device) -> Tensor:
     """The values in order, on `device`. It shares the memory of a tensor for which `is_direct` holds."""
     if not isinstance(parts, Tensor):
         return torch.cat([flatten(part, device) for part in parts])
-    flat = parts.detach().resolve_conj().resolve_neg().to(device).contiguous().view(-1)
+    flat = parts.detach() if parts.requires_grad else parts
+    if not is_direct(flat, device):
+        flat = flat.resolve_conj().resolve_neg().to(device).contiguous()
+    if flat.dim() != 1:
+        flat = flat.view(-1)
     # torch calls a single element contiguous whatever its stride, but won't then view it as bytes.
     return flat if flat.stride(0) == 1 else flat.as_strided(flat.shape, (1,))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from instep.distributed import primitives
 from instep.distributed.calls import Call, Disagreement
-from instep.distributed.members import SLICE, Members
+from instep.distributed.members import SLICE, Members, slices
 from instep.distributed.route import NOTE_BYTES, Sizes, host_bytes
 
 FOREVER = timedelta(days=20)
@@ -106,7 +106,7 @@ class Gloo:
         self.under_way.remove(work)
 
     def _completes(self, work: dist.Work, seconds: float) -> bool:
-        for _ in range(int(seconds / SLICE) + 1):
+        for _ in slices(seconds):
             with suppress(RuntimeError):  # Either the slice is over or the work has failed.
                 work.wait(timedelta(seconds=SLICE))
             if work.is_completed():

@@ -6,7 +6,12 @@ from dataclasses import dataclass, field
 from instep.distributed.errors import LostRankError, MissingRankError, PeerDiedError, name_ranks
 
 SLICE = 0.1
-"""Seconds between a waiting rank's looks around. Waits count slices, so a job that is suspended does not time out."""
+"""Seconds between a waiting rank's looks around."""
+
+
+def slices(seconds: float) -> range:
+    """Waits count slices instead of reading the clock, so that a job which was suspended does not time out."""
+    return range(int(seconds / SLICE) + 1)
 
 
 @dataclass

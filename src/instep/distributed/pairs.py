@@ -13,7 +13,7 @@ from instep.distributed.calls import Refusal, call_site, dtype_name
 from instep.distributed.errors import LostRankError, MismatchError
 from instep.distributed.gloo import FOREVER, Gloo
 from instep.distributed.lane import Pending, fulfil
-from instep.distributed.members import SLICE, Members
+from instep.distributed.members import SLICE, Members, slices
 from instep.distributed.route import host_bytes
 
 TAGS = range(2**29)
@@ -93,9 +93,10 @@ class Pairs:
         if peer is not None and not data.numel():
             return peer
         try:
-            work = (
-                backend.recv_anysource([data], tag) if peer is None else getattr(backend, direction)([data], peer, tag)
-            )
+            if peer is None:
+                work = backend.recv_anysource([data], tag)
+            else:
+                work = getattr(backend, direction)([data], peer, tag)
             work.wait(FOREVER)
         except RuntimeError as error:
             self._members.require_usable()
@@ -111,25 +112,24 @@ class Pairs:
         before = self._latest.get((operation, peer, tag))
         self._latest[operation, peer, tag] = future
 
-        def in_turn() -> None:
+        def in_turn() -> int:
             wait([before] if before else [])
-            fulfil(future, transfer)
-            self._gloo.under_way.remove(future)
+            try:
+                return transfer()
+            finally:
+                self._gloo.under_way.remove(future)
 
         def waited() -> Tensor:
-            for _ in range(int(members.timeout / SLICE) + 1):
-                if wait([future], SLICE).done:
-                    error = future.exception()
-                    break
-            else:
-                error = members.missing(operation, members.peers if peer is None else [peer])
-            if isinstance(error, LostRankError):
+            try:
+                if not any(wait([future], SLICE).done for _ in slices(members.timeout)):
+                    raise members.missing(operation, members.peers if peer is None else [peer])
+                future.result()
+            except LostRankError as error:
                 members.leave(error)
-            if error is not None:
-                raise error
+                raise
             return finish()
 
-        thread = threading.Thread(target=in_turn, name=f"instep {operation}", daemon=True)
+        thread = threading.Thread(target=fulfil, args=(future, in_turn), name=f"instep {operation}", daemon=True)
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         self._gloo.under_way.add(future)
         thread.start()

@@ -11,7 +11,7 @@ from instep.distributed.buffers import as_bytes
 from instep.distributed.calls import Call, Refusal, dtype_name
 from instep.distributed.route import NATIVE_REDUCTIONS, Route
 
-_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,
     "product": torch.mul,
@@ -25,8 +25,8 @@ _ON_BOOLS = {"sum": "max", "bor": "max", "product": "min", "band": "min"}
 
 
 def require_reduction(reduction: str, dtype: torch.dtype) -> None:
-    if not isinstance(reduction, str) or reduction not in _COMBINE:
-        raise Refusal(f"{reduction!r} is no reduction. They are {', '.join(_COMBINE)}.")
+    if not isinstance(reduction, str) or reduction not in REDUCTIONS:
+        raise Refusal(f"{reduction!r} is no reduction. They are {', '.join(REDUCTIONS)}.")
     inexact = dtype.is_floating_point or dtype.is_complex
     if (
         (reduction == "avg" and not inexact)
@@ -53,7 +53,7 @@ def reduce_flat(
         gathered = source.new_empty(size * source.numel())
         yield route.all_gather(call, as_bytes(source), as_bytes(gathered))
         rows = gathered.view(size, source.numel())
-        total = reduce(_COMBINE[reduction], rows if out is None else rows.view(size, size, result.numel())[:, rank])
+        total = reduce(REDUCTIONS[reduction], rows if out is None else rows.view(size, size, result.numel())[:, rank])
     elif out is None:
         total = source
         yield route.all_reduce(call, total, reduction)
