@@ -13,6 +13,7 @@ import random
 import sys
 import tempfile
 import time
+from itertools import accumulate
 from pathlib import Path
 
 from benchmarks.measure import measure
@@ -28,18 +29,23 @@ WORDS = (
 
 def write_rows(path: Path, count: int) -> None:
     """Conversations of one exchange, or in one row of five of two, with numbers so that no two are alike."""
-    draw, words = random.Random(0), WORDS.split()
+    draw = random.Random(0)
+    # As in real text, a few words are everywhere and most are rare (Zipf's law).
+    common = WORDS.split()
+    words = common + ["".join(draw.choices(common, k=2)) + draw.choice(common)[:3] for _ in range(50_000)]
+    weights = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
 
     def sentence(least: int, most: int) -> str:
-        return f"{' '.join(draw.choices(words, k=draw.randint(least, most))).capitalize()} {draw.randrange(10**5)}."
+        text = " ".join(draw.choices(words, cum_weights=weights, k=draw.randint(least, most)))
+        return f"{text.capitalize()} {draw.randrange(10**5)}."
 
     with path.open("w") as file:
         for row in range(count):
             turns = []
             for _ in range(1 if row % 5 else 2):
                 turns += [
-                    {"role": "user", "content": sentence(5, 20)},
-                    {"role": "assistant", "content": sentence(10, 50)},
+                    {"role": "user", "content": sentence(3, 10)},
+                    {"role": "assistant", "content": sentence(6, 22)},
                 ]
             file.write(json.dumps({"messages": turns}) + "\n")
 

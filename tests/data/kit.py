@@ -21,14 +21,14 @@ CORPUS = [
 
 
 @cache
-def _definition(adds_start):
+def _definition(adds_start, swallows):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(initial_alphabet=alphabet, special_tokens=SPECIAL.split(), show_progress=False)
     backend.train_from_iterator(CORPUS, trainer)
-    backend.add_special_tokens([AddedToken(marker, rstrip=True) for marker in SWALLOWING])
+    backend.add_special_tokens([AddedToken(marker, rstrip=swallows) for marker in SWALLOWING])
     backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     if adds_start:
         backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
@@ -38,7 +38,7 @@ def _definition(adds_start):
 def raw_tokenizer(template=None, adds_start=False):
     from transformers import PreTrainedTokenizerFast
 
-    backend = Tokenizer.from_str(_definition(adds_start))
+    backend = Tokenizer.from_str(_definition(adds_start, swallows="<|end|>" in (template or "")))
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)
 
 

@@ -236,28 +236,59 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(tmp_path, builds, mo
     assert not list(tmp_path.glob("cache/data/*/"))
 
 
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr("instep.data.build._BATCH_BYTES", 500)
+    monkeypatch.setattr("instep.data.workers.worker_count", lambda: 3)
+
+
+def test_workers_give_the_result_of_one_process(tmp_path, monkeypatch, small_batches):
+    path = write_rows(tmp_path / "rows.jsonl", [row | {f"extra{n}": 1} for n, row in enumerate(numbered(300))])
+    path.write_text(path.read_text() + '{broken\n{"prompt": "Q", "completion": 1.10}\n{"text": ""}\n' * 20)
+    results = []
+    for count in (1, 3):
+        monkeypatch.setattr("instep.data.workers.worker_count", lambda count=count: count)
+        monkeypatch.setenv("INSTEP_CACHE", str(tmp_path / f"cache{count}"))
+        with pytest.raises(InputError, match=r"line 301: this is not valid JSON \(.*\)\. Fix the row, or [^.]*\.$"):
+            Run(path)
+        done = Run(path, skip_bad_rows=True)
+        assert replies(done, done.rows) == [f"row{n}" for n in range(300)] + ["1.10"] * 20
+        results.append((done.notices, [done.rows.origin(row) for row in range(320)]))
+    assert results[0] == results[1] and "In 292 rows, did not read other columns" in results[0][0]
+
+
 def run_jobs(*jobs):
-    processes = [multiprocessing.get_context("fork").Process(target=job, daemon=True) for job in jobs]
+    processes = [multiprocessing.get_context("fork").Process(target=job) for job in jobs]
     for process in processes:
         process.start()
     for process in processes:
-        process.join(120)
+        process.join(100)
+        process.kill()
     return [process.exitcode for process in processes]
 
 
-def test_one_of_several_jobs_builds_and_a_killed_one_leaves_nothing_in_the_way(tmp_path, builds, monkeypatch):
+def test_one_of_several_jobs_builds_and_a_killed_one_leaves_nothing_in_the_way(
+    tmp_path, builds, monkeypatch, small_batches
+):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")  # Its threads don't survive the fork.
-    path = write_rows(tmp_path / "rows.jsonl", numbered(3000))
+    path = write_rows(tmp_path / "rows.jsonl", numbered(500))
     Run(write_rows(tmp_path / "warm.jsonl", numbered(1)))  # So that the jobs have nothing left to import.
     together = multiprocessing.get_context("fork").Barrier(3)
 
     def killed():
-        StoreWriter.finish = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        add = StoreWriter.add
+
+        def add_until_workers_run(*arguments):
+            add(*arguments)
+            if multiprocessing.active_children():
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        StoreWriter.add = add_until_workers_run
         Run(path)
 
     def job():
         together.wait(100)
-        assert Run(path).trained(2999) == [["row2999</s>"]]
+        assert Run(path).trained(499) == [["row499</s>"]]
 
     assert run_jobs(killed) == [-signal.SIGKILL] and list(tmp_path.glob("cache/data/*.partial/ids"))
     assert run_jobs(job, job, job) == [0, 0, 0]

@@ -1,32 +1,29 @@
 """Reads, renders and tokenises one source into a store, a batch at a time."""
 
-from bisect import bisect_left, bisect_right
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import pickle
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from instep.data.adapt import Notes
-from instep.data.columns import ColumnMap, Layout
+from instep.data.columns import ColumnMap
 from instep.data.config import DataConfig
 from instep.data.drafting import DraftedRow, Kind, draft_row, natural_kind
+from instep.data.encoder import Tokens
 from instep.data.readers.files import DataFile
-from instep.data.records import BadRowError, UnreadableFileError, UnusableRowError, listed
-from instep.data.shapes import ExampleReader, describe
+from instep.data.records import BadRowError, UnreadableFileError, UnusableRowError
+from instep.data.shapes import ExampleReader
 from instep.data.sources import Source
-from instep.data.spans import Aligner, Draft, Span
-from instep.data.store import StoreWriter, Summary, Where
+from instep.data.spans import Aligner, Draft
+from instep.data.store import UNREAD, Encoded, Part, StoreWriter, Summary, Where
 from instep.data.tokenizer import ChatTokenizer
+from instep.data.workers import map_in_order
 
-_BATCH_CHARACTERS = 250_000
-_MOST_LAYOUTS_REPORTED = 8
+_BATCH_BYTES = 250_000
+_BATCHES_BEFORE_WORKERS = 8
 
-_Batch = list[tuple[Where, DraftedRow]]
-
-
-class _RefusedError(Exception):
-    """Its arguments are the place and the message."""
+_Batch = list[tuple[Where, bytes]]
+"""Rows packed for the way to a worker, which also measures them. They never touch a disk."""
 
 
 class Builder:
@@ -36,80 +33,52 @@ class Builder:
         self._columns = ColumnMap.parse(config.columns)
         self._examples = ExampleReader(self._columns, config.system_prompt)
         self._aligner = Aligner(tokenizer)
-        self._summary = Summary()
-        self._layouts: dict[int, tuple[Layout, str, str]] = {}
 
     def build(self, source: Source, folder: Path) -> None:
-        writer = StoreWriter(folder)
-        try:
-            # The tokenizer's own threads work on one batch while this one renders the next and stores the last.
-            with ThreadPoolExecutor(1) as pool:
-                running: deque[tuple[_Batch, Future[list[Any]]]] = deque()
-                for batch in self._batches(source):
-                    texts = [self._tokenizer.clip(draft.text) for _, row in batch for draft in row.drafts]
-                    running.append((batch, pool.submit(self._tokenizer.encode, texts)))
-                    if len(running) > 2:
-                        self._store(*running.popleft(), writer)
-                for batch, encodings in running:
-                    self._store(batch, encodings, writer)
-        except _RefusedError as refusal:
-            self._summary.refusal = refusal.args
-        self._summary.kind = self._kind
-        writer.finish(self._summary)
+        writer, summary = StoreWriter(folder), Summary()
+        with closing(self._parts(self._batches(source, summary))) as parts:
+            for part in parts:
+                writer.add(part)
+                summary.absorb(part.summary)
+                if summary.refusal:
+                    break
+        summary.kind = self._kind
+        writer.finish(summary)
 
-    def _batches(self, source: Source) -> Iterator[_Batch]:
+    def _parts(self, batches: Iterator[_Batch]) -> Generator[Part, None, None]:
+        # Small data needs no workers. Large data hands them its kind, and a tokenizer that knows the common words.
+        for count, batch in enumerate(batches, 1):
+            yield self._part(batch)
+            if count >= _BATCHES_BEFORE_WORKERS and self._kind:
+                break
+        yield from map_in_order(self._part, batches)
+
+    def _batches(self, source: Source, summary: Summary) -> Iterator[_Batch]:
         batch: _Batch = []
         size = 0
         for number, path in enumerate(source.files):
             file = DataFile(path, self._columns, self._config.text_rows)
-            where = (number, 0, 0)
             try:
                 for place, value in file.records():
-                    where = (number, *place)
-                    if row := self._draft(value, where):
-                        batch.append((where, row))
-                        size += sum([len(draft.text) for draft in row.drafts])
-                    if size > _BATCH_CHARACTERS:
+                    batch.append(((number, *place), packed := pickle.dumps(value)))
+                    if (size := size + len(packed)) > _BATCH_BYTES:
                         yield batch
                         batch, size = [], 0
             except UnreadableFileError as error:
-                raise _RefusedError((number, *error.place), str(error)) from error
-            self._summary.formats[file.format] = self._summary.formats.get(file.format, 0) + 1
+                batch.append(((number, *error.place), pickle.dumps(error)))  # After the rows before it, in its turn.
+                break
+            if file.format not in summary.formats:
+                summary.formats.append(file.format)
             for note in file.notes:
-                self._summary.count(note, (number, 0, 0))
+                summary.count(note, (number, 0, 0))
         yield batch
 
-    def _draft(self, value: Any, where: Where) -> DraftedRow | None:
-        self._summary.rows += 1
-        try:
-            example = self._examples.read(value)
-            self._count_layout(example.layout, where)
-            self._kind = self._kind or natural_kind(example)
-            return draft_row(example, self._kind, self._config.train_on, self._aligner)
-        except UnusableRowError as error:
-            self._summary.count(f"Skipped {{rows}} {error}", where)
-        except BadRowError as error:
-            if not self._config.skip_bad_rows:
-                raise _RefusedError(where, str(error)) from error
-            self._summary.count("Skipped {rows} as malformed", where, error.reason)
-        return None
-
-    def _count_layout(self, layout: Layout, where: Where) -> None:
-        if id(layout) in self._layouts:
-            _, shape, unread = self._layouts[id(layout)]
-        elif len(self._layouts) < _MOST_LAYOUTS_REPORTED:
-            shape, unread = describe(layout), listed(layout.unread)
-            self._layouts[id(layout)] = layout, shape, unread
-        else:
-            shape = describe(layout).partition(" (")[0] + " (other columns)"
-            unread = "other columns" if layout.unread else ""
-        self._summary.shapes[shape] = self._summary.shapes.get(shape, 0) + 1
-        if unread:
-            self._summary.count(f"In {{rows}}, did not read {unread}", where)
-
-    def _store(self, batch: _Batch, future: Future[list[Any]], writer: StoreWriter) -> None:
-        encodings = iter(future.result())
-        for where, row in batch:
+    def _part(self, batch: _Batch) -> Part:
+        part = Part()
+        rows = list(self._drafted(batch, part.summary))
+        texts = [self._tokenizer.clip(draft.text) for _, row in rows for draft in row.drafts]
+        encodings = iter(self._tokenizer.encode(texts))
+        for where, row in rows:
             sequences = [self._sequence(draft, next(encodings), row.notes) for draft in row.drafts]
             uncut = max([len(ids) for ids, _ in sequences])
             try:
@@ -120,21 +89,39 @@ class Builder:
                 if self._kind == "pairs" and sequences[0][0] == sequences[1][0]:
                     raise UnusableRowError("whose two sides come to the same tokens within --max-length")
             except UnusableRowError as error:
-                self._summary.count(f"Skipped {{rows}} {error}", where)
+                part.summary.count(f"Skipped {{rows}} {error}", where)
                 continue
-            writer.add(sequences, (uncut, row.prompt_hash, row.content_hash, *where))
+            part.add(sequences, (uncut, row.prompt_hash, row.content_hash, *where))
             for note in row.notes:
-                self._summary.count(note, where)
-        writer.flush()
+                part.summary.count(note, where)
+        return part
 
-    def _sequence(self, draft: Draft, encoding: Any, notes: Notes) -> tuple[list[int], list[Span]]:
+    def _drafted(self, batch: _Batch, summary: Summary) -> Iterator[tuple[Where, DraftedRow]]:
+        for where, packed in batch:
+            summary.rows += 1
+            try:
+                example = self._examples.read(pickle.loads(packed))
+                layout = example.layout
+                summary.shapes[layout.shape] = summary.shapes.get(layout.shape, 0) + 1
+                if layout.unread:
+                    summary.count(UNREAD + layout.unread, where)
+                self._kind = self._kind or natural_kind(example)
+                yield where, draft_row(example, self._kind, self._config.train_on, self._aligner)
+            except UnusableRowError as error:
+                summary.count(f"Skipped {{rows}} {error}", where)
+            except (BadRowError, UnreadableFileError) as error:
+                if isinstance(error, UnreadableFileError) or not self._config.skip_bad_rows:
+                    summary.refusal = where, str(error)
+                    return
+                summary.count("Skipped {rows} as malformed", where, error.reason)
+
+    def _sequence(self, draft: Draft, tokens: Tokens, notes: Notes) -> Encoded:
         """Turn spans of characters into spans of tokens. A token is trained if any of its characters is."""
-        ids, offsets = encoding.ids, encoding.token_to_chars
-        tokens, spans, previous = range(len(ids)), [], 1
+        ids, spans, previous = tokens.ids, [], 1
         for start, end, weight in draft.spans:
-            first = bisect_right(tokens, start, key=lambda token: offsets(token)[1])
-            last = len(ids) if end == len(draft.text) else bisect_left(tokens, end, key=lambda token: offsets(token)[0])
-            if previous <= first < last and offsets(first)[0] < start:
+            first, begun = tokens.around(start)
+            last = len(ids) if end == len(draft.text) else tokens.around(end)[1]
+            if previous <= first < begun:
                 if ids[first] in self._tokenizer.added_ids:
                     first += 1  # A role marker that swallows the white space after it still belongs to the prompt.
                 elif self._config.train_on != "everything":
@@ -145,9 +132,7 @@ class Builder:
             previous = max(previous, last)
         return ids, spans
 
-    def _shorten(
-        self, sequences: list[tuple[list[int], list[Span]]], notes: Notes
-    ) -> list[tuple[list[int], list[Span]]]:
+    def _shorten(self, sequences: list[Encoded], notes: Notes) -> list[Encoded]:
         """Keep the first tokens. Nothing is added, so a reply that was cut does not teach the model to stop there."""
         limit = self._tokenizer.max_length
         if self._config.overlong == "drop" or self._kind == "prompts":

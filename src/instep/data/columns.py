@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from instep.data.messages import as_structure
@@ -11,6 +12,14 @@ from instep.data.vocabulary import FIELDS, plain_name
 from instep.errors import InputError
 
 _WITHIN_TURNS = ("role", "content", "user", "assistant")
+_SHAPES = {
+    "rejected": "preference pair",
+    "chosen": "preference pair",
+    "messages": "conversation",
+    "completion": "prompt and completion",
+    "prompt": "prompt only",
+    "text": "text",
+}
 _STEP = re.compile(r"[^.\[\]]+")
 
 
@@ -64,7 +73,14 @@ class Layout:
     """Where each field is in rows with one set of columns. Several routes to a field are joined."""
 
     routes: Mapping[str, tuple[Route, ...]]
-    unread: tuple[str, ...]
+    unread: str
+    """The other columns, listed."""
+
+    @cached_property
+    def shape(self) -> str:
+        """Its name and the columns read, as in "prompt and completion (instruction, context, response)"."""
+        name = next(name for field, name in _SHAPES.items() if field in self.routes)
+        return f"{name} ({', '.join(map(self.name, self.routes))})"
 
     def name(self, field: str) -> str:
         return "+".join(".".join(map(str, route)) for route in self.routes[field])
@@ -99,7 +115,7 @@ def find_layout(columns: tuple[Any, ...], told: Mapping[str, str]) -> Layout:
             routes[field] = tuple((column,) for column in found)
     routes = {field: several for field, several in routes.items() if field in wanted}
     read = {route[0] for several in routes.values() for route in several}
-    return Layout(routes, tuple(str(column) for column in columns if column not in read))
+    return Layout(routes, listed(column for column in columns if column not in read))
 
 
 def _wanted(present: set[str], told: set[str], columns: tuple[Any, ...]) -> set[str]:

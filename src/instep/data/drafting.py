@@ -7,7 +7,7 @@ from typing import Literal
 from instep.data.adapt import Notes
 from instep.data.messages import Conversation, Message
 from instep.data.records import BadRowError, UnusableRowError, quoted
-from instep.data.shapes import Example, describe
+from instep.data.shapes import Example
 from instep.data.spans import Aligner, Draft, UnalignedError, shared_length
 
 Kind = Literal["sft", "pairs", "prompts"]
@@ -64,7 +64,7 @@ def _pair(example: Example, aligner: Aligner, notes: Notes) -> list[Draft]:
     chosen, rejected = example.main, example.rejected
     if rejected is None:
         raise BadRowError(
-            f"this row's shape is {describe(example.layout)}, but preference training needs pairs",
+            f"this row's shape is {example.layout.shape}, but preference training needs pairs",
             'Give rows with "chosen" and "rejected", and a "prompt" unless both are whole conversations, '
             "or name them with --columns chosen=COLUMN rejected=COLUMN.",
         )

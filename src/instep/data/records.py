@@ -31,8 +31,11 @@ class BadRowError(Exception):
     """A malformed row. It stops the run unless --skip-bad-rows is given."""
 
     def __init__(self, reason: str, advice: str = "Fix the row, or pass --skip-bad-rows.") -> None:
-        super().__init__(f"{reason}. {advice}")
+        super().__init__(reason, advice)
         self.reason = reason
+
+    def __str__(self) -> str:
+        return ". ".join(self.args)
 
 
 class UnusableRowError(Exception):

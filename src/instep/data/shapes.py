@@ -21,14 +21,6 @@ from instep.data.messages import (
 from instep.data.records import BadRowError, quoted
 from instep.data.vocabulary import plain_name
 
-_SHAPES = {
-    "rejected": "preference pair",
-    "messages": "conversation",
-    "completion": "prompt and completion",
-    "prompt": "prompt only",
-    "text": "text",
-}
-
 
 @dataclass(slots=True)
 class Example:
@@ -38,12 +30,6 @@ class Example:
     rejected: Conversation | str | None = None
     composed: bool = False
     """Whether its accents came as separate characters."""
-
-
-def describe(layout: Layout) -> str:
-    """The shape's name and the columns read, as in "prompt and completion (instruction, context, response)"."""
-    shape = next(shape for field, shape in _SHAPES.items() if field in layout.routes)
-    return f"{shape} ({', '.join(layout.name(field) for field in layout.routes)})"
 
 
 class ExampleReader:
@@ -58,7 +44,7 @@ class ExampleReader:
         return example
 
     def _example(self, row: Any) -> Example:
-        if isinstance(row, BadRowError):
+        if isinstance(row, Exception):
             raise row
         if isinstance(row, list):
             row = {"messages": row} if row and is_message(row[0]) else {str(n): cell for n, cell in enumerate(row, 1)}

@@ -21,6 +21,12 @@ _ROW_COLUMNS = ("sequences_end", "length", "trained", "uncut", "prompt_hash", "c
 # Each table's type code and width. A sequence is the end of its tokens and the end of its spans.
 _TABLES = {"ids": ("i", 1), "spans": ("d", 3), "sequences": ("q", 2), "rows": ("q", len(_ROW_COLUMNS))}
 
+_MOST_SHAPES = 8
+UNREAD = "In {rows}, did not read "
+
+Encoded = tuple["array[int]", list[Span]]
+"""A sequence's ids, and its trained spans in tokens."""
+
 Where = tuple[int, int, int]
 """A file's number within its source, and the place in that file. The cache holds no paths."""
 
@@ -32,7 +38,7 @@ class Summary:
     kind: Kind | None = None
     rows: int = 0
     shapes: dict[str, int] = field(default_factory=dict)
-    formats: dict[str, int] = field(default_factory=dict)
+    formats: list[str] = field(default_factory=list)
     notes: dict[str, list[Any]] = field(default_factory=dict)
     """For each note, how many rows it concerns, where the first is, and a detail of that one."""
     refusal: tuple[Where, str] | None = None
@@ -43,41 +49,63 @@ class Summary:
     def shape_names(self) -> set[str]:
         return {shape.partition(" (")[0] for shape in self.shapes}
 
-    def count(self, note: str, where: Where, detail: str = "") -> None:
+    def count(self, note: str, where: Where, detail: str = "", rows: int = 1) -> None:
         entry = self.notes.setdefault(note, [0, where, detail])
-        entry[0] += 1
+        entry[0] += rows
         if where < entry[1]:
             entry[1:] = where, detail
+
+    def absorb(self, later: "Summary") -> None:
+        """Rows that each have columns of their own must not make a summary as large as the data."""
+        self.rows += later.rows
+        self.refusal = later.refusal
+        for shape, rows in later.shapes.items():
+            if shape not in self.shapes and len(self.shapes) >= _MOST_SHAPES:
+                shape = shape.partition(" (")[0] + " (other columns)"
+            self.shapes[shape] = self.shapes.get(shape, 0) + rows
+        for note, (rows, where, detail) in later.notes.items():
+            if note.startswith(UNREAD) and note not in self.notes:
+                crowded = sum(known.startswith(UNREAD) for known in self.notes) >= _MOST_SHAPES
+                note = UNREAD + "other columns" if crowded else note
+            self.count(note, where, detail, rows)
+
+
+class Part:
+    """A batch of finished rows, numbered as if it were the whole store."""
+
+    def __init__(self) -> None:
+        self.summary = Summary()
+        self.tables: dict[str, array[Any]] = {name: array(code) for name, (code, _) in _TABLES.items()}
+
+    def add(self, sequences: list[Encoded], figures: tuple[int, ...]) -> None:
+        """`figures` are the row's columns from "uncut" on."""
+        tables, length, trained = self.tables, 0, 0
+        for ids, spans in sequences:
+            tables["ids"].extend(ids)
+            length += len(ids)
+            for span in spans:
+                tables["spans"].extend(span)
+                trained += span[1] - span[0]
+            tables["sequences"].extend((len(tables["ids"]), len(tables["spans"]) // 3))
+        tables["rows"].extend((len(tables["sequences"]) // 2, length, trained, *figures))
 
 
 class StoreWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._pending: dict[str, array[Any]] = {name: array(code) for name, (code, _) in _TABLES.items()}
-        self._tokens = self._spans = self._sequences = 0
+        self._written = dict.fromkeys(_TABLES, 0)
 
-    def add(self, sequences: list[tuple[list[int], list[Span]]], figures: tuple[int, ...]) -> None:
-        """`figures` are the row's columns from "uncut" on."""
-        pending, length, trained = self._pending, 0, 0
-        for ids, spans in sequences:
-            pending["ids"].fromlist(ids)
-            for span in spans:
-                pending["spans"].extend(span)
-                trained += span[1] - span[0]
-            length += len(ids)
-            self._spans += len(spans)
-            pending["sequences"].extend((self._tokens + length, self._spans))
-        self._tokens += length
-        self._sequences += len(sequences)
-        pending["rows"].extend((self._sequences, length, trained, *figures))
-
-    def flush(self, *, sync: bool = False) -> None:
-        for name, values in self._pending.items():
-            _append(self._folder / name, values.tobytes(), sync)
-            del values[:]
+    def add(self, part: Part) -> None:
+        tables = {name: np.array(part.tables[name], code).reshape(-1, width) for name, (code, width) in _TABLES.items()}
+        tables["sequences"] += (self._written["ids"], self._written["spans"])
+        tables["rows"][:, 0] += self._written["sequences"]
+        for name, table in tables.items():
+            _append(self._folder / name, table.tobytes(), sync=False)
+            self._written[name] += len(table)
 
     def finish(self, summary: Summary) -> None:
-        self.flush(sync=True)
+        for name in _TABLES:
+            _append(self._folder / name, b"", sync=True)
         summary.sizes = {name: (self._folder / name).stat().st_size for name in _TABLES}
         _append(self._folder / "summary.json", json.dumps(asdict(summary)).encode(), sync=True)
 

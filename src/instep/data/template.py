@@ -102,4 +102,6 @@ def _compile(source: str) -> Any:
         return verdicts[key]
 
     environment.is_safe_attribute = is_safe_attribute
-    return environment.from_string(source)
+    compiled = environment.from_string(source)
+    compiled.globals = dict(compiled.globals)  # Each rendering lists them, which is slow for a ChainMap.
+    return compiled

@@ -10,6 +10,7 @@ from typing import Any
 
 from instep.data.adapt import BREAK, Adapter
 from instep.data.config import DataConfig
+from instep.data.encoder import Encoder, Tokens
 from instep.data.encoding import read_text
 from instep.data.habits import find_habits
 from instep.data.messages import Conversation, Message
@@ -75,22 +76,22 @@ class ChatTokenizer:
             text = self.template.render(conversation.messages, prompt=True)
         except TemplateRefusalError as error:
             raise InputError(f"The chat template refuses this conversation: {printable(str(error))}.") from error
-        return self.encode([text.encode(errors="replace").decode()])[0].ids
+        return self.encode([text.encode(errors="replace").decode()])[0].ids.tolist()
 
-    def encode(self, texts: list[str]) -> list[Any]:
-        """Encodings with character offsets, made on all cores. Nothing is added to the texts."""
-        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+    def encode(self, texts: list[str]) -> list[Tokens]:
+        """Nothing is added to the texts."""
+        tokens = self._encoder.encode(texts)
         for index, text in enumerate(texts):
             if BREAK in text:
-                encodings[index] = self._backend_for_breaks.encode(text, add_special_tokens=False)
-        return encodings
+                [tokens[index]] = self._encoder_for_breaks.encode([text])
+        return tokens
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
     def overflows(self, text: str) -> bool:
         """Whether the text is longer than a training sequence."""
-        return len(self.encode([self.clip(text).encode(errors="replace").decode()])[0]) > self.max_length
+        return len(self.encode([self.clip(text).encode(errors="replace").decode()])[0].ids) > self.max_length
 
     def clip(self, text: str) -> str:
         """Enough of the text to show that it overflows, so that a huge row costs no more than a long one."""
@@ -100,7 +101,7 @@ class ChatTokenizer:
 
     @cached_property
     def _longest_token(self) -> int:
-        return max(map(len, self._backend.get_vocab()))
+        return max(map(len, self._encoder.backend.get_vocab()))
 
     @cached_property
     def definition(self) -> str:
@@ -108,18 +109,18 @@ class ChatTokenizer:
         return self.tokenizer.backend_tokenizer.to_str()
 
     @cached_property
-    def _backend(self) -> Any:
-        return _bare_backend(self.definition)
+    def _encoder(self) -> Encoder:
+        return Encoder(self.definition)
 
     @cached_property
-    def _backend_for_breaks(self) -> Any:
+    def _encoder_for_breaks(self) -> Encoder:
         """Matches special tokens first and removes the breaks after, so that a broken spelling is plain text."""
         definition = json.loads(self.definition)
         steps = [{"type": "Replace", "pattern": {"String": BREAK}, "content": ""}, definition["normalizer"]]
         definition["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
         for token in definition["added_tokens"]:
             token["normalized"] &= token["content"] not in self.adapter.guarded
-        return _bare_backend(json.dumps(definition))
+        return Encoder(json.dumps(definition))
 
 
 def load_tokenizer(source: ModelSource, config: DataConfig, *, date: str | None = None) -> ChatTokenizer:
@@ -219,13 +220,3 @@ def _choose_template(tokenizer: Any, choice: str | None, start_text: str) -> str
     else:
         raise InputError(f'--chat-template is {choice!r}, which is not a file, a Jinja template or "plain".')
     return choice
-
-
-def _bare_backend(definition: str) -> Any:
-    from tokenizers import Tokenizer
-
-    backend = Tokenizer.from_str(definition)
-    backend.no_padding()
-    backend.no_truncation()
-    backend.post_processor = None  # It would trim spaces off the offsets.
-    return backend

@@ -1,0 +1,65 @@
+from functools import cache
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+from instep.data import encoder
+from instep.data.encoder import Encoder
+
+PIECES = [
+    *" \n\t\r.,'猫é\u0301\xa0\x1c\u3000",
+    "  ",
+    "the",
+    "The",
+    "'s",
+    "12345",
+    "👩‍💻",
+    "<a>",
+    "<a><b>",
+    "<think>",
+    "<",
+]
+MODERN = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+SPLITTERS = {
+    "classic": pre_tokenizers.ByteLevel(add_prefix_space=False),
+    "digits": pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]),
+    "modern": pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(MODERN), "isolated"), BYTES]),
+    "tokens of several words": BYTES,
+    "prefix space": pre_tokenizers.ByteLevel(add_prefix_space=True),
+    "swallowing": pre_tokenizers.ByteLevel(add_prefix_space=False),
+}
+
+
+@cache
+def make(kind):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = SPLITTERS[kind], decoders.ByteLevel()
+    if kind == "modern":
+        backend.normalizer = normalizers.NFC()
+    trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    backend.train_from_iterator([first + second for first in PIECES for second in PIECES], trainer)
+    backend.add_special_tokens([AddedToken("<a>", rstrip=kind == "swallowing", normalized=False), "<a><b>"])
+    backend.add_tokens(["<think>"])
+    return backend, Encoder(backend.to_str())
+
+
+def test_only_tokenizers_that_treat_words_alone_are_asked_word_by_word():
+    assert [kind for kind in SPLITTERS if make(kind)[1].by_word] == ["classic", "digits", "modern"]
+
+
+@pytest.mark.parametrize("kind", SPLITTERS)
+@given(texts=st.lists(st.lists(st.sampled_from(PIECES), max_size=12).map("".join), max_size=3))
+def test_ids_and_offsets_are_the_librarys(kind, texts):
+    backend, ours = make(kind)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encoder, "_MOST_BYTES_REMEMBERED", 2000)
+        results = [ours.encode([text])[0] for text in texts]
+    for text, tokens in zip(texts, results, strict=True):
+        expected = backend.encode(text)
+        assert tokens.ids.tolist() == expected.ids
+        for position in range(len(text) + 1):
+            ended = sum(end <= position for _, end in expected.offsets)
+            assert tokens.around(position) == (ended, sum(start < position for start, _ in expected.offsets))
