@@ -1,5 +1,8 @@
 """The checked collectives as a torch.distributed process group."""
 
+# mypy: disable-error-code="override"
+# torch calls only the first of each method's overloads.
+
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from datetime import timedelta
@@ -90,7 +93,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     abort = shutdown
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         if tensors[0].is_sparse:
             for tensor in tensors:
@@ -102,14 +105,14 @@ class ProcessGroup(dist.ProcessGroup):
 
     allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
         tensor, reduction = _reduction(tensors[0], opts, in_place=True)
         return _each(opts, tensors, self._collectives.reduce, [(tensor, opts.rootRank, reduction)])
 
-    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:
         return _each(opts, tensors, self._collectives.broadcast, [(tensors[0], opts.rootRank if opts else 0)])
 
-    def allgather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+    def allgather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None) -> Work:
         uneven = len({part.numel() for part in outs[0]}) > 1
         collective = self._collectives.all_gather_uneven if uneven else self._collectives.all_gather
         return _each(opts, outs[0], collective, [(tensors[0], outs[0])])
@@ -124,7 +127,7 @@ class ProcessGroup(dist.ProcessGroup):
     def all_gather_single_coalesced(self, outs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:
         return _each(opts, outs, self._collectives.all_gather, list(zip(tensors, outs, strict=True)))
 
-    def reduce_scatter(self, outs: list[Tensor], sources: list[Any], opts: Any = None) -> Work:  # type: ignore[override]
+    def reduce_scatter(self, outs: list[Tensor], sources: list[Any], opts: Any = None) -> Work:
         calls = [(*_reduction(source, opts), out) for source, out in zip(sources, outs, strict=True)]
         return _each(opts, outs, self._collectives.reduce_scatter, calls)
 
