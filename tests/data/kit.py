@@ -81,7 +81,9 @@ class Run:
         self.notices = "\n".join(self.prepared.notices)
 
     def texts(self, row=0):
-        return [self.tokenizer.decode(sequence.ids.tolist()) for sequence in self.rows[row]]
+        """Each sequence up to its last trained token, if it has one."""
+        ends = [len(one.ids) - int((one.weights[::-1] > 0).argmax()) for one in self.rows[row]]
+        return [self.tokenizer.decode(one.ids[:end].tolist()) for one, end in zip(self.rows[row], ends, strict=True)]
 
     def trained(self, row=0):
         """For each of the row's sequences, the text of each stretch of trained tokens."""

@@ -36,7 +36,7 @@ def test_the_report_describes_the_whole_file(tmp_path, model, capsys):
     expected = {
         "rows": 152,
         "used": 151,
-        "tokens": 150 * 6 + 10,
+        "tokens": 150 * 7 + 10,
         "trained_tokens": 150 * 2 + 6,
         "cut": 1,
         "duplicates": 149,
@@ -95,6 +95,6 @@ def test_real_conversations_get_the_ids_that_a_real_template_gives():
     for index, line in enumerate(path.read_bytes().splitlines()):
         messages = json.loads(line)["messages"]
         [sequence] = rows[index]
-        assert sequence.ids.tolist() == tokenizer.tokenizer.apply_chat_template(messages)["input_ids"][:-1]
+        assert sequence.ids.tolist() == tokenizer.tokenizer.apply_chat_template(messages)["input_ids"]
         replies = "".join(turn["content"] + "<|im_end|>" for turn in messages if turn["role"] == "assistant")
         assert tokenizer.decode(sequence.ids[sequence.weights > 0].tolist()) == replies

@@ -75,6 +75,7 @@ def test_each_trained_turn_is_what_transformers_renders_after_its_prompt(run, te
             expected.append((ids, start))
             assert done.tokenizer.encode_prompt(chat[:turn]) == prompt
         assert found == expected
+        assert done.rows[row][-1].ids.tolist() == reference.apply_chat_template(chat, return_dict=False)
 
 
 def test_a_split_turn_follows_its_inference_prompt(run):
@@ -206,11 +207,12 @@ def test_a_cut_reply_gets_no_end_token(run):
         [user("a"), assistant("b")],
     ]
     done = run(rows, t.PHI, max_length=10)
-    assert done.trained(0) == [["Hello" + " Hello" * 5]] and done.rows.lengths.tolist() == [10, 6]
+    assert done.trained(0) == [["Hello" + " Hello" * 5]] and done.rows.lengths.tolist() == [10, 7]
     assert "Cut 1 row to --max-length 10" in done.notices and "Skipped 1 row whose prompt alone" in done.notices
     dropped = run(rows, t.PHI, max_length=10, overlong="drop")
     assert len(dropped.rows) == 1 and "Skipped 2 rows longer than --max-length 10" in dropped.notices
-    assert run(rows[2:], t.PHI, max_length=6).notices == ""
+    without_tail = run(rows[2:], t.PHI, max_length=6, overlong="drop")
+    assert without_tail.notices == "" and without_tail.rows.lengths.tolist() == [6]
 
 
 def test_huge_rows_are_cut_as_short_ones_are(run):

@@ -23,13 +23,16 @@ def test_new_tokens_are_trained_and_survive_saving(tmp_path):
     size = len(load(folder).tokenizer)
     tokenizer = load_tokenizer(find_model(folder), config)
     [sequence] = prepare(config, tokenizer, seed=0).train[0]
-    assert len(tokenizer.tokenizer) == size + 3 and tokenizer.stop_ids[0] == size + 2 == sequence.ids[-1]
+    assert (
+        len(tokenizer.tokenizer) == size + 3
+        and tokenizer.stop_ids[0] == size + 2 == sequence.ids[sequence.weights > 0][-1]
+    )
     assert size in sequence.ids and sequence.ids[sequence.weights > 0][0] == size + 1
 
     tokenizer.tokenizer.save_pretrained(folder)
     saved = open_tokenizer(find_model(folder))
     prompt = saved.encode_prompt([user("<ask> a")])
-    assert saved.stop_ids == tokenizer.stop_ids and prompt == sequence.ids[sequence.weights == 0].tolist()
+    assert saved.stop_ids == tokenizer.stop_ids and prompt == sequence.ids[: sequence.weights.argmax()].tolist()
     assert prompt == saved.tokenizer.apply_chat_template([user("<ask> a")], add_generation_prompt=True)["input_ids"]
 
 

@@ -76,7 +76,7 @@ class Builder:
     def _part(self, batch: _Batch) -> Part:
         part = Part()
         rows = list(self._drafted(batch, part.summary))
-        texts = [self._tokenizer.clip(draft.text) for _, row in rows for draft in row.drafts]
+        texts = [self._tokenizer.clip(draft.text + draft.tail) for _, row in rows for draft in row.drafts]
         encodings = iter(self._tokenizer.encode(texts))
         for where, row in rows:
             sequences = [self._sequence(draft, next(encodings), row.notes) for draft in row.drafts]
@@ -120,7 +120,7 @@ class Builder:
         ids, spans, previous = tokens.ids, [], 1
         for start, end, weight in draft.spans:
             first, begun = tokens.around(start)
-            last = len(ids) if end == len(draft.text) else tokens.around(end)[1]
+            last = tokens.around(end)[1]
             if previous <= first < begun:
                 if ids[first] in self._tokenizer.added_ids:
                     first += 1  # A role marker that swallows the white space after it still belongs to the prompt.
@@ -130,6 +130,8 @@ class Builder:
             if first < last and weight > 0:
                 spans.append((first, last, weight))
             previous = max(previous, last)
+        if draft.tail and previous <= self._tokenizer.max_length < len(ids):
+            ids = ids[: self._tokenizer.max_length]  # Only the tail is too long, and losing it is no cut.
         return ids, spans
 
     def _shorten(self, sequences: list[Encoded], notes: Notes) -> list[Encoded]:

@@ -25,6 +25,8 @@ class Draft:
 
     text: str
     spans: list[Span]
+    tail: str = ""
+    """What the template writes after the last end token. It is not trained, and later turns may replace it."""
 
 
 class UnalignedError(BadRowError):
@@ -119,7 +121,7 @@ class Aligner:
         content = message["content"]
         if content.strip() not in reply and not set(_WORD.findall(content)) <= set(_WORD.findall(prompt[-40:] + reply)):
             notes.add("The chat template drops or changes part of a trained reply in {rows}")
-        return Draft(prompt + reply[:end], [(len(prompt), len(prompt) + end, message.get("weight", 1.0))])
+        return Draft(prompt + reply[:end], [(len(prompt), len(prompt) + end, message.get("weight", 1.0))], reply[end:])
 
     def _reply_alone(self, conversation: Conversation, turn: int) -> str:
         """For templates that render the prompt otherwise once it has a reply: compare only what follows it."""
@@ -155,7 +157,7 @@ class Aligner:
                 end = max(start, len(prompt) - shared_length(prompt[::-1], other[::-1]))
                 spans += [(position, start, 1.0), (start, end, weight)]
                 position = end
-        return Draft(draft.text, [*spans, (position, len(prompt), 1.0), *draft.spans])
+        return Draft(draft.text, [*spans, (position, len(prompt), 1.0), *draft.spans], draft.tail)
 
 
 def _trained_turns(messages: list[Message], train_on: str, notes: Notes) -> list[int]:
