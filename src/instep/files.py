@@ -37,10 +37,19 @@ def remove_folder(folder: Path) -> None:
         shutil.rmtree(doomed, ignore_errors=True)
 
 
+def restore_replaced(parent: Path) -> None:
+    """A kill may have come after a folder gave up its name, and before its successor took it."""
+    for path in parent.glob(".*.replaced"):
+        if not (folder := path.with_name(path.stem[1:])).exists():
+            path.rename(folder)
+
+
 def remove_leftovers(parent: Path) -> None:
-    """The folders that a kill caught being written or removed."""
-    for path in (*parent.glob(".*.partial"), *parent.glob(".*.removed")):
-        shutil.rmtree(path, ignore_errors=True)
+    """The folders that a kill caught being written, replaced or removed."""
+    restore_replaced(parent)
+    for purpose in ("partial", "replaced", "removed"):
+        for path in parent.glob(f".*.{purpose}"):
+            shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager
@@ -53,8 +62,12 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
         yield partial
         for path in (*partial.rglob("*"), partial):
             sync(path)
-        remove_folder(folder)
+        replaced = aside(folder, "replaced")
+        if folder.exists():
+            remove_folder(replaced)
+            folder.rename(replaced)
         partial.rename(folder)
         sync(folder.parent)
+        remove_folder(replaced)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -35,7 +35,10 @@ def _model_folder(name: str, path: Path) -> Path:
         if (folder / "config.json").is_file():
             return folder
     if (path / "config.yaml").is_file():
-        raise InputError(f"The run in {name} has no model yet. Let it finish, or run: instep export {name}")
+        raise InputError(
+            f"The run in {name} has no model yet. Let it finish, or run `instep export {name}` and name the folder "
+            "that it writes."
+        )
     raise InputError(f"{name} holds no config.json, so it is neither a transformers model nor a run folder.")
 
 

@@ -175,20 +175,20 @@ def builds(tmp_path, monkeypatch):
 def test_the_cache_follows_contents_and_not_paths(tmp_path, builds):
     first = write_rows(tmp_path / "first.jsonl", [*numbered(2), {"text": ""}])
     done, moved = Run(first), Run(shutil.copy(first, tmp_path / "moved.jsonl"), seed=5, date="2001-01-01")
-    assert builds() == 1 and moved.prepared.digest == done.prepared.digest and moved.texts(1) == done.texts(1)
+    assert builds() == 1 and moved.prepared.digests == done.prepared.digests and moved.texts(1) == done.texts(1)
     assert "moved.jsonl, line 3" in moved.notices and "first.jsonl" not in moved.notices
 
     status = first.stat()
     first.write_text(first.read_text().replace("row1", "new1"))
     os.utime(first, ns=(status.st_atime_ns, status.st_mtime_ns))
     changed = Run(first)
-    assert changed.trained(1) == [["new1</s>"]] and changed.prepared.digest != done.prepared.digest
+    assert changed.trained(1) == [["new1</s>"]] and changed.prepared.digests != done.prepared.digests
 
 
 def test_the_digest_covers_evaluation_data_and_each_files_part(tmp_path):
     a, b, c = (write_rows(tmp_path / f"{name}.jsonl", numbered(1, name)) for name in "abc")
     runs = [Run([a, b]), Run([b, a]), Run(a, eval_data=b), Run(a, eval_data=c), Run(b, eval_data=a)]
-    assert len({done.prepared.digest for done in runs}) == 5
+    assert len({tuple(done.prepared.digests.values()) for done in runs}) == 5
 
 
 def test_the_cache_follows_tokenizer_template_and_settings(tmp_path, builds):

@@ -79,10 +79,12 @@ def test_a_kernel_that_fails_its_trial_is_not_used(kernel, reason, notices, monk
     assert len(notices) == 1 and reason in notices[0]
 
 
-@pytest.mark.parametrize(("precision", "route"), [("fp32", "ieee"), ("bf16", "tf32"), ("fp16", "tf32")])
+@pytest.mark.parametrize(("precision", "route"), [("fp32", False), ("bf16", True), ("fp16", True)])
 def test_tf32_serves_mixed_precision_only_and_is_switched_back(precision, route):
     def routes():
-        return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+        with torch.backends.cudnn.flags():  # as some models do; it raises if the switches were set in mixed ways
+            pass
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
 
     before = routes()
     with Cuda().matrix_route(precision):

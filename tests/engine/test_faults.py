@@ -109,6 +109,11 @@ def test_a_single_item_turns_on_recomputation_and_then_stops_all_ranks(ranks):
     assert len(results[0][1]) == 2  # forward, and again in backward
 
 
+def test_items_that_cost_nothing_are_not_retried_for_ever():
+    with instep.start("cpu") as world, inject(world, Fault("oom", times=50)), pytest.raises(ItemTooLargeError):
+        toy_engine(world).step(BATCHES[0], toy_loss, cost=lambda row: 0)
+
+
 def test_an_error_on_one_rank_reaches_all_and_updates_nothing(ranks):
     def train(world):
         engine = toy_engine(world)

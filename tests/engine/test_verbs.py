@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -102,7 +103,7 @@ def test_lower_precisions_keep_fp32_masters_that_take_tiny_updates(ranks, precis
 
 
 def test_working_copies_keep_ties_leave_buffers_and_follow_the_masters():
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False))
     model[1].weight = model[0].weight
     model.register_buffer("table", torch.rand(3))
     with instep.start("cpu") as world:
@@ -138,6 +139,41 @@ def test_parameters_of_any_layout_train_and_resume_as_under_plain_adam():
     torch.testing.assert_close(state["weights"], dict(plain.state_dict()))
 
 
+def step_after_thawing(model, world):
+    model.unused.requires_grad_(False)
+    engine = Engine(model, sgd, world=world)
+    model.requires_grad_(True)
+    toy_step(engine, BATCHES[0])
+
+
+def test_a_detached_loss_is_reported(caplog):
+    with instep.start("cpu") as world:
+        toy_step(toy_engine(world), BATCHES[0], lambda model, rows: toy_loss(model, rows).detach())
+    assert "depends on no trained parameter" in caplog.text
+
+
+def test_map_keeps_no_pass_alive_through_a_view():
+    bases = []
+
+    def first_values(model, rows):
+        assert all(base() is None for base in bases)
+        whole = torch.ones(len(rows), 100)
+        bases.append(weakref.ref(whole))
+        return whole[:, 0]
+
+    with instep.start("cpu") as world:
+        assert toy_engine(world, micro_cost=1).map(range(3), first_values) == [1, 1, 1]
+
+
+def test_torchs_own_sync_batch_norm_is_refused(ranks):
+    def build(world):
+        with pytest.raises(InputError, match=r"instep\.SyncBatchNorm\.convert"):
+            Engine(nn.SyncBatchNorm(2), sgd, world=world)
+        Engine(instep.SyncBatchNorm.convert(nn.SyncBatchNorm(2)), sgd, world=world)
+
+    ranks(2).run(build)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -145,6 +181,8 @@ def test_parameters_of_any_layout_train_and_resume_as_under_plain_adam():
         (lambda e: e.step([1], lambda m, p: {"accuracy": 1}), "Name the sum to train"),
         (lambda e: e.step([1], lambda m, p: m.out.bias.sum(), weight={"los": abs}), r"names \['los'\]"),
         (lambda e: e.step([1], None, weight=lambda item: -1), "add up to -1"),
+        (lambda e: (e.optimizer.add_param_group({"params": [nn.Parameter()]}), e.step([1], None)), "did not give it"),
+        (lambda e: step_after_thawing(e.model, e.world), "unused.weight was frozen"),
         (lambda e: e.map([1, 2], lambda m, p: [0]), "gave 1 for 2"),
         (lambda e: Engine(e.model, world=e.world).step([1], None), "has no optimizer"),
         (lambda e: Engine(e.model, e.optimizer, world=e.world), "a function that makes the optimizer"),

@@ -67,7 +67,7 @@ def test_a_finished_run_says_so_and_can_be_extended_but_not_shortened(runs):
     before = contents(runs.folder)
     again = runs.attempt("run", 2, steps=None, epochs=1).finished
     assert (again.step, again.exported_step) == (5, None) and contents(runs.folder) == before
-    runs.refused("run", "has 5 steps, and can be extended but not shortened to 3", steps=3)
+    runs.refused("run", "has trained for 5 steps, so it can't be shortened to 3", steps=3)
 
     old = weights(runs.folder / "run" / "model")
     outcome = runs.attempt("run", steps=None, epochs=2)
@@ -76,6 +76,30 @@ def test_a_finished_run_says_so_and_can_be_extended_but_not_shortened(runs):
     assert lines[:5] == first and [line["step"] for line in lines] == list(range(1, 11))
     assert lines[5]["lr"] == pytest.approx(0.003 * 0.5868, rel=1e-3)
     assert not torch.equal(old["model.norm.weight"], weights(runs.folder / "run" / "model")["model.norm.weight"])
+
+
+def test_a_mistyped_length_can_be_taken_back(runs):
+    stop(runs, "run", 1, Fault("sigterm", step=3), steps=8000)
+    assert "Shortening the run from 8000 to 8 steps" in runs.attempt("run").notices[-1]
+    assert len(runs.metrics("run")) == 8
+
+
+def test_a_model_whose_checkpoints_were_deleted_is_never_trained_over(runs):
+    runs.finish("run", steps=2)
+    shutil.rmtree(runs.folder / "run" / "checkpoints")
+    assert runs.attempt("run", steps=2).finished.exported_step is None
+    runs.refused("run", "has a model but no checkpoint")
+
+
+def test_the_way_to_resume_a_run_that_started_over_is_told(runs):
+    assert "without --start-over" in str(stop(runs, "run", 1, Fault("sigterm", step=3), start_over=True))
+
+
+def test_a_branch_keeps_its_place_in_the_data_only_if_the_training_rows_are_the_same(runs):
+    runs.finish("run", steps=2)
+    branch = {"from_": f"{runs.folder / 'run'}@2", "steps": 3}
+    assert runs.finish("same rows", **branch, eval_data=())[-1]["epoch"] == pytest.approx(15 / 22)
+    assert runs.finish("fewer rows", **branch, eval_data=(), eval_share=0.1)[-1]["epoch"] == pytest.approx(5 / 20)
 
 
 def test_a_deleted_model_is_exported_again(runs):
@@ -94,8 +118,9 @@ def test_what_defines_a_run_may_move_but_not_change(runs):
     runs.refused("run", "lies in --out", model=shutil.copytree(runs.folder / "tiny", runs.folder / "run" / "inner"))
     moved = {"model": shutil.copytree(runs.folder / "tiny", runs.folder / "moved")}
     moved["data"] = shutil.copy(runs.folder / "train.jsonl", runs.folder / "moved.jsonl")
+    runs.refused("run", "run: --eval-data has other contents[^;]*$", eval_data=moved["data"])
     write_rows(runs.folder / "train.jsonl", conversations(22, seed=5))
-    runs.refused("run", "has other contents than before.*--start-over")
+    runs.refused("run", "run: --data has other contents than before[^;]*--start-over")
     assert len(runs.finish("run", **moved, eval_every=2, save_every=1)) == 8
 
     (runs.folder / "run" / "notes.txt").write_text("mine")
@@ -177,6 +202,7 @@ def test_export_refuses_what_would_lose_or_mislead(runs):
         ((run, "7", None), "no checkpoint of step 7"),
         ((run, "best", None), "takes --keep-best"),
         ((run, None, str(tiny)), "already holds something"),
+        ((run, None, str(tiny / "config.json" / "model")), "Can't export to"),
         ((str(tiny), None, None), "is not a run folder"),
     ]:
         with pytest.raises(InputError, match=words):

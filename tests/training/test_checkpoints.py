@@ -93,12 +93,13 @@ def test_loading_unpickles_nothing_and_the_files_are_plain_safetensors(world, tm
     torch.testing.assert_close(saved, {f"weights/{name}": weight for name, weight in weights.items()}, rtol=0, atol=0)
 
 
-def test_buffers_of_every_kind_and_the_learning_rate_come_back(world, tmp_path):
+def test_frozen_weights_buffers_of_every_kind_and_the_learning_rate_come_back(world, tmp_path):
     def make(seed):
         torch.manual_seed(seed)
         model = nn.Linear(2, 2)
         for index, dtype in enumerate([torch.bool, torch.bfloat16, torch.int64, torch.float64, torch.complex64]):
             model.register_buffer(f"kept{index}", (torch.randn(3, 3) * 9).to(dtype).T)
+        model.bias.requires_grad_(False)
         model.register_buffer("nothing", torch.ones(0))
         model.register_buffer("scalar", torch.rand(()))
         return Engine(model, lambda parameters: torch.optim.SGD(parameters, lr=seed), world=world)
@@ -114,6 +115,43 @@ def test_buffers_of_every_kind_and_the_learning_rate_come_back(world, tmp_path):
         Checkpoints(tmp_path, {"actor": toy_engine(world)}).resume()
     with pytest.raises(InputError, match="must be JSON"):
         Checkpoints(tmp_path, loaded).save(1, {"tensor": torch.ones(1)})
+
+
+def test_a_scheduler_made_after_resuming_starts_from_the_original_rate(world, tmp_path):
+    engine = toy_engine(world)
+    torch.optim.lr_scheduler.LambdaLR(engine.optimizer, lambda step: 0.5)
+    Checkpoints(tmp_path, engine).save(0)
+    Checkpoints(tmp_path, engine := toy_engine(world)).resume()
+    assert torch.optim.lr_scheduler.LambdaLR(engine.optimizer, lambda step: 0.5).get_last_lr() == [0.025]
+
+
+def test_saving_below_another_runs_newer_step_is_refused(world, tmp_path):
+    Checkpoints(tmp_path, toy_engine(world)).save(100)
+    with pytest.raises(InputError, match="already holds step 100"):
+        Checkpoints(tmp_path, toy_engine(world)).save(5)
+
+
+@pytest.mark.parametrize("renames", [1, 2, 3])
+def test_a_kill_after_any_rename_of_saving_a_step_again_leaves_it_loadable(world, tmp_path, renames):
+    def program():
+        checkpoints = Checkpoints(tmp_path, toy_engine(instep.start("cpu")), keep=1)
+        checkpoints.save(7)
+        rename, done = os.rename, []
+
+        def rename_and_die(*paths):
+            done.append(rename(*paths))
+            if len(done) == renames:
+                os._exit(9)
+
+        os.rename = rename_and_die
+        checkpoints.save(7)
+
+    with Pool(1, device=None) as pool, pytest.raises(AssertionError, match="its process ended"):
+        pool.run(program)
+    checkpoints = Checkpoints(tmp_path, toy_engine(world), keep=1)
+    assert checkpoints.resume().step == 7
+    checkpoints.save(8)
+    assert os.listdir(tmp_path) == ["step-000008"]
 
 
 def test_a_background_save_holds_the_state_as_it_was_and_prunes_only_after_committing(world, tmp_path):

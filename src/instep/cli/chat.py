@@ -30,8 +30,8 @@ class ChatConfig:
     """0 always takes the likeliest token."""
     top_p: float = 0.9
     """Sample among the likeliest tokens that hold this much probability together."""
-    repetition_penalty: float = 1.0
-    """Above 1, tokens that the reply has used become less likely."""
+    repetition_penalty: float | None = None
+    """Above 1, tokens that the reply has used become less likely. By default 1.1, or 1 at temperature 0."""
     seed: int = 0
     """The same seed gives the same replies."""
     device: str = "auto"
@@ -43,7 +43,7 @@ class ChatConfig:
         require(self, "max_new_tokens", self.max_new_tokens >= 1, "at least 1")
         require(self, "temperature", self.temperature >= 0, "at least 0")
         require(self, "top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
-        require(self, "repetition_penalty", self.repetition_penalty > 0, "above 0")
+        require(self, "repetition_penalty", self.repetition_penalty is None or self.repetition_penalty > 0, "above 0")
 
 
 def main(argv: list[str]) -> int:
@@ -52,11 +52,13 @@ def main(argv: list[str]) -> int:
     from instep.lm.generation import Sampling
     from instep.workflows.chat import Chat
 
+    # Small models, sampled without a penalty, can fall into repeating a sentence until the limit.
+    penalty = config.repetition_penalty or (1.1 if config.temperature else 1.0)
     with start(config.device) as world:
         chat = Chat(
             config.model,
             world,
-            sampling=Sampling(config.temperature, config.top_p, config.repetition_penalty),
+            sampling=Sampling(config.temperature, config.top_p, penalty),
             max_new_tokens=config.max_new_tokens,
             seed=config.seed,
             system_prompt=config.system_prompt,

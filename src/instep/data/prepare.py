@@ -28,8 +28,8 @@ _ANNOUNCED_FROM_BYTES = 20_000_000
 class Prepared:
     train: Rows
     held_out: Rows
-    digest: str
-    """Of the contents of the files, wherever they lie."""
+    digests: dict[str, str]
+    """Of the contents of the files of `data` and of `eval_data`, wherever they lie."""
     notices: list[str]
     """All that was cut, dropped, skipped or changed, counted."""
 
@@ -131,5 +131,8 @@ def select(
                     f"to make {len(after):,}."
                 )
         kept = np.concatenate(mixed)
-    digests = "|".join(",".join(part.source.digest for part in parts) for parts in (training, evaluation))
-    return Prepared(rows.take(kept), held_out, hashlib.sha256(digests.encode()).hexdigest(), notices)
+    digests = {
+        name: hashlib.sha256(",".join(part.source.digest for part in parts).encode()).hexdigest()
+        for name, parts in (("data", training), ("eval_data", evaluation))
+    }
+    return Prepared(rows.take(kept), held_out, digests, notices)

@@ -66,15 +66,20 @@ class Cuda(Accelerator):
     @contextmanager
     def matrix_route(self, precision: Precision) -> Iterator[None]:
         """TF32 keeps ten bits, as fp16 does. So it serves mixed precision, and fp32 stays equal to the CPU's."""
-        switches = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
-        before = [switch.fp32_precision for switch in switches]
+        # The older switches, because setting the newer ones makes torch refuse models that read the older.
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
         try:
-            for switch in switches:
-                switch.fp32_precision = "ieee" if precision == "fp32" else "tf32"
+            before = (torch.get_float32_matmul_precision(), cudnn.allow_tf32)
+        except RuntimeError:  # the user has set the newer ones, and that choice stands
+            before = None
+        if before is not None:
+            matmul.allow_tf32 = cudnn.allow_tf32 = precision != "fp32"
+        try:
             yield
         finally:
-            for switch, setting in zip(switches, before, strict=True):
-                switch.fp32_precision = setting
+            if before is not None:
+                torch.set_float32_matmul_precision(before[0])
+                cudnn.allow_tf32 = before[1]
 
     def attention(self, packing: Packing, device: torch.device) -> Attention:
         from instep.devices.varlen import VarlenAttention, varlen_works  # torch takes a second to load the kernel.

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -26,6 +27,7 @@ STACK_SIGNAL = signal.SIGUSR2
 """A rank that gets this writes its stack to standard error."""
 EXIT_INTERRUPTED = 128 + signal.SIGINT
 RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
+LAUNCH_ID = "TORCHELASTIC_RUN_ID"
 _LINK = "INSTEP_SUPERVISOR_FD"
 _POLL_SECONDS = 0.05
 # A rank that only saw a peer vanish is not the cause. This is how long the real one has to show itself.
@@ -104,6 +106,7 @@ class Supervisor:
         self._command, self._size, self._max_restarts, self._say = command, size, max_restarts, say
         self._ranks: list[_Rank] = []
         self._signals: list[int] = []
+        self._id = uuid.uuid4().hex
 
     def run(self) -> int:
         """The job's exit status. No rank is left when it returns."""
@@ -124,6 +127,7 @@ class Supervisor:
         with tempfile.TemporaryDirectory(prefix="instep-") as folder:
             shared = {"WORLD_SIZE": str(self._size), "LOCAL_WORLD_SIZE": str(self._size), RESTART_COUNT: str(restarts)}
             shared |= {"MASTER_ADDR": "127.0.0.1", "INSTEP_STORE_FILE": os.path.join(folder, "store")}
+            shared |= {LAUNCH_ID: self._id}
             self._ranks = []
             try:
                 for rank in range(self._size):

@@ -56,6 +56,11 @@ class Engine:
             raise InputError("Engine takes a function that makes the optimizer: lambda parameters: AdamW(parameters).")
         if micro_cost is not None and micro_cost <= 0:
             raise InputError(f"micro_cost is {micro_cost}, but a pass needs room for something.")
+        if world.size > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+            raise InputError(
+                "torch's SyncBatchNorm would hang on an empty share or a retry. "
+                "Use model = instep.SyncBatchNorm.convert(model)."
+            )
         self.model, self.world = model, world
         self.precision = choose_precision(world, precision)
         self.steps = 0
@@ -98,6 +103,7 @@ class Engine:
         """
         if self.optimizer is None:
             raise InputError("This engine has no optimizer, so it can `map` but not `step`.")
+        self._check_parameters(self.optimizer)
         weights, scale, retries_before = self._weights, self._loss_scale, self.retries
         totals, costs, buffers = Totals(items, weight), _costs(items, cost), weights.copy_buffers()
         forward = partial(self._forward, loss, items, load)
@@ -112,7 +118,10 @@ class Engine:
                 total = sum(means[name] for name in trained_names(means))
 
                 self._announce("reduce")
-                weights.reduce(weights.masters.keys() - set.intersection(*(set(unused) for _, unused in results)))
+                used = weights.masters.keys() - set.intersection(*(set(unused) for _, unused in results))
+                if len(items) and not used:
+                    notice("The loss depends on no trained parameter, so its step changes nothing. Is it detached?")
+                weights.reduce(used)
                 norm = weights.gradient_norm() / factor
                 # An overflow that scaling caused is redone with less of it, so that fp16 loses no batch.
                 if math.isfinite(norm) or not math.isfinite(total) or not (scale := scale and scale.lowered()):
@@ -165,15 +174,16 @@ class Engine:
     def memory_plan(self, plan: MemoryPlan) -> None:
         self._passes.plan = plan
 
-    def state_dict(self) -> dict[str, Any]:
-        """All that training changes, by parameter name, as live tensors and plain values. The same on every rank."""
+    def state_dict(self, *, frozen: bool = True) -> dict[str, Any]:
+        """By parameter name, as live tensors and plain values. The same on every rank."""
         optimizer, scale = self.optimizer, self._loss_scale
+        weights = self._weights.masters | (self._weights.frozen if frozen else {})
         return {
-            "weights": {name: master.detach() for name, master in self._weights.masters.items()},
+            "weights": {name: weight.detach() for name, weight in weights.items()},
             "buffers": self._weights.buffers(),
             "optimizer": optimizer_state.by_name(optimizer, self._weights.masters) if optimizer else {},
             "optimizer_type": type(optimizer).__name__,
-            "learning_rates": [float(group["lr"]) for group in optimizer.param_groups] if optimizer else [],
+            "learning_rates": optimizer_state.learning_rates(optimizer) if optimizer else [],
             "steps": self.steps,
             "skips_in_a_row": self._skips_in_a_row,
             "loss_scale": scale and [scale.value, scale.good_steps],
@@ -183,6 +193,7 @@ class Engine:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a state from any device, precision or number of processes."""
         own, given = self._weights.masters | self._weights.buffers(), {**state["weights"], **state["buffers"]}
+        own |= {name: parameter for name, parameter in self._weights.frozen.items() if name in given}
         shapes = [{(name, tuple(tensor.shape)) for name, tensor in tensors.items()} for tensors in (own, given)]
         if differing := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
             raise InputError(f"The saved state is of another model: it differs in {', '.join(differing[:5])}.")
@@ -195,11 +206,22 @@ class Engine:
             if state["optimizer"]:
                 self._reserved = []
             optimizer_state.load(self.optimizer, self._weights.masters, state["optimizer"])
-            for group, rate in zip(self.optimizer.param_groups, state["learning_rates"], strict=False):
-                group["lr"] = rate
+            for group, rates in zip(self.optimizer.param_groups, state["learning_rates"], strict=False):
+                group.update(rates)
         self.steps, self._skips_in_a_row = state["steps"], state["skips_in_a_row"]
         if self._loss_scale and state["loss_scale"]:
             self._loss_scale = LossScale(*state["loss_scale"])
+
+    def _check_parameters(self, optimizer: Optimizer) -> None:
+        """Only the parameters that trained when the engine was made are zeroed, reduced and saved."""
+        if thawed := [name for name, parameter in self._weights.frozen.items() if parameter.requires_grad]:
+            raise InputError(f"{thawed[0]} was frozen when the engine was made. Make a new engine to train it.")
+        own = {id(p) for p in (*self._weights.masters.values(), *self._weights.frozen.values())}
+        if any(id(parameter) not in own for group in optimizer.param_groups for parameter in group["params"]):
+            raise InputError(
+                "The optimizer holds a parameter that the engine did not give it. Make it a part of the model, "
+                "and build the optimizer from the function's argument."
+            )
 
     def _forward(
         self, function: work.Function, items: Sequence[Any], load: work.Load | None, indices: Sequence[int]

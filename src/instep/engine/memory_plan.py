@@ -25,7 +25,7 @@ class MemoryPlan:
         return self.step_cost if verb == "step" else self.map_cost
 
     def halved(self, verb: Verb, failed_cost: float) -> "MemoryPlan":
-        cost = min(failed_cost / 2, self.budget(verb) or failed_cost) or 1e-9
+        cost = min(failed_cost / 2, self.budget(verb) or failed_cost)
         return replace(self, step_cost=cost) if verb == "step" else replace(self, map_cost=cost)
 
 

@@ -41,6 +41,14 @@ def _copies_of_each_weight(optimizer: Optimizer, group: dict[str, Any]) -> int:
     return round(elements / stand_in.numel())
 
 
+def learning_rates(optimizer: Optimizer) -> list[dict[str, float]]:
+    """Each group's rate, and those that schedulers keep beside it, such as `initial_lr`."""
+    return [
+        {key: float(rate) for key, rate in group.items() if key.split("_")[-1] == "lr" and rate is not None}
+        for group in optimizer.param_groups
+    ]
+
+
 def by_name(optimizer: Optimizer, masters: Mapping[str, nn.Parameter]) -> dict[str, dict[str, Any]]:
     return {name: dict(optimizer.state[master]) for name, master in masters.items() if optimizer.state.get(master)}
 

@@ -144,7 +144,7 @@ class _Attempts:
         """After running out of memory: smaller passes, then recomputation, then one last try."""
         plan, verb, outcome = self._owner.plan, self._work.verb, self._outcome
         cost = dealing.cost_of(self._in_hand, self._costs)
-        can_split = len(self._in_hand) > 1
+        can_split = len(self._in_hand) > 1 and cost > 0
         # Splitting changes the result where rows are coupled, so there the same size gets a second chance first.
         if can_split and (self._tried_unchanged or not self._coupled):
             self._owner.plan = plan.halved(verb, cost)

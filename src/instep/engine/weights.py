@@ -20,6 +20,7 @@ class Weights:
         self._model, self._world = model, world
         self._working: dict[str, nn.Parameter] = {}
         self.masters: dict[str, nn.Parameter] = {}
+        self.frozen: dict[str, nn.Parameter] = {}
         self.used: set[str] = set()
         """The parameters that got a gradient on this rank since `clear`."""
 
@@ -29,8 +30,10 @@ class Weights:
             if is_master:
                 parameter.data = _as_master(parameter.data)
                 self.masters[name] = parameter
+            else:
+                self.frozen[name] = parameter
             self._broadcast([parameter.data])
-            if working_dtype and parameter.is_floating_point() and (is_master or not trains):
+            if working_dtype and parameter.is_floating_point():
                 if is_master:
                     self.masters[name], self._working[name] = nn.Parameter(parameter.data), parameter
                 parameter.data = parameter.data.to(working_dtype)

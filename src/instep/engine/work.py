@@ -92,24 +92,25 @@ class Mapping:
             found = len(results) if is_sized else "a single value"
             raise InputError(f"`map` needs a result for each item, but its function gave {found} for {len(indices)}.")
         if not filler:
-            self.passes.append((indices, results))
+            # A copy, because a view would keep all of the activations that it was cut from.
+            self.passes.append((indices, _copied(results, None)))
 
     def result(self) -> dict[int, Any]:
         found: dict[int, Any] = {}
         for indices, results in self.passes:
             rows = results.cpu() if isinstance(results, Tensor) else results
-            found |= {index: _on_host(row) for index, row in zip(indices, rows, strict=True)}
+            found |= {index: _copied(row, "cpu") for index, row in zip(indices, rows, strict=True)}
         return found
 
 
-def _on_host(value: Any) -> Any:
-    """Always a copy: a view would take all of its base along to the other ranks."""
+def _copied(value: Any, device: str | None) -> Any:
+    """With each tensor in it copied, to the device or where it is."""
     if isinstance(value, Tensor):
-        return value.to("cpu", copy=True)
+        return value.to(device or value.device, copy=True)
     if isinstance(value, dict):
-        return {key: _on_host(item) for key, item in value.items()}
+        return {key: _copied(item, device) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_on_host(item) for item in value]
+        items = [_copied(item, device) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
 

@@ -2,6 +2,7 @@
 
 import datetime
 import gc
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -26,7 +27,6 @@ from instep.model_source import ModelSource, find_model
 from instep.notices import notice
 from instep.recipes.config import RecipeConfig
 from instep.recipes.exporting import export_checkpoint
-from instep.seeds import derive_seed
 from instep.text import counted
 from instep.training import run_start
 from instep.training.first_rank import on_first_rank
@@ -122,6 +122,7 @@ def _read_inputs(
     findings = {
         "model": source.location if source.revision else str(Path(source.location).resolve()),
         "revision": source.revision,
+        "rows": hashlib.sha256(data.train.lengths.tobytes() + data.train.trained_counts.tobytes()).hexdigest(),
         "date": tokenizer.date,
         "stop_ids": list(tokenizer.stop_ids),
         "vocabulary": _vocabulary_needed(config, tokenizer),
@@ -129,9 +130,8 @@ def _read_inputs(
     }
 
     def plan() -> run_start.Start:
-        contents = {"model": fingerprint(source), "data": data.digest}
-        contents |= {"eval_data": "in data" if config.eval_data else ""}
-        contents |= {"chat_template": f"{derive_seed(0, tokenizer.tokenizer.chat_template):x}"}
+        template = hashlib.sha256(str(tokenizer.tokenizer.chat_template).encode()).hexdigest()
+        contents = {"model": fingerprint(source), **data.digests, "chat_template": template}
         rows = len(data.train)
         return run_start.plan_start(run, config, command=command, rows=rows, contents=contents, findings=findings)
 

@@ -35,12 +35,15 @@ class Checkpoints:
     """Saves one engine, or several by name. Every rank makes the same calls, and must see the same folder.
 
     A checkpoint loads on any number of processes, device and precision. Saving also works once the world has closed.
+    With `frozen=False`, parameters that don't train are left out, and the caller must rebuild them as they were.
     """
 
-    def __init__(self, folder: str | PathLike[str], engines: Engine | Mapping[str, Engine], *, keep: int = 2) -> None:
+    def __init__(
+        self, folder: str | PathLike[str], engines: Engine | Mapping[str, Engine], *, keep: int = 2, frozen: bool = True
+    ) -> None:
         if keep < 1:
             raise InputError(f"Checkpoints can't keep {keep}: that would delete each one as it is written.")
-        self.folder, self._keep = Path(folder), keep
+        self.folder, self._keep, self._frozen = Path(folder), keep, frozen
         self._engines = {"model": engines} if isinstance(engines, Engine) else dict(engines)
         self._world = next(iter(self._engines.values())).world
         self._in_flight: Future[None] | None = None
@@ -52,7 +55,12 @@ class Checkpoints:
         raised by the next `save` or `wait`.
         """
         self.wait()
-        states = {name: engine.state_dict() for name, engine in self._engines.items()}
+        if (newest := on_first_rank(self._world, lambda: max(stored.saved_steps(self.folder), default=0)) or 0) > step:
+            raise InputError(
+                f"{self.folder} already holds step {newest}, which a resume would take instead of step {step}. "
+                "Call resume() first, or use an empty folder."
+            )
+        states = {name: engine.state_dict(frozen=self._frozen) for name, engine in self._engines.items()}
         contents = stored.Contents.of(step, states, state, protect)
         if background and on_first_rank(self._world, lambda: self._start(step, contents)):
             return
@@ -103,13 +111,13 @@ class Checkpoints:
             fate = f"The checkpoint of step {earlier[-1]} is whole." if earlier else "There is no earlier one."
             raise SaveFailedError(
                 f"Could not save step {step} in {self.folder}: {error.strerror or error}. {fate} "
-                "Once that is mended, the same command continues."
+                "Once that is mended, the run can be resumed."
             ) from None
         phases.enter("commit", step, folder)
-        self._prune(step)
+        self._prune()
 
-    def _prune(self, newest: int) -> None:
-        steps = [step for step in stored.saved_steps(self.folder) if step <= newest]
+    def _prune(self) -> None:
+        steps = stored.saved_steps(self.folder)
         kept = set(steps[-self._keep :])
         for step in list(kept):  # a resume may fall back to any of these, and will then need its best
             with suppress(OSError, ValueError, KeyError):
@@ -118,6 +126,7 @@ class Checkpoints:
             files.remove_folder(stored.folder_of(self.folder, step))
 
     def _newest_whole(self) -> tuple[int | None, list[str]]:
+        files.restore_replaced(self.folder)
         damaged: dict[Path, str] = {}
         whole = None
         for step in reversed(stored.saved_steps(self.folder)):

@@ -68,7 +68,7 @@ class Loop:
         self._recipe, self._config, self._run, self._start, self._world = recipe, config, run, start, world
         self._order = Order(rows, config.batch_size, config.seed)
         self._schedule = Schedule(config.schedule, config.warmup, start.steps)
-        self._checkpoints = Checkpoints(run.checkpoints, recipe.engines, keep=config.keep_checkpoints)
+        self._checkpoints = Checkpoints(run.checkpoints, recipe.engines, keep=config.keep_checkpoints, frozen=False)
         optimizers = [engine.optimizer for engine in recipe.engines.values() if engine.optimizer]
         self._highest_rates = [[group["lr"] for group in optimizer.param_groups] for optimizer in optimizers]
         self._optimizers = optimizers
@@ -91,7 +91,7 @@ class Loop:
                     self._save_and_wait()
                     raise StoppedError(
                         f"Stopped on a signal, and saved at step {self.step} of {self._start.steps}. "
-                        "The same command continues."
+                        f"The same command continues{', without --start-over' * self._config.start_over}."
                     ) from None
                 except InputError:  # such as a row that is too long; what was trained before it is sound
                     self._save_and_wait()
@@ -255,5 +255,5 @@ class Loop:
         except OSError as error:
             raise InstepError(
                 f"Could not write in {self._run.path}: {error.strerror}. Its checkpoints are whole. "
-                "Once that is mended, the same command continues."
+                "Once that is mended, the run can be resumed."
             ) from error

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 from instep import files
-from instep.distributed.supervisor import restart_count
+from instep.distributed.supervisor import LAUNCH_ID, restart_count
 from instep.errors import InputError
 from instep.text import counted, flag
 from instep.training import checkpoint_format as stored
@@ -52,9 +52,9 @@ def earlier_findings(run: RunFolder, config: LoopConfig) -> dict[str, Any] | Non
 
 
 def _own_record(run: RunFolder, config: LoopConfig) -> dict[str, Any] | None:
-    # A restart after a fault runs the same command, and must not delete what the first attempt did.
-    starts_over = config.start_over and restart_count() == 0
-    return None if starts_over or not run.has_work() else run.read_record()
+    # A restart after a fault runs the same command, and must not delete what an earlier attempt did.
+    has_started_over = restart_count() > 0 and run.read_status().get("launch", "") == os.environ.get(LAUNCH_ID)
+    return None if (config.start_over and not has_started_over) or not run.has_work() else run.read_record()
 
 
 def plan_start(
@@ -69,7 +69,7 @@ def plan_start(
     """Changes nothing on disk.
 
     `contents` has a digest for each setting that names files: those may move, but not change. `findings` are
-    recorded for a resume to read.
+    recorded for a resume to read; their `rows` is a digest of the training rows as selected.
     """
     own = _own_record(run, config)
     settings = {name.rstrip("_"): value for name, value in json.loads(json.dumps(asdict(config))).items()}
@@ -77,7 +77,7 @@ def plan_start(
         _refuse_changes(run, own, command, settings, contents)
         origin = Origin(**own["resolved"]["origin"])
     else:
-        origin = _branch_origin(run, config, command, contents) if config.from_ else Origin()
+        origin = _branch_origin(run, config, command, contents, findings["rows"]) if config.from_ else Origin()
 
     order = Order(rows, config.batch_size, config.seed)
     steps = config.steps or origin.step + order.steps_until(config.epochs or 1, origin.rows_seen)
@@ -98,17 +98,22 @@ def plan_start(
     if own is None:
         return Start(record, steps, origin, afresh=True)
 
-    before = own["resolved"]["steps"]
-    if steps < before:
+    before, done = own["resolved"]["steps"], max(stored.saved_steps(run.checkpoints), default=0)
+    same_ending = steps == before and all(own.get(name) == settings[name] for name in ("keep_best", "patience"))
+    finished_at = run.read_status().get("finished") if run.model.exists() else None
+    if finished_at is not None and same_ending:
+        return Start(record, steps, origin, afresh=False, finished_at=finished_at)
+    if run.model.exists() and not done:
         raise InputError(
-            f"The run in {run.path} has {counted(before, 'step')}, and can be extended but not shortened to {steps}. "
+            f"The run in {run.path} has a model but no checkpoint to continue from. "
+            f"To train that model further, pass --model {run.path} and another --out."
+        )
+    if steps < before and steps <= done:
+        raise InputError(
+            f"The run in {run.path} has trained for {counted(done, 'step')}, so it can't be shortened to {steps}. "
             "Raise --steps or --epochs, take an earlier model with `instep export`, or pass --start-over."
         )
-    if steps > before:
-        return Start(record, steps, origin, afresh=False, news=_extension(run, config, before, steps))
-    finished_at = run.read_status().get("finished") if run.model.exists() else None
-    same_ending = all(own.get(name) == settings[name] for name in ("keep_best", "patience"))
-    return Start(record, steps, origin, afresh=False, finished_at=finished_at if same_ending else None)
+    return Start(record, steps, origin, afresh=False, news=_new_length(config, before, steps, done))
 
 
 def _refuse_changes(
@@ -139,7 +144,7 @@ def _shown(value: Any) -> str:
     return (text if len(text) <= 80 else text[:77] + "...") or "not set"
 
 
-def _branch_origin(run: RunFolder, config: LoopConfig, command: str, contents: Mapping[str, str]) -> Origin:
+def _branch_origin(run: RunFolder, config: LoopConfig, command: str, contents: Mapping[str, str], rows: str) -> Origin:
     name, which = split_branch_point(config.from_ or "")
     source = RunFolder(name)
     if source.path.resolve() == run.path.resolve():
@@ -151,18 +156,19 @@ def _branch_origin(run: RunFolder, config: LoopConfig, command: str, contents: M
     folder = stored.folder_of(source.checkpoints, step)
     if problem := stored.damage(folder):
         raise InputError(f"Can't branch from {folder}, which is damaged: {problem}.")
-    same_rows = record["seed"] == config.seed and before["data"] == contents["data"]
+    same_rows = record["seed"] == config.seed and record["resolved"]["rows"] == rows
     seen = stored.read_state(folder)["state"]["rows_seen"] if same_rows else 0
     return Origin(str(source.path.resolve()), step, seen)
 
 
-def _extension(run: RunFolder, config: LoopConfig, before: int, steps: int) -> str:
-    done = max(stored.saved_steps(run.checkpoints), default=0)
+def _new_length(config: LoopConfig, before: int, steps: int, done: int) -> str | None:
+    if steps == before:
+        return None
     old, new = Schedule(config.schedule, config.warmup, before), Schedule(config.schedule, config.warmup, steps)
     return (
-        f"Extending the run from {before} to {steps} steps. From step {done + 1} the learning rate follows the "
-        f"schedule of a {steps}-step run: it goes from {old.factor(max(done, 1)):.0%} to {new.factor(done + 1):.0%} "
-        "of --lr."
+        f"{'Extending' if steps > before else 'Shortening'} the run from {before} to {steps} steps. From step "
+        f"{done + 1} the learning rate follows the schedule of a {steps}-step run: it goes from "
+        f"{old.factor(max(done, 1)):.0%} to {new.factor(done + 1):.0%} of --lr."
     )
 
 
@@ -173,6 +179,7 @@ def begin(run: RunFolder, start: Start) -> None:
     if run.read_status().get("finished") is not None:
         run.update_status(finished=None)
     run.write_record(start.record)
+    run.update_status(launch=os.environ.get(LAUNCH_ID))
     files.remove_leftovers(run.path)
     if start.origin.run and not stored.saved_steps(run.checkpoints):
         source, step = RunFolder(start.origin.run), start.origin.step

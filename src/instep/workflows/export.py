@@ -1,5 +1,6 @@
 """Write a model from any checkpoint of a run, also while its job is running."""
 
+import tempfile
 from pathlib import Path
 
 from instep.errors import InputError
@@ -15,5 +16,10 @@ def export(run_path: str, which: str | None, *, out: str | None, model: str | No
     target = Path(out).expanduser().absolute() if out else run.path / "exports" / f"step-{step}"
     if out and target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"{out} already holds something, which an export would replace. Name a new or empty folder.")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise InputError(f"Can't export to {target}: {error.strerror}. Name another folder with --out.") from error
     export_checkpoint(run, step, target, model=model)
     return step, target
