@@ -1,5 +1,6 @@
 import bz2
 import csv
+import datetime
 import gzip
 import io
 import json
@@ -135,6 +136,8 @@ def test_damage_gives_rows_or_a_refusal_and_never_a_crash(save, suffix, at, cut,
         '```json\n{"prompt": "Q", "completion": "A"}{"prompt": "R", "completion": "B"},\n```',
         '{"version": 1, "data": [{"prompt": "Q", "completion": "A"}, {"prompt": "R", "completion": "B"}]}',
         '{"prompt": {"0": "Q", "1": "R"}, "completion": {"0": "A", "1": "B"}}',
+        '{"columns": ["prompt", "completion"], "index": [0, 1], "data": [["Q", "A"], ["R", "B"]]}',
+        '{"questions": [{"prompt": "Q", "completion": "A"}, {"prompt": "R", "completion": "B"}]}',
         '{"prompt": ["Q", "R"], "completion": ["A", "B"]}',
         '{"x": {"prompt": "Q", "completion": "A"}, "y": {"prompt": "R", "completion": "B"}}',
     ],
@@ -169,6 +172,60 @@ def test_a_table_with_no_header_needs_columns_and_keeps_its_first_row(save):
     assert [done.trained(row) for row in range(3)] == [[["answer</s>"]], [["So</s>"]], [["Now</s>"]]]
     assert "Found no header" in done.notices and "Passed over 1 line" in done.notices
     assert len(Run(save("headed.csv", as_csv(ROWS)), columns={"prompt": 2, "completion": 1}).rows) == 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "question,answer,kind,by\nQ,A,problem,assistant\nR,B,other,nobody\n",
+        "text,kind,by\nT,other,nobody\nU,question,assistant\nV,question,assistant\n",
+    ],
+)
+def test_cells_that_spell_column_names_are_not_the_header(save, text):
+    assert records(save("kinds.csv", text)) == list(csv.DictReader(io.StringIO(text)))
+
+
+def test_a_comma_in_every_sentence_is_not_the_separator(save):
+    rows = records(save("commas.csv", "Hi, you;A\nSo, what;B\n"), prompt="1", completion="2")
+    assert rows == [{"1": "Hi, you", "2": "A"}, {"1": "So, what", "2": "B"}]
+
+
+def test_conversations_and_questions_inside_one_object(save):
+    chat = [user("Q"), assistant("A")]
+    assert records(save("a.json", json.dumps({"data": [chat, chat]}))) == [chat, chat]
+    rows = [{"messages": chat}] * 2
+    assert records(save("a.json", json.dumps({"conversations": rows}))) == rows
+    one = {"conversation": [{"human": "Q", "assistant": "A"}] * 2}
+    assert records(save("a.json", json.dumps(one))) == [one]
+    questions = [{"question": "Q", "answers": [{"text": "A", "answer_start": 0}]}, {"question": "R", "answers": []}]
+    squad = {"version": "v2.0", "data": [{"title": "T", "paragraphs": [{"context": "C", "qas": questions}]}]}
+    done = Run(save("squad.json", json.dumps(squad)))
+    assert done.trained() == [["A</s>"]] and "C\n\nQ" in done.texts()[0] and "Skipped 1 row" in done.notices
+
+
+def test_parquet_cells_of_other_types_are_text(tmp_path):
+    table = pa.table({"prompt": ["café".encode()], "input": [float("nan")], "output": pa.array([0.1], pa.float32())})
+    pq.write_table(table, tmp_path / "a.parquet")
+    assert texts(tmp_path / "a.parquet") == [{"prompt": "café", "input": "", "output": "0.1"}]
+
+
+def test_a_workbook_rounds_and_writes_money_and_times_as_excel_does(tmp_path):
+    cases = [
+        (2.5, "0", "3"),
+        (1.005, "0.00_ ", "1.01"),
+        (-7, "000", "-007"),
+        (1234.1, '"$"#,##0.00', "$1,234.10"),
+        (-1.1, '"$"#,##0.00_);[Red]\\("$"#,##0.00\\)', "($1.10)"),
+        (1.1, "#,##0.00\\ [$€-407]", "1.10 €"),
+        (1500, "0.00E+00", "1500"),
+        (datetime.time(9, 30), "h:mm", "9:30"),
+    ]
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["text"])
+    for row, (value, number_format, _) in enumerate(cases, 2):
+        workbook.active.cell(row, 1, value).number_format = number_format
+    workbook.save(tmp_path / "a.xlsx")
+    assert records(tmp_path / "a.xlsx") == [{"text": shown} for *_, shown in cases]
 
 
 def test_plain_text_and_what_hides_under_its_name(save):

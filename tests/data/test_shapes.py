@@ -37,6 +37,20 @@ def read(row, **columns):
         {"contents": [{"role": "user", "parts": [{"text": "Q"}]}, {"role": "model", "parts": [{"text": "A"}]}]},
         {"id": 1, "conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
         {"conversation": [{"human": "Q", "assistant": "A"}]},
+        {"messages": [["user", "Q"], ["assistant", "A"]]},
+        {"messages": "[('human', 'Q'), ('ai', 'A')]"},
+        {"messages": [["Q", "A"]]},
+        {"conversations": ["Q", "A"]},
+        {"conversations": [{"from": "human", "value": "Q"}, {"from": "bing", "value": "A"}]},
+        {"messages": "[{'role': 'user', 'content': array([{'text': 'Q'}], dtype=object), 'name': nan} {'reply': 'A'}]"},
+        {"messages": EXCHANGE, "response": "A"},
+        {"messages": EXCHANGE, "response": None},
+        {"messages": [user("Q")], "response": "A"},
+        {"prompt": "Q", "completion": json.dumps(EXCHANGE, indent=2)},
+        {"question": "Q", "answers": {"text": ["A", "An A"], "answer_start": [3, 0]}},
+        {"question": "Q", "answers": [{"answer_start": 3, "text": "A"}]},
+        {"question": "Q", "answers": "{'text': array(['A'], dtype=object), 'answer_start': array([3], dtype=int32)}"},
+        {"instruction": "Q", "input": float("nan"), "output": "A"},
         {"prompt": "Q", "prompt_id": 1, "messages": EXCHANGE},
         {"instruction": "Q", "input": "", "output": "A", "text": "### Q ### A"},
         {"Instruction": "Q", "Context": None, "RESPONSE": "A", "category": "qa"},
@@ -61,6 +75,36 @@ def test_context_system_and_history():
     assert read(row).main.messages == [system("S"), *HISTORY, *EXCHANGE]
 
 
+@pytest.mark.parametrize(
+    "given", [[{"type": "text", "text": "S"}], [{"text": "S"}], {"role": "system", "parts": [{"text": "S"}]}]
+)
+def test_a_system_prompt_in_parts(given):
+    assert read({"systemInstruction": given, "messages": EXCHANGE}).main.messages == [system("S"), *EXCHANGE]
+
+
+def test_a_system_column_beside_a_system_turn_is_used_or_counted(run):
+    done = run([{"system": "COLUMN", "messages": [system(own), *EXCHANGE]} for own in ("", "COLUMN", "TURN")])
+    assert [done.texts(row)[0].count("COLUMN") for row in range(3)] == [1, 1, 0] and "TURN" in done.texts(2)[0]
+    assert "Left out the system column in 1 row" in done.notices
+
+
+def test_a_final_answer_beside_a_whole_conversation_is_no_second_reply():
+    row = {"messages": EXCHANGE, "answer": "42"}
+    with pytest.raises(BadRowError, match=r'"answer" holds another.*--columns messages=messages'):
+        read(row)
+    assert read(row, messages="messages").main.messages == EXCHANGE
+
+
+def test_a_question_with_no_answer_has_an_empty_reply():
+    row = {"question": "Q", "answers": {"text": [], "answer_start": []}}
+    assert read(row).main == read(row, completion="answers.text.0").main
+    assert read(row).main.messages == [user("Q"), assistant("")]
+
+
+def test_a_loss_mask_is_a_weight():
+    assert read({"messages": [user("Q"), assistant("A", loss_mask=0)]}).main.messages[1] == assistant("A", weight=0)
+
+
 def test_a_completion_of_several_turns_continues_its_prompt_unless_it_repeats_it():
     assert read({"prompt": HISTORY, "completion": EXCHANGE}).main.messages == HISTORY + EXCHANGE
     assert read({"prompt": HISTORY, "completion": HISTORY + EXCHANGE}).main.messages == HISTORY + EXCHANGE
@@ -68,7 +112,7 @@ def test_a_completion_of_several_turns_continues_its_prompt_unless_it_repeats_it
 
 
 def test_a_reply_that_looks_like_data_stays_text():
-    for reply in ('[{"name": "x"}]', "Human: a\n\nAssistant: b", '{"role": "user"}'):
+    for reply in (json.dumps(HISTORY), '[{"name": "x"}]', "Human: a\n\nAssistant: b", '{"role": "user"}'):
         assert read({"prompt": "Q", "completion": reply}).main.messages[1] == assistant(reply)
 
 
@@ -111,6 +155,8 @@ def test_spellings_of_a_tool_call(turns):
         {"chosen": EXCHANGE, "rejected": [user("Q"), assistant("B")]},
         {"prompt": "Q", "chosen": EXCHANGE, "rejected": [user("Q"), assistant("B")], "messages": EXCHANGE},
         {"conversations": [user("Q")], "chosen": {"from": "gpt", "value": "A"}, "rejected": assistant("B")},
+        {"conversations": repr([user("Q")]), "chosen": repr(assistant("A")), "rejected": json.dumps(assistant("B"))},
+        {"chosen": json.dumps(EXCHANGE, indent=2), "rejected": f" {[user('Q'), assistant('B')]}"},
         {"messages": EXCHANGE, "rejected_response": "B"},
         {"query": "Q", "response": "A", "rejected_response": "B"},
         {"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B"},
@@ -221,6 +267,8 @@ def test_an_ambiguous_row_lists_its_columns_and_the_flag(row):
     [
         ("just text", "should be an object"),
         ({"messages": "oops"}, "should hold JSON"),
+        ({"prompt": "Q", "chosen": repr(EXCHANGE)[:-4], "rejected": "B"}, '"chosen" should hold JSON'),
+        ({"messages": [["user", "Q"], ["narrator", "N"], ["assistant", "A"]]}, 'unknown role "narrator"'),
         ({"messages": 3}, "should be a list of turns"),
         ({"messages": [user("Q"), "A"]}, "turn 2 .* should be an object"),
         ({"messages": [{"content": "Q"}]}, "turn 1 .* has no role"),

@@ -177,6 +177,8 @@ def _follow(row: Mapping[Any, Any], route: Route) -> Any:
             value = value[key]
         elif isinstance(value, list) and re.fullmatch(r"-?\d+", step) and -len(value) <= int(step) < len(value):
             value = value[int(step)]
+        elif value == [] and step in ("0", "-1"):
+            return None  # A question with no answer is an empty row, not a malformed one.
         else:
             raise BadRowError(f"{so_far} has no {quoted(step)}, which --columns asks for")
     return value

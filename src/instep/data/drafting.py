@@ -31,6 +31,8 @@ def natural_kind(example: Example) -> Kind:
 def draft_row(example: Example, kind: Kind, train_on: str, aligner: Aligner) -> DraftedRow:
     notes: Notes = {"Joined separate accents to their letters (NFC) in {rows}"} if example.composed else set()
     main = example.main
+    if isinstance(main, Conversation) and main.has_second_system:
+        notes.add("Left out the system column in {rows} whose conversation has a system turn of its own")
     if kind == "pairs":
         drafts = _pair(example, aligner, notes)
     elif kind == "prompts":

@@ -17,6 +17,8 @@ Message = dict[str, Any]
 """Has "role" and "content" (always text), and may have tool_calls, tool_call_id, name, reasoning_content and weight."""
 
 _ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\}|['"].*)(\s+(?=['"{]))?""", re.DOTALL)
+_OPENING = re.compile(r"""\s*(?:\[\s*)?\{\s*["'](\w{1,40})["']\s*:""")
+_ROLE_KEY = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""", re.IGNORECASE)
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 
 
@@ -25,6 +27,8 @@ class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
+    has_second_system: bool = False
+    """Whether the row's system column was passed over for a system turn that says something else."""
 
 
 def as_text(value: Any, what: str) -> str:
@@ -35,11 +39,14 @@ def as_text(value: Any, what: str) -> str:
     if isinstance(value, SpelledNumber):
         return value.spelling
     if isinstance(value, bool | int | float):
-        return json.dumps(value)
+        return "" if value != value else json.dumps(value)  # NaN is pandas' empty cell.
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
     if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
         return str(value)
     kind = "an object" if isinstance(value, dict) else "a list" if isinstance(value, list) else type(value).__name__
-    raise BadRowError(f"{what} is {kind}, where text belongs")
+    advice = "Fix the row, pass --skip-bad-rows, or pick the text inside it, as in --columns completion=COLUMN.KEY.0."
+    raise BadRowError(f"{what} is {kind}, where text belongs", advice)
 
 
 def as_structure(value: Any, what: str) -> Any:
@@ -54,12 +61,27 @@ def as_structure(value: Any, what: str) -> Any:
         raise BadRowError(TOO_DEEP) from None
     except ValueError as error:
         try:
-            parsed = JSON.decode(json.dumps(ast.literal_eval(_with_commas(value.strip()))))
+            parsed = JSON.decode(json.dumps(_python_literal(value.strip())))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             raise BadRowError(f"{what} should hold JSON, but holds {quoted(value)} ({error})") from None
     if isinstance(parsed := within_limits(parsed), BadRowError):
         raise parsed
     return parsed
+
+
+def _python_literal(text: str) -> Any:
+    return ast.literal_eval(_WithoutNumpy().visit(ast.parse(_with_commas(text), mode="eval")))
+
+
+class _WithoutNumpy(ast.NodeTransformer):
+    """Inside a cell, pandas writes a list as array([...], dtype=object) and a missing value as nan."""
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and len(node.args) == 1
+        return self.visit(node.args[0]) if is_array else node
+
+    def visit_Name(self, node: ast.Name) -> Any:
+        return ast.Constant(None) if node.id == "nan" else node
 
 
 def _with_commas(text: str) -> str:
@@ -71,6 +93,12 @@ def is_message(value: Any) -> bool:
     return isinstance(value, dict) and {"role", "content"} <= {MESSAGE_KEYS.get(plain_name(key)) for key in value}
 
 
+def opens_as_turns(text: str) -> bool:
+    """Whether a text begins as a turn or a list of turns does, in JSON or in Python."""
+    opening = _OPENING.match(text)
+    return bool(opening and plain_name(opening[1]) in MESSAGE_KEYS and _ROLE_KEY.search(text))
+
+
 def is_transcript(text: str) -> bool:
     return "\n\nAssistant:" in text and text.lstrip().startswith("Human:")
 
@@ -80,6 +108,13 @@ def read_transcript(text: str) -> list[Message]:
     pieces = _SPEAKER.split(text)[1:]
     speeches = zip(pieces[::2], pieces[1::2], strict=True)
     return [{"role": ROLES[speaker.lower()], "content": speech.strip()} for speaker, speech in speeches]
+
+
+def read_system(value: Any, what: str) -> str:
+    """A system prompt as text, or in content parts as the APIs of Anthropic, Bedrock and Gemini have it."""
+    if isinstance(value, dict):
+        value = value.get("parts", value.get("content", [value]))
+    return _parts(value, what)[0] if isinstance(value, list) else as_text(value, what)
 
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
@@ -114,6 +149,8 @@ class MessageReader:
             turns = _transposed(turns) or [turns]
         if not isinstance(turns, list):
             raise BadRowError(f"{what} should be a list of turns, but is {'empty' if turns is None else quoted(turns)}")
+        if turns and not isinstance(turns[0], dict):
+            turns = self._with_roles(turns)
         messages: list[Message] = []
         for number, turn in enumerate(turns, 1):
             if type(turn) is dict and len(turn) == 2 and type(turn.get("content")) is str:
@@ -123,6 +160,17 @@ class MessageReader:
                     continue
             messages += self._turn(turn, f"turn {number} of {what}")
         return messages
+
+    def _with_roles(self, turns: list[Any]) -> list[Any]:
+        """Turns written as [role, content], or as bare texts that alternate from the user."""
+        if all(isinstance(turn, str) for turn in turns) and not all(turn.startswith("{") for turn in turns):
+            return [{"user" if number % 2 else "assistant": turn} for number, turn in enumerate(turns, 1)]
+        pairs = [turn for turn in turns if isinstance(turn, list) and len(turn) == 2 and isinstance(turn[0], str)]
+        named = sum(len(role) < 40 and plain_name(role) in self._roles for role, _ in pairs)
+        if len(pairs) < len(turns) or named <= len(turns) / 2:
+            return turns
+        keys = {"role": "role", "content": "content"} | {name: key for key, name in self._keys.items()}
+        return [{keys["role"]: role, keys["content"]: content} for role, content in pairs]
 
     def _turn(self, turn: Any, what: str) -> list[Message]:
         if isinstance(turn, str) and turn.startswith("{"):

@@ -1,5 +1,6 @@
 """From a row in any known shape to what it says: a conversation, a text, or a pair of either."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,11 +16,15 @@ from instep.data.messages import (
     as_text,
     is_message,
     is_transcript,
+    opens_as_turns,
+    read_system,
     read_tools,
     read_transcript,
 )
 from instep.data.records import BadRowError, quoted
 from instep.data.vocabulary import plain_name
+
+_SPELLS_ANSWER_SPANS = re.compile(r"""\[?\{["'](answer_start["']:|text["']:.*["']answer_start["']:)""", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -72,8 +77,30 @@ class ExampleReader:
         if "chosen" in layout.routes or "rejected" in layout.routes:
             return self._pair(messages, row, layout)
         if "completion" in layout.routes:
-            messages = _continued(messages, self._field(row, layout, "completion", "assistant"))
+            messages = self._completed(messages, row, layout)
         return Example(layout, self._conversation(messages, row, layout))
+
+    def _completed(self, prompt: list[Message], row: Mapping[Any, Any], layout: Layout) -> list[Message]:
+        reply = self._field(row, layout, "completion", "assistant")
+        if not prompt or not reply:
+            return prompt + reply
+        last = prompt[-1]
+        if "messages" in layout.routes and last["role"] == reply[0]["role"] == "assistant" and len(reply) == 1:
+            if reply[0]["content"].strip() in ("", last["content"].strip()) and "tool_calls" not in reply[0]:
+                return prompt
+            if last["content"].strip():
+                messages, completion = layout.name("messages"), layout.name("completion")
+                raise BadRowError(
+                    f"{quoted(messages)} ends with a reply, and {quoted(completion)} holds another",
+                    f"To train the conversation alone, pass --columns messages={messages}.",
+                )
+        if last["role"] == "user" and reply[0]["role"] in ("system", "user"):
+            value, asked = layout.values(row, "completion")[0], last["content"].strip()
+            if isinstance(value, str) and not any(
+                turn["role"] == "user" and asked in turn["content"] for turn in reply
+            ):
+                return [*prompt, {"role": "assistant", "content": value}]  # The task was to write a chat as JSON.
+        return _continued(prompt, reply)
 
     def _prompt(self, row: Mapping[Any, Any], layout: Layout) -> list[Message]:
         messages: list[Message] = []
@@ -120,10 +147,12 @@ class ExampleReader:
         value, *others = layout.values(row, field)
         if others:
             return [{"role": role, "content": self._text(row, layout, field)}]
+        if field == "completion":
+            value = _first_answer(value, layout)
         if isinstance(value, str):
             if field != "completion" and is_transcript(value):
                 return read_transcript(value)
-            if not _spells_turns(value):
+            if not _spells_turns(value, field):
                 return [{"role": role, "content": value}]
         elif isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
             return [{"role": role, "content": value[0]}]
@@ -139,10 +168,16 @@ class ExampleReader:
 
     def _conversation(self, messages: list[Message], row: Mapping[Any, Any], layout: Layout) -> Conversation:
         conversation = Conversation(messages)
+        given = [read_system(value, "the system prompt") for value in layout.values(row, "system")]
+        system = "\n\n".join(text for text in given if text.strip())
         if messages and messages[0]["role"] != "system":
-            system = self._text(row, layout, "system") if "system" in layout.routes else ""
-            if system := system if system.strip() else self._system_prompt or "":
+            if system := system or self._system_prompt or "":
                 conversation.messages = [{"role": "system", "content": system}, *messages]
+        elif messages and system:
+            if own := messages[0]["content"].strip():
+                conversation.has_second_system = system.strip() not in own
+            else:
+                conversation.messages = [messages[0] | {"content": system}, *messages[1:]]
         if "tools" in layout.routes:
             conversation.tools = read_tools(layout.values(row, "tools")[0])
         for value in layout.values(row, "template_args"):
@@ -170,15 +205,31 @@ def _composed(side: Any, example: Example) -> Any:
     return side
 
 
-def _spells_turns(text: str) -> bool:
-    """Whether a cell holds a list of turns, as a table must, and not just text that looks like JSON."""
-    if not text.startswith("[{"):
+def _spells_turns(text: str, field: str) -> bool:
+    """Whether a cell holds turns, as a table must, and not just text that looks like JSON."""
+    opening, is_side = text.lstrip()[:1], field in ("chosen", "rejected")
+    if not (opening == "[" or (opening == "{" and is_side)):
         return False
     try:
-        turns = as_structure(text, "")
+        turns = as_structure(text, "") if text.lstrip("[ \t\n").startswith("{") else None
     except BadRowError:
-        return False
-    return isinstance(turns, list) and all(map(is_message, turns))
+        # Damaged turns, as in a cell that a spreadsheet cut short, must be refused and not trained as they stand.
+        return opens_as_turns(text) and (is_side or text.rstrip().endswith("}]"))
+    return is_message(turns) or (isinstance(turns, list) and all(map(is_message, turns)))
+
+
+def _first_answer(value: Any, layout: Layout) -> Any:
+    """SQuAD and its kin list each accepted answer with its place in the passage. Any other value stays as it is."""
+    spans = value
+    if isinstance(value, str):
+        if not _SPELLS_ANSWER_SPANS.match(value) or plain_name(layout.name("completion")) != "answers":
+            return value
+        spans = as_structure(value, quoted(layout.name("completion")))
+    first = spans[0] if isinstance(spans, list) and spans else spans
+    if not (isinstance(first, dict) and {"text", "answer_start"} <= first.keys()):
+        return value
+    texts = first["text"]
+    return as_text(next(iter(texts), "") if isinstance(texts, list) else texts, "the answer")
 
 
 def _continued(prompt: list[Message], reply: list[Message]) -> list[Message]:

@@ -30,7 +30,7 @@ MESSAGE_KEYS = _by_alias(
     role="from speaker author",
     content="value text parts",
     reasoning="reasoning_content thinking",
-    weight="loss_weight loss train training",
+    weight="loss_weight loss loss_mask train training",
     tool_calls="function_call",
     tool_call_id="",
     name="",
@@ -39,7 +39,7 @@ MESSAGE_KEYS = _by_alias(
 ROLES = _by_alias(
     system="developer",
     user="human prompter",
-    assistant="gpt chatgpt model bot ai",
+    assistant="gpt chatgpt bing bard model bot ai",
     tool="function observation ipython tool_response function_response",
     tool_call="function_call",
 )

@@ -54,6 +54,8 @@ def _restored(value: Any, kind: Any) -> Any:
     if isinstance(value, dict) and isinstance(kind, pa.StructType):
         # Each object has gained every key that any other has, as null.
         return {key: _restored(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, float) and kind is not None and pa.types.is_float32(kind):
+        return float(f"{value:.7g}")  # 0.1, and not 0.10000000149011612.
     if isinstance(value, list):
         return [_restored(item, getattr(kind, "value_type", None)) for item in value]
     return value

@@ -43,7 +43,9 @@ class TableReader:
             index, known = self.find_header(rows)
             width = len(rows[index]) if rows else 0
             fit = sum(len(row) == width for row in rows[index:]) / max(1, len(head) - index)
-            ranked.append(((known > 1, width > 1 and fit > 0.5, known, fit), separator, index))
+            # Where two fit equally well, the one that spaces follow is punctuation.
+            tight = width > 1 and 2 * sample.count(f"{separator} ") < sample.count(separator)
+            ranked.append(((known > 1, width > 1 and fit > 0.5, known, fit, tight), separator, index))
         (named, even, *_), separator, index = max(ranked, key=lambda entry: entry[0])
         rows = _readable(islice(_split(io.StringIO(sample), Dialect(separator, False)), index + 1))
         after_first = [cell for row in rows[index:] for cell in row[1:] if cell]
@@ -57,15 +59,23 @@ class TableReader:
         widths = Counter(len(row) for row in rows)
         width = max(widths, key=lambda width: (widths[width], width))
         least_filled = min(2, max(sum(map(bool, row)) for row in rows if len(row) == width))
-        known = [len({plain_name(cell) for cell in row if len(cell) < 200} & self._names) for row in rows]
+        known = [self._known_names(row, rows if index else []) for index, row in enumerate(rows)]
         full = [index for index, row in enumerate(rows) if len(row) == width and sum(map(bool, row)) >= least_filled]
         if max(known) > 1:
             index = known.index(max(known))
             # A title such as "Questions, answers" stands directly above the header.
-            return index + (known[index + 1 : index + 2] == [max(known)]), max(known)
+            filled = [sum(map(bool, row)) for row in rows[index : index + 2]]
+            may_be_title = filled[0] == max(known) or filled[0] < filled[-1]
+            return index + (may_be_title and known[index + 1 : index + 2] == [max(known)]), max(known)
         # One known name may be a title, or a cell of data.
         index = next((index for index in full[:3] if known[index] and not self._columns.numbered), full[0])
         return index, known[index]
+
+    def _known_names(self, row: list[str], table: list[list[str]]) -> int:
+        """A word that other rows have in the same column, such as the category "question", is data and no name."""
+        names = {n: name for n, cell in enumerate(row) if len(cell) < 200 and (name := plain_name(cell)) in self._names}
+        others = [other for other in table if len(other) == len(row) and other != row] if names else []
+        return len({name for n, name in names.items() if all(other[n] != row[n] for other in others)})
 
     def read_separated(self, text: IO[str], dialect: Dialect) -> Iterator[Record]:
         rows = _split(text, dialect)

@@ -16,7 +16,7 @@ def unwrapped(records: Iterator[Record], columns: ColumnMap, notes: list[str]) -
     if rows is None:
         # The readers let a file's first value be larger than a row, in case it holds all of them.
         return chain([(place, within_limits(value)) for place, value in head], records)
-    return ((Place(row=number), within_limits(row)) for number, row in enumerate(rows, 1))
+    return ((Place(row=number), within_limits(row)) for number, row in enumerate(_questions(rows), 1))
 
 
 def _rows_inside(value: Any, fields: set[str], notes: list[str]) -> list[Any] | None:
@@ -25,15 +25,50 @@ def _rows_inside(value: Any, fields: set[str], notes: list[str]) -> list[Any] | 
 
     if not isinstance(value, dict) or not value:
         return None
-    if has_fields(value):
+    if value.keys() - {"index"} == {"columns", "data"} and (rows := _split_to_rows(value["columns"], value["data"])):
+        return rows
+    lists = [key for key, item in value.items() if _lists_rows(item)]
+    if named := [key for key in value if plain_name(key) in fields]:
+        # The list of rows may itself have a field's name, as in {"questions": [...]}.
+        if len(named) == 1 and named == lists and has_fields(first := value[named[0]][0]):
+            holds_turns = FIELDS.get(plain_name(named[0]), "messages") in ("messages", "history")
+            if not holds_turns or any(FIELDS.get(plain_name(key)) in ("messages", "chosen") for key in first):
+                return list(value[named[0]])
         return _columns_to_rows(value)
-    lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
     if len(lists) == 1 or "train" in lists:
         key = "train" if "train" in lists else lists[0]
         if len(lists) > 1:
             notes.append(f'Read only the "train" list of {listed(lists)}')
         return [{"messages": value[key]}] if is_message(value[key][0]) else value[key]
     return list(value.values()) if all(map(has_fields, value.values())) else None
+
+
+def _lists_rows(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) or (isinstance(first, list) and bool(first) and is_message(first[0]))
+
+
+def _split_to_rows(names: Any, data: Any) -> list[Any] | None:
+    """pandas' orient="split"."""
+    if not (isinstance(names, list) and isinstance(data, list) and len(set(map(str, names))) == len(names)):
+        return None
+    if not all(isinstance(cells, list) and len(cells) == len(names) for cells in data):
+        return None
+    return [dict(zip(map(str, names), cells, strict=True)) for cells in data]
+
+
+def _questions(rows: list[Any]) -> Iterator[Any]:
+    """SQuAD's own files nest questions in paragraphs, and those in articles. Each question is a row."""
+    for row in rows:
+        paragraphs = row.get("paragraphs") if isinstance(row, dict) else None
+        if _lists_objects(paragraphs) and paragraphs and all(_lists_objects(one.get("qas")) for one in paragraphs):
+            yield from ({"context": one.get("context")} | asked for one in paragraphs for asked in one["qas"])
+        else:
+            yield row
+
+
+def _lists_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
 def _columns_to_rows(table: dict[str, Any]) -> list[Any] | None:

@@ -1,6 +1,7 @@
 """Excel workbooks, with cells read as the text that the sheet shows."""
 
 import datetime
+import decimal
 import re
 import warnings
 import zipfile
@@ -14,7 +15,12 @@ from openpyxl.utils.escape import unescape
 from instep.data.readers.tables import Cells, TableReader, trimmed
 from instep.data.records import BadRowError, Place, Record, UnreadableFileError, check_expansion, listed, quoted
 
-_NUMBER_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<digits>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
+_LAYOUT = re.compile(r"[_*].|\[[A-Za-z]+\]")  # Padding and colours.
+_LITERALS = r"""(?:"[^"]*"|\\.|\[\$[^\]]*\]|[$€£¥() +-])*+"""
+_LITERAL_MARKS = re.compile(r"""["\\]|\[\$([^\]-]*)[^\]]*\]""")
+_NUMBER_FORMAT = re.compile(
+    rf"(?P<before>{_LITERALS})(?P<grouped>#,##)?(?P<digits>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)(?P<after>{_LITERALS})"
+)
 
 
 def read_xlsx(stream: IO[bytes], table: TableReader) -> Iterator[Record]:
@@ -67,15 +73,23 @@ def _shown(cell: Any) -> str:
         return _number(value, cell.number_format)
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
+    if isinstance(value, datetime.time) and (style := re.fullmatch(r"(hh?):mm(;@)?", cell.number_format)):
+        return f"{value.hour:0{len(style[1])}}:{value.minute:02}"
     return trimmed(unescape(str(value)).replace("\r\n", "\n"))
 
 
 def _number(value: float, number_format: str) -> str:
-    """A cell may hold 7 and show 007, or hold 1.1 and show 1.10."""
-    style = _NUMBER_FORMAT.fullmatch(number_format or "")
+    """A cell may hold 7 and show 007, or hold 1.1 and show $1.10."""
+    plain = f"{value:.15g}" if isinstance(value, float) else str(value)
+    sections = _LAYOUT.sub("", number_format or "").split(";")
+    has_own_sign = value < 0 and len(sections) > 1
+    style = _NUMBER_FORMAT.fullmatch(sections[has_own_sign])
     if style is None:
-        return f"{value:.15g}" if isinstance(value, float) else str(value)
+        return plain
     decimals = len(style["decimals"] or "")
     width = len(style["digits"]) + (decimals and decimals + 1)
-    scaled = value * 100 if style["percent"] else value
-    return f"{scaled:0{width}{',' if style['grouped'] else ''}.{decimals}f}{style['percent']}"
+    with decimal.localcontext(rounding=decimal.ROUND_HALF_UP):  # Python's floats would round 2.5 to 2.
+        scaled = abs(decimal.Decimal(plain)) * (100 if style["percent"] else 1)
+        digits = f"{scaled:0{width}{',' if style['grouped'] else ''}.{decimals}f}"
+    before, after = (_LITERAL_MARKS.sub(r"\1", style[side]) for side in ("before", "after"))
+    return f"{'-' if value < 0 and not has_own_sign else ''}{before}{digits}{style['percent']}{after}".strip()
