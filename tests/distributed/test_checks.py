@@ -1,5 +1,6 @@
 """Calls that don't fit together raise the same error on every rank, and the group carries on."""
 
+import multiprocessing
 import re
 import time
 
@@ -95,6 +96,10 @@ DISAGREEMENTS = {
     "no tensor": (lambda w: w.all_reduce(ones(w, 1) if w.rank else 1.0), "Rank 0 .* a float where a tensor belongs."),
     "no memory": (lambda w: w.broadcast(torch.ones(2, device="meta")), ".* with no dense memory of its own.*"),
     "no pickle": (lambda w: w.all_gather_object(w.rank or (lambda: 0)), "Rank 0 .* its object can't be pickled.*"),
+    "refuses pickling": (
+        lambda w: w.broadcast_object(multiprocessing.Lock(), src=1),
+        "Rank 1 .* its object can't be pickled: Lock objects .*",
+    ),
     "subgroup": (lambda w: w.subgroup([0, 1 + w.rank // 2]), r"subgroup: rank 0 listed \[0, 1\] .* listed \[0, 2\]."),
 }
 

@@ -54,6 +54,30 @@ def test_a_dead_rank_is_named_long_before_the_time_out(transport, call):
     assert (1,) in (first.ranks, last.ranks)
 
 
+@pytest.mark.parametrize("call", [*CALLS, "recv from any"])
+def test_a_rank_that_left_and_lives_on_is_named_long_before_the_time_out(ranks, transport, call):
+    def work(world):
+        attempt = CALLS.get(call, lambda group: group.recv(torch.ones(3), None))
+        with world.subgroup([0, 1], timeout=20) as group:
+            error = None if world.rank else caught(attempt, group)
+        world.barrier()
+        return error
+
+    error, _ = pool_for(ranks, 2, transport).run(work)
+    assert isinstance(error, PeerDiedError) and error.ranks == (1,), error
+
+
+def test_a_rank_that_leaves_at_once_does_not_cut_the_others_last_call_short(ranks, transport):
+    def work(world):
+        totals = []
+        for root in [0, 1, 2, 3] * 3:
+            with world.subgroup(range(4)) as group:
+                totals.append(group.broadcast(torch.full((1_000_000,), world.rank), root).sum().item())
+        return totals
+
+    assert pool_for(ranks, 4, transport).run(work) == [[0, 1_000_000, 2_000_000, 3_000_000] * 3] * 4
+
+
 def test_a_rank_that_dies_during_a_long_transfer_releases_all_others(transport):
     def work(world):
         data = torch.zeros(4_000_000)
@@ -167,6 +191,29 @@ def test_a_process_exits_without_waiting_for_its_peers(transport, tmp_path):
         for process in (leaver, stayer):
             process.kill()
             process.wait()
+
+
+def test_closing_waits_until_gloos_threads_have_freed_their_tensors(ranks):
+    """One that is late, as on a busy machine, would abort a process that has begun to exit."""
+
+    def work(world):
+        from unittest import mock
+
+        from instep.distributed.primitives import Primitives
+
+        held, original = [], Primitives.all_to_all
+
+        def late(self, source, *args):
+            held.append(source)
+            return original(self, source, *args)
+
+        with world.subgroup([0, 1]) as group, mock.patch.object(Primitives, "all_to_all", late):
+            group.barrier()
+            before = len(held)
+            threading.Timer(0.3, held.clear).start()
+        return before, len(held)
+
+    assert pool_for(ranks, 2, "gloo").run(work) == [(1, 0)] * 2
 
 
 def segments():

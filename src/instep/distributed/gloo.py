@@ -1,10 +1,12 @@
 """The route between hosts: gloo, with waits that can be interrupted and errors that name a rank."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -21,6 +23,10 @@ FOREVER = timedelta(days=20)
 _PROBE_TAG = 2**31 - 1
 _CARD_BYTES = 8 + NOTE_BYTES
 _ROLL_CALL_SECONDS = 3.0
+_RELEASE_SECONDS = 5.0
+
+_Start = Callable[[Tensor], dist.Work]
+"""Starts a transfer, given its input."""
 
 
 class Gloo:
@@ -33,16 +39,35 @@ class Gloo:
             store, members.rank, members.size, timedelta(seconds=members.timeout + 60)
         )
         self._primitives = primitives.Primitives(self.backend, FOREVER)
-        self.under_way: set[object] = set()
-        """Transfers that gloo would wait for at exit."""
+        self._process = os.getpid()
+        self._lent: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        """An entry lasts as long as gloo holds that transfer's tensors."""
+        self._failed: list[dist.Work] = []
         members.on_leaving.append(self._hang_up)
+
+    def close(self) -> None:
+        """Call after leaving the group. Waits until gloo's threads have freed the tensors of finished transfers.
+
+        That takes the GIL, and a thread that asks for it once the interpreter has begun to exit aborts the process.
+        """
+        if os.getpid() != self._process:
+            return
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while self._lent and time.monotonic() < deadline:
+            time.sleep(0.001)
+        # They free them under the lock of their queue. This call takes that lock, has no tensors, and fails unseen.
+        self.backend.barrier(dist.BarrierOptions())
+
+    def is_deserted(self) -> bool:
+        """Whether every peer has died or left."""
+        return all(self._probe(rank) is None for rank in self._members.peers)
 
     def agree(self, call: Call) -> None:
         if call.checked:
             self._compare(call)
 
     def all_reduce(self, call: Call, data: Tensor, reduction: str) -> None:
-        self._move(call, data.numel(), lambda: self._primitives.all_reduce(data, reduction))
+        self._move(call, data.numel(), data, lambda lent: self._primitives.all_reduce(lent, reduction))
 
     def reduce_scatter(self, call: Call, source: Tensor, out: Tensor, reduction: str) -> None:
         # gloo's own does the same, behind a wait that can't be interrupted.
@@ -54,41 +79,48 @@ class Gloo:
         if source.numel() <= NOTE_BYTES:
             out.view(self._members.size, source.numel()).copy_(self._compare(call, source)[:, : source.numel()])
         else:
-            self._move(call, source.numel(), lambda: self._primitives.all_gather(source, out))
+            self._move(call, source.numel(), source, lambda lent: self._primitives.all_gather(lent, out))
 
     def broadcast(self, call: Call, data: Tensor, root: int) -> None:
-        self._move(call, data.numel(), lambda: self._primitives.broadcast(data, root))
+        self._move(call, data.numel(), data, lambda lent: self._primitives.broadcast(lent, root))
 
     def all_to_all(self, call: Call, source: Tensor, out: Tensor, sizes: Sizes) -> None:
-        self._move(call, max(map(max, sizes)), lambda: self._primitives.all_to_all(source, out, sizes))
+        self._move(call, max(map(max, sizes)), source, lambda lent: self._primitives.all_to_all(lent, out, sizes))
 
     def _compare(self, call: Call, note: Tensor | None = None) -> Tensor:
         """Send every peer the call's digest, and `note` with it. Returns the notes, a row for each rank."""
-        cards, start = self._cards(call, note)
-        self._finish(call, start, cards)
+        sent, cards = self._cards(call, note)
+        self._finish(call, sent, lambda lent: self._primitives.all_to_all(lent, cards, None), cards)
         if (_digests(cards) != call.digest).any():
             raise Disagreement(call)
         return cards[:, 8:]
 
-    def _cards(self, call: Call, note: Tensor | None = None) -> tuple[Tensor, Callable[[], dist.Work]]:
+    def _cards(self, call: Call, note: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Cards go straight to each peer, not round a ring, so a blank row is a rank that has not arrived."""
         size = self._members.size
         sent, received = (host_bytes(bytearray(size * _CARD_BYTES)).view(size, -1) for _ in range(2))
         _digests(sent).fill_(call.digest)
         if note is not None:
             sent[:, 8 : 8 + note.numel()] = note
-        return received, lambda: self._primitives.all_to_all(sent, received, None)
+        return sent, received
 
-    def _move(self, call: Call, amount: int, start: Callable[[], dist.Work]) -> None:
+    def _lend(self, source: Tensor) -> Tensor:
+        """An alias for gloo alone to hold."""
+        alias = source.detach()
+        self._lent[id(alias)] = alias
+        return alias
+
+    def _move(self, call: Call, amount: int, source: Tensor, start: _Start) -> None:
         self.agree(call)
         if amount:
-            self._finish(call, start, None)
+            self._finish(call, source, start, None)
 
-    def _finish(self, call: Call, start: Callable[[], dist.Work], cards: Tensor | None) -> None:
+    def _finish(self, call: Call, source: Tensor, start: _Start, cards: Tensor | None) -> None:
         members = self._members
         members.require_usable()
-        work = start()
-        self.under_way.add(work)
+        key = id(alias := self._lend(source))
+        work = start(alias)
+        del alias
         try:
             if not self._completes(work, members.timeout):
                 raise members.missing(call.operation, _blank(self._roll_call(call) if cards is None else cards))
@@ -101,9 +133,11 @@ class Gloo:
                     raise members.dead(call.operation, dead) from error
                 raise
         except BaseException as error:
+            # The traceback holds this work, so `close` can't wait for its end. Kept here, it is never gloo's to free.
+            self._failed.append(work)
+            self._lent.pop(key, None)
             members.leave(error)
             raise
-        self.under_way.remove(work)
 
     def _completes(self, work: dist.Work, seconds: float) -> bool:
         for _ in slices(seconds):
@@ -116,8 +150,9 @@ class Gloo:
 
     def _roll_call(self, call: Call) -> Tensor:
         """After data stopped flowing: the cards of those who are stuck in the same wait."""
-        cards, start = self._cards(call)
-        self._completes(start(), _ROLL_CALL_SECONDS)
+        sent, cards = self._cards(call)
+        self._failed.append(work := self._primitives.all_to_all(sent, cards, None))
+        self._completes(work, _ROLL_CALL_SECONDS)
         return cards
 
     def _disconnected(self, ranks: list[int]) -> list[int]:
@@ -132,7 +167,9 @@ class Gloo:
 
     def _hang_up(self) -> None:
         """gloo has no abort, but when a receive times out it closes every connection and fails all its work."""
-        for rank in self._members.peers if self.under_way else ():
+        if os.getpid() != self._process:
+            return  # A forked child shares its parent's connections.
+        for rank in self._members.peers:
             if probe := self._probe(rank):
                 with suppress(RuntimeError):
                     probe.wait(timedelta(milliseconds=1))

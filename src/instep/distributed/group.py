@@ -30,7 +30,12 @@ class Group:
         self.gloo: Gloo | None = None
         if store is not None and self.size > 1:
             self.gloo = meet(members, store)
-            self.host, self.transport = choose_transport(members, self.gloo)
+            try:
+                self.host, self.transport = choose_transport(members, self.gloo)
+            except BaseException as error:
+                members.leave(error)
+                self.gloo.close()
+                raise
         self.device_routes: dict[str, Route] = {}
         """By device type. Tensors of other types are staged through the host."""
         self.lane = Lane()
@@ -44,6 +49,8 @@ class Group:
         self.lane.close()
         if self._pairs is not None:
             self._pairs.close()
+        if self.gloo is not None:
+            self.gloo.close()
 
     @property
     def pairs(self) -> Pairs:

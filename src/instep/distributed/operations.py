@@ -218,5 +218,7 @@ def _receiving_into(out: Any, like: Tensor, shapes: list[tuple[int, ...]]) -> An
 def _pickled(value: Any) -> bytes:
     try:
         return pickle.dumps(value)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
+    except MemoryError:
+        raise  # The caller may mark the work as failed, and try again.
+    except Exception as error:  # An object's own methods may raise anything.
         raise Refusal(f"its object can't be pickled: {error}.") from error

@@ -19,6 +19,7 @@ from instep.distributed.route import host_bytes
 TAGS = range(2**29)
 _OFFER, _ANSWER, _DATA = range(3)  # Each of the user's tags is three of gloo's.
 _DESCRIPTION_BYTES = 1024
+_SLICES_PER_PROBE = 5
 
 
 class Pairs:
@@ -103,6 +104,18 @@ class Pairs:
             raise self._members.dead(direction, self._members.peers if peer is None else [peer]) from error
         return internals.sender_of(work) if peer is None else peer
 
+    def _await(self, future: Future[int], operation: str, peer: int | None) -> None:
+        members, deserted = self._members, False
+        for count in slices(members.timeout):
+            if wait([future], SLICE).done:
+                return
+            members.require_usable()
+            if deserted:  # Only now, since the last peer may have finished the transfer and then left.
+                raise members.dead(operation, members.peers)
+            # gloo never fails a receive from any rank, even when none is left.
+            deserted = peer is None and count % _SLICES_PER_PROBE == 0 and self._gloo.is_deserted()
+        raise members.missing(operation, members.peers if peer is None else [peer])
+
     def _start(
         self, operation: str, peer: int | None, tag: int, transfer: Callable[[], int], finish: Callable[[], Tensor]
     ) -> Pending[Tensor]:
@@ -114,15 +127,11 @@ class Pairs:
 
         def in_turn() -> int:
             wait([before] if before else [])
-            try:
-                return transfer()
-            finally:
-                self._gloo.under_way.remove(future)
+            return transfer()
 
         def waited() -> Tensor:
             try:
-                if not any(wait([future], SLICE).done for _ in slices(members.timeout)):
-                    raise members.missing(operation, members.peers if peer is None else [peer])
+                self._await(future, operation, peer)
                 future.result()
             except LostRankError as error:
                 members.leave(error)
@@ -131,6 +140,5 @@ class Pairs:
 
         thread = threading.Thread(target=fulfil, args=(future, in_turn), name=f"instep {operation}", daemon=True)
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-        self._gloo.under_way.add(future)
         thread.start()
         return Pending(future, waited)
