@@ -1,5 +1,6 @@
 """One rank of the collectives benchmark. Every contender gets the same buffers and the same clock."""
 
+import atexit
 import json
 import statistics
 import sys
@@ -37,6 +38,7 @@ def with_torch():
     if world.transport.name != "shared memory":
         sys.exit(f"There is nothing to compare with gloo: {world.transport.reason}.")
     groups = {"backend": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
+    atexit.register(dist.destroy_process_group, groups["gloo"])  # Its threads can abort a Python that is exiting.
     all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
     def calls(data, out):

@@ -164,6 +164,18 @@ def test_cells_stay_text(save):
     assert texts(save("one.csv", "text\nOne, two\nThree\n")) == [{"text": "One, two"}, {"text": "Three"}]
 
 
+def test_stray_quotes_in_tsv_never_merge_rows_in_silence(save):
+    with pytest.raises(InputError, match=r"line 2: its quotes join 2 lines"):
+        Run(save("inches.tsv", 'prompt\tcompletion\nWho?\t"Me, he said\nHow long?\t12"\nWhy?\tSo\n'))
+    quoted = save("code.tsv", 'prompt\tcompletion\nCode?\t"def f():\n\treturn"\n')
+    assert Run(quoted).trained() == [["def f():\n\treturn</s>"]]
+
+
+def test_replies_that_an_unpaired_preference_set_marks_as_bad_are_not_trained(save):
+    done = Run(save("kto.csv", "prompt,completion,label\nWhy?,Rude,False\nWhy?,Kind,True\n"))
+    assert len(done.rows) == 1 and done.trained() == [["Kind</s>"]] and "marks the reply as a bad one" in done.notices
+
+
 def test_a_table_with_no_header_needs_columns_and_keeps_its_first_row(save):
     path = save("bare.csv", "A title\nWhy?;answer\nHow?;So\nWhen?;Now\n")
     with pytest.raises(InputError, match="--columns prompt=1 completion=2"):

@@ -21,9 +21,10 @@ from instep.data.messages import (
     read_tools,
     read_transcript,
 )
-from instep.data.records import BadRowError, quoted
+from instep.data.records import BadRowError, UnusableRowError, quoted
 from instep.data.vocabulary import plain_name
 
+_UNPAIRED_PREFERENCE = {"prompt", "completion", "label"}
 _SPELLS_ANSWER_SPANS = re.compile(r"""\[?\{["'](answer_start["']:|text["']:.*["']answer_start["']:)""", re.DOTALL)
 
 
@@ -77,6 +78,8 @@ class ExampleReader:
         if "chosen" in layout.routes or "rejected" in layout.routes:
             return self._pair(messages, row, layout)
         if "completion" in layout.routes:
+            if row.keys() == _UNPAIRED_PREFERENCE and str(row["label"]).strip().lower() == "false":
+                raise UnusableRowError('whose "label" marks the reply as a bad one')
             messages = self._completed(messages, row, layout)
         return Example(layout, self._conversation(messages, row, layout))
 

@@ -169,7 +169,10 @@ def _split(text: IO[str], dialect: Dialect) -> Iterator[Cells]:
     while True:
         try:
             for cells in csv.reader(feed(), delimiter=dialect.separator, skipinitialspace=dialect.padded, strict=True):
-                if not _is_blank(cells, taken[0]):
+                if dialect.separator == "\t" and _are_whole_rows(taken, len(cells)):
+                    reason = f"its quotes join {len(taken)} lines that could each be a row"
+                    yield Place(number), BadRowError(reason, "Save the table as CSV, where quotes are not in doubt.")
+                elif not _is_blank(cells, taken[0]):
                     yield Place(number), cells
                 number += len(taken)
                 taken.clear()
@@ -183,6 +186,11 @@ def _split(text: IO[str], dialect: Dialect) -> Iterator[Cells]:
             again.extendleft(reversed(taken[1:]))
             number += 1
             taken.clear()
+
+
+def _are_whole_rows(taken: list[str], width: int) -> bool:
+    """In TSV without quoting, a quotation mark that opens one row's cell may seem closed by a later row's."""
+    return min(len(taken), width) > 1 and all(line.count("\t") == width - 1 and line[0] != "\t" for line in taken)
 
 
 def _is_blank(cells: list[str], line: str) -> bool:
