@@ -18,6 +18,7 @@ import torch
 import instep
 from instep.data.rows import Sequence
 from instep.distributed.supervisor import Supervisor
+from instep.engine import phases
 from instep.lm.loading import load_model
 from instep.lm.policy import make_policy
 from instep.model_source import find_model
@@ -61,21 +62,31 @@ def measure(world: instep.World, model: str, rows: int, repeats: int) -> list[st
     exchanged += exchanged[:LOOP_EXCHANGES]
     agreement = timed(world, lambda: [gather(value) for _ in range(200) for value in exchanged]) / 200
 
+    update_times: list[float] = []
+
+    def note_update(phase: str, *_: object) -> None:
+        if phase == "update":
+            update_times.append(time.perf_counter())
+
     seconds: dict[str, list[float]] = {"step": [], "blocking": [], "background": [], "step beside a save": []}
     with tempfile.TemporaryDirectory(dir=".") as own:
         checkpoints = instep.Checkpoints(broadcast(own), engine, keep=1)
-        for repeat in range(repeats):
-            seconds["step"].append(timed(world, step))
-            seconds["blocking"].append(timed(world, lambda n=2 * repeat: checkpoints.save(n)))
-            seconds["background"].append(timed(world, lambda n=2 * repeat + 1: checkpoints.save(n, background=True)))
-            seconds["step beside a save"].append(timed(world, lambda: (step(), checkpoints.wait())))
+        # The update's wait for the writer lies between these two listeners, and counts as a stall.
+        with phases.listening(note_update), checkpoints.lending_weights(), phases.listening(note_update):
+            for repeat in range(repeats):
+                seconds["step"].append(timed(world, step))
+                seconds["blocking"].append(timed(world, lambda n=2 * repeat: checkpoints.save(n)))
+                started = timed(world, lambda n=2 * repeat + 1: checkpoints.save(n, background=True))
+                seconds["step beside a save"].append(started + timed(world, step))
+                seconds["background"].append(started + update_times[-1] - update_times[-2])
+                checkpoints.wait()
     median = {name: statistics.median(values) for name, values in seconds.items()}
     slowed = median["step beside a save"] - median["step"]
     return [
         f"{world.accelerator.chip()}, {world.size} processes, {engine.precision}, {rows} rows of {ROW_TOKENS} tokens",
         *(f"{name:20} {median[name]:6.2f} s ({min(v):.2f} to {max(v):.2f})" for name, v in seconds.items()),
-        f"A background save stalls training for {median['background'] / median['blocking']:.0%} of a blocking one.",
-        f"With what the next step loses to it, {(median['background'] + slowed) / median['blocking']:.0%}.",
+        f"A background save stalls training for {median['background'] / median['blocking']:.1%} of a blocking one.",
+        f"With the cores that its writer takes from the next step, it costs {slowed / median['blocking']:.0%}.",
         f"A step's {len(exchanged)} exchanges take {agreement * 1e3:.2f} ms, {agreement / median['step']:.4%} of it.",
     ]
 

@@ -1,7 +1,10 @@
+import copy
 import os
 import pickle
 import subprocess
 import threading
+import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -169,6 +172,35 @@ def test_a_background_save_holds_the_state_as_it_was_and_prunes_only_after_commi
     assert stored.saved_steps(tmp_path) == [1]
     checkpoints.resume()
     torch.testing.assert_close(weights_of(engine), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_weights_lent_to_a_slow_writer_are_saved_as_they_were_and_never_block_for_good(
+    world, tmp_path, monkeypatch, fails
+):
+    engine, write = toy_engine(world, torch.optim.AdamW), stored._write
+    engine.model.register_buffer("seen", torch.zeros(1))
+    engine = Engine(engine.model, torch.optim.AdamW, world=world)
+    toy_step(engine, BATCHES[0])
+    expected, updating = copy.deepcopy(engine.state_dict()), threading.Event()
+
+    def write_late(path, pieces):
+        assert updating.wait(60)
+        time.sleep(0.1)
+        if fails:
+            raise OSError(5, "Input/output error")
+        return write(path, pieces)
+
+    monkeypatch.setattr(stored, "_write", write_late)
+    checkpoints = Checkpoints(tmp_path, engine)
+    with phases.listening(lambda phase, *_: phase == "update" and updating.set()), checkpoints.lending_weights():
+        checkpoints.save(1, background=True)
+        engine.model.seen += 1
+        toy_step(engine, BATCHES[1])
+    with pytest.raises(SaveFailedError) if fails else nullcontext():
+        checkpoints.resume()
+        for part in ("weights", "buffers", "optimizer"):
+            torch.testing.assert_close(engine.state_dict()[part], expected[part], rtol=0, atol=0)
 
 
 def test_a_copy_that_does_not_fit_means_a_blocking_save(world, tmp_path, monkeypatch, caplog):

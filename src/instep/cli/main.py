@@ -1,5 +1,6 @@
 """The `instep` command."""
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -23,6 +24,8 @@ COMMANDS = {
 def main() -> NoReturn:
     endings.install()
     console.show_notices()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply or a path may hold what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     # transformers' own bars and advice would repeat on every rank; what matters of them is reported as a notice.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # Each device's entry imports its own plug-in. Left to torch, a broken one would fail every `import torch`.

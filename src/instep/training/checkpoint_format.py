@@ -10,7 +10,7 @@ step-000120/
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,14 +69,14 @@ class Contents:
     def bytes(self) -> int:
         return sum(tensor.nbytes for file in self.tensors.values() for tensor in file.values())
 
-    def copied_to_host(self) -> "Contents":
-        files = self.tensors.items()
-        copies = {name: {key: t.detach().to("cpu", copy=True) for key, t in file.items()} for name, file in files}
-        return Contents(copies, self.state)
+    def copy_to_host(self, prefix: str = "") -> None:
+        """Take copies of the tensors that are not written yet, or of those whose names start like this."""
+        for file in self.tensors.values():
+            file |= {key: t.detach().to("cpu", copy=True) for key, t in file.items() if key.startswith(prefix)}
 
-    def write_files(self, folder: Path) -> dict[str, list[int]]:
-        """Gives the manifest."""
-        files = {name: _safetensors(tensors) for name, tensors in self.tensors.items()}
+    def write_files(self, folder: Path, before_each_tensor: Callable[[], None]) -> dict[str, list[int]]:
+        """Gives the manifest. Each tensor is let go once it is written."""
+        files = {name: _safetensors(tensors, before_each_tensor) for name, tensors in self.tensors.items()}
         return {
             name: _write(folder / name, pieces) for name, pieces in {**files, _STATE: [self.state.encode()]}.items()
         }
@@ -86,18 +86,18 @@ def write_manifest(folder: Path, manifest: Mapping[str, list[int]]) -> None:
     (folder / _MANIFEST).write_text(json.dumps(manifest, separators=(",", ":")))
 
 
-def _safetensors(tensors: Mapping[str, Tensor]) -> Iterator[Any]:
+def _safetensors(tensors: dict[str, Tensor], before_each: Callable[[], None]) -> Iterator[Any]:
     """The library's writer wants all tensors on the host at once, and its file would be read again for a checksum."""
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # keeps each aligned
     header, offset = {}, 0
-    for name, tensor in ordered:
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):  # keeps each aligned
         span = [offset, offset := offset + tensor.nbytes]
         header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
-    for _, tensor in ordered:
-        if tensor.numel():
+    for name in header:
+        before_each()
+        if (tensor := tensors.pop(name)).numel():
             yield tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
 
 

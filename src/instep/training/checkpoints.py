@@ -1,8 +1,9 @@
 """A folder of checkpoints: save without stalling, prune safely, and resume from the newest whole one."""
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -31,6 +32,23 @@ class Resumed:
     """What was passed to `save`."""
 
 
+class _Loan:
+    """Training's own tensors, lent to the writer until the next update wants to change them."""
+
+    def __init__(self, contents: stored.Contents) -> None:
+        self._contents, self._recalled = contents, False
+        self.returned = threading.Event()
+
+    def recall(self) -> None:
+        self._recalled = True
+        self.returned.wait()
+
+    def return_if_recalled(self) -> None:
+        if self._recalled and not self.returned.is_set():
+            self._contents.copy_to_host()
+            self.returned.set()
+
+
 class Checkpoints:
     """Saves one engine, or several by name. Every rank makes the same calls, and must see the same folder.
 
@@ -47,6 +65,8 @@ class Checkpoints:
         self._engines = {"model": engines} if isinstance(engines, Engine) else dict(engines)
         self._world = next(iter(self._engines.values())).world
         self._in_flight: Future[None] | None = None
+        self._may_lend = False
+        self._loan: _Loan | None = None
 
     def save(self, step: int, state: Any = None, *, background: bool = False, protect: int | None = None) -> None:
         """Save the engines and a JSON `state`, then prune, sparing the step to `protect`.
@@ -66,7 +86,7 @@ class Checkpoints:
             return
         if background:
             notice("A copy of the training state does not fit in memory, so training waits for each save.")
-        on_first_rank(self._world, lambda: self._write(step, contents))
+        on_first_rank(self._world, lambda: self._write(step, contents, _Loan(contents)))
 
     def wait(self) -> None:
         """Return once the save in flight has committed."""
@@ -86,6 +106,27 @@ class Checkpoints:
             engine.load_state_dict(stored.read_engine(folder, name))
         return Resumed(step, stored.read_state(folder)["state"])
 
+    @contextmanager
+    def lending_weights(self) -> Iterator[None]:
+        """A promise that inside, only the engines' updates change their weights and optimizers.
+
+        On CPU, a background save then writes straight from them during the next step's passes, and copies only what
+        is left when that step updates.
+        """
+
+        def recall(phase: str, step: int, subject: Any) -> None:
+            if phase == "update" and self._loan:
+                self._loan.recall()
+
+        self._may_lend = self._world.device.type == "cpu"
+        try:
+            with phases.listening(recall):
+                yield
+        finally:
+            self._may_lend = False
+            if self._loan:
+                self._loan.recall()
+
     def _start(self, step: int, contents: stored.Contents) -> bool:
         room = host_memory.free_bytes()
         if self._world.device.type == "cpu":  # the copy must leave room for the next step's passes
@@ -93,17 +134,22 @@ class Checkpoints:
             room = memory.available - (memory.peak - memory.used)
         if contents.bytes * _COPY_MARGIN > room:
             return False
+        loan = _Loan(contents)
+        contents.copy_to_host("buffers/" if self._may_lend else "")  # buffers change in any pass
+        self._loan = loan if self._may_lend else None
         executor = ThreadPoolExecutor(1, "instep-save")
-        self._in_flight = executor.submit(self._write, step, contents.copied_to_host())
+        self._in_flight = executor.submit(self._write, step, contents, loan)
+        self._in_flight.add_done_callback(lambda _: loan.returned.set())
         executor.shutdown(wait=False)
         return True
 
-    def _write(self, step: int, contents: stored.Contents) -> None:
+    def _write(self, step: int, contents: stored.Contents, loan: _Loan) -> None:
         folder = stored.folder_of(self.folder, step)
         try:
             files.remove_leftovers(self.folder)
             with files.replacing_folder(folder) as partial:
-                manifest = contents.write_files(partial)
+                manifest = contents.write_files(partial, loan.return_if_recalled)
+                loan.returned.set()
                 phases.enter("save", step, partial)
                 stored.write_manifest(partial, manifest)
         except OSError as error:

@@ -84,7 +84,7 @@ class Loop:
     def run(self, observer: Observer | None) -> None:
         """Train to the end and save. A stop signal raises `StoppedError`, after saving."""
         try:
-            with stop_requests() as request:
+            with stop_requests() as request, self._checkpoints.lending_weights():
                 try:
                     self._train(request, observer)
                 except WorkDroppedError:
