@@ -13,6 +13,7 @@ from instep.engine.report import ItemTooLargeError, NonFiniteError, RankFailedEr
 from instep.testing.faults import Fault, inject
 from tests.agreement import assert_same_step, gradients
 from tests.engine.toy import Toy, plain_steps, toy_engine, toy_loss, toy_rows, toy_step, weights_of
+from tests.ranks import Pool
 
 BATCHES = [toy_rows(seed=seed) for seed in range(6)]
 
@@ -88,6 +89,24 @@ def test_a_real_allocation_failure_under_a_memory_cap(ranks):
         assert report.retries == 1
         assert_same_step((report.loss, grads), plain_steps(BATCHES)[0][0])
     assert [budget for *_, budget in results] == [None, 1.5]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_the_cap_still_holds_once_freed_pages_have_been_handed_back():
+    def fill():
+        cpu = instep.start("cpu").accelerator
+        cpu.tune()
+        cpu.cap_memory(cap := cpu.memory().used + 300_000_000)
+        held = [torch.ones(10_000_000, dtype=torch.uint8) for _ in range(20)]
+        del held[:-1]  # the last keeps the heap from shrinking
+        cpu.release_memory()
+        with cpu.guard_memory(), pytest.raises(RuntimeError, match="can't allocate"):
+            for _ in range(60):
+                held.append(torch.ones(10_000_000, dtype=torch.uint8))
+        return cpu.memory().used - cap
+
+    with Pool(1, device=None) as pool:
+        assert -100_000_000 < pool.run(fill)[0] <= 0
 
 
 def test_a_single_item_turns_on_recomputation_and_then_stops_all_ranks(ranks):

@@ -51,15 +51,42 @@ def _headroom(group: Path, limit_file: str, use_file: str, cache_keys: tuple[str
     return max(0, limit - use + sum(int(statistics.get(key, 0)) for key in cache_keys))
 
 
+def _mapped_but_absent() -> int:
+    memory = psutil.Process().memory_info()
+    return getattr(memory, "data", 0) - (memory.rss - getattr(memory, "shared", 0))
+
+
+class _Gaps:
+    """Pages inside the heap that were handed back. They stay mapped, so using them again escapes the limit."""
+
+    def __init__(self) -> None:
+        self._absent_before = self._absent_after = 0
+
+    @contextmanager
+    def forming(self) -> Iterator[None]:
+        before = _mapped_but_absent() - self.bytes()
+        yield
+        self._absent_before, self._absent_after = before, _mapped_but_absent()
+
+    def bytes(self) -> int:
+        if self._absent_after <= self._absent_before:
+            return 0
+        return max(0, min(_mapped_but_absent(), self._absent_after) - self._absent_before)
+
+
+_gaps = _Gaps()
+
+
 @contextmanager
 def growth_limited(room: int) -> Iterator[None]:
     """Inside, an allocation that would grow the process by more than `room` bytes fails. Only Linux enforces it."""
     before = resource.getrlimit(resource.RLIMIT_DATA)
     mapped = getattr(psutil.Process().memory_info(), "data", None)
-    if mapped is None or (before[0] != resource.RLIM_INFINITY and before[0] <= mapped + room):
+    limit = None if mapped is None else mapped + max(0, room - _gaps.bytes())
+    if limit is None or (before[0] != resource.RLIM_INFINITY and before[0] <= limit):
         yield
         return
-    resource.setrlimit(resource.RLIMIT_DATA, (mapped + room, before[1]))
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
     try:
         yield
     finally:
@@ -82,4 +109,5 @@ def keep_freed_pages() -> None:
 
 def return_freed_pages() -> None:
     if library := _glibc():
-        library.malloc_trim(0)
+        with _gaps.forming():
+            library.malloc_trim(0)

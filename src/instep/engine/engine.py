@@ -245,7 +245,9 @@ class Engine:
         fitted = True
         try:
             self._announce("update")
-            optimizer.step()
+            # Guarded too: after a failed allocation, glibc would take new memory before the reserve just freed.
+            with self.world.accelerator.guard_memory():
+                optimizer.step()
             self._weights.refresh()
             self.world.accelerator.end_step()
         except Exception as error:

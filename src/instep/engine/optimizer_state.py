@@ -17,18 +17,14 @@ def reserve(optimizer: Optimizer) -> list[Tensor]:
 
     A step on zero gradients would create the state too, but would advance counters and decay weights.
     """
-    return [
-        torch.zeros_like(parameter)
-        for group in optimizer.param_groups
-        for _ in range(_copies_of_each_weight(optimizer, group))
-        for parameter in group["params"]
-    ]
+    groups = [group for group in optimizer.param_groups if group["params"]]
+    size = sum(_copies_of_each_weight(optimizer, group) * sum(p.nbytes for p in group["params"]) for group in groups)
+    # One block, because an aligned tensor may not fit the gap that a freed one of the same size leaves.
+    return [torch.zeros(size, dtype=torch.uint8, device=groups[0]["params"][0].device)] if size else []
 
 
 def _copies_of_each_weight(optimizer: Optimizer, group: dict[str, Any]) -> int:
     """Found by letting a copy of the optimizer take a step on a small stand-in."""
-    if not group["params"]:
-        return 0
     stand_in = nn.Parameter(group["params"][0].new_zeros(32, 32))
     stand_in.grad = torch.ones_like(stand_in)
     try:
