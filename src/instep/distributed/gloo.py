@@ -24,6 +24,7 @@ _PROBE_TAG = 2**31 - 1
 _CARD_BYTES = 8 + NOTE_BYTES
 _ROLL_CALL_SECONDS = 3.0
 _RELEASE_SECONDS = 5.0
+_LOOK_AROUND_SECONDS = 5.0
 
 _Start = Callable[[Tensor], dist.Work]
 """Starts a transfer, given its input."""
@@ -122,8 +123,13 @@ class Gloo:
         work = start(alias)
         del alias
         try:
-            if not self._completes(work, members.timeout):
-                raise members.missing(call.operation, _blank(self._roll_call(call) if cards is None else cards))
+            left = members.timeout
+            while not self._completes(work, min(_LOOK_AROUND_SECONDS, left)):
+                # A transfer that starts just as a connection closes may never be told.
+                if self.is_deserted() and not self._completes(work, SLICE):
+                    raise members.dead(call.operation, members.peers)
+                if (left := left - _LOOK_AROUND_SECONDS) <= 0:
+                    raise members.missing(call.operation, _blank(self._roll_call(call) if cards is None else cards))
             try:
                 work.wait()
             except RuntimeError as error:
