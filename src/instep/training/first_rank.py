@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed
 
@@ -31,3 +31,22 @@ def on_first_rank(world: World, function: Callable[[], Result]) -> Result:
     if error is not None:
         raise error
     return result  # type: ignore[return-value]
+
+
+def on_each_host(world: World, function: Callable[[], Result]) -> dict[int, Result]:
+    """As `on_first_rank`, for the first rank of every host. The results are by rank."""
+    if world.size == 1:
+        return {0: function()}
+    with ThreadPoolExecutor(1) as executor:
+        future = executor.submit(function) if 0 in (world.rank, world.local_rank) else None
+        everyones: list[Any] = [None]
+        while None in everyones:
+            news: tuple[Any, ...] | None = None if future else ()
+            if future is not None and wait([future], _HEARTBEAT_SECONDS).done:
+                error = future.exception()
+                news = (None, error) if isinstance(error, InstepError) else (future.result(), None)
+            everyones = world.all_gather_object(news)
+    for _, error in filter(None, everyones):
+        if error is not None:
+            raise error
+    return {rank: news[0] for rank, news in enumerate(everyones) if news}

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,17 +17,21 @@ from instep.engine.report import WorkDroppedError
 class StopRequest:
     def __init__(self) -> None:
         self.made = False
+        self.may_drop = True
+        """False while a step that has already updated is under way, which must then be finished."""
         self._interrupted = False
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT and self._interrupted:
+            if hasattr(sys, "ps1") or "ipykernel" in sys.modules:  # a prompt or a notebook has more to lose
+                raise KeyboardInterrupt
             os._exit(EXIT_INTERRUPTED)
         self._interrupted |= number == signal.SIGINT
         self.made = True
 
     def _drop_work(self, phase: str, step: int, subject: Any) -> None:
         """A step can take longer than a scheduler waits, so it is dropped at the next pass."""
-        if self.made and phase in ("forward", "map"):
+        if self.made and self.may_drop and phase in ("forward", "map"):
             raise WorkDroppedError
 
 
