@@ -1,0 +1,147 @@
+"""The fast way to sample: many rows a pass over instep's own cache, with finished rows replaced by waiting ones."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from instep.distributed.world import World
+from instep.lm.packing import pack
+from instep.lm.rotary import RotarySwitch
+from instep.lm.sampling.cache import Cache, PromptAttention, TokenAttention
+from instep.lm.sampling.choice import Chooser
+from instep.lm.sampling.rows import Room, Row
+
+# A pass over prompts holds up all the rows, so it waits until this share of the slots is free.
+_REFILL_SHARE = 1 / 8
+# The cache starts with room for this many tokens of a reply, and doubles. Most replies end far below their limit.
+_FIRST_ROOM = 128
+
+
+class CachedDecoder:
+    """The model must be set to packed attention."""
+
+    def __init__(self, model: PreTrainedModel, world: World, *, sharing: bool) -> None:
+        self.model, self.world, self.sharing = model, world, sharing
+        self.rotary = RotarySwitch.of(model.config.get_text_config())
+        self.bytes_per_token = 0
+        """What the cache takes. Known once something was decoded."""
+
+    def decode(self, rows: Sequence[Row], chooser: Chooser, room: Room) -> None:
+        """A row that outgrows its rotary frequencies waits for a later batch, which computes all its keys anew."""
+        while unfinished := [row for row in rows if not row.done]:
+            frequencies = min(self.rotary.frequencies(row.length) for row in unfinished)
+            alike = [row for row in unfinished if self.rotary.frequencies(row.length) == frequencies]
+            if self.rotary.dynamic:
+                self.rotary.forget(self.model)
+            _Batch(self, alike, chooser, room, frequencies).run()
+
+
+class _Batch:
+    def __init__(
+        self, decoder: CachedDecoder, rows: Sequence[Row], chooser: Chooser, room: Room, frequencies: int
+    ) -> None:
+        self._decoder, self._model, self._chooser, self._room = decoder, decoder.model, chooser, room
+        self._accelerator, self._device = decoder.world.accelerator, decoder.world.device
+        self._fixed_shapes, self._frequencies = self._accelerator.limits.fixed_shapes, frequencies
+        self._longest = max(row.longest for row in rows)
+
+        slots = min(room.rows, len(rows))
+        if self._fixed_shapes:
+            slots = min(1 << (slots - 1).bit_length(), 1 << room.rows.bit_length() - 1)
+        self._cache = Cache(slots)
+        groups = (list(group) for _, group in groupby(rows, Row.tokens))
+        self._waiting = deque(group[at : at + slots] for group in groups for at in range(0, len(group), slots))
+        """Rows with the same prompt come in together, so that it is computed once."""
+        self._live: list[Row] = []
+        """By slot. They stay in the first slots, so that a pass covers no finished row."""
+
+    def run(self) -> None:
+        while self._waiting or self._live:
+            for newcomers in self._admissions():
+                self._chooser.extend(newcomers, self._first_logits(newcomers))
+                self._live += newcomers
+            self._retire()
+            if self._live:
+                self._chooser.extend(self._live, self._next_logits())
+                self._retire()
+        self._decoder.bytes_per_token = self._cache.bytes_per_token()
+
+    def _admissions(self) -> Iterator[list[Row]]:
+        """The rows for each pass over prompts, until the slots are full."""
+        free, waiting = self._cache.slots - len(self._live), self._waiting
+        if free < _REFILL_SHARE * self._cache.slots:
+            return
+        while waiting and len(waiting[0]) <= free:
+            rows, tokens = list[Row](), 0
+            while waiting and len(waiting[0]) <= free:
+                tokens += waiting[0][0].length
+                if rows and tokens > self._room.prompt_tokens:
+                    break
+                free -= len(waiting[0])
+                rows += waiting.popleft()
+            yield rows
+
+    def _first_logits(self, rows: list[Row]) -> Tensor:
+        accelerator, sequences = self._accelerator, [row.tokens() for row in rows]
+        distinct = list(dict.fromkeys(sequences))
+        packed = pack(list(map(np.array, distinct)), share=self._decoder.sharing, round_size=accelerator.round_size)
+        places_of = dict(zip(distinct, packed.places, strict=True))
+        places, lengths = [places_of[sequence] for sequence in sequences], [row.length for row in rows]
+        self._reserve(max(lengths))
+
+        slots = np.repeat(len(self._live) + np.arange(len(rows)), lengths)
+        stores = np.stack([np.concatenate(places), slots, np.concatenate([np.arange(length) for length in lengths])])
+        stores = np.pad(stores, ((0, 0), (0, accelerator.round_size(len(slots)) - len(slots))), mode="edge")
+        ends = np.array([own[-1] for own in places])
+        last = self._send(np.pad(ends, (0, self._height(len(rows)) - len(rows)), mode="edge"))
+        kernel = PromptAttention(accelerator.attention(packed.packing, self._device), self._cache, *self._send(stores))
+        ids, positions = self._send(np.stack([packed.ids, packed.positions]))
+        head = self._model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: (inputs[0].index_select(1, last),)):
+            return self._logits(ids, positions, kernel)
+
+    def _next_logits(self) -> Tensor:
+        """Slots without a row run token 0 at position 0."""
+        inputs = np.zeros((2, self._height(len(self._live))), np.int64)
+        inputs[0, : len(self._live)] = [row.ids[-1] for row in self._live]
+        inputs[1, : len(self._live)] = [row.length - 1 for row in self._live]
+        longest = int(inputs[1].max()) + 1
+        self._reserve(longest)
+        ids, positions = self._send(inputs)
+        span = self._cache.length if self._fixed_shapes else longest
+        return self._logits(ids, positions, TokenAttention(self._cache, positions, span))
+
+    def _logits(self, ids: Tensor, positions: Tensor, kernel: object) -> Tensor:
+        output = self._model(
+            input_ids=ids[None], position_ids=positions[None], packed_attention=kernel, use_cache=False
+        )
+        return output.logits[0]
+
+    def _retire(self) -> None:
+        """The last rows move into the slots that are given up."""
+        live, frequencies = self._live, self._decoder.rotary.frequencies
+        stays = [not row.done and frequencies(row.length) == self._frequencies for row in live]
+        count = sum(stays)
+        holes = [slot for slot in range(count) if not stays[slot]]
+        moves = list(zip((slot for slot in range(count, len(live)) if stays[slot]), holes, strict=True))
+        whole = self._cache.length
+        self._cache.move([(at, to, whole if self._fixed_shapes else live[at].length) for at, to in moves])
+        for source, target in moves:
+            live[target] = live[source]
+        del live[count:]
+
+    def _reserve(self, length: int) -> None:
+        if length > self._cache.length:
+            wanted = max(length + _FIRST_ROOM, 2 * self._cache.length)
+            self._cache.grow(self._accelerator.round_size(min(wanted, self._longest)))
+
+    def _height(self, rows: int) -> int:
+        return self._cache.slots if self._fixed_shapes else rows
+
+    def _send(self, array: np.ndarray) -> Tensor:
+        return self._accelerator.send(torch.from_numpy(array), self._device)

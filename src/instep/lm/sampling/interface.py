@@ -1,0 +1,52 @@
+"""All that callers know of a sampler, so that an outside engine can take the place of instep's own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    """0 always takes the likeliest token."""
+    top_p: float = 1.0
+    """Keep the likeliest tokens that together hold this share of what `top_k` left."""
+    repetition_penalty: float = 1.0
+    """Above 1, tokens that the reply has used become less likely. The prompt's do not count."""
+    top_k: int = 0
+    """Keep this many of the likeliest tokens. 0 keeps all."""
+    max_new_tokens: int = 256
+    stop_ids: Sequence[int] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt_ids: Sequence[int] | np.ndarray
+    count: int = 1
+    """How many replies to sample."""
+    key: tuple[int | str, ...] = ()
+    """With a reply's number and a token's position, this decides the token's random numbers."""
+    max_new_tokens: int | None = None
+    """A lower limit for this prompt, such as the positions that the model has left."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    ids: list[int]
+    """At least one. The token that ended the reply is among them."""
+    log_probs: list[float]
+    """Each token's, at the temperature (at 1 if that is 0), before the penalty, top-k and top-p."""
+    ended: bool
+    """It stopped by itself and was not cut off."""
+
+
+class Sampler(Protocol):
+    def sample(
+        self, requests: Sequence[Request], settings: Sampling, on_token: Callable[[int], None] | None = None
+    ) -> list[list[Reply]]:
+        """Each request's replies under the weights as they are now. Every rank makes the same call and gets them all.
+
+        `on_token` hears each token as it is chosen, on the rank that chose it. It is for streaming a single reply.
+        """
