@@ -1,7 +1,8 @@
 """The engine: one global batch gives one update, whatever the processes and however it had to be split."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -17,8 +18,9 @@ from instep.engine.loss_scale import LossScale
 from instep.engine.memory_plan import MemoryPlan
 from instep.engine.passes import Passes
 from instep.engine.report import NonFiniteError, StepReport, UpdateFailedError
+from instep.engine.strategy import Strategy
 from instep.engine.sums import LOSS, LossResult, Totals, Weight, trained_names
-from instep.engine.weights import Weights
+from instep.engine.weights import Snapshot, Weights
 from instep.errors import InputError
 from instep.notices import notice
 
@@ -51,6 +53,8 @@ class Engine:
         max_grad_norm: float | None = None,
         lockstep: bool = False,
         blocks: Sequence[nn.Module] = (),
+        strategy: Strategy = "replicate",
+        offload: bool = False,
     ) -> None:
         if isinstance(optimizer, Optimizer):
             raise InputError("Engine takes a function that makes the optimizer: lambda parameters: AdamW(parameters).")
@@ -61,7 +65,9 @@ class Engine:
                 "torch's SyncBatchNorm would hang on an empty share or a retry. "
                 "Use model = instep.SyncBatchNorm.convert(model)."
             )
-        self.model, self.world = model, world
+        self.model, self.world, self.strategy = model, world, strategy
+        self.average: Snapshot | None = None
+        self._decay = 0.0
         self.precision = choose_precision(world, precision)
         self.steps = 0
         """The steps taken, skipped ones included."""
@@ -72,8 +78,10 @@ class Engine:
         self._skips_in_a_row = 0
 
         reduced = self.precision != "fp32"
-        working_dtype = DTYPES[self.precision] if reduced and working_copies else None
-        self._weights = Weights(model, world, trains=optimizer is not None, working_dtype=working_dtype)
+        working_dtype = DTYPES[self.precision] if working_copies else None
+        self._weights = Weights(
+            model, world, trains=optimizer is not None, working_dtype=working_dtype, strategy=strategy, offload=offload
+        )
         self._root = work.Root(model, world, self.precision, autocast=reduced and not working_copies)
         self._passes = Passes(world, MemoryPlan(micro_cost, micro_cost), blocks)
         self._loss_communicates = lockstep
@@ -136,7 +144,7 @@ class Engine:
             weights.restore_buffers(buffers)
         else:
             clipping = min(1.0, self._max_grad_norm / (norm + 1e-6)) if self._max_grad_norm else 1.0
-            weights.scale_gradients(clipping / factor)
+            weights.hand_over(clipping / factor)
             self._update(self.optimizer)
             self._loss_scale = scale and scale.after_good_step()
         self._count(skipped)
@@ -160,6 +168,29 @@ class Engine:
             shares = self._run(mapping, _costs(items, cost), self._loss_communicates)
         results = {index: result for share in shares for index, result in share.items()}
         return [results[index] for index in range(len(items))]
+
+    def snapshot(self) -> Snapshot:
+        return self._weights.snapshot(exact=False)
+
+    @contextmanager
+    def using(self, snapshot: Snapshot) -> Iterator[None]:
+        self._announce("swap")
+        with self._weights.using(snapshot):
+            yield
+
+    def keep_average(self, decay: float) -> None:
+        self.average, self._decay = self._weights.snapshot(exact=True), decay
+
+    @contextmanager
+    def gathered(self) -> Iterator[bool]:
+        yield True
+
+    @property
+    def trained_count(self) -> int:
+        return sum(math.prod(self._weights.shapes[name]) for name in self._weights.masters)
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: m.grad.to("cpu", copy=True) for name, m in self._weights.masters.items() if m.grad is not None}
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """The trained master weights by name, tied ones once. After a step, `.grad` is the gradient that it used."""
@@ -248,8 +279,8 @@ class Engine:
             # Guarded too: after a failed allocation, glibc would take new memory before the reserve just freed.
             with self.world.accelerator.guard_memory():
                 optimizer.step()
-            self._weights.refresh()
-            self.world.accelerator.end_step()
+            for name, average in self.average.values.items() if self.average else ():
+                average.lerp_(self._weights.masters[name].detach(), 1 - self._decay)
         except Exception as error:
             if not self.world.accelerator.is_out_of_memory(error):
                 raise
@@ -259,6 +290,8 @@ class Engine:
                 f"Rank {fitted_by_rank.index(False)} ran out of memory inside the update of step {self.steps + 1}, "
                 "which leaves the weights half changed. Continue from a checkpoint."
             )
+        self._weights.refresh()
+        self.world.accelerator.end_step()
         self._weights.share_buffers()
 
     def _count(self, skipped: bool) -> None:

@@ -20,6 +20,8 @@ class MemoryPlan:
     """The same without gradients."""
     recompute: bool = False
     """Activation checkpointing: the repeated blocks keep only their inputs, and run again in backward."""
+    may_recompute: bool = True
+    """Whether that is turned on when a single item does not fit."""
 
     def budget(self, verb: Verb) -> float | None:
         return self.step_cost if verb == "step" else self.map_cost

@@ -151,7 +151,7 @@ class _Attempts:
             remedy = f"Its passes now hold a cost of at most {self._owner.plan.budget(verb):,.0f}."
             if self._coupled:
                 remedy += " Batch statistics and gathered rows now cover a pass, not the whole batch."
-        elif not can_split and verb == "step" and self._blocks and not plan.recompute:
+        elif not can_split and verb == "step" and self._blocks and plan.may_recompute and not plan.recompute:
             self._owner.plan = replace(plan, recompute=True)
             remedy = "That was a single row, so activation checkpointing is now on, which is slower."
         elif not self._tried_unchanged:

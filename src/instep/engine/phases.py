@@ -11,6 +11,7 @@ PHASES = {
     "reduce": "before the ranks' gradients are added up",
     "update": "before the optimizer's step",
     "map": "before each pass without gradients, as in evaluation",
+    "swap": "before a snapshot takes the place of the weights",
     "save": "between a checkpoint's tensors and its manifest",
     "commit": "between a checkpoint's rename and the pruning of old ones",
     "error": "a pass raised something other than out-of-memory, and the other ranks don't know yet",

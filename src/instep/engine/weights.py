@@ -1,83 +1,94 @@
-"""Replicated weights: fp32 masters, their gradients in flat buffers, and optional working copies."""
+"""A model's weights under one strategy: fp32 masters with their gradients, frozen weights, and buffers."""
 
-import weakref
-from collections import defaultdict
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from instep.distributed.world import World
+from instep.engine.placing import compute_dtype
+from instep.engine.resident import Resident
+from instep.engine.strategy import Strategy
 
-# Gradients start on multiples of this, for vector instructions, and the norm is summed in rows of it, for accuracy.
-_ALIGNMENT = 256
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Other values for an engine's trained weights. They are divided and offloaded as its masters are."""
+
+    values: Mapping[str, Tensor]
 
 
 class Weights:
-    def __init__(self, model: nn.Module, world: World, *, trains: bool, working_dtype: torch.dtype | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        world: World,
+        *,
+        trains: bool,
+        working_dtype: torch.dtype | None,
+        strategy: Strategy,
+        offload: bool,
+    ) -> None:
         """With a `working_dtype` the model's own parameters become copies in it, and the masters live here."""
         self._model, self._world = model, world
-        self._working: dict[str, nn.Parameter] = {}
-        self.masters: dict[str, nn.Parameter] = {}
-        self.frozen: dict[str, nn.Parameter] = {}
+        self.divided = strategy != "replicate" and world.size > 1
+        """Whether each rank's masters are its rows of the parameters."""
+        self.shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
         self.used: set[str] = set()
         """The parameters that got a gradient on this rank since `clear`."""
 
         world.accelerator.place(model, world.device)
-        for name, parameter in model.named_parameters():
-            is_master = trains and parameter.requires_grad
-            if is_master:
-                parameter.data = _as_master(parameter.data)
-                self.masters[name] = parameter
-            else:
-                self.frozen[name] = parameter
-            self._broadcast([parameter.data])
-            if working_dtype and parameter.is_floating_point():
-                if is_master:
-                    self.masters[name], self._working[name] = nn.Parameter(parameter.data), parameter
-                parameter.data = parameter.data.to(working_dtype)
-        self._broadcast(model.buffers())
+        trained = {name: p for name, p in model.named_parameters() if trains and p.requires_grad}
+        self.frozen = {name: parameter for name, parameter in model.named_parameters() if name not in trained}
+        for parameter in self.frozen.values():
+            parameter.data = parameter.data.to(compute_dtype(parameter, working_dtype))
+        self._broadcast([*(parameter.data for parameter in self.frozen.values()), *model.buffers()])
         self._saved_buffers = {name for name, _ in model.named_buffers()} & model.state_dict().keys()
-        self._flats, self._gradients = _flat_gradients(self.masters)
-        for name, master in self.masters.items():
-            # The hook neither refers to this object nor outlives it, so that a model can outlive its engine.
-            hook = partial(_collect, self.used, name, master if name in self._working else None)
-            weakref.finalize(self, self._working.get(name, master).register_post_accumulate_grad_hook(hook).remove)
+        self._resident = Resident(
+            trained, world, self.used, working_dtype=working_dtype, divided=self.divided, offload=offload
+        )
+        self.masters = self._resident.masters
 
     def clear(self) -> None:
-        """Zero the gradients. Autograd then adds to them in place."""
-        for flat in self._flats:
-            flat.zero_()
-        for name, master in self.masters.items():
-            master.grad = self._gradients[name]
-        for working in self._working.values():
-            working.grad = None
+        self._resident.clear()
         self.used.clear()
 
     def reduce(self, used_anywhere: set[str]) -> None:
-        """Add up the ranks' gradients. The ranks have just agreed, so the collectives need no check of their own."""
-        for flat in self._flats:
-            self._world.all_reduce(flat, check=False)
+        self._resident.reduce()
         for name in self.masters.keys() - used_anywhere:
             self.masters[name].grad = None
 
     def gradient_norm(self) -> float:
-        rows = (torch.linalg.vector_norm(flat.view(-1, _ALIGNMENT), dim=1) for flat in self._flats)
-        norm = sum(float(row.square().sum()) for row in rows) ** 0.5
         # A sum's rounding depends on the thread count, and ranks that clipped differently would drift apart.
-        return self._world.broadcast_object(norm)
+        squares = self._world.all_gather_object(self._resident.sum_of_squares())
+        return (sum(squares) if self.divided else squares[0]) ** 0.5
 
-    def scale_gradients(self, factor: float) -> None:
-        if factor != 1:
-            for flat in self._flats:
-                flat.mul_(factor)
+    def hand_over(self, factor: float) -> None:
+        """Scale the gradients for the optimizer."""
+        self._resident.hand_over(factor)
 
-    @torch.no_grad()
     def refresh(self) -> None:
-        """Cast the masters to the working copies."""
-        for name, working in self._working.items():
-            working.copy_(self.masters[name])
+        """Set what the passes compute with from the masters. Every rank calls it."""
+        self._resident.publish(self.masters)
+
+    def snapshot(self, *, exact: bool) -> Snapshot:
+        """Unless it must be `exact`, a weight that has a working copy is kept in that one's dtype."""
+        dtypes = {} if exact else self._resident.copies
+        return Snapshot({name: m.detach().to(dtypes.get(name, m.dtype), copy=True) for name, m in self.masters.items()})
+
+    @contextmanager
+    def using(self, snapshot: Snapshot) -> Iterator[None]:
+        # Where the passes read the masters themselves, the two trade their contents, which takes no memory.
+        traded = [name for name in self.masters if name not in self._resident.copies]
+        self._trade(snapshot, traded)
+        try:
+            self._resident.publish({**snapshot.values, **{name: self.masters[name] for name in traded}})
+            yield
+        finally:
+            self._trade(snapshot, traded)
+        self.refresh()
 
     def buffers(self) -> dict[str, Tensor]:
         """The buffers that belong in a state dict, such as running statistics."""
@@ -95,34 +106,14 @@ class Weights:
             if (buffer := self._model.get_buffer(name)).shape == copy.shape:  # a cache that has grown stays grown
                 buffer.detach().copy_(copy)
 
+    def _trade(self, snapshot: Snapshot, names: Iterable[str]) -> None:
+        for name in names:
+            master, other = self.masters[name].detach(), snapshot.values[name]
+            held = master.clone()
+            master.copy_(other)
+            other.copy_(held)
+
     def _broadcast(self, tensors: Iterable[Tensor]) -> None:
         if self._world.size > 1:
             for tensor in tensors:
                 self._world.broadcast(tensor.detach())
-
-
-def _as_master(weight: Tensor) -> Tensor:
-    """At least fp32, and without gaps in memory. A permuted layout, such as channels-last, is kept."""
-    dtype = torch.promote_types(weight.dtype, torch.float32)
-    has_gaps = torch.empty_like(weight, device="meta").stride() != weight.stride()
-    return weight.to(dtype, copy=has_gaps)
-
-
-def _flat_gradients(masters: dict[str, nn.Parameter]) -> tuple[list[Tensor], dict[str, Tensor]]:
-    """One buffer a dtype, so that reducing, scaling and zeroing are one call each, and a view for each parameter."""
-    sizes: dict[torch.dtype, int] = defaultdict(int)
-    offsets = {}
-    for name, master in masters.items():
-        offsets[name] = sizes[master.dtype]
-        sizes[master.dtype] += -(-master.numel() // _ALIGNMENT) * _ALIGNMENT
-    device = next(iter(masters.values())).device if masters else None
-    flats = {dtype: torch.zeros(size, dtype=dtype, device=device) for dtype, size in sizes.items()}
-    views = {name: flats[m.dtype].as_strided(m.shape, m.stride(), offsets[name]) for name, m in masters.items()}
-    return list(flats.values()), views
-
-
-def _collect(used: set[str], name: str, master: nn.Parameter | None, parameter: Tensor) -> None:
-    used.add(name)
-    if master is not None and master.grad is not None and parameter.grad is not None:
-        master.grad.add_(parameter.grad)
-        parameter.grad = None

@@ -1,56 +1,72 @@
-"""A language model made ready to train: loaded, probed, and handed to an engine."""
+"""A language model made ready to train or to run: probed, and handed to an engine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
+from instep.devices.contract import DTYPES
 from instep.distributed.world import World
 from instep.engine.engine import Engine, choose_precision
 from instep.engine.memory_plan import MemoryPlan
 from instep.errors import InputError
-from instep.lm.activations import starting_micro_tokens
+from instep.lm.activations import PassSize, bytes_per_token
 from instep.lm.forward import Forward
+from instep.lm.layout import Layout, Machine, ModelNeed, estimate
 from instep.lm.loading import freeze_other_towers, repeated_blocks, report_randomness
 from instep.lm.probe import choose_route
 from instep.units import format_bytes
 
-# Besides its fp32 weight, a trained parameter has a gradient and AdamW's two averages.
-_TRAINING_BYTES = 12
+_REPLICATED = Layout()
 
 
 @dataclass(frozen=True)
 class Policy:
     model: PreTrainedModel
+    """Use its weights only inside the functions that the engine calls."""
     engine: Engine
     forward: Forward
+    pass_size: PassSize
 
 
 def make_policy(
     model: PreTrainedModel,
-    optimizer: Callable[[list[nn.Parameter]], Optimizer],
+    optimizer: Callable[[list[nn.Parameter]], Optimizer] | None,
     world: World,
     *,
     precision: str = "fp32",
     micro_tokens: int | None = None,
     max_grad_norm: float | None = None,
+    layout: Layout = _REPLICATED,
 ) -> Policy:
-    """The model stays in evaluation mode, which is what turns dropout and router jitter off."""
-    chosen = choose_precision(world, precision)
-    freeze_other_towers(model)
-    report_randomness(model)
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    needed = trained * (_TRAINING_BYTES + (chosen != "fp32") * 2)
+    """The model may be in any dtype. Without an optimizer it is frozen, and held in the precision of the passes.
 
-    with _fitting(world, needed):
-        world.accelerator.place(model, world.device)
-        forward = choose_route(model, world)
+    It stays in evaluation mode, which is what turns dropout and router jitter off.
+    """
+    chosen, trains = choose_precision(world, precision), optimizer is not None
+    if not trains:
+        model.requires_grad_(False)
+    else:
+        if all(parameter.requires_grad for parameter in model.parameters()):
+            freeze_other_towers(model)
+        report_randomness(model)
+    on_host = world.device.type == "cpu"
+    machine = Machine(world.size, 0, chosen, on_host, tokens=0)
+    expected = estimate([ModelNeed.of_model(model, trains=trains)], layout, machine)
+
+    with _fitting(world, layout, expected.held):
         # Asked beforehand, because a CPU process that takes too much is killed instead of told.
-        if needed > world.accelerator.memory().available:
+        present = sum(p.nbytes for p in model.parameters() if p.device.type == world.device.type)
+        if expected.held - min(present, expected.weights) > world.accelerator.memory().available:
             raise world.accelerator.out_of_memory_error()
+        forward = choose_route(model, world)
+        per_token = bytes_per_token(
+            model, forward, world, DTYPES[chosen], trains=trains, recompute=bool(layout.recompute)
+        )
+        world.accelerator.release_memory()
         engine = Engine(
             model,
             optimizer,
@@ -59,23 +75,36 @@ def make_policy(
             working_copies=True,
             max_grad_norm=max_grad_norm,
             blocks=repeated_blocks(model),
+            strategy=layout.strategy,
+            offload=layout.offload,
         )
-        tokens = micro_tokens or starting_micro_tokens(model, forward, world)
-    engine.memory_plan = MemoryPlan(tokens, tokens)
-    return Policy(model, engine, forward)
+    engine.memory_plan = MemoryPlan(recompute=bool(layout.recompute), may_recompute=layout.recompute is not False)
+    policy = Policy(model, engine, forward, PassSize(int(expected.gathered), per_token))
+    fit_passes([policy], micro_tokens)
+    return policy
+
+
+def fit_passes(policies: Iterable[Policy], micro_tokens: int | None) -> None:
+    """Size the passes by the memory that is free now. Call it again once a run's other models and copies exist."""
+    for policy in policies:
+        tokens = micro_tokens or policy.pass_size.fitting_tokens(policy.engine.world)
+        policy.engine.memory_plan = replace(policy.engine.memory_plan, step_cost=tokens, map_cost=tokens)
 
 
 @contextmanager
-def _fitting(world: World, needed: int) -> Iterator[None]:
+def _fitting(world: World, layout: Layout, needed: float) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if not world.accelerator.is_out_of_memory(error):
             raise
         memory = world.accelerator.memory()
+        dividing = "use --strategy shard on more devices, " * (
+            layout.strategy != "shard" and world.device.type != "cpu"
+        )
         raise InputError(
-            f"The model does not fit in rank {world.rank}'s memory. Besides its weights, training needs "
-            f"{format_bytes(needed)} for gradients and the optimizer; {format_bytes(memory.used)} is in use and "
-            f"{format_bytes(memory.available)} is left. Raise --max-memory, put fewer processes on this machine, or "
-            "take a smaller model."
+            f"The model does not fit in rank {world.rank}'s memory. Under {layout.describe()}, its weights, with any "
+            f"gradients and optimizer state, need {format_bytes(needed)}; {format_bytes(memory.used)} is in use and "
+            f"{format_bytes(memory.available)} is left. Raise --max-memory, {dividing}train adapters (--lora-rank), "
+            "or take a smaller model. `instep plan` shows what would fit."
         ) from None

@@ -115,7 +115,7 @@ class Checkpoints:
         """
 
         def recall(phase: str, step: int, subject: Any) -> None:
-            if phase == "update" and self._loan:
+            if phase in ("update", "swap") and self._loan:
                 self._loan.recall()
 
         self._may_lend = self._world.device.type == "cpu"

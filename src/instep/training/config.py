@@ -80,6 +80,8 @@ class FolderConfig:
     """Also keep the checkpoint with the best value of this metric, such as eval_loss, and export that one."""
     patience: int | None = None
     """Stop once --keep-best has not improved in this many evaluations."""
+    log_to: tuple[Literal["tensorboard", "wandb"], ...] = _own(())
+    """Also log the metrics to TensorBoard (in the run's folder) or to Weights & Biases."""
     start_over: bool = _own(False)
     """Delete the run that --out holds, and start again."""
     from_: str | None = _own(None)
@@ -104,8 +106,12 @@ class HardwareConfig:
     """Processes on this machine. By default one for each accelerator, or one on CPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = _own("auto")
     """The precision of the passes; auto takes this chip's fastest. Master weights are always fp32."""
-    strategy: Literal["auto", "replicate"] = _own("auto")
-    """How weights are laid out over the processes."""
+    strategy: Literal["auto", "replicate", "shard-optimizer", "shard"] = _own("auto")
+    """What the processes divide: nothing, the optimizer's state, or the weights too. auto: the fastest that fits."""
+    offload: bool | None = _own(None)
+    """Keep the optimizer's state and the master weights in the host's memory. By default only if they don't fit."""
+    activation_checkpointing: bool | None = _own(None)
+    """Recompute each layer in backward, which saves memory. By default only if a single row does not fit."""
     micro_tokens: int | None = _own(None)
     """The most tokens in one pass. By default from the free memory. It shrinks if memory runs out."""
     max_memory: str | None = _own(None)
@@ -134,7 +140,7 @@ class LoopConfig(TrainingConfig, FolderConfig, HardwareConfig):
             part.__post_init__(self)
 
 
-FREE_SETTINGS = frozenset(setting.name for part in (FolderConfig, HardwareConfig) for setting in fields(part))
+FREE_SETTINGS = frozenset({"merge", *(own.name for part in (FolderConfig, HardwareConfig) for own in fields(part))})
 """These don't define a run."""
 
 

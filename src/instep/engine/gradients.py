@@ -1,0 +1,43 @@
+"""Gradient sums in flat buffers, so that reducing, scaling and zeroing are one call each."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+# Gradients start on multiples of this, for vector instructions, and the norm is summed in rows of it, for accuracy.
+_ALIGNMENT = 256
+
+
+class Gradients:
+    def __init__(self, like: Mapping[str, Tensor], device: torch.device) -> None:
+        """One buffer a dtype, and a view for each tensor that is laid out like it."""
+        sizes: dict[torch.dtype, int] = defaultdict(int)
+        offsets = {}
+        for name, tensor in like.items():
+            offsets[name] = sizes[tensor.dtype]
+            sizes[tensor.dtype] += -(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT
+        flats = {dtype: torch.zeros(size, dtype=dtype, device=device) for dtype, size in sizes.items()}
+        self.flats = list(flats.values())
+        self.views = {name: flats[t.dtype].as_strided(t.shape, t.stride(), offsets[name]) for name, t in like.items()}
+
+    def zero(self) -> None:
+        for flat in self.flats:
+            flat.zero_()
+
+    def scale(self, factor: float) -> None:
+        if factor != 1:
+            for flat in self.flats:
+                flat.mul_(factor)
+
+
+def sum_of_squares(tensors: Iterable[Tensor]) -> float:
+    """Of contiguous tensors on one device."""
+    sums = []
+    for tensor in tensors:
+        flat = tensor.view(-1)
+        even = len(flat) - len(flat) % _ALIGNMENT
+        pieces = [piece for piece in (flat[:even].view(-1, _ALIGNMENT), flat[None, even:]) if piece.numel()]
+        sums += [torch.linalg.vector_norm(piece, dim=1).square().sum() for piece in pieces]
+    return sum(torch.stack(sums).tolist()) if sums else 0.0
