@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import signal
+import socket
 import sys
 import time
 import traceback
@@ -10,13 +11,14 @@ from contextlib import suppress
 from typing import NoReturn
 
 from instep.cli.console import say
-from instep.distributed.errors import MissingRankError, PeerDiedError, WorkFailedError
+from instep.distributed import launchers
+from instep.distributed.errors import LostRankError, MissingRankError, PeerDiedError, WorkFailedError
 from instep.distributed.supervisor import STACK_SIGNAL, STOP_SIGNALS, Cause, Link
 from instep.errors import EXIT_FAULT, EXIT_STOPPED, InputError, InstepError, StoppedError
 
 _link: Link | None = None
-neighbours: dict[int, int] = {}
-"""The process ids of the job's ranks on this host, once they have met."""
+places: list[tuple[str, int]] = []
+"""Each rank's host and process id, once they have met."""
 
 
 class AlreadyReported(InstepError):
@@ -35,8 +37,13 @@ def install() -> None:
     faulthandler.register(STACK_SIGNAL)
 
 
+def is_supervised() -> bool:
+    return _link is not None
+
+
 def accept_signals() -> None:
     """The supervisor starts its ranks with these held back."""
+    launchers.adopt_slurm()  # so that all that follows, and the message if a signal is waiting, knows its rank
     signal.pthread_sigmask(signal.SIG_UNBLOCK, (*STOP_SIGNALS, STACK_SIGNAL))
 
 
@@ -49,17 +56,18 @@ def report(error: BaseException) -> int:
         _link.send(cause)
         return cause.status
     # Under another launcher, ranks that have not met yet all make the same mistake, and all are stopped alike.
-    same_everywhere = cause.status == EXIT_STOPPED or (isinstance(error, InputError) and not neighbours)
-    if not cause.text or (same_everywhere and os.environ.get("LOCAL_RANK", "0") != "0"):
+    same_everywhere = cause.status == EXIT_STOPPED or (isinstance(error, InputError) and not places)
+    has_one_log = launchers.LAUNCHER in os.environ and isinstance(error, StoppedError)
+    if not cause.text or (same_everywhere and os.environ.get("RANK" if has_one_log else "LOCAL_RANK", "0") != "0"):
         if "LOCAL_RANK" in os.environ:
             time.sleep(3)  # the launcher ends all ranks when one exits, so let the speaker speak first
         return cause.status
     say(cause.text)
     for rank in cause.stuck:
-        if rank in neighbours:
+        if places and places[rank][0] == socket.gethostname():
             say(f"Rank {rank} is at:")
             with suppress(ProcessLookupError):
-                os.kill(neighbours[rank], STACK_SIGNAL)
+                os.kill(places[rank][1], STACK_SIGNAL)
             time.sleep(0.5)
     return cause.status
 
@@ -73,11 +81,20 @@ def _cause(error: BaseException) -> Cause:
         return Cause(error.exit_status, witness=True)
     if isinstance(error, InstepError):
         stuck = list(error.ranks) if isinstance(error, MissingRankError) else []
-        return Cause(error.exit_status, f"error: {error}", isinstance(error, PeerDiedError | WorkFailedError), stuck)
+        text = f"error: {error}{_whereabouts(error)}"
+        return Cause(error.exit_status, text, isinstance(error, PeerDiedError | WorkFailedError), stuck)
     if isinstance(error, BrokenPipeError):  # whoever read the output has gone, as `head` does
         return Cause(128 + signal.SIGPIPE)
     heading = f"Rank {os.environ['RANK']} failed:\n" if "RANK" in os.environ else ""
     return Cause(EXIT_FAULT, heading + "".join(traceback.format_exception(error)).rstrip())
+
+
+def _whereabouts(error: InstepError) -> str:
+    if not isinstance(error, LostRankError) or not error.ranks or len({host for host, _ in places}) < 2:
+        return ""
+    hosts = sorted({places[rank][0] for rank in error.ranks})
+    silent = isinstance(error, MissingRankError) and hosts != [socket.gethostname()]
+    return f" That is on {', '.join(hosts[:8])}{', which may also be down or cut off' * silent}."
 
 
 def leave(status: int) -> NoReturn:

@@ -3,20 +3,37 @@
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from instep.cli import endings
 from instep.cli.console import say
+from instep.distributed import launchers
 from instep.distributed.errors import WorkFailedError
 from instep.distributed.supervisor import Supervisor
 from instep.errors import EXIT_BAD_INPUT, InputError, InstepError
+from instep.notices import notice
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
 
 Job = Callable[["World"], int | None]
 _DEVICES_FOUND = "INSTEP_DEVICES_FOUND"
+_BAD_INPUT = "bad input: "
+_INSTEP = ("-P", "-m", "instep")
+_ray_command: ContextVar[list[str] | None] = ContextVar("ray_command", default=None)
+
+
+@contextmanager
+def on_ray(argv: list[str]) -> Iterator[None]:
+    """Inside, `run_on_ranks` starts this command on a Ray cluster instead of on this host."""
+    token = _ray_command.set(argv)
+    try:
+        yield
+    finally:
+        _ray_command.reset(token)
 
 
 def run_on_ranks(
@@ -31,14 +48,20 @@ def run_on_ranks(
     """The exit status of `job(world)`. Ranks are this same command line, run again."""
     if processes is not None and processes < 1:
         raise InputError(f"--processes is {processes}, but it takes at least one process to do anything.")
-    if "RANK" in os.environ:
+    if (argv := _ray_command.get()) is not None:
+        from instep.distributed.ray_train import run_on_ray
+
+        return run_on_ray([*_INSTEP, *argv], device=device, processes=processes, max_restarts=max_restarts, say=say)
+    if launchers.is_launched():
         local_size = os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", "1"))
         if processes is not None and str(processes) not in (local_size, os.environ.get("WORLD_SIZE")):
             raise InputError(f"--processes is {processes}, but the launcher started {local_size}. Leave the flag out.")
+        if max_restarts and not endings.is_supervised():
+            notice("--max-restarts does nothing under torchrun or srun. Use torchrun's own, or requeue the job.")
     else:
         processes = processes or _default_processes(device)
         if processes > 1 or max_restarts:
-            command = [sys.executable, "-P", "-m", "instep", *sys.argv[1:]]
+            command = [sys.executable, *_INSTEP, *sys.argv[1:]]
             return Supervisor(command, processes, max_restarts=max_restarts, say=say).run()
     return _run_rank(job, device=device, timeout=timeout, max_memory=max_memory)
 
@@ -51,7 +74,7 @@ def _default_processes(device: str) -> int:
     processes = find_accelerator(device).default_processes()
     if processes > 1:
         # Counting took torch and the driver, which the supervisor should not hold on to.
-        command = [sys.executable, "-P", "-m", "instep", *sys.argv[1:]]
+        command = [sys.executable, *_INSTEP, *sys.argv[1:]]
         os.execve(sys.executable, command, {**os.environ, _DEVICES_FOUND: str(processes)})
     return processes
 
@@ -64,22 +87,28 @@ def _run_rank(job: Job, **settings: Any) -> int:
     with start(**settings) as world, faults.from_environment(world), phases.listening(_fail_at_once):
         world.accelerator.tune()
         places = world.all_gather_object((socket.gethostname(), os.getpid()))
-        endings.neighbours = {rank: pid for rank, (host, pid) in enumerate(places) if host == socket.gethostname()}
+        endings.places = places
         try:
             status = job(world) or 0
             world.barrier()
         except InputError as error:
-            if min(world.mark_failed(f"{_BAD_INPUT}{error}")) == world.rank:
-                raise
-            raise endings.AlreadyReported(EXIT_BAD_INPUT) from error
+            raise _agreed_refusal(world, world.mark_failed(f"{_BAD_INPUT}{error}")) from error
         except WorkFailedError as error:
             if any(reason.startswith(_BAD_INPUT) for reason in error.reasons.values()):
-                raise endings.AlreadyReported(EXIT_BAD_INPUT) from error
+                raise _agreed_refusal(world, error.reasons) from error
             raise
     return status
 
 
-_BAD_INPUT = "bad input: "
+def _agreed_refusal(world: "World", reasons: Mapping[int, str]) -> InstepError:
+    """The message is given once in each log, and says where if only some hosts have that input."""
+    first = min(rank for rank, reason in reasons.items() if reason.startswith(_BAD_INPUT))
+    hosts = [host for host, _ in endings.places]
+    has_own_log = hosts[world.rank] != hosts[first] and world.local_rank == 0 and launchers.LAUNCHER not in os.environ
+    if world.rank != first and not has_own_log:
+        return endings.AlreadyReported(EXIT_BAD_INPUT)
+    everywhere = {hosts[rank] for rank, reason in reasons.items() if reason == reasons[first]} == set(hosts)
+    return InputError(("" if everywhere else f"On {hosts[first]}: ") + reasons[first].removeprefix(_BAD_INPUT))
 
 
 def _fail_at_once(phase: str, step: int, subject: Any) -> None:

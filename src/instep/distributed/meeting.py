@@ -43,8 +43,12 @@ class Transport:
 
 
 def meet(members: Members, store: dist.Store) -> Gloo:
-    """Connect under a prefix that is new, since a store may hold the keys of an earlier group or attempt."""
-    store = dist.PrefixStore("instep", store)
+    return Gloo(members, fresh_store(members, store, "group"))
+
+
+def fresh_store(members: Members, store: dist.Store, purpose: str) -> dist.Store:
+    """Agree on a prefix that is new, since a store may hold the keys of an earlier group or attempt."""
+    store = dist.PrefixStore(f"instep/{purpose}", store)
 
     def absent() -> list[int]:
         return [rank for rank in range(1, members.size) if not store.check([f"{token}/joined/{rank}"])]
@@ -57,18 +61,18 @@ def meet(members: Members, store: dist.Store) -> Gloo:
 
     token = secrets.token_hex(8)
     if members.rank == 0:
-        _poll(members, welcome)
+        await_ranks(members, welcome)
         store.set(f"{token}/complete", "")
     else:
         store.set(f"hello/{members.rank}", token)
-        _poll(members, lambda: [] if store.check([f"welcome/{token}"]) else [0])
+        await_ranks(members, lambda: [] if store.check([f"welcome/{token}"]) else [0])
         token = store.get(f"welcome/{token}").decode()
         store.set(f"{token}/joined/{members.rank}", "")
-        _poll(members, lambda: [] if store.check([f"{token}/complete"]) else [0], culprits=absent)
-    return Gloo(members, dist.PrefixStore(token, store))
+        await_ranks(members, lambda: [] if store.check([f"{token}/complete"]) else [0], culprits=absent)
+    return dist.PrefixStore(token, store)
 
 
-def _poll(members: Members, awaited: Callable[[], list[int]], culprits: Callable[[], list[int]] = list) -> None:
+def await_ranks(members: Members, awaited: Callable[[], list[int]], culprits: Callable[[], list[int]] = list) -> None:
     waited = 0.0
     while ranks := awaited():
         if waited > members.timeout:

@@ -15,10 +15,11 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from types import FrameType
+from typing import Any, Protocol
 
 from instep.errors import EXIT_BAD_INPUT, EXIT_FAULT, EXIT_STOPPED
 
@@ -54,24 +55,39 @@ def restart_count() -> int:
     return int(os.environ.get(RESTART_COUNT, "0"))
 
 
-class _Rank:
-    def __init__(self, command: Sequence[str], rank: int, size: int, shared: dict[str, str]) -> None:
+class Rank(Protocol):
+    rank: int
+
+    def cause(self) -> Cause | None:
+        """None while it runs and has nothing to say."""
+
+    def has_ended(self) -> bool: ...
+
+    def send_signal(self, number: int) -> None: ...
+
+
+class LocalRank:
+    """A rank that is a child of this process."""
+
+    def __init__(self, command: Sequence[str], rank: int, environment: Mapping[str, str], **options: Any) -> None:
         self.rank = rank
         self._link, theirs = socket.socketpair()
         self._link.setblocking(False)
         self._received = b""
-        cores = usable_cores()
-        each = len(cores) // size
-        environment = {"OMP_NUM_THREADS": str(max(1, min(each, _physical_cores() // size))), **os.environ, **shared}
-        environment |= {"RANK": str(rank), "LOCAL_RANK": str(rank), _LINK: str(theirs.fileno())}
-        with theirs:
-            self.process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], preexec_fn=_hold_signals
+        environment = {**environment, "RANK": str(rank), _LINK: str(theirs.fileno())}
+        with theirs, _signals_held():
+            self._process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], **options
             )
 
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
     def cause(self) -> Cause | None:
-        """None while it runs and has nothing to say."""
-        status = self.process.poll()
+        status = self._process.poll()
         with suppress(OSError):
             while chunk := self._link.recv(1 << 16):
                 self._received += chunk
@@ -85,26 +101,30 @@ class _Rank:
         return Cause(status)
 
     def end(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        self._process.kill()
+        self._process.wait()
         self._link.close()
 
 
-def _physical_cores() -> int:
+def _threads_for_each(size: int) -> int:
     import psutil
 
-    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return max(1, min(len(usable_cores()), psutil.cpu_count(logical=False) or os.cpu_count() or 1) // size)
 
 
-def _hold_signals() -> None:
-    """A signal to a rank that is still starting waits until the rank has its handlers."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, STACK_SIGNAL))
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """A child inherits this, so a signal to a rank that is still starting waits until the rank has its handlers."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, STACK_SIGNAL))
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Supervisor:
     def __init__(self, command: Sequence[str], size: int, *, max_restarts: int, say: Callable[[str], None]) -> None:
         self._command, self._size, self._max_restarts, self._say = command, size, max_restarts, say
-        self._ranks: list[_Rank] = []
         self._signals: list[int] = []
         self._id = uuid.uuid4().hex
 
@@ -124,43 +144,46 @@ class Supervisor:
         self._signals.append(number)
 
     def _attempt(self, restarts: int) -> int:
-        with tempfile.TemporaryDirectory(prefix="instep-") as folder:
-            shared = {"WORLD_SIZE": str(self._size), "LOCAL_WORLD_SIZE": str(self._size), RESTART_COUNT: str(restarts)}
-            shared |= {"MASTER_ADDR": "127.0.0.1", "INSTEP_STORE_FILE": os.path.join(folder, "store")}
-            shared |= {LAUNCH_ID: self._id}
-            self._ranks = []
-            try:
-                for rank in range(self._size):
-                    self._ranks.append(_Rank(self._command, rank, self._size, shared))
-                cause = self._watch()
-                if cause.text:
-                    self._say(cause.text)
-                for rank in cause.stuck:
-                    self._say(f"Rank {rank} is at:")
-                    self._ranks[rank].process.send_signal(STACK_SIGNAL)
-                    time.sleep(0.5)
-                return cause.status
-            finally:
-                for member in self._ranks:
-                    member.end()
+        with self._started({RESTART_COUNT: str(restarts), LAUNCH_ID: self._id}) as ranks:
+            cause = self._watch(ranks)
+            if cause.text:
+                self._say(cause.text)
+            for rank in cause.stuck:
+                self._say(f"Rank {rank} is at:")
+                ranks[rank].send_signal(STACK_SIGNAL)
+                time.sleep(0.5)
+            return cause.status
 
-    def _watch(self) -> Cause:
+    @contextmanager
+    def _started(self, shared: Mapping[str, str]) -> Iterator[Sequence[Rank]]:
+        """All ranks, with `shared` in their environment. None is left afterwards."""
+        with tempfile.TemporaryDirectory(prefix="instep-") as folder, ExitStack() as cleanup:
+            environment = {"OMP_NUM_THREADS": str(_threads_for_each(self._size)), **os.environ, **shared}
+            environment |= {"WORLD_SIZE": str(self._size), "LOCAL_WORLD_SIZE": str(self._size)}
+            environment |= {"MASTER_ADDR": "127.0.0.1", "INSTEP_STORE_FILE": os.path.join(folder, "store")}
+            ranks = []
+            for rank in range(self._size):
+                ranks.append(LocalRank(self._command, rank, environment | {"LOCAL_RANK": str(rank)}))
+                cleanup.callback(ranks[-1].end)
+            yield ranks
+
+    def _watch(self, ranks: Sequence[Rank]) -> Cause:
         causes: dict[int, Cause] = {}
         asked_to_stop, witnessed_at = False, None
         while True:
             if self._signals.count(signal.SIGINT) > 1:
                 return Cause(EXIT_INTERRUPTED, "Interrupted twice: stopped without saving.")
-            causes |= {r.rank: cause for r in self._ranks if r.rank not in causes and (cause := r.cause())}
+            causes |= {r.rank: cause for r in ranks if r.rank not in causes and (cause := r.cause())}
             stopped = [cause for cause in causes.values() if cause.status == EXIT_STOPPED]
             failed = [cause for cause in causes.values() if cause.status not in (0, EXIT_STOPPED)]
             if first := next((cause for cause in failed if not cause.witness), None):
                 return first
-            if all(rank.process.poll() is not None and rank.rank in causes for rank in self._ranks):
+            if all(rank.has_ended() and rank.rank in causes for rank in ranks):
                 return next(iter(stopped + failed), Cause(0))
             if (self._signals or stopped) and not asked_to_stop:
                 # Always SIGTERM: a terminal has sent its Ctrl-C to the ranks already, and a second would end them.
-                for rank in self._ranks:
-                    rank.process.send_signal(signal.SIGTERM)
+                for rank in ranks:
+                    rank.send_signal(signal.SIGTERM)
                 asked_to_stop = True
             if failed:
                 witnessed_at = witnessed_at or time.monotonic()

@@ -1,0 +1,33 @@
+"""`instep ray`."""
+
+from importlib.util import find_spec
+
+from instep.cli import ranks
+from instep.errors import InputError
+from instep.text import suggestion
+
+_COMMANDS = ("sft", "reward", "dpo", "ppo", "grpo", "pipeline", "score", "eval", "compare", "doctor", "bench")
+_HELP = f"""usage: instep ray COMMAND [options]
+
+Run a command on a Ray cluster, through Ray Train: the one that RAY_ADDRESS names, or that this host is part of.
+The command is one of {", ".join(_COMMANDS)}.
+
+  --processes N     Workers in the whole cluster. By default one for each accelerator, or on CPU for each node.
+  --max-restarts N  How often to restart from the last checkpoint after a fault, such as a lost worker.
+
+All other options are the command's own."""
+
+
+def main(argv: list[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help"):
+        print(_HELP)
+        return 0
+    if argv[0] not in _COMMANDS:
+        hint = suggestion(argv[0], _COMMANDS) or f" Write one of {', '.join(_COMMANDS)} first, and then its options."
+        raise InputError(f"instep ray can't run {argv[0]!r}.{hint}")
+    if find_spec("ray") is None:
+        raise InputError("instep ray needs Ray, here and on every node. Install instep with its extra: instep[ray].")
+    from instep.cli.main import run
+
+    with ranks.on_ray(argv):
+        return run(argv)

@@ -1,0 +1,239 @@
+"""Start a job's ranks on a Ray cluster, as the workers of Ray Train.
+
+Each worker runs the command as a child process, which therefore gets signals, reports its cause and dies with its
+worker just as it does with the supervisor. Output and causes reach the driver through a mailbox.
+"""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.collective import broadcast_from_rank_zero
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from instep.devices.ray_names import RAY_RESOURCES, RAY_TRAIN_SETTINGS
+from instep.distributed.launchers import LAUNCHER
+from instep.distributed.supervisor import Cause, LocalRank, Rank, Supervisor
+from instep.errors import EXIT_FAULT, EXIT_STOPPED, InputError
+from instep.notices import notice
+from instep.text import counted
+
+_POLL_SECONDS = 0.1
+_POSTS_A_SECOND = 500
+"""Of all workers together, which one actor can take."""
+_WIND_UP_SECONDS = 120
+
+
+def run_on_ray(
+    arguments: Sequence[str], *, device: str, processes: int | None, max_restarts: int, say: Callable[[str], None]
+) -> int:
+    """Run `python ARGUMENTS` on every worker of the cluster that RAY_ADDRESS names, or that this host is part of."""
+    try:
+        runtime = {"env_vars": RAY_TRAIN_SETTINGS}
+        ray.init("auto", log_to_driver=False, logging_level=logging.ERROR, runtime_env=runtime)
+    except ConnectionError as error:
+        raise InputError(
+            "No Ray cluster was found. Run this on one of its nodes or through `ray job submit`, or start one with "
+            "`ray start --head`."
+        ) from error
+    try:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        size, resources = share_out(nodes, device, processes)
+        return _RaySupervisor(arguments, size, resources, max_restarts=max_restarts, say=say).run()
+    finally:
+        ray.shutdown()
+
+
+def share_out(nodes: Sequence[Mapping[str, float]], device: str, processes: int | None) -> tuple[int, dict[str, int]]:
+    """The number of workers, and what each asks for: one accelerator if there are any, and its part of the cores."""
+    names = RAY_RESOURCES.values() if device == "auto" else filter(None, [RAY_RESOURCES.get(device)])
+    kind = next((name for name in names if device != "auto" or any(node.get(name) for node in nodes)), None)
+    usable = [node for node in nodes if node.get(kind or "CPU")]
+    room = int(sum(node[kind or "CPU"] for node in usable))
+    size = processes or (room if kind else len(usable))
+    if not size:
+        raise InputError(f"The Ray cluster has no {kind or 'CPU'} now. Pass --processes to wait for its autoscaler.")
+    if size > room:
+        notice(f"The job needs {counted(size, kind or 'CPU')} and the Ray cluster has {room}, so it waits for more.")
+    sharing = [node[kind] if kind else -(-size // len(usable)) for node in usable]
+    cores = min((node.get("CPU", 0) // workers for node, workers in zip(usable, sharing, strict=True)), default=1)
+    return size, {"CPU": max(0 if kind else 1, int(cores))} | ({kind: 1} if kind else {})
+
+
+@dataclass(frozen=True)
+class _News:
+    """What a worker has seen of its process since it last posted."""
+
+    rank: int
+    stdout: bytes = b""
+    stderr: bytes = b""
+    cause: Cause | None = None
+    has_ended: bool = False
+
+
+class _Mailbox:
+    def __init__(self) -> None:
+        self._news: list[_News] = []
+        self._signals: dict[int, list[int]] = defaultdict(list)
+
+    def post(self, news: _News) -> list[int]:
+        """Gives the signals that the driver wants sent to this rank."""
+        self._news.append(news)
+        return self._signals.pop(news.rank, [])
+
+    def collect(self) -> list[_News]:
+        news, self._news = self._news, []
+        return news
+
+    def order(self, rank: int, number: int) -> None:
+        self._signals[rank].append(number)
+
+
+def _work(arguments: Sequence[str], shared: Mapping[str, str], folder: str, mailbox: Any) -> None:
+    context = ray.train.get_context()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    address, port = broadcast_from_rank_zero(_free_address() if rank == 0 else None)
+    place = {"WORLD_SIZE": size, "LOCAL_RANK": context.get_local_rank(), "MASTER_ADDR": address, "MASTER_PORT": port}
+    place["LOCAL_WORLD_SIZE"] = context.get_local_world_size()
+    environment = {**os.environ, **shared, **{name: str(value) for name, value in place.items()}}
+    with tempfile.TemporaryFile("a+b", 0) as stdout, tempfile.TemporaryFile("a+b", 0) as stderr:
+        options = {"stdout": stdout, "stderr": stderr, "cwd": folder if os.path.isdir(folder) else None}
+        process = LocalRank([sys.executable, *arguments], rank, environment, **options)
+        try:
+            read, has_ended = [0, 0], False
+            while not has_ended:
+                time.sleep(max(_POLL_SECONDS, size / _POSTS_A_SECOND))
+                has_ended, cause, output = process.has_ended(), process.cause(), []
+                for index, descriptor in enumerate((stdout.fileno(), stderr.fileno())):
+                    output.append(os.pread(descriptor, os.fstat(descriptor).st_size - read[index], read[index]))
+                    read[index] += len(output[-1])
+                for number in ray.get(mailbox.post.remote(_News(rank, output[0], output[1], cause, has_ended))):
+                    process.send_signal(number)
+        finally:
+            process.end()
+
+
+def _free_address() -> tuple[str, int]:
+    address = ray.util.get_node_ip_address()
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as holder:
+        holder.bind((address, 0))
+        return address, holder.getsockname()[1]
+
+
+@dataclass
+class _Worker:
+    """A rank as the driver knows it."""
+
+    rank: int
+    mailbox: Any = field(repr=False)
+    latest: _News | None = None
+
+    def cause(self) -> Cause | None:
+        return self.latest.cause if self.latest else None
+
+    def has_ended(self) -> bool:
+        return self.latest is not None and self.latest.has_ended
+
+    def send_signal(self, number: int) -> None:
+        self.mailbox.order.remote(self.rank, int(number))
+        if self.latest is None:  # Ray may still be waiting for room in the cluster
+            self.conclude(Cause(EXIT_STOPPED, "Stopped."))
+
+    def conclude(self, cause: Cause) -> None:
+        if not self.has_ended():
+            self.latest = _News(self.rank, cause=self.cause() or cause, has_ended=True)
+
+
+class _RaySupervisor(Supervisor):
+    def __init__(self, arguments: Sequence[str], size: int, resources: Mapping[str, int], **settings: Any) -> None:
+        super().__init__(arguments, size, **settings)
+        self._resources = dict(resources)
+
+    @contextmanager
+    def _started(self, shared: Mapping[str, str]) -> Iterator[Sequence[Rank]]:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        mailbox = ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
+        own = {name: value for name, value in os.environ.items() if name.startswith("INSTEP_")}
+        work = partial(_work, self._command, {**own, **shared, LAUNCHER: "ray"}, os.getcwd(), mailbox)
+        workers = [_Worker(rank, mailbox) for rank in range(self._size)]
+        attempt = _Attempt(work, workers, self._resources, mailbox)
+        try:
+            yield workers
+        finally:
+            attempt.end()
+
+
+class _Attempt:
+    """One run of a trainer, which Ray does not retry: the supervisor knows which causes are worth a restart."""
+
+    def __init__(
+        self, work: Callable[[], None], workers: Sequence[_Worker], resources: dict[str, int], mailbox: Any
+    ) -> None:
+        self._workers, self._mailbox = workers, mailbox
+        self._failure: BaseException | None = None
+        self._has_begun, self._is_over = False, threading.Event()
+        # Ray wants a place for its own records. The run's state is all in --out.
+        self._records = tempfile.TemporaryDirectory(prefix="instep-ray-", ignore_cleanup_errors=True)
+        never = ray.train.FailureConfig(max_failures=0, max_preemption_failures=0)
+        trainer = DataParallelTrainer(
+            lambda: work(),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=len(workers), use_gpu="GPU" in resources, resources_per_worker=resources
+            ),
+            run_config=ray.train.RunConfig(name="instep", storage_path=self._records.name, failure_config=never),
+        )
+        self._training = threading.Thread(target=self._train, args=[trainer], name="instep-ray-train", daemon=True)
+        self._relaying = threading.Thread(target=self._relay, name="instep-ray-relay", daemon=True)
+        self._training.start()
+        self._relaying.start()
+
+    def _train(self, trainer: DataParallelTrainer) -> None:
+        try:
+            trainer.fit()
+        except Exception as error:
+            self._failure = error
+
+    def _relay(self) -> None:
+        is_last = False
+        try:
+            while not is_last:
+                is_last = self._is_over.wait(_POLL_SECONDS) or not self._training.is_alive()
+                for news in ray.get(self._mailbox.collect.remote()):
+                    for stream, written in ((sys.stdout, news.stdout), (sys.stderr, news.stderr)):
+                        stream.buffer.write(written)
+                        stream.buffer.flush()
+                    self._has_begun = True
+                    if not self._workers[news.rank].has_ended():
+                        self._workers[news.rank].latest = news
+        except Exception as error:  # the cluster has gone, or whoever read the output
+            self._failure = self._failure or error
+        failures = getattr(self._failure, "worker_failures", None) or {0: self._failure}
+        for worker in self._workers:
+            if failure := failures.get(worker.rank):
+                reason = " ".join(str(failure).split())[:500]
+                worker.conclude(Cause(EXIT_FAULT, f"error: Ray lost the worker of rank {worker.rank}: {reason}"))
+            worker.conclude(Cause(EXIT_FAULT, witness=True))
+
+    def end(self) -> None:
+        """The next attempt needs this one's place in the cluster."""
+        for worker in self._workers:
+            self._mailbox.order.remote(worker.rank, int(signal.SIGKILL))
+        if self._has_begun:
+            self._training.join(_WIND_UP_SECONDS)
+        self._is_over.set()
+        self._relaying.join(_WIND_UP_SECONDS)
+        self._records.cleanup()
