@@ -1,10 +1,23 @@
-"""What `--model` names: a hub model, a transformers folder or a run folder. Needs no torch."""
+"""What `--model` names: a hub model, a transformers folder, a peft adapter or a run folder. Needs no torch."""
 
-from dataclasses import dataclass
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from instep.errors import InputError
-from instep.text import suggestion
+from instep.notices import notice
+from instep.text import printable, suggestion
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_ORIGIN = "instep.json"
+"""What instep knows about an adapter's base, and peft's config has no place for."""
+_SAMPLE_BYTES = 1 << 16
+_SAMPLES_PER_FILE = 16
 
 
 @dataclass(frozen=True)
@@ -15,25 +28,69 @@ class ModelSource:
     """What transformers' `from_pretrained` takes."""
     revision: str | None = None
     """The hub's commit, so that every file and every rank gets the same one. None for a folder."""
+    base: "ModelSource | None" = None
+    """If this is an adapter, the model that it adapts."""
+    adapter: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """If this is an adapter, peft's config."""
+    trained_in_4_bits: bool = False
+
+    @property
+    def whole(self) -> "ModelSource":
+        """Where the config and the frozen weights are."""
+        return self.base or self
+
+    @property
+    def is_reward_adapter(self) -> bool:
+        return self.adapter.get("task_type") == "SEQ_CLS" or "score" in (self.adapter.get("modules_to_save") or ())
+
+    def lies_in(self, folder: Path) -> bool:
+        """Whether replacing the folder would take this model away, or its base."""
+        local = [Path(part.location) for part in (self, self.whole) if part.revision is None]
+        return any(path.resolve().is_relative_to(folder.resolve()) for path in local)
+
+
+class _LostBaseError(InputError):
+    """An adapter is whole, but its base is gone or has changed."""
 
 
 def find_model(name: str, revision: str | None = None) -> ModelSource:
-    """Check that the model exists, fetching no more than its config."""
+    """Check that the model exists, fetching no more than its config. A LoRA run stands for its adapter."""
+    source, adapter = _find(name, revision)
+    if adapter is None:
+        return source
+    try:
+        return _with_base(source, adapter)
+    except _LostBaseError as error:
+        merged = _whole_model_in(Path(name).expanduser()) if adapter != Path(name).expanduser() else None
+        if merged is None or source.revision:
+            raise InputError(str(error)) from error
+        notice(f"{error} Using the merged model in {merged} instead, as a model without an adapter.")
+        return ModelSource(name, str(merged))
+
+
+def _find(name: str, revision: str | None) -> tuple[ModelSource, Path | None]:
+    """With the folder of its files, if it is an adapter."""
     path = Path(name).expanduser()
     if path.is_dir():
-        return ModelSource(name, str(_model_folder(name, path)))
+        for folder in (path, path / "adapter"):
+            if (folder / ADAPTER_CONFIG).is_file():
+                return ModelSource(name, str(folder)), folder
+        return ModelSource(name, str(_model_folder(name, path))), None
     if path.exists():
         raise InputError(f"{name} is a file, but a model is a folder. Pass the folder that holds config.json.")
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or ("/" in name and path.parent.is_dir()):
         neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else []
         raise InputError(f"There is no model folder {name}.{suggestion(str(path), neighbours)}")
-    return ModelSource(name, name, _hub_revision(name, revision))
+    return _on_the_hub(name, revision)
+
+
+def _whole_model_in(path: Path) -> Path | None:
+    return next((folder for folder in (path, path / "model") if (folder / "config.json").is_file()), None)
 
 
 def _model_folder(name: str, path: Path) -> Path:
-    for folder in (path, path / "model"):
-        if (folder / "config.json").is_file():
-            return folder
+    if folder := _whole_model_in(path):
+        return folder
     if (path / "config.yaml").is_file():
         raise InputError(
             f"The run in {name} has no model yet. Let it finish, or run `instep export {name}` and name the folder "
@@ -42,15 +99,96 @@ def _model_folder(name: str, path: Path) -> Path:
     raise InputError(f"{name} holds no config.json, so it is neither a transformers model nor a run folder.")
 
 
-def _hub_revision(name: str, revision: str | None) -> str:
+def _on_the_hub(name: str, revision: str | None) -> tuple[ModelSource, Path | None]:
     from huggingface_hub import hf_hub_download
 
     try:
-        config = hf_hub_download(name, "config.json", revision=revision)
+        config = Path(hf_hub_download(name, "config.json", revision=revision))
     except (OSError, ValueError) as error:
-        reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-        raise InputError(
-            f"Model {name!r} is not a folder here, and the Hugging Face Hub did not provide it ({reason.strip()}). "
-            "Check the name and the connection; a gated model needs `hf auth login`."
-        ) from error
-    return Path(config).parent.name
+        if (adapter := hub_file(name, ADAPTER_CONFIG, revision)) is None:
+            reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+            raise InputError(
+                f"Model {name!r} is not a folder here, and the Hugging Face Hub did not provide it ({reason.strip()}). "
+                "Check the name and the connection; a gated model needs `hf auth login`."
+            ) from error
+    else:
+        # transformers would apply an adapter that lies beside a model's config, from a pickle if need be.
+        if (adapter := hub_file(name, ADAPTER_CONFIG, config.parent.name)) is None:
+            return ModelSource(name, name, config.parent.name), None
+    hub_file(name, ADAPTER_ORIGIN, adapter.parent.name)
+    return ModelSource(name, name, adapter.parent.name), adapter.parent
+
+
+def hub_file(repository: str, name: str, revision: str | None) -> Path | None:
+    """None if it can't be had."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, name, revision=revision))
+    except (OSError, ValueError):
+        return None
+
+
+def _with_base(source: ModelSource, folder: Path) -> ModelSource:
+    if source.revision is None and not (folder / ADAPTER_WEIGHTS).is_file():
+        raise no_adapter_weights(source)
+    config = _json_object(folder / ADAPTER_CONFIG)
+    origin = _json_object(folder / ADAPTER_ORIGIN) if (folder / ADAPTER_ORIGIN).is_file() else {}
+    named = config.get("base_model_name_or_path")
+    if not named or not isinstance(named, str):
+        raise InputError(f"The adapter {source.name} names no base. Set base_model_name_or_path in {ADAPTER_CONFIG}.")
+    base = _find_base(source, folder, named, config.get("revision"), origin)
+    return ModelSource(source.name, source.location, source.revision, base, config, bool(origin.get("quantize")))
+
+
+def _find_base(
+    source: ModelSource, folder: Path, named: str, revision: str | None, origin: Mapping[str, Any]
+) -> ModelSource:
+    """The base may have moved together with its adapter, and may have been trained further in its place."""
+    places = [Path(named).expanduser(), (folder / str(origin.get("base_from_here", named))).resolve()]
+    present = [place for place in places if (place / "config.json").is_file()]
+    unchanged = [place for place in present if origin.get("base_sample") in (None, _sample(place))]
+    remedy = f"Set base_model_name_or_path in {folder / ADAPTER_CONFIG} to where the base is now."
+    if present and not unchanged:
+        raise _LostBaseError(f"{present[0]} has changed since the adapter {source.name} was trained on it. {remedy}")
+    try:
+        base, adapter = _find(str(unchanged[0]) if unchanged else named, revision)
+    except InputError as error:
+        raise _LostBaseError(f"Can't find the base of the adapter {source.name}: {error} {remedy}") from error
+    if adapter is not None:
+        raise InputError(f"The base of the adapter {source.name} is itself an adapter ({named}). Merge that one first.")
+    return base
+
+
+def describe_base(base: ModelSource, adapter: Path) -> dict[str, str]:
+    """What lets `find_model` follow a base folder that moves with the adapter, and notice one that has changed."""
+    if base.revision is not None:
+        return {}
+    folder = Path(base.location).resolve()
+    return {"base_from_here": os.path.relpath(folder, adapter.resolve()), "base_sample": _sample(folder)}
+
+
+def _sample(folder: Path) -> str:
+    """Tells a model from a retrained one without reading gigabytes at the start of every command."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for part in range(_SAMPLES_PER_FILE):
+                file.seek(size * part // _SAMPLES_PER_FILE)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def no_adapter_weights(source: ModelSource) -> InputError:
+    return InputError(
+        f"The adapter {source.name} has no {ADAPTER_WEIGHTS}. An adapter_model.bin is a pickle, which instep never "
+        "opens: if you trust it, load it with peft and save it again."
+    )
+
+
+def _json_object(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Can't read the adapter's {path} as a JSON object: {printable(str(error))}") from error

@@ -18,12 +18,18 @@ class ExportConfig:
     """Where to write the model. By default RUN/exports/step-N."""
     model: str | None = None
     """The model that the run began with, if its folder has moved."""
+    merge: bool = True
+    """For a LoRA run, write the merged model with the adapter in its `adapter` folder; otherwise the adapter alone."""
+    average: bool = False
+    """Write the moving average of the weights, if the run keeps one."""
 
 
 def main(argv: list[str]) -> int:
     config = options.parse(ExportConfig, argv, command="export", positional=("run",))
     from instep.workflows.export import export
 
-    step, folder = export(config.run, config.step, out=config.out, model=config.model)
-    print(printable(f"Wrote the model of step {step} to {folder}"))
+    step, folder = export(
+        config.run, config.step, out=config.out, model=config.model, merge=config.merge, average=config.average
+    )
+    print(printable(f"Wrote the {'model' if config.merge else 'adapter'} of step {step} to {folder}"))
     return 0

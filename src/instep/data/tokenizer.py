@@ -3,7 +3,7 @@
 import datetime
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -41,7 +41,7 @@ class ChatTokenizer:
         *,
         config: DataConfig | _Prompting,
         date: str | None = None,
-        declared_stop_ids: Iterable[int] = (),
+        declared_stop_ids: Collection[int] = (),
         position_limit: int | None = None,
     ) -> None:
         self.tokenizer = tokenizer
@@ -53,6 +53,9 @@ class ChatTokenizer:
         self.system_prompt = config.system_prompt
         self.start_text = _start_text(tokenizer)
         """The start token, if the tokenizer puts one before plain text."""
+        self.has_own_template = bool(tokenizer.chat_template) and config.chat_template is None
+        self.own_stop_ids = frozenset([*declared_stop_ids, *[tokenizer.eos_token_id] * (not config.eos_token)])
+        """Where the model stopped before this run set it up."""
         self.template_origin = _choose_template(tokenizer, config.chat_template, self.start_text)
 
         variables = tokenizer.special_tokens_map | dict(config.template_args)
@@ -149,8 +152,10 @@ def open_tokenizer(
 def _open(source: ModelSource, config: DataConfig | _Prompting, date: str | None) -> ChatTokenizer:
     from transformers import AddedToken, AutoTokenizer
 
+    # An adapter brings a tokenizer only if its training may have changed the base's.
+    owner = source if source.base is None or _find_file(source, "tokenizer_config.json") else source.base
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source.location, revision=source.revision, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(owner.location, revision=owner.revision, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exception for a damaged file.
         reason = printable(" ".join(str(error).split())[:300])
         raise InputError(f"Can't load the tokenizer of {source.name}: {reason}") from error
@@ -161,9 +166,10 @@ def _open(source: ModelSource, config: DataConfig | _Prompting, date: str | None
     if config.eos_token:
         tokenizer.add_special_tokens({"eos_token": config.eos_token})
 
-    model = _model_file(source, "config.json")
+    model = _model_file(source.whole, "config.json")
     model |= model.get("text_config") or {}
-    stops = _model_file(source, "generation_config.json").get("eos_token_id")
+    generation = _model_file(source, "generation_config.json") or _model_file(source.whole, "generation_config.json")
+    stops = generation.get("eos_token_id")
     return ChatTokenizer(
         tokenizer,
         config=config,
@@ -173,13 +179,17 @@ def _open(source: ModelSource, config: DataConfig | _Prompting, date: str | None
     )
 
 
-def _model_file(source: ModelSource, name: str) -> dict[str, Any]:
+def _find_file(source: ModelSource, name: str) -> str | None:
     from transformers.utils import cached_file
 
     try:
-        path = cached_file(source.location, name, revision=source.revision)
+        return cached_file(source.location, name, revision=source.revision)
     except OSError:
-        return {}
+        return None
+
+
+def _model_file(source: ModelSource, name: str) -> dict[str, Any]:
+    path = _find_file(source, name)
     try:
         return dict(json.loads(read_text(path))) if path else {}
     except (ValueError, TypeError) as error:

@@ -1,8 +1,16 @@
-"""Train a few tokens' rows of an embedding or output layer that is otherwise frozen."""
+"""Train a few tokens' rows of an embedding or output layer that is otherwise frozen.
 
+peft's own layer for this copies the whole matrix in each pass and takes its whole gradient. Here the layer stays as
+it is, and a hook adds the rows' changes. Adapters store them in peft's format all the same.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 
 @dataclass(frozen=True)
@@ -17,4 +25,65 @@ class HeadParts:
 
 def head_parts(layer: nn.Module) -> HeadParts | None:
     """None for an output layer that can't be written in this way."""
-    return HeadParts(layer.weight, layer.bias) if type(layer) is nn.Linear else None
+    if type(layer) is not nn.Linear:
+        return None
+    return HeadParts(layer.weight, layer.bias, getattr(layer, "row_ids", None), getattr(layer, "row_changes", None))
+
+
+def token_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The embedding and, if there is one, the output layer, by name."""
+    names = {module: name for name, module in model.named_modules()}
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    return {names[layer]: layer for layer in layers if layer is not None}
+
+
+def has_rows(layer: nn.Module) -> bool:
+    return "row_changes" in dict(layer.named_parameters(recurse=False))
+
+
+def add_rows(layers: Sequence[nn.Module], tokens: Sequence[int]) -> None:
+    """The changes start at zero, and layers that share their weight share them too."""
+    changes: dict[int, nn.Parameter] = {}
+    for layer in layers:
+        weight = layer.get_parameter("weight")
+        zeros = nn.Parameter(torch.zeros(len(tokens), weight.shape[1], device=weight.device))
+        layer.register_parameter("row_changes", changes.setdefault(id(weight), zeros))
+        layer.register_buffer("row_ids", torch.tensor(tokens, device=weight.device), persistent=False)
+        hook = _change_embeddings if isinstance(layer, nn.Embedding) else _change_logits
+        layer.row_hook = layer.register_forward_hook(hook)  # type: ignore[assignment]
+
+
+def _change_embeddings(layer: nn.Embedding, arguments: tuple[Tensor], embeddings: Tensor) -> Tensor:
+    # A product with a one-hot matrix needs no shape that depends on the tokens, which a device would wait for.
+    is_row = (arguments[0][..., None] == layer.get_buffer("row_ids")).to(embeddings.dtype)
+    changes = is_row @ layer.row_changes.to(embeddings.dtype)  # type: ignore[operator]
+    return embeddings + (changes * getattr(layer, "embed_scale", 1)).to(embeddings.dtype)
+
+
+def _change_logits(layer: nn.Linear, arguments: tuple[Tensor], logits: Tensor) -> Tensor:
+    changes = F.linear(arguments[0], layer.row_changes.to(arguments[0].dtype))  # type: ignore[arg-type]
+    return logits.index_add(-1, layer.get_buffer("row_ids"), changes.to(logits.dtype))
+
+
+def read_rows(layer: nn.Module) -> Tensor:
+    """The rows as they are with their changes, in fp32."""
+    rows = layer.get_parameter("weight").detach()[layer.get_buffer("row_ids")]
+    return rows.float() + layer.get_parameter("row_changes").detach()
+
+
+@torch.no_grad()
+def write_rows(layer: nn.Module, tokens: Sequence[int], rows: Tensor) -> None:
+    places = {token: place for place, token in enumerate(layer.get_buffer("row_ids").tolist())}
+    changes = rows.float() - layer.get_parameter("weight")[list(tokens)].float()
+    layer.get_parameter("row_changes")[[places[token] for token in tokens]] = changes
+
+
+@torch.no_grad()
+def fold_rows(layers: Sequence[nn.Module]) -> None:
+    """Put the changes into the weights, which become fp32 so that nothing is rounded, and leave plain layers."""
+    for layer, rows in [(layer, read_rows(layer)) for layer in layers if has_rows(layer)]:
+        weight = layer.get_parameter("weight")
+        weight.data = weight.data.float()
+        weight[layer.get_buffer("row_ids")] = rows
+        layer.row_hook.remove()  # type: ignore[operator, union-attr]
+        del layer.row_changes, layer.row_ids, layer.row_hook

@@ -1,59 +1,95 @@
-"""Write a trained model as the kind of transformers folder that it came from."""
+"""Write a trained model as the kind of transformers folder that it came from, a few layers at a time."""
 
+import json
+import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError
-from torch import Tensor
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from instep.errors import InputError
 from instep.lm.loading import model_folder, stored_dtypes
 from instep.model_source import ModelSource
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_WEIGHTS = "model.safetensors"
+_FILE_BYTES = 2 * 10**9
 
 
 def save_model(
-    folder: Path,
-    model: PreTrainedModel,
-    trained: Mapping[str, Tensor],
-    *,
-    source: ModelSource,
-    tokenizer: Path,
-    stop_ids: Sequence[int],
+    folder: Path, model: PreTrainedModel, parameters: Iterable[tuple[str, nn.Parameter]], source: ModelSource
 ) -> None:
-    """`model` must be on the host. It takes the `trained` tensors in the source's dtypes, and is used up.
+    """`parameters` are the model's, and need their values only once they are given. The model is used up.
 
-    `tokenizer` is a folder of the tokenizer's files.
+    Each takes its dtype in the source's files, and no more than one file's worth is held at a time.
     """
-    tensors: dict[str, Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
-    if strangers := trained.keys() - tensors.keys():
-        raise InputError(f"This transformers release has no place in the model for the checkpoint's {min(strangers)}.")
-    dtypes = stored_dtypes(source, model)
-    for name, tensor in tensors.items():
-        tensor.data = trained.get(name, tensor.data).to("cpu", dtypes.get(name, tensor.dtype))
+    dtype_of = stored_dtypes(source)
+    for name in model.config.sub_configs:
+        if (part := getattr(model.config, name, None)) is not None:
+            part.dtype = dtype_of("")
 
-    text_config, generation = model.config.get_text_config(), model.generation_config
-    text_config.eos_token_id = stop_ids[0]
+    def converted() -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in parameters:
+            parameter.data = parameter.data.to(dtype_of(name))
+            yield name, parameter
+        saved = model.state_dict().keys()
+        yield from ((name, buffer) for name, buffer in model.named_buffers() if name in saved)
+
+    parts = []
+    for group in _in_files(converted()):
+        # transformers knows how to give weights the names and layout that they had in the source's files.
+        model.save_pretrained(folder, state_dict={name: tensor.detach() for name, tensor in group.items()})
+        parts.append((folder / _WEIGHTS).rename(folder / f"part-{len(parts)}"))
+        for tensor in group.values():
+            tensor.data = torch.empty(0, dtype=tensor.dtype)
+    _name_files(folder, parts)
+    for path in _processor_files(source) if model.config.get_text_config() is not model.config else []:
+        shutil.copyfile(path, folder / path.name)
+
+
+def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """A layer is never divided, since several of its weights may be one in the file."""
+    group: dict[str, Tensor] = {}
+    size, last_layer = 0, None
+    for name, tensor in tensors:
+        layer = re.match(r".*?\.\d+\.|.*", name)[0]  # type: ignore[index]
+        if size >= _FILE_BYTES and layer != last_layer:
+            yield group
+            group, size = {}, 0
+        group[name], size, last_layer = tensor, size + tensor.nbytes, layer
+    yield group
+
+
+def _name_files(folder: Path, parts: Sequence[Path]) -> None:
+    if len(parts) == 1:
+        parts[0].rename(folder / _WEIGHTS)
+        return
+    files, size = {}, 0
+    for number, part in enumerate(parts, 1):
+        path = part.rename(folder / f"model-{number:05d}-of-{len(parts):05d}.safetensors")
+        with safe_open(path, "pt") as file:
+            files |= dict.fromkeys(file.keys(), path.name)
+            size += sum(file.get_tensor(name).nbytes for name in file.keys())  # noqa: SIM118
+    index = {"metadata": {"total_size": size}, "weight_map": files}
+    (folder / f"{_WEIGHTS}.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def set_stop_tokens(model: PreTrainedModel, stop_ids: Sequence[int]) -> Any:
+    """Gives the model's settings for generation, or None for a scorer."""
+    model.config.get_text_config().eos_token_id = stop_ids[0]
+    if not model.can_generate():
+        return None
+    generation = model.generation_config
     generation.eos_token_id = list(stop_ids) if len(stop_ids) > 1 else stop_ids[0]
     if generation.pad_token_id is None:
         generation.pad_token_id = stop_ids[0]
-    for name in model.config.sub_configs:
-        if (part := getattr(model.config, name, None)) is not None:
-            part.dtype = model.dtype
     if not generation.do_sample:  # publishers leave these set, and transformers then refuses to save them
         generation.temperature = generation.top_p = generation.top_k = None
-    try:
-        model.save_pretrained(folder)
-    except SafetensorError as error:
-        raise OSError(None, str(error)) from error
-    for path in folder.glob("*.safetensors"):  # the library writes them for their owner only, whatever the umask
-        shutil.copymode(folder / "config.json", path)
-    shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
-    for path in _processor_files(source) if text_config is not model.config else []:
-        shutil.copyfile(path, folder / path.name)
+    return generation
 
 
 def _processor_files(source: ModelSource) -> list[Path]:

@@ -1,14 +1,18 @@
 """The settings of LoRA and of 4-bit weights, which every training command has. Needs no torch."""
 
+import importlib.util
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 from instep.errors import InputError
 from instep.model_source import ModelSource
+from instep.notices import notice
 from instep.text import flag
 from instep.training.config import require
 
 _ALPHA_PER_RANK = 2
+_ALL_LINEAR = "all-linear"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,10 @@ class LoraConfig:
     def __post_init__(self) -> None:
         require(self, "lora_rank", (self.lora_rank or 0) >= 0, "0 or more")
         require(self, "lora_alpha", self.lora_alpha is None or self.lora_alpha > 0, "above 0")
+        given = [self.lora_targets] if isinstance(self.lora_targets, str) else self.lora_targets
+        # Other tools take a list with commas, and have a name for the default.
+        targets = tuple(dict.fromkeys(name for text in given for name in text.replace(",", " ").split()))
+        object.__setattr__(self, "lora_targets", () if targets == (_ALL_LINEAR,) else targets)
 
 
 Config = TypeVar("Config", bound=LoraConfig)
@@ -38,9 +46,41 @@ Config = TypeVar("Config", bound=LoraConfig)
 
 def resolve_lora(config: Config, source: ModelSource) -> Config:
     """With the rank and alpha that the run will have. The rank is then true exactly if the run trains adapters."""
+    if source.base is not None and config.lora_rank != 0:
+        config = _continuing(config, source)
     if not config.lora_rank:
-        for name in ("lora_alpha", "lora_targets", "quantize"):
-            if getattr(config, name):
-                raise InputError(f"{flag(name)} works only with LoRA. Add --lora-rank, as in --lora-rank 16.")
-        return config
+        given = [flag(name) for name in ("lora_alpha", "lora_targets", "quantize") if getattr(config, name)]
+        if given := given + ["--no-merge"] * (not config.merge):
+            raise InputError(f"{given[0]} works only with LoRA. Add --lora-rank, as in --lora-rank 16.")
+        return config if source.base else replace(config, lora_rank=None)
+    if config.quantize and importlib.util.find_spec("bitsandbytes") is None:
+        raise InputError("--quantize needs bitsandbytes. Install it with: pip install 'instep[quantize]'")
     return replace(config, lora_alpha=float(config.lora_alpha or _ALPHA_PER_RANK * config.lora_rank))
+
+
+def _continuing(config: Config, source: ModelSource) -> Config:
+    """An adapter keeps its shape, so that the original base and one adapter stay the whole model."""
+    adapter = source.adapter
+    rank = adapter.get("r") or 1  # some of peft's methods have neither rank nor alpha
+    alpha = adapter.get("lora_alpha") or adapter.get("alpha") or rank
+    modules = adapter.get("target_modules") or []
+    targets = _last_parts(
+        [*([modules] if isinstance(modules, str) else modules), *(adapter.get("target_parameters") or [])]
+    )
+    for name, fits, own in (
+        ("lora_rank", config.lora_rank in (None, rank), rank),
+        ("lora_alpha", config.lora_alpha in (None, alpha), alpha),
+        ("lora_targets", _last_parts(config.lora_targets) in ([], targets), " ".join(targets)),
+    ):
+        if not fits:
+            raise InputError(
+                f"{source.name} is an adapter with {flag(name)} {own}, which can't change as it trains on. Leave "
+                f"{flag(name)} out, or start a new adapter on a merged model, such as a LoRA run's model/ folder."
+            )
+    if source.trained_in_4_bits and not config.quantize:
+        notice(f"{source.name} was trained on 4-bit weights, but this run's are whole. --quantize nf4 keeps 4 bits.")
+    return replace(config, lora_rank=rank, lora_alpha=alpha)
+
+
+def _last_parts(names: Iterable[str]) -> list[str]:
+    return sorted({name.rpartition(".")[2] for name in names})

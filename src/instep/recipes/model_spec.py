@@ -5,7 +5,13 @@ from typing import Any
 
 from instep.data.tokenizer import ChatTokenizer
 from instep.lm.building import Lora, ModelSpec
+from instep.lm.lora_tokens import unlearnt_tokens
 from instep.model_source import ModelSource
+from instep.notices import notice
+from instep.recipes.config import RecipeConfig
+from instep.text import counted, printable
+
+_TOKENS_SHOWN = 6
 
 
 def spec_of(record: Mapping[str, Any], source: ModelSource) -> ModelSpec:
@@ -22,5 +28,14 @@ def spec_of(record: Mapping[str, Any], source: ModelSource) -> ModelSpec:
     )
 
 
-def tokens_to_train(config: Any, source: ModelSource, tokenizer: ChatTokenizer) -> list[int]:
-    return []
+def tokens_to_train(config: RecipeConfig, source: ModelSource, tokenizer: ChatTokenizer) -> list[int]:
+    """Those whose embedding and output rows train beside the adapters: the user's, and the template's new ones."""
+    if not config.lora_rank:
+        return []
+    own = tokenizer.tokenizer.convert_tokens_to_ids([*config.add_tokens, *filter(None, [config.eos_token])])
+    tokens = sorted({*own, *unlearnt_tokens(source, tokenizer)})
+    if tokens:
+        shown = [*tokenizer.tokenizer.convert_ids_to_tokens(tokens[:_TOKENS_SHOWN]), "..."][: len(tokens)]
+        names = printable(" ".join(shown))
+        notice(f"Beside the adapters, the rows of {counted(len(tokens), 'token')} new to the base train: {names}")
+    return tokens

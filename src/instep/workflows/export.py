@@ -8,12 +8,15 @@ from instep.recipes.exporting import export_checkpoint
 from instep.training.run_folder import RunFolder
 
 
-def export(run_path: str, which: str | None, *, out: str | None, model: str | None) -> tuple[int, Path]:
+def export(
+    run_path: str, which: str | None, *, out: str | None, model: str | None, merge: bool = True, average: bool = False
+) -> tuple[int, Path]:
     """The step that was exported, and where to."""
     run = RunFolder(run_path)
-    run.require_record()
+    if run.require_record()["resolved"]["command"] == "fit":
+        raise InputError(f"The run in {run.path} was made by instep.fit, whose model only your own code can build.")
     step = run.find_step(which)
-    target = Path(out).expanduser().absolute() if out else run.path / "exports" / f"step-{step}"
+    target = Path(out).expanduser().absolute() if out else run.path / "exports" / f"step-{step}{'-average' * average}"
     if out and target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"{out} already holds something, which an export would replace. Name a new or empty folder.")
     try:
@@ -21,5 +24,5 @@ def export(run_path: str, which: str | None, *, out: str | None, model: str | No
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise InputError(f"Can't export to {target}: {error.strerror}. Name another folder with --out.") from error
-    export_checkpoint(run, step, target, model=model)
+    export_checkpoint(run, step, target, model=model, merge=merge, average=average)
     return step, target
