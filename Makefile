@@ -7,7 +7,7 @@ BUILD_FILES := pyproject.toml setup.py $(wildcard src/instep/distributed/*.[ch])
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_ASK := printf '%s\n' 'What is the capital of Italy?' /clear 'What is a dolphin?' | $(BIN)/instep chat --temperature 0 --max-new-tokens 40
 
-.PHONY: demo test lint kill-loop gpu
+.PHONY: demo test lint kill-loop hosts slurm ray gpu
 
 demo: $(VENV)/.installed
 	@echo '--- Before training: "What is the capital of Italy?" and "What is a dolphin?"'
@@ -29,6 +29,14 @@ lint: $(VENV)/.installed-for-tests
 
 kill-loop: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.kill_loop --kills 100
+
+# Each of these three starts a small cluster on this machine, trains on it and stops it. See docs/scaling.md.
+hosts slurm: $(VENV)/.installed-for-tests
+	$(BIN)/python -m tests.clusters.$@
+
+ray: $(VENV)/.installed-for-tests
+	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[ray]'
+	$(BIN)/python -m tests.clusters.ray_cluster
 
 # Runs in the environment at hand, whose torch was built for the GPU. It needs no network.
 gpu:

@@ -21,8 +21,12 @@ def aside(path: Path, purpose: str = "partial") -> Path:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, contents: bytes) -> None:
     partial = aside(path)
-    partial.write_text(text, encoding="utf-8")
+    partial.write_bytes(contents)
     sync(partial)
     partial.replace(path)
     sync(path.parent)

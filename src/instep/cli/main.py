@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from typing import NoReturn
 
@@ -13,15 +14,26 @@ from instep.text import suggestion
 # Each has a module in this package with `main(argv) -> int`, imported only when it is asked for.
 COMMANDS = {
     "sft": "fine-tune a model on conversations or text",
+    "reward": "train a reward model on pairs of replies",
+    "dpo": "tune a model on pairs of replies, with no reward model",
+    "ppo": "raise a reward, with a critic",
+    "grpo": "raise a reward, by comparing replies to one prompt",
+    "pipeline": "sft, reward and ppo in one command",
     "chat": "talk to a model",
+    "score": "score replies with a reward model",
+    "compare": "put models' answers side by side",
+    "eval": "measure a saved model on held-out data",
+    "report": "draw runs' curves in an HTML page",
     "export": "write a model from a run's checkpoint",
     "data": "show what a model would be trained on",
+    "plan": "estimate a job's memory under each strategy",
+    "ray": "run a command on a Ray cluster, as in: instep ray sft ...",
     "doctor": "check this machine's devices and collectives",
     "bench": "measure collectives",
 }
 
 
-def main() -> NoReturn:
+def main(work: Callable[[list[str]], int] | None = None) -> NoReturn:
     endings.install()
     console.show_notices()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a reply or a path may hold what the terminal's encoding lacks
@@ -32,7 +44,7 @@ def main() -> NoReturn:
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     try:
         endings.accept_signals()
-        status = run(sys.argv[1:])
+        status = (work or run)(sys.argv[1:])
     except (Exception, KeyboardInterrupt) as error:
         status = endings.report(error)
     endings.leave(status)
@@ -41,7 +53,7 @@ def main() -> NoReturn:
 def run(argv: list[str]) -> int:
     """Run one command in this process. Errors are raised."""
     if not argv or argv[0] in ("-h", "--help"):
-        listing = "\n".join(f"  {name:8} {summary}" for name, summary in COMMANDS.items())
+        listing = "\n".join(f"  {name:9} {summary}" for name, summary in COMMANDS.items())
         print(f"usage: instep COMMAND [options]\n\n{listing}\n\ninstep COMMAND --help lists a command's options.")
         return 0
     if argv[0] == "--version":

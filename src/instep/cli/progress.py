@@ -12,11 +12,12 @@ from instep.cli.console import console
 from instep.text import printable
 
 _RECENT_STEPS = 20
+_SHOWN = ("loss", "accuracy", "reward", "kl")
 
 
 class _Display:
-    def __init__(self) -> None:
-        self._console = console()
+    def __init__(self, unit: str) -> None:
+        self._console, self._unit = console(), unit
         self._bar: Progress | None = None
         self._steps = 0
         self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT_STEPS)
@@ -35,12 +36,13 @@ class _Display:
 
     def stepped(self, line: Mapping[str, Any]) -> None:
         step = line["step"]
-        if "eval_start_loss" in line:
-            self._print(f"before training  {_evaluation(line, 'eval_start_')}")
-        self._recent.append((line["tokens"], line["seconds"]))
-        tokens, seconds = map(sum, zip(*self._recent, strict=True))
+        if at_start := _evaluation(line, "eval_start_"):
+            self._print(f"before training  {at_start}")
+        self._recent.append((line[self._unit], line["seconds"]))
+        done, seconds = map(sum, zip(*self._recent, strict=True))
         left = datetime.timedelta(seconds=round(seconds / len(self._recent) * (self._steps - step)))
-        status = f"loss {line['loss']:.4f}  {tokens / max(seconds, 1e-6):,.0f} tokens/s  {left} left"
+        figures = "  ".join(f"{name} {line[name]:.4f}" for name in _SHOWN if line.get(name) is not None)
+        status = f"{figures}  {done / max(seconds, 1e-6):,.0f} {self._unit}/s  {left} left"
         if self._bar is None:
             self._print(f"step {step}/{self._steps}  {status}")
         else:
@@ -59,12 +61,13 @@ class _Display:
 
 def _evaluation(line: Mapping[str, Any], prefix: str) -> str:
     names = [name for name in line if name.startswith(prefix) and not name.removeprefix(prefix).startswith("start_")]
-    return "  ".join(f"held-out {name.removeprefix(prefix)} {line[name]:.5g}" for name in names)
+    figures = "  ".join(f"{name.removeprefix(prefix)} {line[name]:.5g}" for name in names if line[name] is not None)
+    return figures and f"held-out {figures}"
 
 
 @contextmanager
-def showing_progress() -> Iterator[_Display]:
-    display = _Display()
+def showing_progress(unit: str = "tokens") -> Iterator[_Display]:
+    display = _Display(unit)
     try:
         yield display
     finally:

@@ -25,7 +25,7 @@ def train(
     recipe: Callable[[Config, "World", "Observer"], "Finished"],
     argv: list[str],
 ) -> int:
-    config = options.parse(config_class, argv, command=command, inherited=_branched_config)
+    config = options.parse(config_class, argv, command=command, inherited=branched_config)
 
     def job(world: "World") -> None:
         from instep.cli.progress import showing_progress
@@ -45,7 +45,7 @@ def train(
     )
 
 
-def _branched_config(settings: Mapping[str, Any]) -> Path | None:
+def branched_config(settings: Mapping[str, Any]) -> Path | None:
     if not settings.get("from_"):
         return None
     run, _ = split_branch_point(settings["from_"])

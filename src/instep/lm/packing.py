@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -28,8 +29,7 @@ def pack(sequences: Sequence[np.ndarray], *, share: bool, round_size: Callable[[
     pieces, contexts, total = [], [], 0
     for previous, index in zip([order[0], *order], order, strict=False):
         ids = sequences[index]
-        shared = _common_length(ids, sequences[previous]) if share and previous != index else 0
-        shared = shared if shared >= _SHORTEST_SHARED else 0
+        shared = _shared_length(ids, sequences[previous]) if share and previous != index else 0
         places[index] = np.concatenate([places[previous][:shared], np.arange(total, total + len(ids) - shared)])
         if shared < len(ids):
             pieces.append(ids[shared:])
@@ -45,7 +45,14 @@ def pack(sequences: Sequence[np.ndarray], *, share: bool, round_size: Callable[[
     return PackedRow(np.concatenate(pieces).astype(np.int64), positions, packing, places)
 
 
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+def packed_length(sequences: Sequence[np.ndarray], *, share: bool) -> int:
+    """The length of the row that `pack` makes, before any padding."""
+    ordered = sorted(sequences, key=np.ndarray.tolist) if share else []
+    return sum(map(len, sequences)) - sum(_shared_length(*pair) for pair in pairwise(ordered))
+
+
+def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+    common = int(differences[0]) if len(differences) else length
+    return common if common >= _SHORTEST_SHARED else 0

@@ -8,25 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep.data.prepare import Prepared
 from instep.data.rows import Rows
 from instep.distributed.world import World
 from instep.engine.engine import Engine
 from instep.lm.forward import MicroBatch
-from instep.lm.policy import Policy
+from instep.recipes.algorithm import Algorithm, Setup
 from instep.recipes.config import SftConfig
-from instep.recipes.running import Finished, naming_the_row, run_recipe
+from instep.recipes.rows import naming_the_row, step_metrics
+from instep.recipes.running import Finished, run_recipe
 from instep.training.loop import Observer
 
 
-def sft(config: SftConfig, world: World, observer: Observer | None = None) -> Finished:
-    return run_recipe("sft", Sft, config, world, observer, evaluation_metrics=("eval_loss", "eval_perplexity"))
-
-
 class Sft:
-    def __init__(self, policy: Policy, data: Prepared) -> None:
-        self._engine, self._forward, self._data = policy.engine, policy.forward, data
-        self.engines: Mapping[str, Engine] = {"model": policy.engine}
+    def __init__(self, setup: Setup[SftConfig]) -> None:
+        self._engine, self._forward, self._data = setup.policy.engine, setup.policy.forward, setup.data
+        self.engines: Mapping[str, Engine] = {"model": self._engine}
 
     def step(self, items: list[int]) -> dict[str, Any]:
         rows = self._data.train
@@ -38,14 +34,7 @@ class Sft:
                 cost=rows.lengths.item,
                 load=partial(self._load, rows),
             )
-        return {
-            "loss": report.loss,
-            "grad_norm": report.grad_norm,
-            "tokens": int(rows.lengths[items].sum()),
-            "trained_tokens": int(rows.trained_counts[items].sum()),
-            "retries": report.retries,
-            "skipped": int(report.skipped),
-        }
+        return step_metrics(report, rows, items)
 
     def evaluate(self) -> dict[str, float]:
         rows = self._data.held_out
@@ -63,3 +52,10 @@ class Sft:
     def _row_losses(self, rows: Rows, model: Any, items: list[int]) -> Tensor:
         by_sequence = self._forward.sequence_losses(model, self._load(rows, items))
         return torch.stack([part.sum() for part in by_sequence.split([len(rows[item]) for item in items])])
+
+
+ALGORITHM = Algorithm(command="sft", make=Sft, evaluation_metrics=("eval_loss", "eval_perplexity"))
+
+
+def sft(config: SftConfig, world: World, observer: Observer | None = None) -> Finished:
+    return run_recipe(ALGORITHM, config, world, observer)

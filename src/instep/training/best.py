@@ -12,9 +12,12 @@ class Best:
     value: float | None = None
     step: int | None = None
     evaluations_since: int = 0
+    lower_is_better: bool | None = None
+    """By default the metric's name decides."""
 
     def after(self, step: int, value: float) -> "Best":
-        sign = -1 if self.metric.endswith(_LOWER_IS_BETTER) else 1
+        lower = self.metric.endswith(_LOWER_IS_BETTER) if self.lower_is_better is None else self.lower_is_better
+        sign = -1 if lower else 1
         if math.isfinite(value) and (self.value is None or sign * value > sign * self.value):
-            return Best(self.metric, value, step)
+            return replace(self, value=value, step=step, evaluations_since=0)
         return replace(self, evaluations_since=self.evaluations_since + 1)

@@ -31,6 +31,9 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.tokenizer = self.path / "tokenizer"
         self.model = self.path / "model"
+        self.adapter = self.path / "adapter"
+        self.reference = self.path / "reference.safetensors"
+        self.samples = self.path / "samples.jsonl"
         self.profile = self.path / "profile"
         self._status = self.path / "status.json"
 
@@ -61,16 +64,25 @@ class RunFolder:
     def update_status(self, **changes: Any) -> None:
         files.write_text(self._status, json.dumps(self.read_status() | changes))
 
+    def exported(self) -> Path | None:
+        """The whole model, or the adapter of a run that merged none."""
+        return next((folder for folder in (self.model, self.adapter) if folder.exists()), None)
+
     def has_work(self) -> bool:
         """Whether anything would be lost by starting afresh."""
         logged = self.metrics.exists() and self.metrics.stat().st_size > 0
-        return logged or self.model.exists() or bool(stored.saved_steps(self.checkpoints))
+        return logged or bool(self.exported()) or bool(stored.saved_steps(self.checkpoints))
 
     def clear(self) -> None:
         """Only what instep wrote goes, and the record last, so that a kill leaves a folder that is still a run's."""
+        if self.has_work():  # A run that was stopped before its first step may have spent long on this.
+            self.reference.unlink(missing_ok=True)
         self._status.unlink(missing_ok=True)
-        for folder in (self.checkpoints, self.model, self.tokenizer, self.profile):
+        for folder in (self.checkpoints, self.model, self.adapter, self.tokenizer, self.profile):
             files.remove_folder(folder)
+        for name in ("model-average", "adapter-average", "tensorboard"):
+            files.remove_folder(self.path / name)
+        self.samples.unlink(missing_ok=True)
         self.metrics.unlink(missing_ok=True)
 
     def find_step(self, which: str | None) -> int:

@@ -1,5 +1,6 @@
 """Decide what a command means for the folder that it names: begin, resume, extend, branch, or nothing to do."""
 
+import hashlib
 import json
 import os
 import platform
@@ -10,7 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 from instep import files
-from instep.distributed.supervisor import LAUNCH_ID, restart_count
+from instep.distributed import launchers
 from instep.errors import InputError
 from instep.text import counted, flag
 from instep.training import checkpoint_format as stored
@@ -21,6 +22,7 @@ from instep.training.run_folder import FORMAT, RunFolder
 from instep.training.schedule import Schedule
 
 _LENGTH = ("steps", "epochs")
+_ENDING = ("keep_best", "patience", "merge")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,14 @@ class Start:
     news: str | None = None
 
 
+def identity(record: Mapping[str, Any]) -> str:
+    """A digest of what defines a run, short of its length and of where its files lie."""
+    resolved = record["resolved"]
+    ignored = {*FREE_SETTINGS, *_LENGTH, *resolved["contents"], "from", "resolved"}
+    defining = [{name: value for name, value in record.items() if name not in ignored}, resolved["contents"]]
+    return hashlib.sha256(json.dumps([*defining, resolved["rows"]], sort_keys=True).encode()).hexdigest()
+
+
 def earlier_findings(run: RunFolder, config: LoopConfig) -> dict[str, Any] | None:
     """The record of the run that this one continues, if any: the folder's own, or the one that it branches from."""
     if own := _own_record(run, config):
@@ -53,7 +63,7 @@ def earlier_findings(run: RunFolder, config: LoopConfig) -> dict[str, Any] | Non
 
 def _own_record(run: RunFolder, config: LoopConfig) -> dict[str, Any] | None:
     # A restart after a fault runs the same command, and must not delete what an earlier attempt did.
-    has_started_over = restart_count() > 0 and run.read_status().get("launch", "") == os.environ.get(LAUNCH_ID)
+    has_started_over = launchers.is_restart_of(run.read_status().get("launch"))
     return None if (config.start_over and not has_started_over) or not run.has_work() else run.read_record()
 
 
@@ -65,6 +75,7 @@ def plan_start(
     rows: int,
     contents: Mapping[str, str],
     findings: Mapping[str, Any],
+    rows_per_step: int | None = None,
 ) -> Start:
     """Changes nothing on disk.
 
@@ -79,7 +90,7 @@ def plan_start(
     else:
         origin = _branch_origin(run, config, command, contents, findings["rows"]) if config.from_ else Origin()
 
-    order = Order(rows, config.batch_size, config.seed)
+    order = Order(rows, rows_per_step or config.batch_size, config.seed)
     steps = config.steps or origin.step + order.steps_until(config.epochs or 1, origin.rows_seen)
     if steps <= origin.step:
         raise InputError(
@@ -99,11 +110,11 @@ def plan_start(
         return Start(record, steps, origin, afresh=True)
 
     before, done = own["resolved"]["steps"], max(stored.saved_steps(run.checkpoints), default=0)
-    same_ending = steps == before and all(own.get(name) == settings[name] for name in ("keep_best", "patience"))
-    finished_at = run.read_status().get("finished") if run.model.exists() else None
+    same_ending = steps == before and all(own.get(name, settings.get(name)) == settings.get(name) for name in _ENDING)
+    finished_at = run.read_status().get("finished") if run.exported() else None
     if finished_at is not None and same_ending:
         return Start(record, steps, origin, afresh=False, finished_at=finished_at)
-    if run.model.exists() and not done:
+    if run.exported() and not done:
         raise InputError(
             f"The run in {run.path} has a model but no checkpoint to continue from. "
             f"To train that model further, pass --model {run.path} and another --out."
@@ -179,7 +190,7 @@ def begin(run: RunFolder, start: Start) -> None:
     if run.read_status().get("finished") is not None:
         run.update_status(finished=None)
     run.write_record(start.record)
-    run.update_status(launch=os.environ.get(LAUNCH_ID))
+    run.update_status(launch=launchers.launch_marks())
     files.remove_leftovers(run.path)
     if start.origin.run and not stored.saved_steps(run.checkpoints):
         source, step = RunFolder(start.origin.run), start.origin.step

@@ -1,0 +1,70 @@
+"""`instep eval`."""
+
+import json
+import math
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Literal
+
+from instep.cli import options
+from instep.cli.hardware import InferenceHardware
+
+if TYPE_CHECKING:
+    from instep.distributed.world import World
+
+_NOT_SETTINGS = ("model", "json", "device", "processes", "max_memory")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(InferenceHardware):
+    """Measure a saved model. A run's settings and held-out rows are the defaults."""
+
+    model: str
+    """A run folder, a transformers folder or a model on the Hugging Face Hub."""
+    recipe: Literal["sft", "reward", "dpo", "ppo", "grpo"] | None = None
+    """Whose metrics to give. By default the run's own; otherwise reward for a reward model, and sft for others."""
+    data: tuple[str, ...] = ()
+    """Rows to measure, all of them, in place of those that the run held out."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """Where the fields are, if their names are the file's own, as in: prompt=dialogue completion=notes"""
+    skip_bad_rows: bool | None = None
+    """Skip and count malformed rows instead of stopping at the first."""
+    max_length: int | None = None
+    """The most tokens in a sequence."""
+    system_prompt: str | None = None
+    """A system turn for the conversations that have none."""
+    reference: str | None = None
+    """For dpo, ppo and grpo, the model to compare with. By default the one that the run began as."""
+    beta: float | None = None
+    """For dpo, as in training."""
+    reward: tuple[str, ...] = ()
+    """For ppo and grpo, as in training."""
+    max_new_tokens: int | None = None
+    """For ppo and grpo, the longest reply."""
+    json: bool = False
+    """Print the metrics as one JSON object."""
+
+
+def main(argv: list[str]) -> int:
+    config = options.parse(EvalConfig, argv, command="eval", positional=("model",))
+    given = {setting.name: getattr(config, setting.name) for setting in fields(config)}
+    given = {name: value for name, value in given.items() if name not in _NOT_SETTINGS and value not in (None, (), {})}
+
+    def job(world: "World") -> None:
+        from instep.workflows.evaluate import evaluate
+
+        found = evaluate(config.model, world, **given)
+        if world.rank != 0:
+            return
+        if config.json:
+            print(
+                json.dumps({name: None if _not_finite(value) else value for name, value in found.items()}), flush=True
+            )
+            return
+        for name, value in found.items():
+            print(f"{name:24} {value:.6g}" if isinstance(value, float) else f"{name:24} {value}", flush=True)
+
+    return config.run(job)
+
+
+def _not_finite(value: object) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)

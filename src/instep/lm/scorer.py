@@ -1,0 +1,63 @@
+"""A scorer: a causal model whose output layer gives one number. It is transformers' sequence classifier."""
+
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GenericForSequenceClassification
+
+from instep.seeds import derive_seed
+
+HEAD = "score.weight"
+_CLASS_ENDING = "ForSequenceClassification"
+# Hidden states have entries of about 1 or more, so first scores are small whatever the width, and the loss near ln 2.
+_HEAD_NORM = 0.05
+
+
+def scorer_class(config: Any) -> Any:
+    """transformers' own class if it has one, and otherwise one of the same make. Load it with `num_labels=1`."""
+    own = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
+    return own or _made_class(type(config))
+
+
+@cache
+def _made_class(config_class: type) -> type:
+    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(config_class, None)
+    causal = whole or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
+    family = next(parent for parent in causal.__mro__ if parent.__name__.endswith("PreTrainedModel"))
+    # transformers reads a class's module to learn which attention kernels it takes.
+    settings = {"base_model_prefix": causal.base_model_prefix, "__module__": causal.__module__}
+    name = config_class.__name__.removesuffix("Config") + _CLASS_ENDING
+    return type(name, (GenericForSequenceClassification, family), settings)
+
+
+def is_scorer(model: nn.Module) -> bool:
+    return isinstance(getattr(model, "score", None), nn.Module)
+
+
+def has_trained_head(config: Any) -> bool:
+    """Whether the model with this config was saved as a scorer."""
+    return any(name.endswith(_CLASS_ENDING) for name in config.architectures or ())
+
+
+@torch.no_grad()
+def draw_head(model: PreTrainedModel, seed: int) -> None:
+    """A new head in fp32, the same on every rank and device."""
+    shape = model.score.weight.shape
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(derive_seed(seed, HEAD)))
+    model.score.weight = nn.Parameter(noise * _HEAD_NORM / shape[1] ** 0.5)
+
+
+def choose_pad_token(tokenizer: Any, endings: Collection[int]) -> int | None:
+    """transformers reads a score at the last token that is not padding, so no conversation may end in that one.
+
+    `endings` are the tokens that conversations end in. None means that no special token is left for padding.
+    """
+    specials = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
+    named = [index for index in specials if "pad" in tokenizer.convert_ids_to_tokens(index).lower()]
+    candidates = [tokenizer.pad_token_id, *named, tokenizer.unk_token_id, *specials]
+    return next((index for index in candidates if index is not None and index not in endings), None)

@@ -1,0 +1,47 @@
+"""What a reward model makes of given replies, or of a file of pairs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from instep.data.config import DataConfig
+from instep.data.prepare import prepare
+from instep.data.tokenizer import load_tokenizer
+from instep.lm.reward_model import RewardModel
+from instep.notices import notice
+from instep.recipes.pairs import longer_wins, sides, wins
+
+
+@dataclass(frozen=True)
+class ScoredPair:
+    origin: str
+    chosen: float
+    rejected: float
+
+
+@dataclass(frozen=True)
+class ScoredPairs:
+    pairs: list[ScoredPair]
+    accuracy: float
+    margin: float
+    longer_wins: float
+
+
+def score_replies(model: RewardModel, prompt: str, replies: Sequence[str], system_prompt: str | None) -> list[float]:
+    opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    opening.append({"role": "user", "content": prompt})
+    return model.score([[*opening, {"role": "assistant", "content": reply}] for reply in replies])
+
+
+def score_pairs(model: RewardModel, config: DataConfig) -> ScoredPairs:
+    """The pairs are read exactly as `instep reward` reads them."""
+    tokenizer = load_tokenizer(model.source, config)
+    data = prepare(config, tokenizer, seed=0, kind="pairs")
+    for text in data.notices:
+        notice(text)
+    rows = data.train
+    scores = torch.tensor(model.score_ids([side.ids for side in sides(rows, range(len(rows)))])).view(-1, 2)
+    pairs = [ScoredPair(rows.origin(index), *both) for index, both in enumerate(scores.tolist())]
+    margins = scores[:, 0] - scores[:, 1]
+    return ScoredPairs(pairs, float(wins(margins).mean()), float(margins.mean()), longer_wins(rows, tokenizer))
