@@ -130,8 +130,17 @@ class Supervisor:
 
     def run(self) -> int:
         """The job's exit status. No rank is left when it returns."""
-        for number in STOP_SIGNALS:
-            signal.signal(number, self._note_signal)
+        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self._note_signal) for number in numbers}
+        try:
+            return self._run_until_done()
+        finally:
+            for number, handler in previous.items():
+                # Launchers repeat their signal, which must not interrupt a command that is on its way out.
+                repeated = self._signals and handler is signal.default_int_handler and number != signal.SIGINT
+                signal.signal(number, signal.SIG_IGN if repeated else handler or signal.SIG_DFL)
+
+    def _run_until_done(self) -> int:
         restarts = 0
         while True:
             status = self._attempt(restarts)
