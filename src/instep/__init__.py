@@ -9,32 +9,51 @@ if TYPE_CHECKING:
     from instep.distributed.world import World
     from instep.engine.engine import Engine
     from instep.engine.report import StepReport
-    from instep.errors import InputError, InstepError
+    from instep.errors import InputError, InstepError, StoppedError
+    from instep.library.fitting import fit
+    from instep.library.recipes import dpo, grpo, ppo, reward, sft
     from instep.training.checkpoints import Checkpoints
+    from instep.training.fit import Fitted
     from instep.training.order import batches
 
 # Each name is imported on first use, so that `import instep` and the supervisor load no torch.
 _HOMES = {
     "Checkpoints": "training.checkpoints",
     "Engine": "engine.engine",
+    "Fitted": "training.fit",
     "InputError": "errors",
     "InstepError": "errors",
     "StepReport": "engine.report",
+    "StoppedError": "errors",
     "SyncBatchNorm": "distributed.batchnorm",
     "World": "distributed.world",
     "batches": "training.order",
+    "dpo": "library.recipes",
+    "fit": "library.fitting",
+    "grpo": "library.recipes",
+    "ppo": "library.recipes",
+    "reward": "library.recipes",
+    "sft": "library.recipes",
     "start": "distributed.startup",
 }
 
 __all__ = [
     "Checkpoints",
     "Engine",
+    "Fitted",
     "InputError",
     "InstepError",
     "StepReport",
+    "StoppedError",
     "SyncBatchNorm",
     "World",
     "batches",
+    "dpo",
+    "fit",
+    "grpo",
+    "ppo",
+    "reward",
+    "sft",
     "start",
 ]
 

@@ -3,7 +3,9 @@
 import logging
 import os
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Literal
 
 from instep.notices import logger
 from instep.text import printable
@@ -16,7 +18,10 @@ def console(*, stderr: bool = False) -> "Console":
     """A console that prints text as it is: no markup, emoji codes or highlighting."""
     from rich.console import Console
 
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    # Under NO_COLOR rich still sends bold and dim, which the convention allows, but logs are better without.
+    colors: Literal["auto"] | None = None if os.environ.get("NO_COLOR") else "auto"
+    # Left to itself, rich would make each line a notebook output of its own, in HTML.
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, color_system=colors, force_jupyter=False)
 
 
 def say(message: str) -> None:
@@ -41,3 +46,14 @@ class _Notices(logging.Handler):
 def show_notices() -> None:
     logger.handlers = [_Notices()]
     logger.propagate = False
+
+
+@contextmanager
+def showing_notices() -> Iterator[None]:
+    """For a Python call. A program that has set up logging keeps its own way."""
+    handler = logging.NullHandler() if logger.hasHandlers() else _Notices()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

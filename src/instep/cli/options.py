@@ -34,33 +34,86 @@ def parse(
     inherited: Inherited | None = None,
 ) -> Config:
     """Flags win over `--config`, which wins over the file that `inherited` names, which wins over the defaults."""
-    fields = {field.name: field for field in dataclasses.fields(config_class) if field.init}  # type: ignore[arg-type]
-    hints = typing.get_type_hints(config_class)
-    types = {name: hints[name] for name in fields}
+    fields, types = _declared(config_class)
     parser = _parser(config_class, fields, types, command, positional)
     namespace, unknown = parser.parse_known_args(argv)
     if unknown:
         word = unknown[0].split("=")[0]
-        hint = suggestion(word, map(flag, fields)) or f" See instep {command} --help."
+        hint = (
+            suggestion(word, [*map(flag, fields), "--config", "--print-config", "--help"])
+            or f" See instep {command} --help."
+        )
         raise InputError(f"instep {command} has no {'flag' if word.startswith('-') else 'use for'} {word}.{hint}")
 
+    prints_config = vars(namespace).pop("print_config")
     given = {name: text for name, text in vars(namespace).items() if text not in (None, [])}
-    settings = _read_yaml(Path(given.pop("config")), types) if "config" in given else {}
+    file = given.pop("config", None)
     flags = {name: values.convert(text, types[name], flag(name)) for name, text in given.items()}
-    settings = _overridden(settings, flags, fields)
-    if inherited and (file := inherited(settings)):
-        recorded = {
-            name: value
-            for name, value in _read_yaml(file, types).items()
-            if fields[name].metadata.get("inherited", True)
-        }
-        settings = _overridden(recorded, settings, fields)
-
-    missing = [name for name, field in fields.items() if name not in settings and _default(field) is _REQUIRED]
+    settings, missing = _layered(config_class, flags, file, inherited)
+    if prints_config:
+        _print_config(config_class, fields, settings, missing)
+        parser.exit()
     if missing:
         names = " and ".join(name.upper() if name in positional else flag(name) for name in missing)
         raise InputError(f"instep {command} needs {names}. See instep {command} --help.")
     return config_class(**settings)
+
+
+def from_keywords(
+    config_class: type[Config], keywords: Mapping[str, Any], *, call: str, inherited: Inherited | None = None
+) -> Config:
+    """The same for a Python call, whose keyword `config` names the file."""
+    fields, types = _declared(config_class)
+    given = {}
+    for name, value in keywords.items():
+        if name in fields:
+            given[name] = values.from_python(value, types[name], name)
+        elif name != "config":
+            raise InputError(f"{call} has no setting {name!r}.{suggestion(name, fields)}")
+    settings, missing = _layered(config_class, given, keywords.get("config"), inherited)
+    if missing:
+        raise InputError(f"{call} was called without {' and '.join(f'{name}=' for name in missing)}.")
+    return config_class(**settings)
+
+
+def _declared(config_class: type) -> tuple[dict[str, dataclasses.Field], dict[str, Any]]:
+    fields = {field.name: field for field in dataclasses.fields(config_class) if field.init}
+    hints = typing.get_type_hints(config_class)
+    return fields, {name: hints[name] for name in fields}
+
+
+def _layered(
+    config_class: type, given: dict[str, Any], file: str | None, inherited: Inherited | None
+) -> tuple[dict[str, Any], list[str]]:
+    """The settings from all sources, and the required ones that none of them has."""
+    fields, types = _declared(config_class)
+    settings = _overridden(_read_yaml(Path(file), types) if file else {}, given, fields)
+    if inherited and (parent := inherited(settings)):
+        recorded = {
+            name: value
+            for name, value in _read_yaml(parent, types).items()
+            if fields[name].metadata.get("inherited", True)
+        }
+        settings = _overridden(recorded, settings, fields)
+    return settings, [name for name, field in fields.items() if name not in settings and _default(field) is _REQUIRED]
+
+
+def _print_config(
+    config_class: type, fields: Mapping[str, dataclasses.Field], settings: Mapping[str, Any], missing: Sequence[str]
+) -> None:
+    """As YAML that `--config` reads. What is required and not given yet is left as a comment."""
+    import json
+
+    import yaml
+
+    if not missing:
+        config_class(**settings)  # for its checks
+    for name, field in fields.items():
+        if name in missing:
+            print(f"# {name.rstrip('_')}: (required)")
+        else:
+            value = json.loads(json.dumps(settings.get(name, _default(field)), default=str))
+            print(yaml.safe_dump({name.rstrip("_"): value}, allow_unicode=True, sort_keys=False), end="")
 
 
 def _overridden(
@@ -86,6 +139,7 @@ def _parser(
     parser = _Parser(prog=f"instep {command}", description=description, allow_abbrev=False)
     parser.usage = " ".join(["%(prog)s", *(name.upper() for name in positional), "[options]"])
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings. Flags override it.")
+    parser.add_argument("--print-config", action="store_true", help="Print the settings as such a file, and stop.")
     pending = dict(fields)
     for owner in filter(dataclasses.is_dataclass, config_class.__mro__):
         title = "settings" if owner is config_class else (inspect.getdoc(owner) or "").splitlines()[0].rstrip(".")
@@ -97,7 +151,7 @@ def _parser(
             several = values.takes_several(types[name])
             if name in positional:
                 group.add_argument(name, nargs="*" if several else "?", metavar=name.upper(), **options)
-            elif types[name] is bool:
+            elif types[name] in (bool, bool | None):
                 group.add_argument(flag(name), dest=name, action=argparse.BooleanOptionalAction, **options)
             else:
                 options |= {"nargs": "+", "action": "extend"} if several else {}

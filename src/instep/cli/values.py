@@ -3,6 +3,8 @@
 import math
 import typing
 from collections.abc import Mapping
+from numbers import Number
+from os import PathLike
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, Literal
@@ -62,6 +64,24 @@ def convert(given: Any, hint: Any, where: str) -> Any:
             continue
     kinds = (_KINDS.get(option) or "one of " + ", ".join(map(str, typing.get_args(option))) for option in options)
     raise InputError(f"{where} takes {' or '.join(kinds)}, not {given!r}.")
+
+
+def from_python(given: Any, hint: Any, where: str) -> Any:
+    """A keyword's value, held to the same types as a flag's. Functions, which no flag can give, pass as they are."""
+    first = _alternatives(hint)[0]
+    if given is None and NoneType in typing.get_args(hint):
+        return None
+    if _is_sequence(first):
+        several = () if given is None else given if isinstance(given, list | tuple) else [given]
+        return tuple(
+            each if callable(each) else from_python(each, typing.get_args(first)[0], where) for each in several
+        )
+    if _is_mapping(first) and isinstance(given, Mapping):
+        return dict(given)
+    if not isinstance(given, str | PathLike | Number):
+        advice = " Save it in a folder, and name that." if hasattr(given, "save_pretrained") else ""
+        raise InputError(f"{where} takes what its flag takes, not an object of type {type(given).__name__}.{advice}")
+    return convert(given, hint, where)
 
 
 def _scalar(text: str, hint: Any) -> Any:

@@ -1,15 +1,17 @@
 """The one loop of all recipes: order, schedule, evaluation, metrics, checkpoints and stopping."""
 
+import datetime
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from typing import Any, Protocol
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from instep import files
 from instep.distributed.world import World
+from instep.engine import phases
 from instep.engine.engine import Engine
 from instep.engine.memory_plan import MemoryPlan
 from instep.engine.report import WorkDroppedError
@@ -27,6 +29,7 @@ from instep.training.run_folder import RunFolder
 from instep.training.run_start import Start
 from instep.training.schedule import Schedule
 from instep.training.signals import StopRequest, stop_requests
+from instep.training.trackers import Trackers
 
 
 class Recipe(Protocol):
@@ -39,6 +42,16 @@ class Recipe(Protocol):
 
     def evaluate(self) -> Mapping[str, float]:
         """Metrics whose names start with `eval_`, or none if nothing is held out."""
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """A recipe with state beside its engines. The first rank's is saved, and every rank gets it back."""
+
+    def state_dict(self) -> Any:
+        """JSON. A step can be dropped until its first update, so it must not change the state before that."""
+
+    def load_state_dict(self, state: Any) -> None: ...
 
 
 class Observer(Protocol):
@@ -62,35 +75,57 @@ class _Pulse:
 
 class Loop:
     def __init__(
-        self, recipe: Recipe, config: LoopConfig, run: RunFolder, start: Start, world: World, rows: int
+        self,
+        recipe: Recipe,
+        config: LoopConfig,
+        run: RunFolder,
+        start: Start,
+        world: World,
+        rows: int,
+        *,
+        rows_per_step: int | None = None,
+        sets_rates: bool = True,
+        saves_frozen: bool = False,
+        best: Best | None = None,
     ) -> None:
-        """Resumes from the folder's newest whole checkpoint, if there is one."""
+        """Resumes from the folder's newest whole checkpoint, if there is one.
+
+        `rows_per_step` is the batch size, unless that counts something else than rows. Without `sets_rates`, the
+        recipe has a schedule of its own and reports `lr`. `best` stands in for the one that `keep_best` names.
+        """
         self._recipe, self._config, self._run, self._start, self._world = recipe, config, run, start, world
-        self._order = Order(rows, config.batch_size, config.seed)
+        self._order = Order(rows, rows_per_step or config.batch_size, config.seed)
         self._schedule = Schedule(config.schedule, config.warmup, start.steps)
-        self._checkpoints = Checkpoints(run.checkpoints, recipe.engines, keep=config.keep_checkpoints, frozen=False)
-        optimizers = [engine.optimizer for engine in recipe.engines.values() if engine.optimizer]
+        self._checkpoints = Checkpoints(
+            run.checkpoints, recipe.engines, keep=config.keep_checkpoints, frozen=saves_frozen
+        )
+        optimizers = [engine.optimizer for engine in recipe.engines.values() if engine.optimizer and sets_rates]
         self._highest_rates = [[group["lr"] for group in optimizer.param_groups] for optimizer in optimizers]
         self._optimizers = optimizers
 
         self.step, self._rows_seen = start.origin.step, start.origin.rows_seen
-        self.best = Best(config.keep_best) if config.keep_best else None
+        self.best = best or (Best(config.keep_best) if config.keep_best else None)
         self._unevaluated: metrics.Line | None = None
         """The line of a step that has trained, while its evaluation has not finished."""
+        self._half_stepped = False
+        """A step has begun to update and not ended, so the engines are in a state that no checkpoint may hold."""
         self._saved_step, self._saved_at = self.step, time.monotonic()
         self._saved_plans: Any = None
+        self._trackers = Trackers((), run, 0)
         self._resume()
 
     def run(self, observer: Observer | None) -> None:
         """Train to the end and save. A stop signal raises `StoppedError`, after saving."""
+        if self._world.rank == 0 and self.step < self._start.steps:
+            self._trackers = Trackers(self._config.log_to, self._run, self.step - (self._unevaluated is not None))
         try:
-            with stop_requests() as request, self._checkpoints.lending_weights():
+            with stop_requests() as request, self._checkpoints.lending_weights(), closing(self._trackers):
                 try:
                     self._train(request, observer)
                 except WorkDroppedError:
                     self._save_and_wait()
                     raise StoppedError(
-                        f"Stopped on a signal, and saved at step {self.step} of {self._start.steps}. "
+                        f"Stopped on a signal, and saved at step {self._saved_step} of {self._start.steps}. "
                         f"The same command continues{', without --start-over' * self._config.start_over}."
                     ) from None
                 except InputError:  # such as a row that is too long; what was trained before it is sound
@@ -116,24 +151,42 @@ class Loop:
         trace = self._run.profile / f"rank-{self._world.rank}.json" if config.profile else None
         with profiling(trace, steps - self.step) as mark_step:
             while self.step < steps and not self._out_of_patience():
-                line = self._take_step(next(batches))
+                line = self._take_step(next(batches), request)
                 mark_step()
                 if self.step == 1:
-                    line |= {name.replace("eval_", "eval_start_", 1): value for name, value in at_start.items()}
+                    line |= {
+                        name.replace("eval_", metrics.BEFORE_TRAINING, 1): value for name, value in at_start.items()
+                    }
                 self._conclude(line, request, observer)
 
-    def _take_step(self, items: list[int]) -> metrics.Line:
+    def _take_step(self, items: list[int], request: StopRequest) -> metrics.Line:
         began, step = time.perf_counter(), self.step + 1
         torch.manual_seed(derive_seed(self._config.seed, "step", step, self._world.rank))
         factor = self._schedule.factor(step)
         for optimizer, rates in zip(self._optimizers, self._highest_rates, strict=True):
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * factor
-        measured = self._recipe.step(items)
+        with self._finishing_once_updating(request):
+            measured = self._recipe.step(items)
         self._world.accelerator.synchronize()
         self.step, self._rows_seen = step, self._rows_seen + len(items)
-        timing = {"lr": self._highest_rates[0][0] * factor, "seconds": round(time.perf_counter() - began, 4)}
-        return {"step": step, **measured, **timing, "epoch": round(self._rows_seen / self._order.rows, 6)}
+        line = {"step": step, **measured}
+        if self._highest_rates:
+            line["lr"] = self._highest_rates[0][0] * factor
+        seconds = round(time.perf_counter() - began, 4)
+        return line | {"seconds": seconds, "epoch": round(self._rows_seen / self._order.rows, 6)}
+
+    @contextmanager
+    def _finishing_once_updating(self, request: StopRequest) -> Iterator[None]:
+        """A step may hold several updates. After the first, a stop waits for the step's end."""
+
+        def commit(phase: str, step: int, subject: Any) -> None:
+            if phase == "reduce":
+                self._half_stepped, request.may_drop = True, False
+
+        with phases.listening(commit):
+            yield
+        self._half_stepped, request.may_drop = False, True
 
     def _conclude(self, line: metrics.Line, request: StopRequest, observer: Observer | None) -> None:
         """Evaluate, log and save, as far as each is due."""
@@ -149,7 +202,7 @@ class Loop:
         self._log(line)
         if observer and self._world.rank == 0:
             observer.stepped(line)
-        if pulses[0].save_failed:
+        if any(pulse.save_failed for pulse in pulses):
             self._checkpoints.wait()
         if any(pulse.stop for pulse in pulses) and not is_last:
             raise WorkDroppedError
@@ -194,11 +247,12 @@ class Loop:
         if self._world.rank == 0:
             with self._writing():
                 metrics.append(self._run.metrics, line)
+            self._trackers.log(line)
 
     def _save_and_wait(self) -> None:
         if self._unevaluated is not None:
             self._log(self._unevaluated)
-        if self._saved_step != self.step:
+        if self._saved_step != self.step and not self._half_stepped:
             self._save(background=False)
         self._checkpoints.wait()
 
@@ -211,6 +265,8 @@ class Loop:
             "best": self.best and asdict(self.best),
             "unevaluated": self._unevaluated,
         }
+        if isinstance(self._recipe, Stateful):
+            state["recipe"] = self._recipe.state_dict()
         self._checkpoints.save(self.step, state, background=background, protect=self.best.step if self.best else None)
         self._saved_step, self._saved_at = self.step, time.monotonic()
 
@@ -220,19 +276,27 @@ class Loop:
             raise InputError(
                 f"The branch in {self._run.path} has no whole checkpoint. Run the command again to copy it anew."
             )
+        if resumed is not None and isinstance(self._recipe, Stateful) and "recipe" in resumed.state:
+            self._recipe.load_state_dict(resumed.state["recipe"])
         if resumed is not None and resumed.step > self.step:  # a branch's first checkpoint holds another run's state
             self.step = self._saved_step = resumed.step
             self._rows_seen, self._unevaluated = resumed.state["rows_seen"], resumed.state["unevaluated"]
             if self.best and (best := resumed.state["best"]) and best["metric"] == self.best.metric:
-                self.best = Best(**best)
+                self.best = replace(self.best, **best)
+        hardware = self._hardware()
 
         def rewind() -> dict[str, Any]:
             with self._writing():
                 metrics.rewind(self._run.metrics, self.step - (self._unevaluated is not None))
-            return self._run.read_status()
+                status = self._run.read_status()
+                if self.step < self._start.steps:
+                    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+                    start = {"after_step": self.step, "time": now, **hardware}
+                    self._run.update_status(starts=[*status.get("starts", []), start])
+            return status
 
         status = on_first_rank(self._world, rewind)
-        if self._world.broadcast_object(status.get("hardware") == self._hardware()):
+        if self._world.broadcast_object(status.get("hardware") == hardware):
             for name, plan in status["memory_plans"][self._world.rank].items():
                 self._recipe.engines[name].memory_plan = MemoryPlan(**plan)
 
@@ -244,6 +308,9 @@ class Loop:
             "chip": accelerator.chip(),
             "processes": self._world.size,
             "precision": next(iter(self._recipe.engines.values())).precision,
+            "strategy": next(iter(self._recipe.engines.values())).strategy,
+            "offload": config.offload,
+            "activation_checkpointing": config.activation_checkpointing,
             "micro_tokens": config.micro_tokens,
             "max_memory": config.max_memory,
         }

@@ -3,12 +3,15 @@
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from instep import files
 
 Line = dict[str, Any]
+BEFORE_TRAINING = "eval_start_"
+"""The first line also holds the evaluation that came before it, under names that start like this."""
 
 
 def append(path: Path, line: Mapping[str, Any]) -> None:
@@ -18,16 +21,34 @@ def append(path: Path, line: Mapping[str, Any]) -> None:
         file.write(json.dumps(finite) + "\n")
 
 
+def read(path: Path) -> list[Line]:
+    """A kill, or a job that is still writing, may have left half a line at the end."""
+    lines = []
+    for text in path.read_text(encoding="utf-8", errors="replace").split("\n") if path.exists() else []:
+        with suppress(ValueError, KeyError, TypeError):
+            if isinstance((line := json.loads(text))["step"], int):
+                lines.append(line)
+    return lines
+
+
+def evaluation(line: Mapping[str, Any]) -> dict[str, Any]:
+    """What was measured on held-out rows after this line's step, by names without `eval_`."""
+    names = [name for name in line if name.startswith("eval_") and not name.startswith(BEFORE_TRAINING)]
+    return {name.removeprefix("eval_"): line[name] for name in names}
+
+
+def numbers_by_step(line: Mapping[str, Any]) -> dict[int, dict[str, float]]:
+    """A line as points of curves. The evaluation before training becomes step 0 of its metric."""
+    points: dict[int, dict[str, float]] = {}
+    for name, value in line.items():
+        if name != "step" and isinstance(value, int | float) and math.isfinite(value):
+            step = 0 if name.startswith(BEFORE_TRAINING) else line["step"]
+            points.setdefault(step, {})[name.replace(BEFORE_TRAINING, "eval_", 1)] = value
+    return dict(sorted(points.items()))
+
+
 def lines_until(path: Path, step: int) -> str:
-    """The lines up to that step. A kill may have left half a line after them."""
-    kept = []
-    for text in path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []:
-        try:
-            if json.loads(text)["step"] <= step:
-                kept.append(text + "\n")
-        except (ValueError, KeyError, TypeError):
-            continue
-    return "".join(kept)
+    return "".join(json.dumps(line) + "\n" for line in read(path) if line["step"] <= step)
 
 
 def rewind(path: Path, step: int) -> None:

@@ -1,0 +1,1 @@
+"""The calls that scripts and notebooks make: `fit`, and one for each recipe."""

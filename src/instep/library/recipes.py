@@ -1,0 +1,100 @@
+"""Each training command as one call. Its flags are the keywords, as in `batch_size=32` and `from_="runs/a@100"`."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Iterable, Mapping
+from functools import partial
+from importlib import import_module
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+from instep import files
+from instep.cli import options
+from instep.cli.training import branched_config
+from instep.data.cache import cache_folder
+from instep.errors import InputError
+from instep.recipes.config import DpoConfig, RewardConfig, SftConfig
+
+if TYPE_CHECKING:
+    from instep.distributed.world import World
+    from instep.recipes.running import Finished
+
+_ROW_SETTINGS = ("data", "eval_data", "sft_data")
+
+
+def sft(*, progress: bool = True, **settings: Any) -> "Finished":
+    """Fine-tune `model` on `data`, in the folder `out`. `instep sft --help` lists the settings."""
+    return _call("sft", "recipes", SftConfig, settings, progress)
+
+
+def reward(*, progress: bool = True, **settings: Any) -> "Finished":
+    """Train a reward model from `model` on the pairs in `data`. `instep reward --help` lists the settings."""
+    return _call("reward", "recipes", RewardConfig, settings, progress)
+
+
+def dpo(*, progress: bool = True, **settings: Any) -> "Finished":
+    """Tune `model` directly on the pairs in `data`. `instep dpo --help` lists the settings."""
+    return _call("dpo", "recipes", DpoConfig, settings, progress)
+
+
+def ppo(*, progress: bool = True, **settings: Any) -> "Finished":
+    """Raise `reward`, which may be a function, on the prompts in `data`. `instep ppo --help` lists the settings."""
+    from instep.recipes.rl_config import PpoConfig
+
+    return _call("ppo", "recipes", PpoConfig, settings, progress)
+
+
+def grpo(*, progress: bool = True, **settings: Any) -> "Finished":
+    """Raise `reward`, which may be a function, on the prompts in `data`. `instep grpo --help` lists the settings."""
+    from instep.recipes.rl_config import GrpoConfig
+
+    return _call("grpo", "recipes", GrpoConfig, settings, progress)
+
+
+def _call(name: str, package: str, config_class: type, settings: dict[str, Any], progress: bool) -> Any:
+    settings |= {key: _as_files(settings[key], key) for key in _ROW_SETTINGS if settings.get(key) is not None}
+    config: Any = options.from_keywords(config_class, settings, call=f"instep.{name}", inherited=branched_config)
+    from instep.library import processes
+
+    job = partial(_job, name, package, config, progress)
+    if count := processes.ranks_to_start(config):
+        return processes.run_in_ranks(job, config, count)
+    return processes.run_here(job, config)
+
+
+def _job(name: str, package: str, config: Any, progress: bool, world: "World") -> Any:
+    from instep.library.progress import observing
+
+    with observing("tokens", shown=progress) as observer:
+        return getattr(import_module(f"instep.{package}.{name}"), name)(config, world, observer)
+
+
+def _as_files(data: Any, setting: str) -> Any:
+    """Rows in memory become a file in the cache that is named by its contents, so the same call resumes."""
+    if isinstance(data, str | PathLike):
+        return data
+    if hasattr(data, "to_records"):  # a data frame, whose iterator gives its columns' names
+        data = data.to_dict("records")
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise InputError(f"{setting} takes paths or rows, but is a {type(data).__name__}. Of several splits, pass one.")
+    rows = list(data)
+    if all(isinstance(row, str | PathLike) for row in rows):
+        return rows
+    try:
+        text = "".join(json.dumps(row, default=_listed) + "\n" for row in rows)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The rows of {setting} must hold what JSON can: {error}.") from error
+    path = cache_folder() / "rows" / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.jsonl"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial_file = files.aside(path, uuid.uuid4().hex)  # each rank of a job may be writing it
+        partial_file.write_text(text, encoding="utf-8")
+        partial_file.replace(path)
+    return path
+
+
+def _listed(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"one holds a {type(value).__name__}")
+    return value.tolist()
