@@ -186,7 +186,7 @@ def test_a_pair_trains_from_where_its_sides_part(run):
     ("row", "reason"),
     [
         ({"prompt": "Q", "chosen": "A", "rejected": "A"}, "whose two sides are identical"),
-        ({"prompt": "Q", "chosen": "A", "rejected": " "}, "with an empty reply"),
+        ({"prompt": "Q", "chosen": " ", "rejected": "A"}, "with an empty reply"),
         ({"prompt": "Q", "chosen": "A" * 99, "rejected": "A" * 99 + "B"}, "whose two sides come to the same tokens"),
         ({"chosen": EXCHANGE, "rejected": HISTORY}, "whose two sides answer different prompts"),
         ({"prompt": [assistant("Hi"), user("Q")], "chosen": "A", "rejected": "B"}, "whose turns don't alternate"),
@@ -208,6 +208,11 @@ def test_pairs_that_teach_nothing_are_skipped_and_counted(run, row, reason):
 def test_rows_that_are_no_pairs_are_refused(run, row, message):
     with pytest.raises(InputError, match=message):
         run([row], kind="pairs")
+
+
+def test_an_empty_rejected_reply_is_used_and_counted(run):
+    done = run([{"prompt": "Q", "chosen": "A", "rejected": ""}], t.PHI, kind="pairs")
+    assert done.trained(0) == [["A<|end|>"], ["<|end|>"]] and "Used an empty rejected reply" in done.notices
 
 
 def test_prompts_end_where_the_assistant_begins_and_never_hold_the_answer(run):

@@ -31,8 +31,10 @@ class Builder:
         """With no `kind`, the first row decides it."""
         self._config, self._tokenizer, self._kind = config, tokenizer, kind
         self._columns = ColumnMap.parse(config.columns)
-        self._examples = ExampleReader(self._columns, config.system_prompt)
+        examples = ExampleReader(self._columns, config.system_prompt)
+        self._read = examples.read_prompt if kind == "prompts" else examples.read
         self._aligner = Aligner(tokenizer)
+        self._reply_room = config.reply_room(tokenizer.max_length) if kind == "prompts" else 0
 
     def build(self, source: Source, folder: Path) -> None:
         writer, summary = StoreWriter(folder), Summary()
@@ -82,6 +84,11 @@ class Builder:
             sequences = [self._sequence(draft, next(encodings), row.notes) for draft in row.drafts]
             uncut = max([len(ids) for ids, _ in sequences])
             try:
+                if self._reply_room and uncut + self._reply_room > self._tokenizer.max_length:
+                    raise UnusableRowError(
+                        f"whose prompt leaves no room for --max-new-tokens {self._reply_room} "
+                        f"within --max-length {self._tokenizer.max_length}"
+                    )
                 if uncut > self._tokenizer.max_length:
                     sequences = self._shorten(sequences, row.notes)
                 if self._kind != "prompts" and not all(spans for _, spans in sequences):
@@ -91,7 +98,7 @@ class Builder:
             except UnusableRowError as error:
                 part.summary.count(f"Skipped {{rows}} {error}", where)
                 continue
-            part.add(sequences, (uncut, row.prompt_hash, row.content_hash, *where))
+            part.add(sequences, (uncut, row.prompt_hash, row.content_hash, *where), row.prompt)
             for note in row.notes:
                 part.summary.count(note, where)
         return part
@@ -100,10 +107,10 @@ class Builder:
         for where, packed in batch:
             summary.rows += 1
             try:
-                example = self._examples.read(pickle.loads(packed))
+                example = self._read(pickle.loads(packed))
                 layout = example.layout
                 summary.shapes[layout.shape] = summary.shapes.get(layout.shape, 0) + 1
-                if layout.unread:
+                if layout.unread and example.columns is None:  # rewards get every column
                     summary.count(UNREAD + layout.unread, where)
                 self._kind = self._kind or natural_kind(example)
                 yield where, draft_row(example, self._kind, self._config.train_on, self._aligner)

@@ -72,6 +72,10 @@ class DataConfig:
         if "" in (*self.add_tokens, self.eos_token):
             raise InputError("--add-tokens and --eos-token take the spelling of a token, which can't be empty.")
 
+    def reply_room(self, max_length: int) -> int:
+        """How many of a sequence's tokens a prompt must leave for a sampled reply."""
+        return 0
+
 
 def _several(value: Any) -> tuple[Any, ...]:
     """One value stands for a list of one."""

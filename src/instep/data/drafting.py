@@ -6,9 +6,10 @@ from typing import Literal
 
 from instep.data.adapt import Notes
 from instep.data.messages import Conversation, Message
+from instep.data.prompts import conversation_before_reply, prompt_of
 from instep.data.records import BadRowError, UnusableRowError, quoted
 from instep.data.shapes import Example
-from instep.data.spans import Aligner, Draft, UnalignedError, shared_length
+from instep.data.spans import Aligner, Draft, UnalignedError, is_empty, shared_length
 
 Kind = Literal["sft", "pairs", "prompts"]
 
@@ -20,6 +21,8 @@ class DraftedRow:
     prompt_hash: int
     """Equal for rows that open with the same user turn."""
     content_hash: int
+    prompt: bytes
+    """The packed `Prompt` of a row that was read for it."""
 
 
 def natural_kind(example: Example) -> Kind:
@@ -36,7 +39,7 @@ def draft_row(example: Example, kind: Kind, train_on: str, aligner: Aligner) -> 
     if kind == "pairs":
         drafts = _pair(example, aligner, notes)
     elif kind == "prompts":
-        drafts = [_prompt(main, aligner, notes)]
+        drafts = [aligner.prompt(conversation_before_reply(example), notes)]
     elif natural_kind(example) == "prompts":
         raise BadRowError(
             f"has a prompt, {quoted(example.layout.name('prompt'))}, but no reply to train on",
@@ -47,14 +50,21 @@ def draft_row(example: Example, kind: Kind, train_on: str, aligner: Aligner) -> 
             notes.add("Trained only the chosen side of {rows} of preference data")
         drafts = [aligner.text(main, notes)] if isinstance(main, str) else aligner.conversation(main, train_on, notes)
 
-    opening = main if isinstance(main, str) else next((m["content"] for m in main.messages if m["role"] == "user"), "")
+    prompt = b"" if example.columns is None else prompt_of(example).pack()
     try:
-        return DraftedRow(drafts, notes, _hash(opening.strip()), _hash("\0".join([draft.text for draft in drafts])))
+        opening = _hash(main.strip()) if isinstance(main, str) else prompt_hash(main.messages)
+        return DraftedRow(drafts, notes, opening, _hash("\0".join([draft.text for draft in drafts])), prompt)
     except UnicodeEncodeError:
         raise BadRowError(
             "holds bytes that are not UTF-8, or half of a surrogate pair",
             "Save the file as UTF-8, fix the row, or pass --skip-bad-rows.",
         ) from None
+
+
+def prompt_hash(messages: list[Message]) -> int:
+    """Equal for conversations that open with the same user turn."""
+    opening = next((message["content"] for message in messages if message["role"] == "user"), "")
+    return _hash(opening.encode(errors="replace").decode().strip())
 
 
 def _hash(text: str) -> int:
@@ -63,13 +73,7 @@ def _hash(text: str) -> int:
 
 def _pair(example: Example, aligner: Aligner, notes: Notes) -> list[Draft]:
     """One draft a side, trained from the turn at which the sides part."""
-    chosen, rejected = example.main, example.rejected
-    if rejected is None:
-        raise BadRowError(
-            f"this row's shape is {example.layout.shape}, but preference training needs pairs",
-            'Give rows with "chosen" and "rejected", and a "prompt" unless both are whole conversations, '
-            "or name them with --columns chosen=COLUMN rejected=COLUMN.",
-        )
+    chosen, rejected = example.main, example.require_pair()
     if chosen == rejected:
         raise UnusableRowError("whose two sides are identical")
     if isinstance(chosen, str) or isinstance(rejected, str):
@@ -88,13 +92,17 @@ def _pair(example: Example, aligner: Aligner, notes: Notes) -> list[Draft]:
             raise UnusableRowError("in which one side has no reply of its own")
         messages = [_weighted(message, float(index >= shared)) for index, message in enumerate(side.messages)]
         try:
-            *earlier, last = aligner.conversation(replace(side, messages=messages), "assistant", notes)
+            is_silent = side is rejected and len(messages) == shared + 1 and is_empty(messages[-1])
+            conversation = replace(side, messages=messages)
+            *earlier, last = aligner.conversation(conversation, "assistant", notes, train_empty=is_silent)
         except UnalignedError as error:
             if _alternates(messages):
                 raise
             raise UnusableRowError("whose turns don't alternate as the chat template needs") from error
         if earlier:
             raise UnusableRowError("with several replies on one side, which the chat template can't show at once")
+        if is_silent:
+            notes.add("Used an empty rejected reply, of which only the end token counts, in {rows}")
         drafts.append(last)
     return drafts
 
@@ -106,12 +114,3 @@ def _weighted(message: Message, weight: float) -> Message:
 def _alternates(messages: list[Message]) -> bool:
     roles = [message["role"] for message in messages if message["role"] != "system"]
     return all((role == "assistant") == bool(index % 2) for index, role in enumerate(roles))
-
-
-def _prompt(main: Conversation | str, aligner: Aligner, notes: Notes) -> Draft:
-    messages = [{"role": "user", "content": main}] if isinstance(main, str) else list(main.messages)
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    if not messages or not messages[-1]["content"].strip():
-        raise UnusableRowError("with an empty prompt")
-    return aligner.prompt(Conversation(messages) if isinstance(main, str) else replace(main, messages=messages), notes)

@@ -83,6 +83,7 @@ def _store(source: Source, config: DataConfig, tokenizer: ChatTokenizer, kind: K
         hashlib.sha256(tokenizer.definition.encode()).hexdigest(),
         [template.sources, template.variables, template.date, tokenizer.stop_ids, tokenizer.start_text],
         [kind, tokenizer.max_length, config.overlong, config.train_on, config.system_prompt],
+        config.reply_room(tokenizer.max_length),
         [config.columns, config.text_rows, config.skip_bad_rows, config.add_tokens],
     )
 

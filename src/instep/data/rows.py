@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
+    from instep.data.prompts import Prompt
     from instep.data.store import Store
 
 
@@ -35,6 +36,11 @@ class Rows:
         """Usually one sequence; several where a row was split; (chosen, rejected) for a pair."""
         store, row = self._locate(index)
         return store.sequences(row)
+
+    def prompt(self, index: int) -> "Prompt":
+        """The row's conversation, answer and columns. Only rows that were read as prompts have them."""
+        store, row = self._locate(index)
+        return store.prompt(row)
 
     def origin(self, index: int) -> str:
         """Where the row came from, as in "chats.jsonl, line 12"."""

@@ -40,6 +40,16 @@ def hold_out(prompt_hashes: Indices, target: int, seed: int) -> NDArray[np.bool_
     return np.isin(draws, prompts[chosen])
 
 
+def divide(prompt_hashes: Indices, weights: list[float], seed: int) -> Indices:
+    """Each row's share. The distinct prompts are divided in the ratio of the weights, with at least one in each."""
+    prompts, places = np.unique(_draws(prompt_hashes, seed), return_inverse=True)
+    ends, spare = [0], len(weights)
+    for part in np.cumsum(weights) / sum(weights):
+        spare -= 1
+        ends.append(min(max(round(part * len(prompts)), ends[-1] + 1), len(prompts) - spare))
+    return np.searchsorted(ends[1:], places, side="right")
+
+
 def mix(sources: list[Indices], weights: tuple[float, ...], content_hashes: Indices, seed: int) -> list[Indices]:
     """Repeat rows until the sources stand in the ratio of their weights. No row is left out."""
     rows_per_weight = max(len(rows) / weight for rows, weight in zip(sources, weights, strict=True))

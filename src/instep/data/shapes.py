@@ -1,7 +1,7 @@
 """From a row in any known shape to what it says: a conversation, a text, or a pair of either."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -21,8 +21,9 @@ from instep.data.messages import (
     read_tools,
     read_transcript,
 )
+from instep.data.originals import as_json
 from instep.data.records import BadRowError, UnusableRowError, quoted
-from instep.data.vocabulary import plain_name
+from instep.data.vocabulary import ANSWER_COLUMNS, plain_name
 
 _UNPAIRED_PREFERENCE = {"prompt", "completion", "label"}
 _SPELLS_ANSWER_SPANS = re.compile(r"""\[?\{["'](answer_start["']:|text["']:.*["']answer_start["']:)""", re.DOTALL)
@@ -36,6 +37,19 @@ class Example:
     rejected: Conversation | str | None = None
     composed: bool = False
     """Whether its accents came as separate characters."""
+    columns: dict[Any, Any] | None = None
+    """The row itself, if it was read for its prompt."""
+    answer: str | None = None
+
+    def require_pair(self) -> Conversation | str:
+        """Gives the rejected side."""
+        if self.rejected is None:
+            raise BadRowError(
+                f"this row's shape is {self.layout.shape}, but preference training needs pairs",
+                'Give rows with "chosen" and "rejected", and a "prompt" unless both are whole conversations, '
+                "or name them with --columns chosen=COLUMN rejected=COLUMN.",
+            )
+        return self.rejected
 
 
 class ExampleReader:
@@ -43,32 +57,25 @@ class ExampleReader:
         self._turns = MessageReader(columns.turn_names)
         self._system_prompt = system_prompt
         self._layout = lru_cache(maxsize=256)(lambda names: find_layout(names, columns.fields))
+        without_reply = {"completion": "", **columns.fields}
+        self._prompt_layout = lru_cache(maxsize=256)(lambda names: find_layout(names, without_reply))
 
     def read(self, row: Any) -> Example:
-        example = self._example(row)
-        example.main, example.rejected = _composed(example.main, example), _composed(example.rejected, example)
-        return example
+        row = _with_named_columns(row)
+        return _with_composed_accents(self._example(row, _layout_of(row, self._layout)))
 
-    def _example(self, row: Any) -> Example:
-        if isinstance(row, Exception):
-            raise row
-        if isinstance(row, list):
-            row = {"messages": row} if row and is_message(row[0]) else {str(n): cell for n, cell in enumerate(row, 1)}
-        elif not isinstance(row, dict):
-            raise BadRowError(f"a row should be an object with named fields, but this is {quoted(row)}")
-        elif isinstance(request := row.get("input"), dict) and "messages" in request:
-            row = {key: value for key, value in row.items() if key != "input"} | request  # OpenAI's preference format
-        try:
-            layout = self._layout(tuple(row))
-        except BadRowError as error:
-            # Tables merged from several shapes give every row every column, and leave the unused ones empty.
-            try:
-                layout = self._layout(tuple(key for key, value in row.items() if value not in (None, "")))
-            except BadRowError:
-                raise error from None
-            if not layout.routes.keys() & {"messages", "completion", "rejected"}:
-                raise error from None
+    def read_prompt(self, row: Any) -> Example:
+        """The answer's column may hold anything, and stays out of the conversation."""
+        row = _with_named_columns(row)
+        layout = _layout_of(row, self._prompt_layout)
+        if "text" in layout.routes or {"chosen", "rejected"} <= layout.routes.keys():
+            example = self._example(row, layout)
+        else:
+            example = Example(layout, self._conversation(self._prompt(row, layout), row, layout))
+        example.columns, example.answer = row, _answer(row, layout)
+        return _with_composed_accents(example)
 
+    def _example(self, row: dict[Any, Any], layout: Layout) -> Example:
         if "text" in layout.routes:
             text = self._text(row, layout, "text")
             return Example(
@@ -194,6 +201,58 @@ class ExampleReader:
                     raise BadRowError(f'"enable_thinking" is {quoted(switch)}, not true or false')
                 conversation.template_args["enable_thinking"] = switch in ("true", "1")
         return conversation
+
+
+def _with_named_columns(row: Any) -> dict[Any, Any]:
+    if isinstance(row, Exception):
+        raise row
+    if isinstance(row, list):
+        return {"messages": row} if row and is_message(row[0]) else {str(n): cell for n, cell in enumerate(row, 1)}
+    if not isinstance(row, dict):
+        raise BadRowError(f"a row should be an object with named fields, but this is {quoted(row)}")
+    if isinstance(request := row.get("input"), dict) and "messages" in request:
+        return {key: value for key, value in row.items() if key != "input"} | request  # OpenAI's preference format
+    return row
+
+
+def _layout_of(row: Mapping[Any, Any], find: Callable[[tuple[Any, ...]], Layout]) -> Layout:
+    try:
+        return find(tuple(row))
+    except BadRowError as error:
+        # Tables merged from several shapes give every row every column, and leave the unused ones empty.
+        try:
+            layout = find(tuple(key for key, value in row.items() if value not in (None, "")))
+        except BadRowError:
+            raise error from None
+        if not layout.routes.keys() & {"messages", "completion", "rejected"}:
+            raise error from None
+        return layout
+
+
+def _answer(row: Mapping[Any, Any], layout: Layout) -> str | None:
+    """From the column that --columns names, or else from the one whose name says most clearly that it is one."""
+    values = layout.values(row, "completion")
+    if not values:
+        read = {route[0] for routes in layout.routes.values() for route in routes}
+        others = {
+            plain_name(name): value for name, value in row.items() if name not in read and value not in (None, "")
+        }
+        values = [others[name] for name in ANSWER_COLUMNS if name in others][:1]
+    return "\n\n".join(map(_answer_text, values)) if values else None
+
+
+def _answer_text(value: Any) -> str:
+    """Of several accepted answers the first, and of a reply given as turns the last."""
+    if isinstance(value, list) and value:
+        return _answer_text(value[-1] if is_message(value[-1]) else value[0])
+    if isinstance(value, dict) and (key := next((key for key in ("content", "text", "value") if key in value), None)):
+        return _answer_text(value[key])
+    return (as_json(value) if value else "") if isinstance(value, list | dict) else as_text(value, "the answer")
+
+
+def _with_composed_accents(example: Example) -> Example:
+    example.main, example.rejected = _composed(example.main, example), _composed(example.rejected, example)
+    return example
 
 
 def _composed(side: Any, example: Example) -> Any:

@@ -61,22 +61,24 @@ class Aligner:
         except TemplateRefusalError as error:
             raise UnalignedError(f"the chat template refuses the prompt: {quoted(error, 200)}") from None
 
-    def conversation(self, conversation: Conversation, train_on: str, notes: Notes) -> list[Draft]:
+    def conversation(
+        self, conversation: Conversation, train_on: str, notes: Notes, *, train_empty: bool = False
+    ) -> list[Draft]:
         """One draft, or several where the template rewrites earlier turns."""
         adapted = self._tokenizer.adapter.adapt(conversation, notes)
         try:
-            return self._drafts(adapted, train_on, notes)
+            return self._drafts(adapted, train_on, notes, train_empty)
         except UnalignedError as error:
             if (repaired := alternating(adapted)) == adapted:
                 raise
             notes.add("Joined neighbouring turns by one speaker in {rows}: the chat template needs turns to alternate")
             try:
-                return self._drafts(repaired, train_on, notes)
+                return self._drafts(repaired, train_on, notes, train_empty)
             except UnalignedError:
                 raise error from None
 
-    def _drafts(self, conversation: Conversation, train_on: str, notes: Notes) -> list[Draft]:
-        turns = _trained_turns(conversation.messages, train_on, notes)
+    def _drafts(self, conversation: Conversation, train_on: str, notes: Notes, train_empty: bool) -> list[Draft]:
+        turns = _trained_turns(conversation.messages, train_on, notes, train_empty)
         drafts: list[Draft] = []
         for count, turn in enumerate(turns[-1:] if train_on == "everything" else turns, 1):
             try:
@@ -160,7 +162,11 @@ class Aligner:
         return Draft(draft.text, [*spans, (position, len(prompt), 1.0), *draft.spans], draft.tail)
 
 
-def _trained_turns(messages: list[Message], train_on: str, notes: Notes) -> list[int]:
+def is_empty(reply: Message) -> bool:
+    return not (reply["content"].strip() or reply.keys() & {"tool_calls", "thinking", "reasoning_content"})
+
+
+def _trained_turns(messages: list[Message], train_on: str, notes: Notes, train_empty: bool) -> list[int]:
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if not replies:
         raise UnusableRowError("with no assistant turn")
@@ -171,7 +177,7 @@ def _trained_turns(messages: list[Message], train_on: str, notes: Notes) -> list
         message = messages[index]
         if message.get("weight") == 0:
             continue
-        if not (message["content"].strip() or "tool_calls" in message or "thinking" in message):
+        if is_empty(message) and not train_empty:
             faults.append("an empty reply")
         elif index == replies[0] and not _has_prompt(messages[:index]):
             faults.append("a reply to an empty prompt")

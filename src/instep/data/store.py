@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instep.data.drafting import Kind
+from instep.data.prompts import Prompt
 from instep.data.records import Place
 from instep.data.rows import Sequence
 from instep.data.spans import Span
@@ -20,6 +21,8 @@ from instep.text import counted, printable
 _ROW_COLUMNS = ("sequences_end", "length", "trained", "uncut", "prompt_hash", "content_hash", "file", "line", "row")
 # Each table's type code and width. A sequence is the end of its tokens and the end of its spans.
 _TABLES = {"ids": ("i", 1), "spans": ("d", 3), "sequences": ("q", 2), "rows": ("q", len(_ROW_COLUMNS))}
+# These two are empty unless the rows were read for their prompts.
+_TABLES |= {"prompts": ("B", 1), "prompt_ends": ("q", 1)}
 
 _MOST_SHAPES = 8
 UNREAD = "In {rows}, did not read "
@@ -77,7 +80,7 @@ class Part:
         self.summary = Summary()
         self.tables: dict[str, array[Any]] = {name: array(code) for name, (code, _) in _TABLES.items()}
 
-    def add(self, sequences: list[Encoded], figures: tuple[int, ...]) -> None:
+    def add(self, sequences: list[Encoded], figures: tuple[int, ...], prompt: bytes) -> None:
         """`figures` are the row's columns from "uncut" on."""
         tables, length, trained = self.tables, 0, 0
         for ids, spans in sequences:
@@ -88,6 +91,9 @@ class Part:
                 trained += span[1] - span[0]
             tables["sequences"].extend((len(tables["ids"]), len(tables["spans"]) // 3))
         tables["rows"].extend((len(tables["sequences"]) // 2, length, trained, *figures))
+        if prompt:
+            tables["prompts"].frombytes(prompt)
+            tables["prompt_ends"].append(len(tables["prompts"]))
 
 
 class StoreWriter:
@@ -99,6 +105,7 @@ class StoreWriter:
         tables = {name: np.array(part.tables[name], code).reshape(-1, width) for name, (code, width) in _TABLES.items()}
         tables["sequences"] += (self._written["ids"], self._written["spans"])
         tables["rows"][:, 0] += self._written["sequences"]
+        tables["prompt_ends"] += self._written["prompts"]
         for name, table in tables.items():
             _append(self._folder / name, table.tobytes(), sync=False)
             self._written[name] += len(table)
@@ -152,6 +159,11 @@ class Store:
         for start, end, weight in self._tables["spans"][first_span:last_span].tolist():
             weights[int(start) : int(end)] = weight
         return Sequence(ids, weights)
+
+    def prompt(self, row: int) -> Prompt:
+        ends = self._tables["prompt_ends"][:, 0]
+        packed = self._tables["prompts"][ends[row - 1] if row else 0 : ends[row]]
+        return Prompt.unpack(packed.tobytes(), self.origin(row))
 
     def origin(self, row: int) -> str:
         return self.name(self._tables["rows"][row, -3:].tolist())

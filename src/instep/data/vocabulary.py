@@ -26,6 +26,12 @@ FIELDS = _by_alias(
     enable_thinking="",
 )
 
+ANSWER_COLUMNS = (
+    *("final_answer", "ground_truth", "expected_answer", "answer", "answers", "target"),
+    *(name for name, field in FIELDS.items() if field == "completion"),
+)
+"""Where a checked reward finds a row's answer. The first that a row has counts."""
+
 MESSAGE_KEYS = _by_alias(
     role="from speaker author",
     content="value text parts",

@@ -1,0 +1,46 @@
+"""`instep pipeline`."""
+
+from typing import TYPE_CHECKING
+
+from instep.cli import options
+from instep.cli.ranks import run_on_ranks
+from instep.text import printable
+from instep.workflows.pipeline_config import PipelineConfig
+
+if TYPE_CHECKING:
+    from instep.distributed.world import World
+
+_SHOWN_PROMPTS = 3
+
+
+def main(argv: list[str]) -> int:
+    config = options.parse(PipelineConfig, argv, command="pipeline")
+
+    def job(world: "World") -> None:
+        from instep.cli.compare import show
+        from instep.cli.progress import showing_progress
+        from instep.workflows.pipeline import pipeline
+
+        def say(text: str) -> None:
+            if world.rank == 0:
+                print(printable(text), flush=True)
+
+        with showing_progress() as observer:
+
+            def announce(stage: str) -> None:
+                observer.close()
+                say(f"\n== {stage} ==")
+
+            result = pipeline(config, world, observer, announce)
+        if result.comparison and world.rank == 0:
+            show(result.comparison, config.compare.get("show", _SHOWN_PROMPTS))
+        say(f"\nFinished. The model is in {result.model}.")
+
+    return run_on_ranks(
+        job,
+        device=config.device,
+        processes=config.processes,
+        timeout=config.timeout,
+        max_memory=config.max_memory,
+        max_restarts=config.max_restarts,
+    )

@@ -1,0 +1,105 @@
+"""Rows read for their prompts. The answer and all other columns are kept for rewards, apart from the prompt."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+from instep.data.columns import ColumnMap
+from instep.data.messages import Conversation, Message
+from instep.data.originals import as_json
+from instep.data.readers.files import DataFile
+from instep.data.records import BadRowError, UnreadableFileError, UnusableRowError
+from instep.data.shapes import Example, ExampleReader
+from instep.data.sources import Source, find_source
+from instep.errors import InputError
+from instep.notices import notice
+from instep.text import counted, printable
+
+
+@dataclass(frozen=True)
+class Prompt:
+    messages: list[Message]
+    """The conversation up to the reply, free of any model's template."""
+    row: dict[str, Any] = field(default_factory=dict)
+    """Every column, as in the file."""
+    answer: str | None = None
+    origin: str = "a prompt"
+
+    @classmethod
+    def of_text(cls, text: str) -> Self:
+        return cls([{"role": "user", "content": text}], {"prompt": text})
+
+    @classmethod
+    def unpack(cls, packed: bytes, origin: str) -> Self:
+        return cls(**json.loads(packed), origin=origin)
+
+    def pack(self) -> bytes:
+        return as_json({"messages": self.messages, "row": self.row, "answer": self.answer}).encode()
+
+    @property
+    def text(self) -> str:
+        """The user's last turn."""
+        return next((turn for turn in reversed(self.messages) if turn["role"] == "user"), self.messages[-1])["content"]
+
+
+def conversation_before_reply(example: Example) -> Conversation:
+    main, rejected = example.main, example.rejected
+    if isinstance(main, str) and rejected is not None:
+        raise UnusableRowError("with two answers but no prompt")
+    conversation = Conversation([{"role": "user", "content": main}]) if isinstance(main, str) else main
+    messages = list(conversation.messages)
+    if isinstance(rejected, Conversation):
+        sides = enumerate(zip(messages, rejected.messages, strict=False))
+        parting = next((index for index, (one, other) in sides if one != other and one["role"] == "assistant"), None)
+        messages = messages[:parting]
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages or not messages[-1]["content"].strip():
+        raise UnusableRowError("with an empty prompt")
+    return replace(conversation, messages=messages)
+
+
+def prompt_of(example: Example) -> Prompt:
+    """With no column for the answer, it is the reply with which the row's conversation goes on."""
+    messages, answer = conversation_before_reply(example).messages, example.answer
+    if answer is None and isinstance(example.main, Conversation) and example.main.messages[len(messages) :]:
+        answer = example.main.messages[-1]["content"]
+    return Prompt(messages, example.columns or {}, answer if answer and answer.strip() else None)
+
+
+def read_prompts(
+    names: Sequence[str], columns: Mapping[str, str] | None = None, *, skip_bad_rows: bool = False
+) -> list[Prompt]:
+    """The prompts of any data, with no tokenizer."""
+    return list(prompts_in(list(map(find_source, names)), columns or {}, skip_bad_rows=skip_bad_rows))
+
+
+def prompts_in(
+    sources: Sequence[Source],
+    columns: Mapping[str, str],
+    *,
+    text_rows: Literal["line", "paragraph", "file"] = "line",
+    skip_bad_rows: bool = False,
+    pairs: bool = False,
+) -> Iterator[Prompt]:
+    """With `pairs`, a row that is no preference pair is a bad one."""
+    column_map, skipped, first = ColumnMap.parse(columns), Counter[str](), dict[str, str]()
+    reader = ExampleReader(column_map)
+    for path, name in (file for source in sources for file in zip(source.files, source.file_names, strict=True)):
+        try:
+            for place, row in DataFile(path, column_map, text_rows).records():
+                try:
+                    if pairs:
+                        reader.read(row).require_pair()
+                    yield replace(prompt_of(reader.read_prompt(row)), origin=place.within(name))
+                except (UnusableRowError, BadRowError) as error:
+                    if isinstance(error, BadRowError) and not skip_bad_rows:
+                        raise InputError(printable(f"{place.within(name)}: {error}")) from None
+                    skipped[reason := "as malformed" if isinstance(error, BadRowError) else str(error)] += 1
+                    first.setdefault(reason, place.within(name))
+        except UnreadableFileError as error:
+            raise InputError(printable(f"{error.place.within(name)}: {error}")) from None
+    for reason, count in skipped.items():
+        notice(printable(f"Skipped {counted(count, 'row')} {reason} (first: {first[reason]})."))

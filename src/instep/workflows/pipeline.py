@@ -1,0 +1,182 @@
+"""From a base model to a chat model. Each stage is an ordinary run, so one that has finished is passed over."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
+from importlib import import_module
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from instep.data.drafting import prompt_hash
+from instep.data.prepare import Prepared, prepare
+from instep.data.prompts import Prompt, prompts_in
+from instep.data.shares import HELD_OUT, default_held_out_share
+from instep.data.sources import find_source
+from instep.data.tokenizer import load_tokenizer
+from instep.distributed.world import World
+from instep.errors import InputError
+from instep.model_source import find_model
+from instep.notices import notice
+from instep.recipes.algorithm import Algorithm
+from instep.recipes.config import RecipeConfig
+from instep.recipes.reward_config import RewardsConfig
+from instep.recipes.rewards import rewards_digest
+from instep.recipes.running import Finished, run_recipe
+from instep.text import counted
+from instep.training import hosts
+from instep.training.config import FREE_SETTINGS
+from instep.training.first_rank import on_first_rank
+from instep.training.loop import Observer
+from instep.workflows import pipeline_folder
+from instep.workflows.compare import compare
+from instep.workflows.compare_config import CompareConfig
+from instep.workflows.comparison import Comparison
+from instep.workflows.pipeline_config import PipelineConfig
+
+_COMPARED_PROMPTS = 64
+_FEW_ROWS = 100
+
+
+@dataclass(frozen=True)
+class PipelineResult:
+    stages: dict[str, Finished]
+    model: Path
+    comparison: Comparison | None
+    """None if nothing was held out."""
+
+
+def pipeline(
+    config: PipelineConfig,
+    world: World,
+    observer: Observer | None = None,
+    on_stage: Callable[[str], None] | None = None,
+) -> PipelineResult:
+    """`on_stage` hears each stage's name as it begins, and then "compare"."""
+    hosts.require_same_settings(world, "pipeline", config, ("torch", "transformers", "tokenizers"))
+    on_first_rank(world, partial(find_model, config.model))
+    rows = on_first_rank(world, partial(pipeline_folder.begin, config))
+    hosts.require_shared_folder(world, config.folder)
+    stages = {name: config.stage_config(name, **_evaluation(config, name, rows)) for name in config.stages}
+    # Whatever is wrong with a later stage should be found now, and not hours from now.
+    data = {name: _checked_data(config, name, stages, world) for name in stages}
+    comparing = _comparison_config(config, stages)
+
+    finished = {}
+    for name, stage in stages.items():
+        if on_stage:
+            on_stage(name)
+        finished[name] = run_recipe(_algorithm(name), stage, world, observer)
+    model = finished[config.last_stage].model
+    on_first_rank(world, partial(pipeline_folder.link_model, config.folder, model))
+
+    def unseen_prompts() -> list[Prompt] | None:
+        return None if comparing.data or comparing.prompt else _unseen_prompts(stages, data, config.last_stage)
+
+    if (prompts := on_first_rank(world, unseen_prompts)) == []:
+        notice("The last stage held no prompt out, so the models are not compared. `instep compare` takes any prompts.")
+        return PipelineResult(finished, model, None)
+    if on_stage:
+        on_stage("compare")
+    return PipelineResult(finished, model, _compared(config, comparing, prompts, finished, world))
+
+
+def _algorithm(name: str) -> Algorithm[Any]:
+    return import_module(f"instep.recipes.{name}").ALGORITHM
+
+
+def _evaluation(config: PipelineConfig, name: str, rows: Mapping[str, int]) -> dict[str, Any]:
+    """What a stage evaluates on unless it says otherwise."""
+    if name in config.shares:
+        held_out = [str(config.folder / "data" / f"{HELD_OUT}.jsonl")] if rows[HELD_OUT] else []
+        return {"eval_data": config.eval_data or held_out, "eval_share": 0}
+    if name != config.last_stage:
+        return {}
+    stage = config.stage_config(name)
+    return {"eval_share": default_held_out_share(sum(1 for _ in islice(_prompts(stage, stage.data), _FEW_ROWS)))}
+
+
+def _prompts(stage: RecipeConfig, names: tuple[str, ...]) -> Iterator[Prompt]:
+    sources = list(map(find_source, names))
+    return prompts_in(sources, stage.columns, text_rows=stage.text_rows, skip_bad_rows=stage.skip_bad_rows)
+
+
+def _checked_data(config: PipelineConfig, name: str, stages: Mapping[str, RecipeConfig], world: World) -> Prepared:
+    stage, model, own = stages[name], stages[name].model, getattr(config, name)
+    if name != "sft" and "sft" in stages and "model" not in own:  # its tokenizer will be the one that SFT sets up
+        first = stages["sft"]
+        model = first.model
+        stage = replace(
+            stage,
+            chat_template=stage.chat_template or first.chat_template,
+            eos_token=stage.eos_token or first.eos_token,
+            add_tokens=(*first.add_tokens, *stage.add_tokens),
+        )
+    try:
+        if isinstance(stage, RewardsConfig) and "reward" in own:
+            trained_here = str(config.folder / "reward") if "reward" in stages else None
+            if others := [reward for reward in stage.reward if reward != trained_here]:
+                rewards_digest(RewardsConfig(reward=tuple(others)))
+        tokenizer = load_tokenizer(on_first_rank(world, partial(find_model, model)), stage)
+        return prepare(stage, tokenizer, seed=stage.seed, kind=_algorithm(name).kind)
+    except InputError as error:
+        raise InputError(f"Before the {name} stage could run: {error}") from error
+
+
+def _comparison_config(config: PipelineConfig, stages: Mapping[str, RecipeConfig]) -> CompareConfig:
+    last, known = stages[config.last_stage], {setting.name for setting in fields(CompareConfig)}
+    settings: dict[str, Any] = {name: value for name, value in config.common_settings().items() if name in known}
+    if settings.get("strategy") == "shard-optimizer":  # nothing trains here
+        settings["strategy"] = "auto"
+    if isinstance(last, RewardsConfig) and "reward" not in config.compare:
+        settings |= {name: getattr(last, name) for name in ("reward", "reward_weights", "reward_timeout")}
+    elif "reward" in stages:
+        settings["reward"] = (stages["reward"].out,)
+    if new_tokens := getattr(last, "max_new_tokens", None):
+        settings["max_new_tokens"] = new_tokens
+    models = (config.model, *(stage.out for name, stage in stages.items() if name != "reward"))
+    settings |= {"limit": _COMPARED_PROMPTS, **config.compare}
+    try:
+        return CompareConfig(**settings, models=models, out=str(config.folder / pipeline_folder.REPLIES))
+    except InputError as error:
+        raise InputError(f"In the comparison: {error}") from error
+
+
+def _unseen_prompts(stages: Mapping[str, RecipeConfig], data: Mapping[str, Prepared], last: str) -> list[Prompt]:
+    """Those that the last stage held out and that no stage trained on, each once."""
+    held_out = np.unique(data[last].held_out.column("prompt_hash"))
+    unseen = np.setdiff1d(held_out, np.concatenate([part.train.column("prompt_hash") for part in data.values()]))
+    if len(held_out) and not len(unseen):
+        notice("Some stage has trained on every prompt of the comparison, so its figures may flatter the models.")
+        unseen = held_out
+    elif seen := len(held_out) - len(unseen):
+        notice(f"The comparison leaves out {counted(seen, 'held-out prompt')} on which a stage has trained.")
+    wanted, stage = set(unseen.tolist()), stages[last]
+    prompts = _prompts(stage, stage.eval_data or stage.data) if wanted else ()
+    return list({repr(one.messages): one for one in prompts if prompt_hash(one.messages) in wanted}.values())
+
+
+def _compared(
+    config: PipelineConfig,
+    comparing: CompareConfig,
+    prompts: list[Prompt] | None,
+    finished: Mapping[str, Finished],
+    world: World,
+) -> Comparison:
+    def digest() -> str:
+        settings = {name: value for name, value in asdict(comparing).items() if name not in FREE_SETTINGS}
+        exports = [stage.model.stat().st_mtime_ns for stage in finished.values()]
+        asked = [find_source(name).digest for name in comparing.data], [one.messages for one in prompts or ()]
+        return hashlib.sha256(ascii([settings, exports, asked]).encode()).hexdigest()
+
+    made_from = on_first_rank(world, digest)
+    comparison = on_first_rank(world, partial(pipeline_folder.saved_comparison, config.folder, made_from))
+    if comparison is None:
+        comparison = compare(
+            comparing, world, prompts, names=["base", *(name for name in finished if name != "reward")]
+        )
+        on_first_rank(world, partial(pipeline_folder.save_comparison, config.folder, comparison, made_from))
+    return comparison
