@@ -121,9 +121,11 @@ def _on_the_hub(name: str, revision: str | None) -> tuple[ModelSource, Path | No
 
 def hub_file(repository: str, name: str, revision: str | None) -> Path | None:
     """None if it can't be had."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     try:
+        if revision and not isinstance(try_to_load_from_cache(repository, name, revision=revision), str | None):
+            return None  # the cache remembers that this commit lacks it
         return Path(hf_hub_download(repository, name, revision=revision))
     except (OSError, ValueError):
         return None

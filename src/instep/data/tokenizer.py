@@ -53,7 +53,8 @@ class ChatTokenizer:
         self.system_prompt = config.system_prompt
         self.start_text = _start_text(tokenizer)
         """The start token, if the tokenizer puts one before plain text."""
-        self.has_own_template = bool(tokenizer.chat_template) and config.chat_template is None
+        self.own_template = str(tokenizer.chat_template or "")
+        """The text of the template, or templates, that the model came with."""
         self.own_stop_ids = frozenset([*declared_stop_ids, *[tokenizer.eos_token_id] * (not config.eos_token)])
         """Where the model stopped before this run set it up."""
         self.template_origin = _choose_template(tokenizer, config.chat_template, self.start_text)

@@ -211,7 +211,7 @@ def _stored(source: ModelSource) -> dict[str, _Stored]:
             index = Path(fetch(_INDEX))
         except OSError:
             raise error from None
-        paths = [fetch(name) for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+        paths = [fetch(name) for name in sorted(set(json.loads(index.read_text()).get("weight_map", {}).values()))]
     found = {}
     for path in paths:
         with safe_open(path, "pt") as file:

@@ -90,9 +90,11 @@ class SavedAdapter:
         for key, weight in self.whole_layers(model).items():  # this run may have added tokens of its own
             own = layers[key.removesuffix(".weight").removesuffix(".base_layer")]
             tensors[key] = torch.cat([weight.float(), own.weight.detach()[len(weight) :]])
+        # peft converts LoRA matrices from older model layouts by their full keys, and looks the rest up by plain ones.
+        tensors = {_PREFIX * (".lora_" in key) + key: tensor for key, tensor in tensors.items()}
         try:
             with wording_errors(f"Can't load the adapter {self.source.name}"):
-                result = set_peft_model_state_dict(model, {_PREFIX + k: t for k, t in tensors.items()}, ADAPTER_NAME)
+                result = set_peft_model_state_dict(model, tensors, ADAPTER_NAME)
             for name, values in rows.items():
                 write_rows(layers[name], self._tokens_of(name), values)
         except RuntimeError as error:

@@ -12,7 +12,8 @@ from instep.model_source import ModelSource
 
 _SAMPLED_ROWS = 4096
 _FAINT = 0.05
-_ALIKE = 0.98
+# SmolLM2-135M's unused tokens have cosines above 0.998, and the two that its chat model learnt have below 0.98.
+_ALIKE = 0.99
 
 
 def unlearnt_tokens(source: ModelSource, tokenizer: ChatTokenizer) -> set[int]:
@@ -26,14 +27,18 @@ def unlearnt_tokens(source: ModelSource, tokenizer: ChatTokenizer) -> set[int]:
         for text, token in added.items()
         if text.strip() and (text in spellings or text in template) and token < config.vocab_size
     }
-    known = {*tokenizer.own_stop_ids, getattr(config, "bos_token_id", None)}
-    # Base models often come with their chat model's template, but don't declare that they stop where it ends a turn.
-    is_new = not tokenizer.has_own_template or (habits.reply_end and added[habits.reply_end] not in known)
-    found = used - known if is_new else set()
+    found = used - {*tokenizer.own_stop_ids, getattr(config, "bos_token_id", None), *_in_learnt_template(tokenizer)}
     if used - found:
         for matrix in stored_tensors(source.whole, lambda shape: len(shape) == 2 and shape[0] == config.vocab_size):
             found |= _never_updated(matrix, sorted(used), added.values())
     return found
+
+
+def _in_learnt_template(tokenizer: ChatTokenizer) -> set[int]:
+    """Base models often come with their chat model's template, but are not declared to stop where it ends a turn."""
+    own = tokenizer.own_template
+    spelled = {token for text, token in tokenizer.tokenizer.get_added_vocab().items() if text in own}
+    return spelled if "eos_token" in own or spelled & tokenizer.own_stop_ids else set()
 
 
 def _never_updated(matrix: Tensor, tokens: list[int], special: Collection[int]) -> set[int]:

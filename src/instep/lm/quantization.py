@@ -35,7 +35,11 @@ class Nf4Linear(nn.Module):
         return weight.T if self._transposed else weight
 
     def expand(self, dtype: torch.dtype) -> Tensor:
-        """The matrix, (out, in). Where bitsandbytes has no kernel, its fallback would call a compiler."""
+        """The matrix, (out, in).
+
+        Where bitsandbytes has no kernel, its fallback would call a compiler. Its CPU kernel takes the wrong scales
+        for blocks that span two rows.
+        """
         import bitsandbytes
 
         shape, scales = torch.Size((self.out_features, self.in_features)), self.scales.view(torch.float32)
