@@ -1,12 +1,10 @@
 import io
-from collections import Counter
 
 import pytest
-import torch
 
 import instep
 from instep.cli.main import run
-from instep.lm.generation import Sampling, pick_token
+from instep.lm.sampling import Sampling
 from instep.recipes.config import SftConfig
 from instep.recipes.sft import sft
 from instep.workflows.chat import Chat
@@ -67,10 +65,13 @@ def test_greedy_replies_are_transformers_own_and_the_seed_decides_sampled_ones(t
     assert reply(sampled, 1) == reply(sampled, 1) != reply(sampled, 2)
 
 
-def test_sampled_tokens_follow_the_tempered_and_cut_distribution():
-    logits = torch.tensor([0.1, 0.6, 0.05, 0.25]).log() / 2
-    counts = Counter(pick_token(logits, Sampling(0.5, 0.9), (place + 0.5) / 950) for place in range(950))
-    assert counts == {1: 600, 3: 250, 0: 100}
+def test_a_lora_run_answers_with_its_adapter(taught, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "?", "completion": "two"}])
+    settings = {"steps": 30, "lr": 0.01, "lora_rank": 4, "merge": False, "system_prompt": "Sys"}
+    with instep.start("cpu") as world:
+        sft(SftConfig(model=taught, data=data, out=tmp_path / "run", **settings), world)
+        chat = Chat(str(tmp_path / "run"), world, sampling=GREEDY, max_new_tokens=9)
+        assert chat.reply("?", lambda text: None) and chat.history[-1]["content"] == "two"
 
 
 def test_a_long_conversation_forgets_its_start_and_one_long_message_is_refused(tiny, caplog):

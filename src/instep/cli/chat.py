@@ -21,7 +21,7 @@ class ChatConfig:
     """Talk to a model. /clear forgets the conversation and /quit ends it. Each piped line is one message."""
 
     model: str
-    """A run folder, a transformers folder or a model on the Hugging Face Hub."""
+    """A run folder, a transformers folder, an adapter or a model on the Hugging Face Hub."""
     system_prompt: str | None = None
     """A system turn to open the conversation. By default the one that the run was trained with, if any."""
     max_new_tokens: int = 512
@@ -30,6 +30,8 @@ class ChatConfig:
     """0 always takes the likeliest token."""
     top_p: float = 0.9
     """Sample among the likeliest tokens that hold this much probability together."""
+    top_k: int = 0
+    """Sample among this many of the likeliest tokens. 0 is all."""
     repetition_penalty: float | None = None
     """Above 1, tokens that the reply has used become less likely. By default 1.1, or 1 at temperature 0."""
     seed: int = 0
@@ -42,6 +44,7 @@ class ChatConfig:
     def __post_init__(self) -> None:
         require(self, "max_new_tokens", self.max_new_tokens >= 1, "at least 1")
         require(self, "temperature", self.temperature >= 0, "at least 0")
+        require(self, "top_k", self.top_k >= 0, "at least 0")
         require(self, "top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
         require(self, "repetition_penalty", self.repetition_penalty is None or self.repetition_penalty > 0, "above 0")
 
@@ -49,7 +52,7 @@ class ChatConfig:
 def main(argv: list[str]) -> int:
     config = options.parse(ChatConfig, argv, command="chat", positional=("model",))
     from instep.distributed.startup import start
-    from instep.lm.generation import Sampling
+    from instep.lm.sampling import Sampling
     from instep.workflows.chat import Chat
 
     # Small models, sampled without a penalty, can fall into repeating a sentence until the limit.
@@ -58,7 +61,7 @@ def main(argv: list[str]) -> int:
         chat = Chat(
             config.model,
             world,
-            sampling=Sampling(config.temperature, config.top_p, penalty),
+            sampling=Sampling(config.temperature, config.top_p, penalty, config.top_k),
             max_new_tokens=config.max_new_tokens,
             seed=config.seed,
             system_prompt=config.system_prompt,

@@ -15,6 +15,7 @@ from typing import Any, Literal
 import torch
 
 from instep.devices.attention import Attention, MaskedAttention, Packing, SegmentAttention
+from instep.devices.decoding import Decoding
 from instep.errors import InputError
 from instep.text import counted
 
@@ -220,6 +221,10 @@ class Accelerator:
         """The attention kernel for one packed row."""
         kernel = MaskedAttention if self.limits.fixed_shapes else SegmentAttention
         return kernel(packing, device, partial(self.send, device=device))
+
+    def decoding(self) -> Decoding:
+        """The kernels for passes with one new token a row."""
+        return Decoding()
 
 
 def is_installed(module: str) -> bool:

@@ -7,6 +7,8 @@ import torch
 
 from instep.devices import host_memory
 from instep.devices.contract import Accelerator, Memory, Precision
+from instep.devices.cpu_decoding import cpu_decoding
+from instep.devices.decoding import Decoding
 
 # Free memory is an estimate and others draw on it too, so some of it is left alone.
 _USABLE = 0.9
@@ -71,6 +73,9 @@ class Cpu(Accelerator):
         """bf16 is several times as fast as fp32 with instructions for it, and several times as slow without."""
         capabilities = torch.cpu.get_capabilities()
         return "bf16" if any(capabilities.get(name) for name in _BF16_INSTRUCTIONS) else "fp32"
+
+    def decoding(self) -> Decoding:
+        return cpu_decoding()
 
     def has_fused_optimizer(self) -> bool:
         return True

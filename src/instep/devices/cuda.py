@@ -9,6 +9,8 @@ import torch
 
 from instep.devices.attention import Attention, Packing
 from instep.devices.contract import Accelerator, Finding, Limits, Precision, is_installed
+from instep.devices.cuda_decoding import GraphDecoding
+from instep.devices.decoding import Decoding
 from instep.notices import notice
 
 DEVICE_FILES = Path("/dev")
@@ -88,6 +90,9 @@ class Cuda(Accelerator):
         if not varlen_works(device):
             return fallback
         return VarlenAttention(packing, partial(self.send, device=device), fallback)
+
+    def decoding(self) -> Decoding:
+        return GraphDecoding()
 
 
 class Rocm(Cuda):

@@ -17,7 +17,7 @@ from instep.distributed.errors import LostRankError, WorkFailedError, name_ranks
 from instep.distributed.meeting import SHARED_MEMORY_OBSTACLE
 from instep.distributed.world import World
 from instep.engine.engine import choose_precision
-from instep.workflows import doctor_collectives, doctor_training
+from instep.workflows import doctor_collectives, doctor_sampling, doctor_training
 
 Check = Callable[[World], str]
 """Raises if the device is at fault, and otherwise says what it saw."""
@@ -70,6 +70,7 @@ def run_checks(world: World, scratch: Path | None) -> Iterator[Result]:
         "memory figures": doctor_training.check_memory,
         **{f"step in {each}": partial(doctor_training.check_step, each) for each in world.accelerator.precisions()},
         "out of memory": doctor_training.check_recovery,
+        "sampling": doctor_sampling.check_sampling,
         "checkpoint": partial(doctor_training.check_checkpoint, scratch),
     }
     lost = False

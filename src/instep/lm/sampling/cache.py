@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from instep.devices.attention import Attention
+from instep.devices.decoding import CachedAttention, Decoding
 
 
 class Cache:
     """A slot for each row. Layers are known by the order of their calls, and made when they are first seen."""
 
-    def __init__(self, slots: int) -> None:
-        self.slots, self.length = slots, 0
+    def __init__(self, slots: int, kernels: Decoding) -> None:
+        self.slots, self.length, self._kernels = slots, 0, kernels
         self._layers: list[list[Tensor]] = []
         """For each layer its keys and its values, as (slots, heads, length, width)."""
 
@@ -21,7 +21,7 @@ class Cache:
         if index == len(self._layers):
             # Zeros, because a mask does not hide a NaN.
             shapes = [(self.slots, new.shape[1], self.length, new.shape[3]) for new in (key, value)]
-            self._layers.append([value.new_zeros(shape) for shape in shapes])
+            self._layers.append([value.new_zeros(shape, dtype=self._kernels.cache_dtype(value)) for shape in shapes])
         return self._layers[index]
 
     def grow(self, length: int) -> None:
@@ -58,40 +58,14 @@ class PromptAttention:
 
 
 class TokenAttention:
-    """The packed row holds one new token for each of the first slots. All attend in one call."""
+    """The packed row holds one new token for each of the first slots."""
 
-    def __init__(self, cache: Cache, positions: Tensor, span: int) -> None:
-        """`span` covers the longest row."""
-        self._cache, self._span, self._calls = cache, span, 0
-        self._places = positions.view(-1, 1, 1, 1)
-        self._distance = self._places - torch.arange(span, device=positions.device)
-        self._masks: dict[int | None, Tensor] = {}
+    def __init__(self, kernel: CachedAttention, cache: Cache) -> None:
+        self._kernel, self._cache, self._calls = kernel, cache, 0
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None, soft_cap: float | None
     ) -> Tensor:
-        _, heads, rows, width = query.shape
-        keys, values = (
-            self._store(stored[:rows, :, : self._span], new)
-            for stored, new in zip(self._cache.layer(self._calls, key, value), (key, value), strict=True)
-        )
+        keys, values = self._cache.layer(self._calls, key, value)
         self._calls += 1
-        # The heads that share keys stand where a row's queries would, so each key is read once.
-        queries = query.transpose(0, 2).reshape(rows, key.shape[1], -1, width).to(values.dtype)
-        mask = self._mask(window, values.dtype)
-        if soft_cap is None:
-            output = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
-        else:
-            scores = torch.tanh(queries @ keys.transpose(2, 3) * (scale / soft_cap)) * soft_cap + mask
-            output = scores.softmax(dim=-1, dtype=torch.float32).to(values.dtype) @ values
-        return output.reshape(1, rows, heads, -1)
-
-    def _store(self, stored: Tensor, new: Tensor) -> Tensor:
-        new = new.transpose(0, 2).to(stored.dtype)
-        return stored.scatter_(2, self._places.expand(new.shape), new)
-
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        if window not in self._masks:
-            hidden = self._distance < 0 if window is None else (self._distance < 0) | (self._distance >= window)
-            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, float("-inf"))
-        return self._masks[window]
+        return self._kernel(query, key, value, keys, values, scale=scale, window=window, soft_cap=soft_cap)

@@ -24,7 +24,7 @@ class GeneratingDecoder:
         width, depth = model.get_input_embeddings().embedding_dim, getattr(config, "num_hidden_layers", 1)
         self.bytes_per_token = 2 * depth * width * model.dtype.itemsize
 
-    def decode(self, rows: Sequence[Row], chooser: Chooser, room: Room) -> None:
+    def decode(self, rows: Sequence[Row], chooser: Chooser, room: Room, *, whole: bool) -> None:
         """Rows of like length go together, padded on the left. One that may change rotary frequencies goes alone."""
         with _unpacked(self._model):
             while waiting := sorted((row for row in rows if not row.done), key=lambda row: row.length):

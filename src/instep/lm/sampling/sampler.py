@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from typing import Protocol
@@ -39,25 +38,31 @@ _PROBE_TOLERANCES = {"fp32": 5e-4, "fp16": 0.05, "bf16": 0.3}
 class Decoder(Protocol):
     bytes_per_token: int
 
-    def decode(self, rows: Sequence[Row], chooser: Chooser, room: Room) -> None:
-        """Continue the rows until all are done."""
+    def decode(self, rows: Sequence[Row], chooser: Chooser, room: Room, *, whole: bool) -> None:
+        """Continue the rows until all are done. `whole` says that the weights stay in place between passes."""
 
 
 def make_sampler(policy: Policy) -> Sampler:
     """The fastest sampler that gives this model's own log-probabilities. Every rank calls it."""
-    model, world, route = policy.model, policy.engine.world, policy.forward.route
-    obstacle: str | None = "it can't run packed rows"
-    if route.packing:
-        cached = CachedDecoder(model, world, sharing=route.sharing)
-        with short_window(model.config.get_text_config()):
-            if not (obstacle := _obstacle(cached, policy)):
-                return PolicySampler(policy, cached)
-    notice(f"This model samples through its own cache, which is slower: {obstacle}.")
+    if not isinstance(sampler := cached_sampler(policy), str):
+        return sampler
+    notice(f"This model samples through its own cache, which is slower: {sampler}.")
+    model, world = policy.model, policy.engine.world
     batched = GeneratingDecoder(model, world, batched=True)
     if not (obstacle := _obstacle(batched, policy)):
         return PolicySampler(policy, batched)
     notice(f"This model samples one reply at a time, which is slower still: {obstacle}.")
     return PolicySampler(policy, GeneratingDecoder(model, world, batched=False))
+
+
+def cached_sampler(policy: Policy) -> Sampler | str:
+    """The sampler over instep's own cache, or why this model can't have it."""
+    route = policy.forward.route
+    if not route.packing:
+        return "it can't run packed rows"
+    decoder = CachedDecoder(policy.model, policy.engine.world, sharing=route.sharing)
+    with short_window(policy.model.config.get_text_config()):
+        return _obstacle(decoder, policy) or PolicySampler(policy, decoder)
 
 
 class PolicySampler:
@@ -82,9 +87,9 @@ class PolicySampler:
         world, engine = self._world, self._engine
         share = rows[-(-len(rows) * world.rank // world.size) : -(-len(rows) * (world.rank + 1) // world.size)]
         notices: list[str] = []
-        with engine.gathered() if hasattr(engine, "gathered") else nullcontext(True) as whole:
+        with engine.gathered() as whole:
             lockstep = not whole and world.size > 1
-            work = partial(self._work, share, chooser, notices, lockstep)
+            work = partial(self._work, share, chooser, notices, whole)
             while True:
                 shrinkings = len(notices)
                 try:
@@ -104,14 +109,14 @@ class PolicySampler:
         return [reply for replies, _ in results for reply in replies]
 
     def _work(
-        self, rows: Sequence[Row], chooser: Chooser, notices: list[str], lockstep: bool, *_: object
+        self, rows: Sequence[Row], chooser: Chooser, notices: list[str], whole: bool, *_: object
     ) -> list[tuple[list[Reply], list[str]]]:
         """After running out of memory the rows go on from the tokens that they have, fewer at a time."""
         accelerator = self._world.accelerator
         while unfinished := [row for row in rows if not row.done]:
             room = self._room(unfinished)
             try:
-                self._decoder.decode(unfinished, chooser, room)
+                self._decoder.decode(unfinished, chooser, room, whole=whole)
                 break
             except Exception as error:
                 at_once = min(room.rows, len(unfinished))
@@ -122,7 +127,9 @@ class PolicySampler:
                     f"Rank {self._world.rank} ran out of memory while sampling {at_once} replies at a time. "
                     f"It goes on with {counted(self._most.rows, 'reply', 'replies')} at a time."
                 )
-                if lockstep:  # the others wait inside the failed pass, and only the engine can release them
+                if (
+                    not whole and self._world.size > 1
+                ):  # the others wait inside the failed pass, and only the engine can release them
                     raise
             gc.collect()
             accelerator.release_memory()
@@ -144,11 +151,12 @@ class PolicySampler:
 def _obstacle(decoder: Decoder, policy: Policy) -> str | None:
     """Why any rank can't use the decoder."""
     engine = policy.engine
-    found = engine.map(range(engine.world.size), lambda *_: [_own_obstacle(decoder, policy)])
+    with engine.gathered() as whole:
+        found = engine.map(range(engine.world.size), lambda *_: [_own_obstacle(decoder, policy, whole)])
     return next(filter(None, found), None)
 
 
-def _own_obstacle(decoder: Decoder, policy: Policy) -> str | None:
+def _own_obstacle(decoder: Decoder, policy: Policy, whole: bool) -> str | None:
     """It samples a few tokens after prompts of unequal length, and training's forward pass scores them."""
     model, world, forward = policy.model, policy.engine.world, policy.forward
     vocabulary = model.get_input_embeddings().num_embeddings
@@ -156,7 +164,7 @@ def _own_obstacle(decoder: Decoder, policy: Policy) -> str | None:
     settings = Sampling(max_new_tokens=_PROBE_TOKENS)
     rows = make_rows([Request(row[:n], key=(n,)) for row, n in zip(ids, _PROBE_LENGTHS, strict=True)], settings)
     try:
-        decoder.decode(rows, Chooser(settings, world), Room(len(rows), ids.size))
+        decoder.decode(rows, Chooser(settings, world), Room(len(rows), ids.size), whole=whole)
     except Exception as error:  # whatever a model makes of a call that it was not written for
         if isinstance(error, InstepError) or world.accelerator.is_out_of_memory(error):
             raise

@@ -1,0 +1,92 @@
+"""`instep compare`."""
+
+import json
+from typing import TYPE_CHECKING
+
+from instep.cli import options
+from instep.cli.console import console, say
+from instep.cli.ranks import run_on_ranks
+from instep.text import counted, printable
+from instep.workflows.compare_config import CompareConfig
+
+if TYPE_CHECKING:
+    from instep.distributed.world import World
+    from instep.workflows.comparison import Answer, Comparison
+    from instep.workflows.intervals import Estimate
+
+_SHOWN_BESIDE_FIGURES = 5
+_PROMPT_CHARACTERS = 600
+
+
+def main(argv: list[str]) -> int:
+    config = options.parse(CompareConfig, argv, command="compare", positional=("models",))
+
+    def job(world: "World") -> None:
+        from instep.workflows.compare import compare
+
+        def announce(model: str, replies: int) -> None:
+            if world.rank == 0:
+                say(f"{model} is writing {counted(replies, 'reply', 'replies')}.")
+
+        comparison = compare(config, world, on_model=announce)
+        if world.rank:
+            return
+        if config.json:
+            print(json.dumps(comparison.summary(), indent=2))
+        else:
+            few = _SHOWN_BESIDE_FIGURES if config.out or config.reward else None
+            show(comparison, few if config.show is None else config.show)
+        if config.out:
+            say(f"The replies are in {config.out}.")
+
+    return run_on_ranks(job, device=config.device, processes=config.processes, max_memory=config.max_memory)
+
+
+def show(comparison: "Comparison", prompts: int | None = _SHOWN_BESIDE_FIGURES) -> None:
+    """Print the first prompts with their replies, and then the figures."""
+    from rich import box
+    from rich.table import Column, Table
+
+    out = console()
+    for number, (prompt, by_model) in enumerate(zip(comparison.prompts[:prompts], comparison.answers, strict=False), 1):
+        text = prompt.text if len(prompt.text) <= _PROMPT_CHARACTERS else prompt.text[:_PROMPT_CHARACTERS] + " [...]"
+        columns = (Column(printable(model), ratio=1, overflow="fold") for model in comparison.models)
+        table = Table(*columns, box=box.SQUARE, expand=True, show_lines=True)
+        for samples in zip(*by_model, strict=True):
+            table.add_row(*map(_cell, samples))
+        out.print(f"{number}. {printable(text)}", style="bold")
+        out.print(table)
+        out.print()
+    if prompts and (hidden := len(comparison.prompts[prompts:])):
+        out.print(f"({counted(hidden, 'more prompt')}; see --show and --out.)\n")
+
+    def figures(names: list[str], titles: list[str]) -> Table:
+        left = (Column(title, overflow="fold") for title in names)
+        return Table(*left, *(Column(title, justify="right") for title in titles), box=None, pad_edge=False)
+
+    duels = comparison.duels()
+    table = figures(["model"], ["tokens", "ended", *["reward (95%)"] * bool(duels)])
+    for standing in comparison.standings():
+        reward = [_interval(standing.reward, ".3f")] if standing.reward else []
+        table.add_row(printable(standing.model), f"{standing.tokens:.1f}", f"{standing.ended:.0%}", *reward)
+    out.print(table)
+    if duels:
+        table = figures(["model", "against"], ["wins (95%)", "ties", "gain (95%)"])
+        for duel in duels:
+            cells = _interval(duel.win_rate, ".0%"), f"{duel.ties:.0%}", _interval(duel.gain, "+.3f")
+            table.add_row(printable(duel.model), printable(duel.against), *cells)
+        out.print()
+        out.print(table)
+        out.print(f"\nOn {counted(len(comparison.scored()), 'prompt')}. A tie counts as half a win.")
+
+
+def _cell(answer: "Answer") -> str:
+    remarks = ["cut off"] * (not answer.ended)
+    if answer.reward_parts:
+        remarks.append("not scored" if answer.reward is None else f"reward {answer.reward:.3f}")
+    return printable(answer.reply.strip() or "(empty)") + (f"\n({', '.join(remarks)})" if remarks else "")
+
+
+def _interval(estimate: "Estimate", style: str) -> str:
+    bounds = "" if estimate.low is None else f" ({estimate.low:{style}} to {estimate.high:{style}})"
+    return f"{estimate.value:{style}}{bounds}"

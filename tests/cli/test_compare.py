@@ -1,0 +1,135 @@
+import io
+import json
+from contextlib import redirect_stdout
+
+import numpy as np
+import pytest
+
+import instep
+from instep.cli.main import run
+from instep.data.prompts import Prompt
+from instep.workflows.compare import compare
+from instep.workflows.compare_config import CompareConfig
+from instep.workflows.comparison import Answer, Comparison
+from instep.workflows.intervals import mean_of, share_of
+from tests.hearing import notices
+from tests.tiny import save_tiny_model, tiny_model, tiny_tokenizer, write_rows
+
+FUNCTIONS = """
+def length(prompts, replies, rows):
+    return [None if row.get("skip") else len(reply.encode()) for reply, row in zip(replies, rows)]
+
+def broken(prompts, replies, rows):
+    raise ValueError("no good")
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compare")
+    save_tiny_model(folder / "a")
+    save_tiny_model(folder / "b", seed=1)
+    (folder / "rewards.py").write_text(FUNCTIONS)
+    texts = ["Hello", "[b]bold\x1b[0m", "x" * 600, "Hello", "three", "four"]
+    write_rows(
+        folder / "rows.jsonl", [{"prompt": text, "completion": "secret", "skip": text == "four"} for text in texts]
+    )
+    return folder
+
+
+def command(*words):
+    with redirect_stdout(io.StringIO()) as output:
+        assert run(["compare", *map(str, words), "--max-new-tokens", "6", "--precision", "fp32"]) == 0
+    return output.getvalue()
+
+
+def test_replies_are_each_models_own_and_the_figures_follow_from_them(folder, tmp_path):
+    out = tmp_path / "new" / "replies.jsonl"
+    flags = ["--data", folder / "rows.jsonl", "--reward", f"{folder}/rewards.py:length", "--device", "cpu"]
+    with notices() as said:
+        summary = json.loads(command(folder / "a", folder / "b", *flags, "--out", out, "--json"))
+    lines, tokenizer = [json.loads(line) for line in out.read_text().split("\n")[:-1]], tiny_tokenizer()
+    assert [line["prompt"] for line in lines[::2]] == ["Hello", "[b]bold\x1b[0m", "three", "four"]
+    for line, seed in zip(lines, [0, 1] * 4, strict=True):
+        prompt = tokenizer.apply_chat_template(line["messages"], add_generation_prompt=True, return_tensors="pt")
+        ids = tiny_model(seed=seed).generate(**prompt, max_new_tokens=6)[0, prompt["input_ids"].shape[1] :]
+        assert line["reply"] == tokenizer.decode(ids).removesuffix("<|end|>").lstrip(" ")
+        assert line["reward"] == (None if line["prompt"] == "four" else len(line["reply"].encode()))
+    first, second = (np.array([line["reward"] for line in lines[start:6:2]]) for start in (0, 1))
+    assert (summary["prompts"], summary["scored_prompts"]) == (4, 3) and (first != second).any()
+    assert [model["reward"]["value"] for model in summary["models"]] == pytest.approx([first.mean(), second.mean()])
+    assert summary["pairs"][0]["win_rate"]["value"] == pytest.approx(np.mean((second > first) + (second == first) / 2))
+    for words in ("Left out 1 repeat", "Skipped 1 prompt too long", "leave out 1 prompt"):
+        assert any(words in text for text in said)
+
+
+def test_the_table_shows_text_as_text_and_a_model_ties_with_itself(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    flags = ["--reward", "rewards.py:length", "--temperature", "1", "--device", "cpu"]
+    output = command("a", "a", "--prompt", "[b]bold\x1b[0m", "two", "--show", "1", *flags)
+    assert "1. [b]bold\\x1b[0m" in output and "\x1b" not in output and "1 more prompt" in output
+    assert "a (2) a (1) 50% (9% to 91%) 100% +0.000 (+0.000 to +0.000)" in " ".join(output.split())
+
+
+def test_any_processes_and_device_give_the_same_comparison(ranks, folder):
+    def body(world, strategy):
+        config = CompareConfig(
+            models=(folder / "a", folder / "b"),
+            prompt=("one", "and two"),
+            reward=("regex:[a-z]{2}",),
+            temperature=0.8,
+            top_p=0.9,
+            samples=3,
+            max_new_tokens=5,
+            precision="fp32",
+            strategy=strategy,
+        )
+        return list(compare(config, world).lines())
+
+    with instep.start("cpu") as world:
+        expected = body(world, "auto")
+    assert len({json.loads(line)["reply"] for line in expected}) == 12
+    assert ranks(3).run(body, "shard") + ranks(2, "sim").run(body, "auto") == [expected] * 5
+
+
+def test_replies_outlive_a_reward_that_raises(folder, tmp_path):
+    flags = ["--reward", f"{folder}/rewards.py:broken", "--out", tmp_path / "out.jsonl", "--device", "cpu"]
+    with pytest.raises(instep.InputError, match="no good"):
+        command(folder / "a", folder / "b", "--prompt", "one", *flags)
+    assert (tmp_path / "out.jsonl").read_text().count("\n") == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["a"], "two models or more"),
+        (["a", "b", "--samples", "2"], "do nothing at temperature 0"),
+        (["a", "b", "--prompt", " "], "is empty"),
+        (["a", "b", "--prompt", "x" * 600], "No prompt leaves room"),
+        (["a", "b", "--data", "rows.jsonl", "--out", "./rows.jsonl"], "would overwrite"),
+        (["a", "b", "--out", "a"], "is a folder"),
+        (["a", "b", "--prompt", "one", "--reward", "number"], "has no answer"),
+    ],
+)
+def test_bad_input_is_refused(folder, monkeypatch, words, message):
+    monkeypatch.chdir(folder)
+    with pytest.raises(instep.InputError, match=message):
+        command(*words, "--device", "cpu")
+
+
+def test_several_samples_count_as_one_prompt():
+    rewards = [[[0, 2], [1, 2]], [[5, None], [3, 4]]]
+    answers = [[[Answer("", 1, True, reward) for reward in samples] for samples in by_model] for by_model in rewards]
+    [duel] = Comparison(["a", "b"], [Prompt.of_text("")] * 2, answers).duels()
+    assert (duel.model, duel.win_rate.value, duel.ties, duel.gain.value) == ("b", (2.5 / 4 + 0) / 2, 1 / 8, -0.5)
+
+
+def test_intervals_are_those_of_the_tables():
+    wilson = share_of(np.arange(263) < 81)  # Newcombe's first example: 0.2553 to 0.3662
+    assert (wilson.low, wilson.high) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    for count, quantile in [(2, 12.706), (6, 2.571), (11, 2.228), (121, 1.980)]:
+        values = np.arange(count, dtype=float)
+        assert mean_of(values).high - values.mean() == pytest.approx(
+            quantile * values.std(ddof=1) / count**0.5, rel=1e-3
+        )
+    assert mean_of(np.ones(1)).low is None
