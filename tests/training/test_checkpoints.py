@@ -1,10 +1,13 @@
 import copy
 import os
 import pickle
+import shutil
 import subprocess
 import threading
 import time
 from contextlib import nullcontext
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +20,7 @@ from instep.engine import phases
 from instep.testing.faults import Fault, inject
 from instep.training import checkpoint_format as stored
 from instep.training.checkpoints import SaveFailedError
-from tests.engine.toy import toy_engine, toy_rows, toy_step, weights_of
+from tests.engine.toy import Toy, toy_engine, toy_rows, toy_step, weights_of
 from tests.hearing import notices
 from tests.ranks import Pool
 
@@ -271,9 +274,88 @@ def test_a_save_that_outlasts_the_time_out_does_not_end_the_job(tmp_path):
         assert pool.run(program) == [[1], [1]]
 
 
-def test_a_newer_format_is_refused_by_name(world, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(stored, "FORMAT", 2)
-        train(world, tmp_path, 1)
+def test_a_newer_format_is_refused_by_name(world, ranks, tmp_path, monkeypatch):
+    ranks(2).run(train_divided, tmp_path, 1, "shard-optimizer")
+    monkeypatch.setattr(stored, "FORMAT", 1)
     with pytest.raises(InputError, match="format 2, from a newer instep"):
         train(world, tmp_path, 1)
+
+
+def train_divided(world, folder, until, strategy):
+    model = Toy()
+    model.out.requires_grad_(False)
+    model.scale = nn.Parameter(torch.tensor(1.0))
+    model.register_forward_hook(lambda module, inputs, output: output * module.scale)
+    optimizer = partial(torch.optim.AdamW, lr=0.01, eps=0.01)  # with this eps, rounding noise stays small
+    engine = Engine(model, optimizer, world=world, strategy=strategy, blocks=model.blocks)
+    engine.keep_average(0.5)
+    checkpoints = Checkpoints(folder, engine)
+    resumed = checkpoints.resume()
+    with checkpoints.lending_weights():
+        for step in range(resumed.step if resumed else 0, until):
+            toy_step(engine, BATCHES[step])
+            checkpoints.save(step + 1, background=step % 2 == 0)
+    checkpoints.wait()
+    state = engine.state_dict()
+    return resumed, copy.deepcopy({part: state[part] for part in ("weights", "average", "optimizer", "steps")})
+
+
+LAYOUTS = [("replicate", 1), ("shard-optimizer", 2), ("shard-optimizer", 3), ("shard", 1), ("shard", 2), ("shard", 3)]
+
+
+@pytest.mark.parametrize(("strategy", "size"), LAYOUTS)
+def test_a_checkpoint_of_any_strategy_and_process_count_resumes_on_any_other(ranks, tmp_path, strategy, size):
+    _, undisturbed = ranks(1).run(train_divided, tmp_path / "whole", 3, "replicate")[0]
+    _, saved = ranks(size).run(train_divided, tmp_path / "first", 2, strategy)[0]
+    for other, count in LAYOUTS:
+        shutil.copytree(tmp_path / "first", folder := tmp_path / f"{other}-{count}")
+        torch.testing.assert_close(ranks(count).run(train_divided, folder, 2, other)[-1][1], saved, rtol=0, atol=0)
+        resumed, state = ranks(count).run(train_divided, folder, 3, other)[-1]
+        assert resumed.step == 2
+        torch.testing.assert_close(state, undisturbed)
+
+
+def test_each_rank_writes_only_its_rows_and_a_reader_gets_whole_tensors_even_after_pruning(ranks, tmp_path):
+    _, state = ranks(3).run(train_divided, tmp_path, 1, "shard")[0]
+    folder = tmp_path / "step-000001"
+    files = [load_file(folder / f"model.rank-{rank}.weights.safetensors") for rank in range(3)]
+    assert [len(file["weights/blocks.0.0.weight"]) for file in files] == [2, 2, 0]
+    assert ["weights/scale" in file for file in files] == [True, False, False]
+    assert len(os.listdir(folder)) == 3 * 3 + 2
+    with stored.open_weights(folder, "model") as saved:
+        shutil.rmtree(folder)
+        for kind in ("weights", "average"):
+            found = {name: tensor.read() for name, tensor in saved[kind].items()}
+            torch.testing.assert_close(found, state[kind], rtol=0, atol=0)
+
+
+def test_a_damaged_file_of_any_rank_is_found(ranks, tmp_path):
+    ranks(2).run(train_divided, tmp_path, 2, "shard")
+    (tmp_path / "step-000002" / "model.rank-1.optimizer.safetensors").unlink()
+    assert ranks(3).run(train_divided, tmp_path, 1, "shard")[2][0].step == 1
+
+
+@pytest.mark.parametrize("step", [2, 3])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_cannot_write_its_rows_fails_the_save_on_all(ranks, tmp_path, rank, step):
+    def fail(world):
+        words = f"Could not save step {step} .*{'on rank 1' * rank}: No space left on device"
+        fault = Fault("full-disk", rank=rank, step=step, phase="save")
+        with inject(world, fault), pytest.raises(SaveFailedError, match=words):
+            train_divided(world, tmp_path, 4, "shard-optimizer")
+
+    ranks(3).run(fail)
+    assert max(stored.saved_steps(tmp_path)) == step - 1
+
+
+def test_draining_gives_up_on_a_rank_that_never_delivers(ranks, tmp_path):
+    def drain(world):
+        from instep.training import checkpoints as module
+
+        checkpoints = Checkpoints(tmp_path, toy_engine(world, strategy="shard-optimizer"))
+        with mock.patch.object(module, "_PATIENCE_SECONDS", 0.1), inject(world, Fault("error", rank=1, phase="save")):
+            checkpoints.save(1, background=True)
+            checkpoints.drain()
+
+    ranks(2).run(drain)
+    assert os.listdir(tmp_path) == []

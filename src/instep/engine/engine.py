@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -13,12 +13,13 @@ from torch.optim import Optimizer
 from instep.devices.contract import DTYPES, Precision
 from instep.distributed.batchnorm import SyncBatchNorm
 from instep.distributed.world import World
-from instep.engine import optimizer_state, phases, work
+from instep.engine import optimizer_state, phases, rows, work
 from instep.engine.loss_scale import LossScale
 from instep.engine.memory_plan import MemoryPlan
 from instep.engine.passes import Passes
+from instep.engine.placing import can_shard
 from instep.engine.report import NonFiniteError, StepReport, UpdateFailedError
-from instep.engine.strategy import Strategy
+from instep.engine.strategy import STRATEGIES, Strategy
 from instep.engine.sums import LOSS, LossResult, Totals, Weight, trained_names
 from instep.engine.weights import Snapshot, Weights
 from instep.errors import InputError
@@ -38,7 +39,11 @@ class Engine:
         micro_cost: The highest cost of one pass. By default a whole share; it shrinks when memory runs out.
         max_grad_norm: Clip the global gradient to this norm.
         lockstep: Say so if the loss calls collectives. SyncBatchNorm is found without being told.
-        blocks: The model's repeated blocks, to recompute in backward if a single item does not fit.
+        blocks: The model's repeated blocks, to recompute in backward if a single item does not fit. `shard` gathers
+            them one at a time, so each block's weights may be used only by calling that block.
+        strategy: What the ranks divide: nothing (`replicate`), the master weights and the optimizer's state
+            (`shard-optimizer`), or also the weights and gradients of the passes (`shard`).
+        offload: Keep the master weights and the optimizer on the host. Under `shard`, frozen weights too.
     """
 
     def __init__(
@@ -65,8 +70,11 @@ class Engine:
                 "torch's SyncBatchNorm would hang on an empty share or a retry. "
                 "Use model = instep.SyncBatchNorm.convert(model)."
             )
+        blocks = list(dict.fromkeys(blocks))
+        _check_strategy(strategy, model, blocks, world)
         self.model, self.world, self.strategy = model, world, strategy
         self.average: Snapshot | None = None
+        """The weights' moving average, after `keep_average`."""
         self._decay = 0.0
         self.precision = choose_precision(world, precision)
         self.steps = 0
@@ -76,14 +84,22 @@ class Engine:
         self._max_grad_norm = max_grad_norm
         self._loss_scale = LossScale() if self.precision == "fp16" else None
         self._skips_in_a_row = 0
+        self._contexts: list[str] = []
 
-        reduced = self.precision != "fp32"
-        working_dtype = DTYPES[self.precision] if working_copies else None
+        dtype, trains = DTYPES[self.precision], optimizer is not None
         self._weights = Weights(
-            model, world, trains=optimizer is not None, working_dtype=working_dtype, strategy=strategy, offload=offload
+            model,
+            blocks,
+            world,
+            trains=trains,
+            working_dtype=dtype if working_copies else None,
+            strategy=strategy,
+            offload=offload,
         )
-        self._root = work.Root(model, world, self.precision, autocast=reduced and not working_copies)
-        self._passes = Passes(world, MemoryPlan(micro_cost, micro_cost), blocks)
+        # Autocast's cache would hold every sharded weight whole until the pass ends.
+        autocast = partial(torch.autocast, world.device.type, dtype, cache_enabled=strategy != "shard")
+        self._casting: Callable[[], Any] = nullcontext if working_copies or dtype == torch.float32 else autocast
+        self._passes = Passes(world, MemoryPlan(micro_cost, micro_cost), self._weights.blocks)
         self._loss_communicates = lockstep
         self._norms = [module for module in model.modules() if isinstance(module, SyncBatchNorm)]
         for norm in self._norms:
@@ -92,6 +108,8 @@ class Engine:
         if optimizer is not None and not self._weights.masters:
             raise InputError("The model has no parameter that requires a gradient, so there is nothing to optimize.")
         self.optimizer = optimizer(list(self._weights.masters.values())) if optimizer else None
+        if self.optimizer is not None and self._weights.divided:
+            optimizer_state.require_elementwise(self.optimizer)
         self._reserved = optimizer_state.reserve(self.optimizer) if self.optimizer else []
 
     def step(
@@ -111,17 +129,18 @@ class Engine:
         """
         if self.optimizer is None:
             raise InputError("This engine has no optimizer, so it can `map` but not `step`.")
+        self._require_own_weights("step")
         self._check_parameters(self.optimizer)
         weights, scale, retries_before = self._weights, self._loss_scale, self.retries
         totals, costs, buffers = Totals(items, weight), _costs(items, cost), weights.copy_buffers()
         forward = partial(self._forward, loss, items, load)
-        lockstep = self._loss_communicates or any(norm.training for norm in self._norms)
+        coupled = self._loss_communicates or any(norm.training for norm in self._norms)
         try:
             while True:
                 factor = scale.value if scale else 1.0
                 accumulation = work.Accumulation(forward, self._announce, weights, buffers, totals, factor)
                 with torch.enable_grad():
-                    results = self._run(accumulation, costs, lockstep)
+                    results = self._run(accumulation, costs, coupled)
                 means = totals.means([sums for sums, _ in results])
                 total = sum(means[name] for name in trained_names(means))
 
@@ -163,38 +182,59 @@ class Engine:
 
         `fn(model, load(some_items))` returns one result for each of those items.
         """
-        mapping = work.Mapping(partial(self._forward, fn, items, load), self._announce)
+        mapping = work.Mapping(partial(self._forward, fn, items, load), self._announce, self._weights)
         with work.evaluating(self.model):
             shares = self._run(mapping, _costs(items, cost), self._loss_communicates)
         results = {index: result for share in shares for index, result in share.items()}
         return [results[index] for index in range(len(items))]
 
     def snapshot(self) -> Snapshot:
+        """The trained weights as they are now, for `using`."""
+        self._require_own_weights("snapshot")
         return self._weights.snapshot(exact=False)
 
     @contextmanager
     def using(self, snapshot: Snapshot) -> Iterator[None]:
+        """Inside, `map` runs the model with the snapshot's weights."""
+        self._require_own_weights("using")
         self._announce("swap")
-        with self._weights.using(snapshot):
+        with self._weights.using(snapshot), self._inside("using"):
             yield
 
     def keep_average(self, decay: float) -> None:
+        """From now on each update also moves `average` by `1 - decay` towards the weights. Checkpoints hold it."""
+        if not 0 <= decay < 1:
+            raise InputError(f"The average's decay is {decay}, but it must be at least 0 and below 1.")
+        self._require_own_weights("keep_average")
         self.average, self._decay = self._weights.snapshot(exact=True), decay
 
     @contextmanager
     def gathered(self) -> Iterator[bool]:
-        yield True
+        """Keep sharded weights whole inside, for a `map` that calls the model many times, as sampling does.
+
+        Gives False if some rank has no room for them. Each call of a block then gathers it, as it does outside.
+        """
+        with self._weights.gathered() as whole, self._inside("gathered"):
+            yield whole
 
     @property
     def trained_count(self) -> int:
+        """The number of trained parameters, over all ranks."""
         return sum(math.prod(self._weights.shapes[name]) for name in self._weights.masters)
 
-    def gradients(self) -> dict[str, Tensor]:
-        return {name: m.grad.to("cpu", copy=True) for name, m in self._weights.masters.items() if m.grad is not None}
-
     def parameters(self) -> dict[str, nn.Parameter]:
-        """The trained master weights by name, tied ones once. After a step, `.grad` is the gradient that it used."""
+        """The trained master weights by name, tied ones once. After a step, `.grad` is the gradient that it used.
+
+        Unless the strategy is `replicate`, they are this rank's rows of them.
+        """
         return dict(self._weights.masters)
+
+    def gradients(self) -> dict[str, Tensor | None]:
+        """Host copies of the last step's whole gradients, under any strategy. Every rank calls it."""
+        copies = {
+            name: m.grad if m.grad is None else m.grad.to("cpu", copy=True) for name, m in self.parameters().items()
+        }
+        return rows.joined(self._parts(copies), self.world)
 
     @property
     def memory_plan(self) -> MemoryPlan:
@@ -206,13 +246,22 @@ class Engine:
         self._passes.plan = plan
 
     def state_dict(self, *, frozen: bool = True) -> dict[str, Any]:
-        """By parameter name, as live tensors and plain values. The same on every rank."""
-        optimizer, scale = self.optimizer, self._loss_scale
-        weights = self._weights.masters | (self._weights.frozen if frozen else {})
+        """By parameter name, as live tensors and plain values. The same on every rank.
+
+        What the ranks divide is gathered into copies on the host, so all must call it. `Checkpoints` gathers nothing.
+        """
+        return rows.joined(self.own_state(frozen=frozen), self.world)
+
+    def own_state(self, *, frozen: bool = True) -> dict[str, Any]:
+        """As `state_dict`, but with a `Part` in place of each tensor that the ranks divide."""
+        self._require_own_weights("state_dict")
+        optimizer, scale, weights = self.optimizer, self._loss_scale, self._weights
+        slots = optimizer_state.by_name(optimizer, weights.masters) if optimizer else {}
         return {
-            "weights": {name: weight.detach() for name, weight in weights.items()},
-            "buffers": self._weights.buffers(),
-            "optimizer": optimizer_state.by_name(optimizer, self._weights.masters) if optimizer else {},
+            "weights": self._parts(weights.held(frozen=frozen)),
+            "buffers": weights.buffers(),
+            **({"average": self._parts(self.average.values)} if self.average else {}),
+            "optimizer": {name: {key: weights.part(name, slots[name][key]) for key in slots[name]} for name in slots},
             "optimizer_type": type(optimizer).__name__,
             "learning_rates": optimizer_state.learning_rates(optimizer) if optimizer else [],
             "steps": self.steps,
@@ -222,26 +271,53 @@ class Engine:
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take over a state from any device, precision or number of processes."""
-        own, given = self._weights.masters | self._weights.buffers(), {**state["weights"], **state["buffers"]}
-        own |= {name: parameter for name, parameter in self._weights.frozen.items() if name in given}
-        shapes = [{(name, tuple(tensor.shape)) for name, tensor in tensors.items()} for tensors in (own, given)]
-        if differing := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
-            raise InputError(f"The saved state is of another model: it differs in {', '.join(differing[:5])}.")
+        """Take over a state from any device, precision, strategy or number of processes. Every rank calls it."""
+        self._require_own_weights("load_state_dict")
+        weights, given = self._weights, {**state["weights"], **state["buffers"]}
+        own = {name: t for name, t in weights.held(frozen=True).items() if name in given or name in weights.masters}
+        own |= weights.buffers()
+        own_shapes = {(name, weights.shapes.get(name, tuple(tensor.shape))) for name, tensor in own.items()}
+        if differing := own_shapes ^ {(name, tuple(tensor.shape)) for name, tensor in given.items()}:
+            names = sorted({name for name, _ in differing})
+            raise InputError(f"The saved state is of another model: it differs in {', '.join(names[:5])}.")
         if self.optimizer and state["optimizer"] and state["optimizer_type"] != type(self.optimizer).__name__:
             raise InputError(f"The saved state is of the optimizer {state['optimizer_type']}, which this is not.")
         for name, tensor in own.items():
-            tensor.copy_(given[name])
-        self._weights.refresh()
+            tensor.copy_(self._own_share(name, given[name]))
+        for name, average in self.average.values.items() if self.average else ():
+            # An average that was not saved starts from the saved weights.
+            average.copy_(self._own_share(name, state.get("average", {}).get(name, given[name])))
+        weights.refresh()
         if self.optimizer is not None:
             if state["optimizer"]:
                 self._reserved = []
-            optimizer_state.load(self.optimizer, self._weights.masters, state["optimizer"])
+            optimizer_state.load(self.optimizer, weights.masters, state["optimizer"], self._own_share)
             for group, rates in zip(self.optimizer.param_groups, state["learning_rates"], strict=False):
                 group.update(rates)
         self.steps, self._skips_in_a_row = state["steps"], state["skips_in_a_row"]
         if self._loss_scale and state["loss_scale"]:
             self._loss_scale = LossScale(*state["loss_scale"])
+
+    def _parts(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self._weights.part(name, tensor) for name, tensor in tensors.items()}
+
+    def _own_share(self, name: str, saved: Any) -> Any:
+        """Of a plain value, a tensor, or a checkpoint's tensor, which is read only as far as it is indexed."""
+        if not hasattr(saved, "shape"):
+            return saved
+        return rows.own_rows(saved, self.world) if name in self._weights.divided and saved.shape else saved[...]
+
+    @contextmanager
+    def _inside(self, context: str) -> Iterator[None]:
+        self._contexts.append(context)
+        try:
+            yield
+        finally:
+            self._contexts.pop()
+
+    def _require_own_weights(self, method: str) -> None:
+        if self._contexts:
+            raise InputError(f"`{method}` can't be called inside the engine's `{self._contexts[-1]}`. Call it outside.")
 
     def _check_parameters(self, optimizer: Optimizer) -> None:
         """Only the parameters that trained when the engine was made are zeroed, reduced and saved."""
@@ -258,11 +334,16 @@ class Engine:
         self, function: work.Function, items: Sequence[Any], load: work.Load | None, indices: Sequence[int]
     ) -> Any:
         part = [items[index] for index in indices]
-        return self._root(function, load(part) if load else part)
+        micro = load(part) if load else part
+        with self._casting():
+            return self._weights.forward(partial(function, self.model, micro))
 
-    def _run(self, job: work.Accumulation | work.Mapping, costs: list[float], lockstep: bool) -> list[Any]:
+    def _run(self, job: work.Accumulation | work.Mapping, costs: list[float], coupled: bool) -> list[Any]:
+        self._weights.refresh(if_outdated=True)
         with self.world.accelerator.matrix_route(self.precision):
-            results, retries = self._passes.run(job, costs, step=self.steps + 1, lockstep=lockstep)
+            results, retries = self._passes.run(
+                job, costs, step=self.steps + 1, coupled=coupled, communicates=self._weights.communicates
+            )
         self.retries += retries
         return results
 
@@ -318,6 +399,20 @@ def choose_precision(world: World, asked: str) -> Precision:
             f"Precision {asked!r} does not work on this {accelerator.name} device. Use {', '.join(common)}."
         )
     return common[common.index(asked)]
+
+
+def _check_strategy(strategy: str, model: nn.Module, blocks: Sequence[nn.Module], world: World) -> None:
+    if strategy not in STRATEGIES:
+        raise InputError(f"There is no strategy {strategy!r}. The strategies are {', '.join(STRATEGIES)}.")
+    if strategy != "shard":
+        return
+    if not can_shard(world):
+        raise InputError(f"FSDP2 does not run on this {world.accelerator.name} device. Use shard-optimizer.")
+    inside = {module for block in blocks for module in block.modules() if module is not block}
+    if not set(blocks) <= set(model.modules()) - inside - {model}:
+        raise InputError("To be sharded, each of the `blocks` must be a part of the model, and of no other block.")
+    if not blocks:
+        notice("The engine was given no `blocks`, so each pass gathers the whole model at once.")
 
 
 def _costs(items: Sequence[Any], cost: Weight | None) -> list[float]:

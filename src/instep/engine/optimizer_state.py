@@ -2,12 +2,15 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from instep.errors import InputError
+from instep.notices import notice
 
 _ADAMS_COPIES = 2
 
@@ -28,13 +31,45 @@ def _copies_of_each_weight(optimizer: Optimizer, group: dict[str, Any]) -> int:
     stand_in = nn.Parameter(group["params"][0].new_zeros(32, 32))
     stand_in.grad = torch.ones_like(stand_in)
     try:
-        trial = copy.copy(optimizer)
-        trial.state, trial.param_groups = defaultdict(dict), [{**group, "params": [stand_in]}]
+        trial = _trial(optimizer, {**group, "params": [stand_in]})
         trial.step()
     except Exception:  # not every optimizer can be copied, or can step without a closure
         return _ADAMS_COPIES
     elements = sum(value.numel() for value in trial.state[stand_in].values() if isinstance(value, Tensor))
     return round(elements / stand_in.numel())
+
+
+def _trial(optimizer: Optimizer, group: dict[str, Any]) -> Optimizer:
+    trial = copy.copy(optimizer)
+    trial.state, trial.param_groups = defaultdict(dict), [group]
+    return trial
+
+
+def require_elementwise(optimizer: Optimizer) -> None:
+    """Ranks update their rows apart, which must give what updating the whole would. It is tried on a stand-in."""
+    name = type(optimizer).__name__
+    for group in (group for group in optimizer.param_groups if group["params"]):
+        try:
+            whole, in_parts = (_updated_in_parts(optimizer, group, count) for count in (1, 4))
+        except Exception:  # as above
+            notice(f"{name} could not be tried on divided weights. They are right only if it works element by element.")
+            return
+        if not torch.allclose(whole, in_parts, rtol=1e-4, atol=1e-6):
+            raise InputError(
+                f"{name} updates a weight from its whole matrix, and no rank would have that. "
+                'Use strategy="replicate", or an optimizer that works element by element, such as AdamW.'
+            )
+
+
+def _updated_in_parts(optimizer: Optimizer, group: dict[str, Any], count: int) -> Tensor:
+    values = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0)).to(group["params"][0])
+    parts = [nn.Parameter(rows.clone()) for rows in values[0].chunk(count)]
+    trial = _trial(optimizer, {**group, "params": parts, "lr": 0.1})  # a warm-up may start at a rate of zero
+    for gradient in values[1:]:
+        for part, rows in zip(parts, gradient.chunk(count), strict=True):
+            part.grad = rows.clone()
+        trial.step()
+    return torch.cat(parts).detach().cpu()
 
 
 def learning_rates(optimizer: Optimizer) -> list[dict[str, float]]:
@@ -49,12 +84,17 @@ def by_name(optimizer: Optimizer, masters: Mapping[str, nn.Parameter]) -> dict[s
     return {name: dict(optimizer.state[master]) for name, master in masters.items() if optimizer.state.get(master)}
 
 
-def load(optimizer: Optimizer, masters: Mapping[str, nn.Parameter], state: Mapping[str, dict[str, Any]]) -> None:
-    """The optimizer's settings stay its own. It moves the state to the parameters' device itself."""
+def load(
+    optimizer: Optimizer,
+    masters: Mapping[str, nn.Parameter],
+    state: Mapping[str, dict[str, Any]],
+    own: Callable[[str, Any], Any],
+) -> None:
+    """The optimizer's settings stay its own. `own(name, value)` gives this rank's share of a saved value."""
     names = {id(master): name for name, master in masters.items()}
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     numbered = {
-        number: {key: _laid_out_like(parameter, value) for key, value in state[name].items()}
+        number: {key: _laid_out_like(parameter, own(name, value)) for key, value in state[name].items()}
         for number, parameter in enumerate(parameters)
         if (name := names.get(id(parameter), "")) in state
     }

@@ -57,9 +57,16 @@ class Passes:
         self._world, self._blocks = world, blocks
         self.plan = plan
 
-    def run(self, work: Work, costs: Sequence[float], *, step: int, lockstep: bool) -> tuple[list[Any], int]:
-        """Each rank's result, and the retries of all ranks. What raises here raises on every rank."""
-        attempts = _Attempts(self, self._world, self._blocks, work, costs, step=step, coupled=lockstep)
+    def run(
+        self, work: Work, costs: Sequence[float], *, step: int, coupled: bool, communicates: bool
+    ) -> tuple[list[Any], int]:
+        """Each rank's result, and the retries of all ranks. What raises here raises on every rank.
+
+        Passes run in lockstep if the ranks' rows are `coupled`, or if getting at the weights `communicates`.
+        """
+        attempts = _Attempts(
+            self, self._world, self._blocks, work, costs, step=step, coupled=coupled, lockstep=coupled or communicates
+        )
         while True:
             outcomes = attempts.attempt_and_agree()
             for text in (text for outcome in outcomes for text in outcome.notices):
@@ -82,10 +89,11 @@ class _Attempts:
         *,
         step: int,
         coupled: bool,
+        lockstep: bool,
     ) -> None:
         self._owner, self._world, self._blocks, self._work = owner, world, blocks, work
         self._costs, self._step, self._coupled = costs, step, coupled
-        self._lockstep = coupled and world.size > 1
+        self._lockstep = lockstep and world.size > 1
         self._share = dealing.deal(range(len(costs)), costs, world.size)[world.rank]
         self._outcome = _Outcome(batch=(len(costs), sum(costs)))
         self._in_hand: Sequence[int] = ()

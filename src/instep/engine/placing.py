@@ -28,7 +28,7 @@ class Holders:
             setattr(module, attribute, parameter)
 
     def move(self, name: str, world: World) -> nn.Parameter:
-        """To the world's device, in the way that a module moves it, which takes a quantized weight's scales along."""
+        """To the world's device, in the way that a module moves it."""
         carrier = nn.ParameterList([self.get(name)])
         world.accelerator.place(carrier, world.device)
         self.set(name, carrier[0])
@@ -55,9 +55,14 @@ def move_buffers(model: nn.Module, world: World) -> None:
             setattr(module, name, moved.setdefault(buffer, buffer.to(world.device)))
 
 
+def can_shard(world: World) -> bool:
+    """FSDP2 needs streams, which some devices don't have."""
+    return hasattr(getattr(torch, world.device.type, None), "Stream")
+
+
 def is_quantized(parameter: Tensor) -> bool:
     """Such a weight is packed in a way that only its module knows, so it is neither cast nor divided."""
-    return hasattr(parameter, "quant_state") or not (parameter.is_floating_point() or parameter.is_complex())
+    return not (parameter.is_floating_point() or parameter.is_complex())
 
 
 def compute_dtype(parameter: Tensor, working: torch.dtype | None) -> torch.dtype:

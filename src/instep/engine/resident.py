@@ -25,7 +25,7 @@ class Resident:
         offload: bool,
     ) -> None:
         """The parameters must be on the device. `used` gets the name of each that gets a gradient."""
-        self._world, self._divided, self._offload = world, divided, offload
+        self._world, self.divided, self._offload = world, divided, offload
         self._working = dict(parameters)
         self.masters: dict[str, nn.Parameter] = {}
         self.copies: dict[str, torch.dtype] = {}
@@ -72,7 +72,7 @@ class Resident:
 
     def sum_of_squares(self) -> float:
         """Of the gradients of this rank's masters."""
-        return sum_of_squares(self._own_sums.values() if self._divided else self._sums.flats)
+        return sum_of_squares(self._own_sums.values() if self.divided else self._sums.flats)
 
     def hand_over(self, factor: float) -> None:
         """Scale the gradients, and put them where the optimizer reads them."""

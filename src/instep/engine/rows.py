@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,20 +24,25 @@ class Part:
 
 
 def span(shape: Sequence[int], rank: int, size: int) -> tuple[int, int]:
-    """A rank's first row, and the one after its last. A scalar counts as one row."""
-    rows = shape[0] if shape else 1
+    """A rank's first row, and the one after its last."""
+    rows = shape[0]
     each = -(-rows // size)
     return min(rank * each, rows), min((rank + 1) * each, rows)
 
 
-def own_rows(whole: Tensor, world: World) -> Tensor:
+def own_rows(whole: Any, world: World) -> Tensor:
+    """Of a tensor, or of one on disk, which then reads only these."""
     start, stop = span(whole.shape, world.rank, world.size)
-    return torch.atleast_1d(whole)[start:stop]
+    return whole[start:stop]
 
 
-def joined(part: Part, world: World) -> Tensor:
-    """The whole tensor, on the host of every rank."""
-    return torch.cat(list(world.all_gather_uneven(part.rows.detach().cpu()))).view(part.shape)
+def joined(value: Any, world: World) -> Any:
+    """With each part in these nested dicts replaced by its whole tensor, on the host of every rank."""
+    if isinstance(value, dict):
+        return {key: joined(item, world) for key, item in value.items()}
+    if isinstance(value, Part):
+        return torch.cat(list(world.all_gather_uneven(value.rows.detach().cpu()))).view(value.shape)
+    return value
 
 
 @dataclass(frozen=True)

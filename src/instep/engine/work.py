@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from instep.devices.contract import DTYPES, Precision
-from instep.distributed.world import World
 from instep.engine.memory_plan import Verb
 from instep.engine.sums import Tally, Totals, named_sums, trained_names
 from instep.engine.weights import Weights
@@ -17,21 +15,6 @@ from instep.errors import InputError
 
 Function = Callable[[Any, Any], Any]
 Load = Callable[[list[Any]], Any]
-
-
-class Root(nn.Module):
-    """The caller's function runs inside one module's forward, which is where sharding gathers the outer weights."""
-
-    def __init__(self, model: nn.Module, world: World, precision: Precision, *, autocast: bool) -> None:
-        super().__init__()
-        self.model = model
-        self._device_type, self._dtype = world.device.type, DTYPES[precision] if autocast else None
-
-    def forward(self, function: Function, micro: Any) -> Any:
-        if self._dtype is None:
-            return function(self.model, micro)
-        with torch.autocast(self._device_type, self._dtype):
-            return function(self.model, micro)
 
 
 @dataclass
@@ -55,12 +38,12 @@ class Accumulation:
     def run(self, indices: Sequence[int], *, filler: bool) -> None:
         used_before = set(self.weights.used) if filler else None
         self.announce("forward")
-        sums = named_sums(self.forward(indices))
-        scale = 0.0 if filler else self.loss_scale
-        objective = sum(sums[name] * (scale * self.totals.factor(name)) for name in trained_names(sums))
-        self.announce("backward")
-        if isinstance(objective, Tensor) and objective.requires_grad:
-            objective.backward()
+        with self.weights.one_pass():
+            sums = named_sums(self.forward(indices))
+            scale = 0.0 if filler else self.loss_scale
+            objective = sum(sums[name] * (scale * self.totals.factor(name)) for name in trained_names(sums))
+            self.announce("backward")
+            self.weights.backward(objective)
         self.announce("accumulate")
         if used_before is None:
             self.tally.add(sums)
@@ -78,6 +61,7 @@ class Mapping:
 
     forward: Callable[[Sequence[int]], Any]
     announce: Callable[[str], None]
+    weights: Weights
     verb: Verb = "map"
     passes: list[tuple[Sequence[int], Any]] = field(default_factory=list)
 
@@ -86,14 +70,15 @@ class Mapping:
 
     def run(self, indices: Sequence[int], *, filler: bool) -> None:
         self.announce("map")
-        results = self.forward(indices)
+        with self.weights.one_pass():
+            # A copy, because a view would keep all of the activations that it was cut from.
+            results = _copied(self.forward(indices), None)
         is_sized = results.dim() > 0 if isinstance(results, Tensor) else hasattr(results, "__len__")
         if not is_sized or len(results) != len(indices):
             found = len(results) if is_sized else "a single value"
             raise InputError(f"`map` needs a result for each item, but its function gave {found} for {len(indices)}.")
         if not filler:
-            # A copy, because a view would keep all of the activations that it was cut from.
-            self.passes.append((indices, _copied(results, None)))
+            self.passes.append((indices, results))
 
     def result(self) -> dict[int, Any]:
         found: dict[int, Any] = {}

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from instep.devices.contract import DTYPES
 from instep.distributed.world import World
 from instep.engine.engine import choose_precision
-from instep.engine.placing import Holders, is_quantized
+from instep.engine.placing import Holders, can_shard, is_quantized
 from instep.engine.rows import STAGING_BYTES
 from instep.engine.strategy import STRATEGIES, Strategy
 from instep.lm import building
@@ -25,9 +25,9 @@ _QUANTIZED_BYTES = 0.5 + 4 / 64
 # Python with torch and transformers; on an accelerator, the driver's context and the libraries' workspaces.
 _RUNTIME_ON_HOST, _RUNTIME_ON_DEVICE = 480_000_000, 1_000_000_000
 # Passes shorter than this leave an accelerator idle.
-_WORTHWHILE_TOKENS = 2048
+WORTHWHILE_TOKENS = 2048
 # The estimate leaves out the allocator's gaps.
-_USABLE = 0.95
+USABLE = 0.95
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class ModelNeed:
 
         def count(names: Sequence[str], *, in_block: bool) -> Count:
             frozen = [holders.get(name) for name in names if name not in trained]
-            packed = sum(2 * p.nbytes for p in frozen if is_quantized(p))
+            packed = round(sum(p.nbytes for p in frozen if is_quantized(p)) / _QUANTIZED_BYTES)
             plain = [p for p in frozen if not is_quantized(p)]
             to_pack = sum(p.numel() for p in plain if will_quantize and in_block and p.dim() == 2)
             return Count(
@@ -128,6 +128,8 @@ class Machine:
     """The shortest pass that can't be avoided. By default `tokens`."""
     runtime: float | None = None
     """What a process takes before it loads a model. By default what is usual."""
+    can_shard: bool = True
+    """Whether FSDP2 runs on the device."""
 
 
 @dataclass(frozen=True)
@@ -231,10 +233,15 @@ def _allowed(machine: Machine, strategy: str, offload: bool | None, recompute: b
         for offloaded in offloads
         for recomputed in ([None, True] if recompute is None else [recompute])
         for name in STRATEGIES
-        # Alone there is nothing to divide, but offloading under `shard` takes the weights to the host too.
-        if name == strategy
-        or (strategy == "auto" and (machine.processes > 1 or name == "replicate" or (name == "shard" and offloaded)))
+        if name == strategy or (strategy == "auto" and _is_of_use(name, offloaded, machine))
     ]
+
+
+def _is_of_use(strategy: Strategy, offload: bool, machine: Machine) -> bool:
+    """Alone there is nothing to divide, but offloading under `shard` takes the weights to the host too."""
+    if strategy == "shard":
+        return machine.can_shard and (machine.processes > 1 or offload)
+    return strategy == "replicate" or machine.processes > 1
 
 
 def fastest_fitting(
@@ -250,7 +257,7 @@ def fastest_fitting(
     plain = [layout for layout in layouts if replace(layouts[0], strategy=layout.strategy) == layout]
     trials = [(layout, max(longest, machine.tokens)) for layout in plain] + [(layout, longest) for layout in layouts]
     totals = [estimate(needs, layout, replace(machine, tokens=tokens)).total for layout, tokens in trials]
-    fits = [total <= _USABLE * machine.memory for total in totals]
+    fits = [total <= USABLE * machine.memory for total in totals]
     chosen = fits.index(True) if any(fits) else totals.index(min(totals))
     layout = trials[chosen][0]
     need = f"about {format_bytes(totals[chosen])} of the {format_bytes(machine.memory)} that a process has"
@@ -286,8 +293,9 @@ def choose_layout(
     memory = min(world.all_gather_object(accelerator.memory()), key=lambda memory: memory.available)
     if config.offload and on_host:
         notice("--offload changes nothing here: on the CPU, everything is in the host's memory already.")
-    tokens = config.micro_tokens or min(accelerator.fastest_micro_tokens, _WORTHWHILE_TOKENS)
+    tokens = config.micro_tokens or min(accelerator.fastest_micro_tokens, WORTHWHILE_TOKENS)
     precision = choose_precision(world, config.precision)
     machine = Machine(world.size, memory.used + memory.available, precision, on_host, tokens, longest_row, memory.used)
+    machine = replace(machine, can_shard=can_shard(world))
     choice = fastest_fitting(needs, machine, config.strategy, config.offload, config.activation_checkpointing)
     return world.broadcast_object(choice)

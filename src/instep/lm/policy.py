@@ -18,6 +18,7 @@ from instep.lm.forward import Forward
 from instep.lm.layout import Layout, Machine, ModelNeed, estimate
 from instep.lm.loading import freeze_other_towers, repeated_blocks, report_randomness
 from instep.lm.probe import choose_route
+from instep.notices import notice
 from instep.units import format_bytes
 
 _REPLICATED = Layout()
@@ -55,13 +56,16 @@ def make_policy(
         report_randomness(model)
     on_host = world.device.type == "cpu"
     machine = Machine(world.size, 0, chosen, on_host, tokens=0)
-    expected = estimate([ModelNeed.of_model(model, trains=trains)], layout, machine)
+    need = ModelNeed.of_model(model, trains=trains)
+    expected = estimate([need], layout, machine)
 
     with _fitting(world, layout, expected.held):
         # Asked beforehand, because a CPU process that takes too much is killed instead of told.
         present = sum(p.nbytes for p in model.parameters() if p.device.type == world.device.type)
         if expected.held - min(present, expected.weights) > world.accelerator.memory().available:
             raise world.accelerator.out_of_memory_error()
+        if layout.strategy == "shard" and need.whole.quantized:
+            notice("The 4-bit weights are not divided under --strategy shard. Each process holds all of them.")
         forward = choose_route(model, world)
         per_token = bytes_per_token(
             model, forward, world, DTYPES[chosen], trains=trains, recompute=bool(layout.recompute)
@@ -78,6 +82,7 @@ def make_policy(
             strategy=layout.strategy,
             offload=layout.offload,
         )
+    world.accelerator.release_memory()
     engine.memory_plan = MemoryPlan(recompute=bool(layout.recompute), may_recompute=layout.recompute is not False)
     policy = Policy(model, engine, forward, PassSize(int(expected.gathered), per_token))
     fit_passes([policy], micro_tokens)

@@ -3,31 +3,37 @@
 step-000120/
   ENGINE.weights.safetensors     weights/NAME and buffers/NAME, by the plain model's names, tied weights once
   ENGINE.optimizer.safetensors   NAME/KEY
+  ENGINE.average.safetensors     average/NAME, if the engine keeps one
   state.json                     the format's version, the step, and all that is no tensor
   manifest.json                  written last
+
+That is format 1. Format 2 is for tensors that the ranks divide: each rank writes its rows of them into files of its
+own, such as ENGINE.rank-3.weights.safetensors, and what is not divided is in those of rank 0.
 """
 
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
+from instep.engine.rows import Part
 from instep.errors import InputError
+from instep.training import tensor_files
+from instep.training.tensor_files import StoredTensor
 
-FORMAT = 1
+FORMAT = 2
 _STATE, _MANIFEST = "state.json", "manifest.json"
 _BLOCK = 1 << 22
-_DTYPES = {
-    torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.complex64: "C64",
-    torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL",
-}  # fmt: skip
+# More files than this are opened for each read, to stay below the usual limit on open ones.
+_MOST_OPEN_FILES = 200
+
+Manifest = dict[str, list[int]]
 
 
 def folder_of(checkpoints: Path, step: int) -> Path:
@@ -39,31 +45,50 @@ def saved_steps(checkpoints: Path) -> list[int]:
     return sorted(int(name[1]) for name in names if name)
 
 
+def _file_name(engine: str, kind: str, rank: int, writers: int) -> str:
+    return f"{engine}{f'.rank-{rank}' * (writers > 1)}.{kind}.safetensors"
+
+
 @dataclass(frozen=True)
 class Contents:
-    """What a checkpoint will hold, with its tensors still where they are."""
+    """What one rank will write of a checkpoint, with its tensors still where they are."""
 
     tensors: dict[str, dict[str, Tensor]]
     """By file."""
-    state: str
+    state: str | None
+    """The first rank writes it."""
+    writers: int
 
     @classmethod
-    def of(cls, step: int, engines: Mapping[str, dict[str, Any]], state: Any, protects: int | None) -> "Contents":
-        tensors: dict[str, dict[str, Tensor]] = {}
+    def of(
+        cls, step: int, engines: Mapping[str, dict[str, Any]], state: Any, protects: int | None, rank: int, size: int
+    ) -> "Contents":
+        """`engines` has each engine's `own_state`."""
+        groups: dict[tuple[str, str], dict[str, Tensor | Part]] = {}
         plain = {}
         for engine, saved in engines.items():
-            plain[engine] = {key: value for key, value in saved.items() if key not in ("weights", "buffers")}
+            plain[engine] = {key: value for key, value in saved.items() if key not in ("weights", "buffers", "average")}
             slots = {f"{name}/{key}": value for name, own in saved["optimizer"].items() for key, value in own.items()}
-            plain[engine]["optimizer"] = {key: value for key, value in slots.items() if not isinstance(value, Tensor)}
-            tensors[f"{engine}.optimizer.safetensors"] = {k: v for k, v in slots.items() if isinstance(v, Tensor)}
-            tensors[f"{engine}.weights.safetensors"] = {
-                f"{kind}/{name}": tensor for kind in ("weights", "buffers") for name, tensor in saved[kind].items()
-            }
+            groups[engine, "optimizer"] = {key: v for key, v in slots.items() if isinstance(v, Tensor | Part)}
+            plain[engine]["optimizer"] = {key: v for key, v in slots.items() if not isinstance(v, Tensor | Part)}
+            for kind, file in (("weights", "weights"), ("buffers", "weights"), ("average", "average")):
+                if kind in saved:
+                    groups.setdefault((engine, file), {}).update({f"{kind}/{key}": v for key, v in saved[kind].items()})
+        writers = size if any(isinstance(value, Part) for group in groups.values() for value in group.values()) else 1
+        record = {"step": step, "protects": protects, "engines": plain, "state": state}
         try:
-            text = json.dumps({"format": FORMAT, "step": step, "protects": protects, "engines": plain, "state": state})
+            text = json.dumps(({"format": FORMAT, "writers": writers} if writers > 1 else {"format": 1}) | record)
         except TypeError as error:
             raise InputError(f"A checkpoint's state must be JSON, so that loading it runs no code: {error}.") from error
-        return cls(tensors, text)
+        tensors = {
+            _file_name(*file, rank, writers): {
+                key: value.rows if isinstance(value, Part) else value
+                for key, value in group.items()
+                if isinstance(value, Part) or rank == 0
+            }
+            for file, group in groups.items()
+        }
+        return cls(tensors, text if rank == 0 else None, writers)
 
     @property
     def bytes(self) -> int:
@@ -74,31 +99,17 @@ class Contents:
         for file in self.tensors.values():
             file |= {key: t.detach().to("cpu", copy=True) for key, t in file.items() if key.startswith(prefix)}
 
-    def write_files(self, folder: Path, before_each_tensor: Callable[[], None]) -> dict[str, list[int]]:
-        """Gives the manifest. Each tensor is let go once it is written."""
-        files = {name: _safetensors(tensors, before_each_tensor) for name, tensors in self.tensors.items()}
-        return {
-            name: _write(folder / name, pieces) for name, pieces in {**files, _STATE: [self.state.encode()]}.items()
+    def write_files(self, folder: Path, before_each_tensor: Callable[[], None]) -> Manifest:
+        """Each tensor is let go once it is written."""
+        files: dict[str, Iterable[Any]] = {
+            name: tensor_files.encoded(tensors, before_each_tensor) for name, tensors in self.tensors.items()
         }
+        files |= {} if self.state is None else {_STATE: [self.state.encode()]}
+        return {name: _write(folder / name, pieces) for name, pieces in files.items()}
 
 
-def write_manifest(folder: Path, manifest: Mapping[str, list[int]]) -> None:
+def write_manifest(folder: Path, manifest: Manifest) -> None:
     (folder / _MANIFEST).write_text(json.dumps(manifest, separators=(",", ":")))
-
-
-def _safetensors(tensors: dict[str, Tensor], before_each: Callable[[], None]) -> Iterator[Any]:
-    """The library's writer wants all tensors on the host at once, and its file would be read again for a checksum."""
-    header, offset = {}, 0
-    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):  # keeps each aligned
-        span = [offset, offset := offset + tensor.nbytes]
-        header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
-    for name in header:
-        before_each()
-        if (tensor := tensors.pop(name)).numel():
-            yield tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
 
 
 def _write(path: Path, pieces: Iterable[Any]) -> list[int]:
@@ -145,22 +156,44 @@ def read_state(folder: Path) -> dict[str, Any]:
     return state
 
 
-def read_weights(folder: Path, engine: str) -> dict[str, dict[str, Tensor]]:
-    """`weights` and `buffers`, each by name."""
-    found: dict[str, dict[str, Tensor]] = {"weights": {}, "buffers": {}}
-    for key, tensor in load_file(folder / f"{engine}.weights.safetensors").items():
+def _files_of(folder: Path, engine: str, kind: str) -> list[Path]:
+    writers = read_state(folder).get("writers", 1)
+    paths = [folder / _file_name(engine, kind, rank, writers) for rank in range(writers)]
+    return paths if kind != "average" or paths[0].exists() else []
+
+
+def _by_kind(*files: Sequence[Any]) -> dict[str, dict[str, StoredTensor]]:
+    found: dict[str, dict[str, StoredTensor]] = {"weights": {}, "buffers": {}, "average": {}}
+    for key, tensor in (item for group in files for item in tensor_files.index(group).items()):
         kind, _, name = key.partition("/")
         found[kind][name] = tensor
     return found
 
 
+@contextmanager
+def open_weights(folder: Path, engine: str) -> Iterator[dict[str, dict[str, StoredTensor]]]:
+    """`weights`, `buffers` and `average`, each by name and not yet read. Pruning the checkpoint does not disturb it."""
+    groups = [_files_of(folder, engine, kind) for kind in ("weights", "average")]
+    with ExitStack() as files:
+        keep_open = sum(map(len, groups)) <= _MOST_OPEN_FILES
+        yield _by_kind(*([files.enter_context(p.open("rb")) if keep_open else p for p in group] for group in groups))
+
+
+def read_weights(folder: Path, engine: str) -> dict[str, dict[str, Tensor]]:
+    """`weights` and `buffers`, each by name and all in memory."""
+    with open_weights(folder, engine) as saved:
+        return {kind: {name: tensor.read() for name, tensor in saved[kind].items()} for kind in ("weights", "buffers")}
+
+
 def read_engine(folder: Path, engine: str) -> dict[str, Any]:
-    """What `Engine.load_state_dict` takes."""
+    """What `Engine.load_state_dict` takes. Its tensors are on disk, and each rank reads only its own rows."""
     engines = read_state(folder)["engines"]
     if engine not in engines:
         raise InputError(f"The checkpoint {folder} holds the engines {list(engines)}, but none named {engine!r}.")
     optimizer: dict[str, dict[str, Any]] = {}
-    for key, value in (engines[engine]["optimizer"] | load_file(folder / f"{engine}.optimizer.safetensors")).items():
+    slots = engines[engine]["optimizer"] | tensor_files.index(_files_of(folder, engine, "optimizer"))
+    for key, value in slots.items():
         name, _, slot = key.rpartition("/")
         optimizer.setdefault(name, {})[slot] = value
-    return engines[engine] | read_weights(folder, engine) | {"optimizer": optimizer}
+    weights = _by_kind(*(_files_of(folder, engine, kind) for kind in ("weights", "average")))
+    return engines[engine] | weights | {"optimizer": optimizer}

@@ -24,6 +24,14 @@ class _Block:
     def __del__(self) -> None:
         self.device.used -= self.size
 
+    def resize(self, size: int) -> None:
+        """As FSDP2 frees a weight and takes it back. What is read in between is NaN."""
+        if size not in (0, self.host.nbytes()):
+            raise RuntimeError("The simulated device can only empty a storage, and give it its size back.")
+        self.device.allocate(size - self.size)
+        self.size = size
+        self.host.fill_(0xFF)
+
     def clone(self) -> torch.UntypedStorage:
         return device_storage(self.host.clone())
 
@@ -37,6 +45,7 @@ def device_storage(host: torch.UntypedStorage) -> torch.UntypedStorage:
     storage = internals.storage_at(host.data_ptr(), host.nbytes(), torch.device(device_type(), 0))
     # To copy or save a storage, torch would ask the device's allocator, and one can't be written in Python.
     storage.block, storage.clone, storage.cpu = block, block.clone, block.cpu
+    storage.resize_, storage.size = block.resize, lambda: block.size
     return storage
 
 

@@ -23,6 +23,11 @@ def install(device_type: str, backend: str) -> list[torch.library.Library]:
         set_device=lambda device: None,
         device=lambda device: nullcontext(),
         synchronize=lambda device=None: hardware().synchronize(),
+        # Work is done when it is queued, so streams order nothing.
+        Stream=torch.cpu.Stream,
+        Event=torch.cpu.Event,
+        current_stream=torch.cpu.current_stream,
+        stream=torch.cpu.stream,
         get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
         # Random numbers come from the CPU's generator.
         manual_seed_all=lambda seed: None,

@@ -1,0 +1,38 @@
+"""Every private name of FSDP2 and DTensor that the engine needs. They are those of torch 2.11 to 2.13."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
+from torch.distributed.tensor import DTensor
+
+
+def local_rows(parameter: Any) -> Tensor:
+    return parameter._local_tensor.detach()
+
+
+def divided_like(parameter: Any, rows: Tensor) -> Tensor:
+    """`DTensor.from_local` would move offloaded rows to the device."""
+    return DTensor(rows, parameter._spec, requires_grad=False)
+
+
+def reset(root: Any) -> None:
+    """Return to the state between two passes, from anywhere inside one. The device must be idle after a failure.
+
+    torch's own `reset_iter_state` is new in 2.13, and leaves weights behind that were gathered only in part.
+    """
+    state = root._get_fsdp_state()
+    context, messages = state._state_ctx, state._comm_ctx
+    context.iter_forward_root, context.post_backward_final_callback_queued = None, False
+    messages.all_gather_state = messages.reduce_scatter_state = None
+    messages.reduce_scatter_states, messages.post_forward_order = [], []
+    for unit in context.all_states:
+        unit._training_state = TrainingState.IDLE
+        if (group := unit._fsdp_param_group) is None:
+            continue
+        group._training_state, group._sharded_state = TrainingState.IDLE, ShardedState.SHARDED
+        group._all_gather_result = group._post_reduce_event = None
+        group._post_forward_indices.clear()
+        for parameter in group.fsdp_params:
+            parameter.to_sharded()

@@ -1,0 +1,98 @@
+"""safetensors files, written and read a tensor at a time. The library's own code wants or maps all of them at once."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from io import BufferedReader
+from pathlib import Path
+from types import EllipsisType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CODES = {
+    torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.complex64: "C64",
+    torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL",
+}  # fmt: skip
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+
+
+def encoded(tensors: dict[str, Tensor], before_each: Callable[[], None]) -> Iterator[Any]:
+    """The file's bytes in pieces. Each tensor is taken out of the dict when its turn comes."""
+    header, offset = {}, 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):  # keeps each aligned
+        span = [offset, offset := offset + tensor.nbytes]
+        header[name] = {"dtype": _CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for name in header:
+        before_each()
+        if (tensor := tensors.pop(name)).numel():
+            yield _bytes_of(tensor.detach().cpu().contiguous())
+
+
+def _bytes_of(tensor: Tensor) -> Any:
+    return tensor.view(-1).view(torch.uint8).numpy()
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    file: Path | BufferedReader
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor on disk, whose rows may be spread over several files."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    stretches: tuple[_Stretch, ...]
+
+    def read(self) -> Tensor:
+        return self[...]
+
+    def __getitem__(self, rows: slice | EllipsisType) -> Tensor:
+        """Reads only these rows, which must be consecutive."""
+        shape, skipped = self.shape, 0
+        if isinstance(rows, slice):
+            start, stop, _ = rows.indices(shape[0])
+            shape, skipped = (stop - start, *shape[1:]), start * math.prod(shape[1:]) * self.dtype.itemsize
+        tensor = torch.empty(shape, dtype=self.dtype)
+        unfilled = memoryview(_bytes_of(tensor) if tensor.numel() else b"")
+        for stretch in self.stretches:
+            if (count := min(len(unfilled), stretch.size - skipped)) > 0:
+                with _opened(stretch.file) as file:
+                    file.seek(stretch.offset + skipped)
+                    if file.readinto(unfilled[:count]) != count:
+                        raise OSError(f"{file.name} ends early")
+                unfilled = unfilled[count:]
+            skipped = max(0, skipped - stretch.size)
+        return tensor
+
+
+def index(files: Sequence[Path | BufferedReader]) -> dict[str, StoredTensor]:
+    """A name that is in several files has its first rows in the first, and so on."""
+    found: dict[str, list[tuple[dict[str, Any], _Stretch]]] = {}
+    for source in files:
+        with _opened(source) as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+        for name, entry in header.items():
+            start, stop = entry["data_offsets"]
+            found.setdefault(name, []).append((entry, _Stretch(source, 8 + length + start, stop - start)))
+    tensors = {}
+    for name, parts in found.items():
+        first = parts[0][0]
+        shape = (sum(entry["shape"][0] for entry, _ in parts), *first["shape"][1:]) if first["shape"] else ()
+        tensors[name] = StoredTensor(shape, _DTYPES[first["dtype"]], tuple(stretch for _, stretch in parts))
+    return tensors
+
+
+def _opened(file: Path | BufferedReader) -> Any:
+    return file.open("rb") if isinstance(file, Path) else nullcontext(file)
