@@ -19,7 +19,7 @@ demo: $(VENV)/.installed
 	@echo '--- Go on talking with: $(BIN)/instep chat runs/demo'
 
 test: $(VENV)/.installed-for-tests
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
 
 lint: $(VENV)/.installed-for-tests
 	$(BIN)/ruff check .

@@ -96,7 +96,7 @@ def main() -> None:
             ours = run("instep", rows, command, {"INSTEP_CACHE": scratch})
             run("instep, second start", rows, command, {"INSTEP_CACHE": scratch})
             if rows in arguments.trl_rows:
-                script = [peer_python("trl", TRL), Path(__file__).with_name("data_trl.py"), MODEL, path]
+                script = [peer_python("trl", *TRL), Path(__file__).with_name("data_trl.py"), MODEL, path]
                 theirs = min(
                     run(f"TRL, dataset_num_proc={n}", rows, [*script, n], {"HF_DATASETS_CACHE": f"{scratch}/trl{n}"})
                     for n in arguments.trl_processes

@@ -6,7 +6,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 PEERS = Path(__file__).resolve().parent.parent / ".peers"
-TRL = "trl==1.20.0"
+TRL = ("trl==1.20.0", "peft==0.22.0")
+# Later releases have no PPO.
+TRL_WITH_PPO = ("trl==0.24.0", "transformers==4.57.6")
 
 
 def peer_python(name: str, *requirements: str) -> Path:

@@ -1,7 +1,7 @@
-"""Time `instep sft` beside TRL and transformers' Trainer, on the same rows and cores, and print the ratios.
+"""Time a recipe beside TRL, on the same rows and cores, and print the ratios. `sft` also meets transformers' Trainer.
 
-    python -m benchmarks.training --data dolly.jsonl --search --steps 3
-    python -m benchmarks.training --data dolly.jsonl --steps 10 --repeats 3 --trl micro=4 --trainer micro=2
+    python -m benchmarks.training sft --data dolly.jsonl --search --steps 3
+    python -m benchmarks.training dpo --data pairs.jsonl --steps 10 --repeats 3 --trl micro=1
 
 instep runs on its defaults. Each peer gets the setting given, or with --search the fastest of several.
 """
@@ -11,89 +11,101 @@ import json
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 
+from benchmarks import workloads
 from benchmarks.measure import measure
-from benchmarks.peers import TRL, peer_python
-from instep.data.columns import ColumnMap
-from instep.data.readers.files import DataFile
-from instep.data.shapes import ExampleReader
+from benchmarks.peers import TRL, TRL_WITH_PPO, peer_python
 from instep.devices.cpu import Cpu
 
 BATCH = 16
-LONGEST_ROW = 1500
 HERE = Path(__file__).resolve().parent
 # Keeps freed pages in the process, which saves the peers up to a third where page faults are slow.
 PEER_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36), "MALLOC_TOP_PAD_": str(1 << 28)}
 
 
 @dataclass(frozen=True)
+class Workload:
+    rows: Callable[[Path], Iterator[dict]]
+    micro: int
+    """TRL's fastest rows a pass, on the chip that the docs' figures are from."""
+    flags: tuple[str, ...] = ()
+    """What makes instep's command do the same work as the peer."""
+    rows_per_step: int = BATCH
+
+
+SAMPLING = ("--max-new-tokens", "64", "--temperature", "1")
+WORKLOADS = {
+    "sft": Workload(workloads.conversations, 4, ("--train-on", "last")),
+    "reward": Workload(workloads.pairs, 1),
+    "dpo": Workload(workloads.pairs, 1),
+    "grpo": Workload(workloads.prompts, 8, (*SAMPLING, "--group-size", "8", "--reward", f"{HERE}/digits.py:share"), 2),
+    "ppo": Workload(workloads.prompts, 4, (*SAMPLING, "--ppo-epochs", "1")),
+}
+
+
+@dataclass(frozen=True)
 class Setting:
-    """One way to run a peer. Its rows are always flattened, since padding is slower at every size."""
+    """One way to run a peer. In `sft` its rows are always flattened, since padding is slower at every size."""
 
     trainer: str
     micro: int
     processes: int = 1
 
     def __str__(self) -> str:
-        name = "TRL" if self.trainer == "trl" else "Trainer"
-        return f"{name}, {self.micro} rows a pass" + (f", {self.processes} processes" if self.processes > 1 else "")
+        name = "Trainer" if self.trainer == "trainer" else "TRL"
+        return f"{name}, {self.micro} a pass" + (f", {self.processes} processes" if self.processes > 1 else "")
 
     def changed(self, words: list[str]) -> "Setting":
         return replace(self, **{name: int(value) for name, value in (word.split("=") for word in words)})
 
-
-SEARCHED = {
-    "trl": [Setting("trl", 2), Setting("trl", 4), Setting("trl", 8), Setting("trl", 2, processes=2)],
-    "trainer": [Setting("trainer", 2), Setting("trainer", 4)],
-}
+    def neighbours(self) -> list["Setting"]:
+        sizes = sorted({max(1, self.micro // 2), self.micro, min(BATCH, self.micro * 2)})
+        return [*(replace(self, micro=size) for size in sizes), replace(self, micro=sizes[0], processes=2)]
 
 
 @dataclass(frozen=True)
 class Result:
     seconds: float
     gigabytes: float
-    tokens: int
-    losses: list[float]
 
 
-def workload(path: Path) -> Iterator[dict[str, object]]:
-    """The file's conversations of up to 1,500 characters, each as a prompt and its last reply."""
-    columns = ColumnMap.parse({})
-    reader = ExampleReader(columns)
-    for _, row in DataFile(path, columns).records():
-        conversation = reader.read(row).main
-        turns = [] if isinstance(conversation, str) else conversation.messages
-        turns = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
-        # The blank line that joins an instruction to its context is not the file's own text.
-        if turns and turns[-1]["role"] == "assistant" and sum(len(t["content"]) for t in turns) <= LONGEST_ROW + 2:
-            yield {"prompt": turns[:-1], "completion": turns[-1:]}
-
-
-def run(setting: Setting | None, model: str, rows: Path, steps: int) -> Result:
+def run(setting: Setting | None, options: argparse.Namespace, folder: Path) -> Result:
     """None runs instep."""
     with tempfile.TemporaryDirectory() as out:
-        common = ["--model", model, "--data", rows, "--steps", steps, "--out", out]
+        common = ["--model", options.model, "--data", folder / "rows.jsonl", "--steps", options.steps, "--out", out]
+        common += ["--lora-rank", options.lora_rank] if options.lora_rank else []
         if setting is None:
-            measured = measure([sys.executable, "-m", "benchmarks.training_instep", *common])
+            flags = [*WORKLOADS[options.workload].flags, "--batch-size", BATCH]
+            flags += ["--reward", folder / "reward"] if options.workload == "ppo" else []
+            measured = measure([sys.executable, "-m", "benchmarks.training_instep", options.workload, *common, *flags])
         else:
+            python = peer_python("trl-ppo", *TRL_WITH_PPO) if setting.trainer == "ppo" else peer_python("trl", *TRL)
             launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
             launcher = [*launcher, "--nproc-per-node", str(setting.processes)] if setting.processes > 1 else []
-            options = ["--trainer", setting.trainer, "--micro", setting.micro, "--precision", Cpu().fastest_precision()]
-            command = [peer_python("trl", TRL), *launcher, HERE / "training_peer.py", *common, *options]
-            measured = measure(command, PEER_ALLOCATOR)
+            flags = ["--trainer", setting.trainer, "--micro", setting.micro, "--precision", Cpu().fastest_precision()]
+            measured = measure([python, *launcher, HERE / "training_peer.py", *common, *flags], PEER_ALLOCATOR)
     found = json.loads(measured.stdout.splitlines()[-1])
-    result = Result(found["seconds"], measured.peak_bytes / 1e9, found["tokens"], found["losses"])
+    result = Result(found["seconds"], measured.peak_bytes / 1e9)
     print(
-        f"{setting or 'instep'!s:36} {result.seconds:6.1f} s {result.gigabytes:5.2f} GB  {result.tokens:,} tokens, "
-        f"mean loss {statistics.mean(result.losses):.3f}",
+        f"{setting or 'instep'!s:36} {result.seconds:6.1f} s {result.gigabytes:5.2f} GB  {found['tokens']:,} tokens, "
+        f"mean loss {statistics.mean(found['losses']):.3f}",
         flush=True,
     )
     return result
+
+
+def write_reward_model(model: str, folder: Path) -> None:
+    """Its head is random, as the peer's is. Time does not depend on what the scores mean."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.AutoModelForSequenceClassification.from_pretrained(model, num_labels=1).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
 
 
 def spread(values: list[float], digits: int) -> str:
@@ -103,37 +115,43 @@ def spread(values: list[float], digits: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workload", nargs="?", choices=WORKLOADS, default="sft")
     parser.add_argument("--data", type=Path, default=HERE.parent / "examples" / "questions.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--lora-rank", type=int, default=0, help="on both sides; not for ppo")
     parser.add_argument("--search", action="store_true", help="find each peer's fastest setting first")
-    parser.add_argument("--trl", nargs="+", default=["micro=4"], metavar="NAME=N", help="micro and processes")
-    parser.add_argument("--trainer", nargs="+", default=["micro=2"], metavar="NAME=N")
-    arguments = parser.parse_args()
+    parser.add_argument("--trl", nargs="+", default=[], metavar="NAME=N", help="micro and processes")
+    parser.add_argument("--trainer", nargs="+", default=[], metavar="NAME=N")
+    options = parser.parse_args()
+    if options.lora_rank and options.workload == "ppo":
+        parser.error("the peer's PPO is only set up to train all weights")
 
-    rows = list(islice(workload(arguments.data), BATCH * arguments.steps))
-    if len(rows) < BATCH * arguments.steps:
-        parser.error(f"{arguments.data} has {len(rows)} fitting rows, which is fewer than {arguments.steps} steps take")
-    cpu = Cpu()
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
-    print(f"{cpu.chip()}, {cpu.fastest_precision()}; {versions}, {TRL}; {arguments.steps} steps of {BATCH} rows")
+    workload = WORKLOADS[options.workload]
+    rows = list(islice(workload.rows(options.data), workload.rows_per_step * options.steps))
+    if len(rows) < workload.rows_per_step * options.steps:
+        parser.error(f"{options.data} has {len(rows)} fitting rows, which is fewer than {options.steps} steps take")
+    peers = [Setting(options.workload, workload.micro).changed(options.trl)]
+    if options.workload == "sft" and not options.lora_rank:
+        peers.append(Setting("trainer", 2).changed(options.trainer))
+    cpu, versions = Cpu(), ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
+    print(f"{options.workload}: {cpu.chip()}, {cpu.fastest_precision()}; {versions}; {options.steps} steps of {BATCH}")
 
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder) / "rows.jsonl"
-        file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        if options.workload == "ppo":
+            write_reward_model(options.model, folder / "reward")
         results: dict[Setting | None, list[Result]] = {None: []}
-        for name, candidates in SEARCHED.items():
-            if arguments.search:
-                tried = {setting: run(setting, arguments.model, file, arguments.steps) for setting in candidates}
-                fastest = min(tried, key=lambda setting: tried[setting].seconds)
-                results[fastest] = [tried[fastest]]
-            else:
-                results[Setting(name, 1).changed(getattr(arguments, name))] = []
-        for repeat in range(arguments.repeats):  # in turns, so that a slow spell of the machine hits all alike
+        for peer in peers:
+            tried = {setting: run(setting, options, folder) for setting in peer.neighbours() if options.search}
+            fastest = min(tried, key=lambda setting: tried[setting].seconds, default=peer)
+            results[fastest] = [tried[fastest]] if tried else []
+        for repeat in range(options.repeats):  # in turns, so that a slow spell of the machine hits all alike
             for setting, own in results.items():
                 if len(own) == repeat:
-                    own.append(run(setting, arguments.model, file, arguments.steps))
+                    own.append(run(setting, options, folder))
 
     print("\n| trainer | seconds | peak GB | instep's speed | instep's memory |\n|---|---|---|---|---|")
     for setting, own in results.items():

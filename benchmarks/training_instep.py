@@ -1,4 +1,4 @@
-"""instep's side of the training benchmark: the command on its defaults, from the loaded model to the last step."""
+"""instep's side of the training benchmark: a command on its defaults, from the loaded models to the last step."""
 
 import json
 import sys
@@ -6,29 +6,32 @@ import time
 from typing import Any
 
 from instep.cli.main import run
-from instep.recipes import running
+from instep.lm import reward_model
+from instep.recipes import algorithm
 from instep.training import metrics
 
 
 def main() -> None:
-    times: list[float] = []
+    loads: list[tuple[float, float]] = []
     lines: list[dict[str, Any]] = []
-    load_model, append = running.load_model, metrics.append
+    build_model, append = algorithm.build_model, metrics.append
 
-    def load_and_start_the_clock(*args: Any) -> Any:
-        model = load_model(*args)
-        times.append(time.perf_counter())
+    def timed_load(*args: Any) -> Any:
+        began, model = time.perf_counter(), build_model(*args)
+        loads.append((began, time.perf_counter()))
         return model
 
     def append_and_read_the_clock(path: Any, line: Any) -> None:
         append(path, line)
-        lines.append(line)
-        times.append(time.perf_counter())
+        if path.name == "metrics.jsonl":
+            lines.append(line | {"clock": time.perf_counter()})
 
-    running.load_model, metrics.append = load_and_start_the_clock, append_and_read_the_clock
-    run(["sft", *sys.argv[1:], "--device", "cpu", "--lr", "1e-5", "--eval-share", "0", "--train-on", "last"])
-    tokens, losses = sum(line["tokens"] for line in lines), [line["loss"] for line in lines]
-    print(json.dumps({"seconds": times[-1] - times[0], "tokens": tokens, "losses": losses}))
+    algorithm.build_model = reward_model.build_model = timed_load
+    metrics.append = append_and_read_the_clock
+    run([*sys.argv[1:], "--device", "cpu", "--lr", "1e-5", "--eval-share", "0"])
+    seconds = lines[-1]["clock"] - loads[0][0] - sum(end - began for began, end in loads)
+    tokens = sum(line["sampled_tokens" if "reward" in line else "tokens"] for line in lines)
+    print(json.dumps({"seconds": seconds, "tokens": tokens, "losses": [line["loss"] for line in lines]}))
 
 
 if __name__ == "__main__":

@@ -7,47 +7,120 @@ import time
 from pathlib import Path
 from typing import Any
 
+import datasets
+import digits
 import torch
 import transformers
+import trl
 
-BATCH = 16
+BATCH, GROUP, NEW_TOKENS = 16, 8, 64
+PROCESSES = int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def make_trainer(options: argparse.Namespace) -> Any:
-    rows = [json.loads(line) for line in options.data.read_text().splitlines()]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    model.config.use_cache = False
-    settings = {
-        "output_dir": options.out,
-        "max_steps": options.steps,
-        "per_device_train_batch_size": options.micro,
-        "gradient_accumulation_steps": BATCH // options.micro // int(os.environ.get("WORLD_SIZE", "1")),
-        "learning_rate": 1e-5,
-        "optim": "adamw_torch_fused",
-        "bf16": options.precision == "bf16",
-        "use_cpu": True,
-        "gradient_checkpointing": False,
-        "ddp_find_unused_parameters": False,
-        "save_strategy": "no",
-        "logging_steps": 1,
-        "report_to": [],
-        "disable_tqdm": True,
-    }
-    if options.trainer == "trl":
-        import datasets
-        import trl
+class Peer:
+    """Each public method makes the trainer of one workload."""
 
-        config = trl.SFTConfig(**settings, padding_free=True, max_length=None)
-        return trl.SFTTrainer(model, config, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer)
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options, self.sampled = options, []
+        self._rows = [json.loads(line) for line in options.data.read_text().splitlines()]
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+        self._data = {"train_dataset": datasets.Dataset.from_list(self._rows), "processing_class": self._tokenizer}
+        if options.lora_rank:
+            import peft
 
-    examples = []
-    for row in rows:
-        prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]
-        whole = tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"]
-        examples.append({"input_ids": whole, "labels": [t if i >= len(prompt) else -100 for i, t in enumerate(whole)]})
-    collator = transformers.DataCollatorWithFlattening()
-    return transformers.Trainer(model, transformers.TrainingArguments(**settings), collator, examples)
+            rank, task = options.lora_rank, "SEQ_CLS" if options.trainer == "reward" else "CAUSAL_LM"
+            self._data["peft_config"] = peft.LoraConfig(
+                r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type=task
+            )
+        self._settings = {
+            "output_dir": options.out,
+            "max_steps": options.steps,
+            "per_device_train_batch_size": options.micro,
+            "gradient_accumulation_steps": BATCH // options.micro // PROCESSES,
+            "learning_rate": 1e-5,
+            "optim": "adamw_torch_fused",
+            "bf16": options.precision == "bf16",
+            "use_cpu": True,
+            "gradient_checkpointing": False,
+            "ddp_find_unused_parameters": False,
+            "save_strategy": "no",
+            "logging_steps": 1,
+            "report_to": [],
+            "disable_tqdm": True,
+        }
+
+    def sft(self) -> Any:
+        config = trl.SFTConfig(**self._settings, padding_free=True, max_length=None)
+        return trl.SFTTrainer(self._model(), config, **self._data)
+
+    def trainer(self) -> Any:
+        """transformers' own, on the `sft` workload."""
+        examples = []
+        for row in self._rows:
+            prompt = self._tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]
+            whole = self._tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"]
+            examples.append({"input_ids": whole, "labels": [-100] * len(prompt) + whole[len(prompt) :]})
+        arguments, collator = (
+            transformers.TrainingArguments(**self._settings),
+            transformers.DataCollatorWithFlattening(),
+        )
+        return transformers.Trainer(self._model(), arguments, collator, examples)
+
+    def reward(self) -> Any:
+        return trl.RewardTrainer(self._scorer(), trl.RewardConfig(**self._settings), **self._data)
+
+    def dpo(self) -> Any:
+        reference = None if self._options.lora_rank else self._model()
+        return trl.DPOTrainer(self._model(), reference, trl.DPOConfig(**self._settings), **self._data)
+
+    def grpo(self) -> Any:
+        def digit_share(completions: list, completion_ids: list, **_: Any) -> list[float]:
+            self.sampled += map(len, completion_ids)
+            return digits.share([], [turns[0]["content"] for turns in completions], [])
+
+        config = trl.GRPOConfig(**self._settings, num_generations=GROUP, max_completion_length=NEW_TOKENS)
+        return trl.GRPOTrainer(self._model(cache=True), digit_share, config, **self._data)
+
+    def ppo(self) -> Any:
+        from trl.trainer import ppo_trainer
+
+        def counting(stop: int, pad: int, replies: torch.Tensor, truncate: Any = ppo_trainer.truncate_response) -> Any:
+            ends = (replies == stop).int()
+            self.sampled += (ends.cumsum(1) - ends == 0).sum(1).tolist()
+            return truncate(stop, pad, replies)
+
+        ppo_trainer.truncate_response, tokenizer = counting, self._tokenizer
+        tokenizer.padding_side = "left"
+        ids = [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True) for row in self._rows]
+        prompts = datasets.Dataset.from_dict({"input_ids": ids})
+        config = trl.PPOConfig(
+            **self._settings,
+            total_episodes=len(prompts),
+            num_ppo_epochs=1,
+            response_length=NEW_TOKENS,
+            temperature=1.0,
+            local_rollout_forward_batch_size=BATCH // PROCESSES,
+            num_sample_generations=0,
+            stop_token="eos",
+        )
+        actor, reference = self._model(cache=True), self._model()
+        return trl.PPOTrainer(
+            config, tokenizer, actor, reference, self._scorer(), prompts, self._scorer(), eval_dataset=prompts
+        )
+
+    def _model(self, *, cache: bool = False) -> Any:
+        model = transformers.AutoModelForCausalLM.from_pretrained(self._options.model, dtype=torch.float32)
+        model.config.use_cache = cache
+        return model
+
+    def _scorer(self) -> Any:
+        scorer = transformers.AutoModelForSequenceClassification
+        return scorer.from_pretrained(self._options.model, num_labels=1, dtype=torch.float32)
+
+
+def tokens_in(row: dict[str, Any]) -> int:
+    """DPO's rows hold their prompt once, and both sides have it."""
+    return sum(len(ids) * (1 + name.startswith("prompt")) for name, ids in row.items() if name.endswith("_ids"))
 
 
 def main() -> None:
@@ -55,13 +128,18 @@ def main() -> None:
     for name, kind in {"model": str, "data": Path, "out": str, "steps": int, "trainer": str, "micro": int}.items():
         parser.add_argument(f"--{name}", type=kind, required=True)
     parser.add_argument("--precision", default="fp32")
-    trainer = make_trainer(parser.parse_args())
+    parser.add_argument("--lora-rank", type=int, default=0)
+    options = parser.parse_args()
+    peer = Peer(options)
+    trainer = getattr(peer, options.trainer)()
     began = time.perf_counter()
     trainer.train()
     seconds = time.perf_counter() - began
-    if trainer.is_world_process_zero():
-        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-        tokens = sum(len(example["input_ids"]) for example in trainer.train_dataset)
+    if os.environ.get("RANK", "0") == "0":
+        losses = [
+            entry[name] for entry in trainer.state.log_history for name in entry.keys() & {"loss", "loss/policy_avg"}
+        ]
+        tokens = sum(peer.sampled) * PROCESSES or sum(map(tokens_in, trainer.train_dataset))
         print(json.dumps({"seconds": seconds, "tokens": tokens, "losses": losses}))
 
 

@@ -1,12 +1,13 @@
 """The `instep` command in real processes."""
 
+import io
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 
 import psutil
 
@@ -92,3 +93,13 @@ class Command:
 
 def flags(settings):
     return [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+
+def in_process(world, argv, typed=""):
+    """What the command prints, run inside a kept rank."""
+    from instep.cli.main import run
+
+    sys.stdin = io.StringIO(typed)
+    with redirect_stdout(io.StringIO()) as output:
+        assert run(list(map(str, argv))) == 0
+    return output.getvalue()

@@ -135,6 +135,21 @@ def conversations(count, seed=0):
     return rows
 
 
+def pairs(count, seed=0):
+    """In turn with a prompt as text, with a prompt as messages, and as two whole conversations."""
+    rows, others = [], conversations(count, seed + 1000)
+    for number, row in enumerate(conversations(count, seed)):
+        *prompt, chosen = row["messages"]
+        rejected = {"role": "assistant", "content": others[number]["messages"][-1]["content"] + " no"}
+        if len(prompt) == 1:
+            rows.append({"prompt": prompt[0]["content"], "chosen": chosen["content"], "rejected": rejected["content"]})
+        elif number % 2:
+            rows.append({"prompt": prompt, "chosen": [chosen], "rejected": [rejected]})
+        else:
+            rows.append({"chosen": [*prompt, chosen], "rejected": [*prompt, rejected]})
+    return rows
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)

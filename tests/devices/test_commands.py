@@ -1,25 +1,24 @@
 """Every command that runs a model gives on the simulated device what it gives on the CPU."""
 
-import io
 import json
 import os
 import shutil
 import subprocess
 import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from instep.cli.main import COMMANDS, run
+from instep.cli.main import COMMANDS
 from instep.devices.contract import Limits
 from instep.engine import phases
 from instep.errors import InputError
 from instep.testing.sim import simulate
 from instep.text import flag
 from tests.agreement import assert_same_run
+from tests.commands import in_process
 from tests.gpu import checks
 from tests.gpu.checks import train
 from tests.ranks import Pool
@@ -34,13 +33,6 @@ def command(name, settings, run, *more, env=()):
     flags = [str(word) for key, value in settings.items() for word in (flag(key), value)]
     arguments = [sys.executable, "-m", "instep", name, *flags, "--out", run, *more]
     return subprocess.run(arguments, env=os.environ | dict(env), capture_output=True, text=True, timeout=200)
-
-
-def in_process(world, argv, typed=""):
-    sys.stdin = io.StringIO(typed)
-    with redirect_stdout(io.StringIO()) as output:
-        assert run(list(map(str, argv))) == 0
-    return output.getvalue()
 
 
 def test_no_command_is_left_out():

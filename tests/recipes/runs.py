@@ -1,6 +1,7 @@
-"""Runs of `sft` on a tiny model, in the test's own process or on kept ranks."""
+"""Runs of a recipe on a tiny model, in the test's own process or on kept ranks."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,6 @@ import torch
 from safetensors.torch import load_file
 
 import instep
-from instep.recipes.config import SftConfig
-from instep.recipes.sft import sft
 from instep.testing.faults import inject
 from instep.training.checkpoint_format import folder_of, saved_steps
 from tests.hearing import notices
@@ -23,10 +22,12 @@ class Outcome:
     notices: list
 
 
-def attempt(world, settings, faults=()):
+def attempt(world, settings, faults=(), command="sft"):
+    module = import_module(f"instep.recipes.{command}")
+    recipe, config_class = getattr(module, command), getattr(module, f"{command.title()}Config")
     with notices() as said, inject(world, *faults):
         try:
-            return Outcome(sft(SftConfig(**settings), world), None, said)
+            return Outcome(recipe(config_class(**settings), world), None, said)
         except instep.InstepError as error:
             return Outcome(None, error, said)
 
@@ -34,12 +35,12 @@ def attempt(world, settings, faults=()):
 class Runs:
     """22 training rows in batches of 5, so that an epoch is 5 steps and its last batch has 2 rows."""
 
-    def __init__(self, folder, ranks):
-        self.folder, self.ranks = Path(folder), ranks
+    def __init__(self, folder, ranks, command="sft", rows=conversations):
+        self.folder, self.ranks, self.command = Path(folder), ranks, command
         self.settings = {
             "model": save_tiny_model(self.folder / "tiny"),
-            "data": write_rows(self.folder / "train.jsonl", conversations(22)),
-            "eval_data": write_rows(self.folder / "eval.jsonl", conversations(29, seed=1)[22:]),
+            "data": write_rows(self.folder / "train.jsonl", rows(22)),
+            "eval_data": write_rows(self.folder / "eval.jsonl", rows(29, seed=1)[22:]),
             "batch_size": 5,
             "steps": 8,
             "lr": 0.003,
@@ -48,9 +49,10 @@ class Runs:
             "micro_tokens": 300,
         }
 
-    def attempt(self, name, size=1, faults=(), **changes):
+    def attempt(self, name, size=1, faults=(), device="cpu", **changes):
         """Every rank's outcome must be alike. Gives the first's."""
-        outcomes = self.ranks(size).run(attempt, self.settings | {"out": self.folder / name} | changes, faults)
+        settings = self.settings | {"out": self.folder / name} | changes
+        outcomes = self.ranks(size, device).run(attempt, settings, faults, self.command)
         assert len({(str(outcome.error), type(outcome.error)) for outcome in outcomes}) == 1
         return outcomes[0]
 

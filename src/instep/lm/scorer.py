@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.modeling_outputs import SequenceClassifierOutput
 
 from instep.seeds import derive_seed
 
@@ -31,8 +32,14 @@ def _made_class(config_class: type) -> type:
     family = next(parent for parent in causal.__mro__ if parent.__name__.endswith("PreTrainedModel"))
     # transformers reads a class's module to learn which attention kernels it takes.
     settings = {"base_model_prefix": causal.base_model_prefix, "__module__": causal.__module__}
+    settings["forward"] = _score_last_token
     name = config_class.__name__.removesuffix("Config") + _CLASS_ENDING
     return type(name, (GenericForSequenceClassification, family), settings)
+
+
+def _score_last_token(model: Any, input_ids: Tensor, **inputs: Any) -> SequenceClassifierOutput:
+    """Of unpadded rows. The generic forward takes every model for a transformer, which Mamba is not."""
+    return SequenceClassifierOutput(logits=model.score(model.base_model(input_ids, **inputs)[0])[:, -1])
 
 
 def is_scorer(model: nn.Module) -> bool:

@@ -47,7 +47,7 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
     # A run keeps the revision and the date that it began with, whatever the Hub and the calendar say now.
     revision = found.get("revision") if earlier.get("model") == config.model else None
     source = on_first_rank(world, partial(find_model, config.model, revision))
-    if source.revision is None and Path(source.location).resolve().is_relative_to(run.path.resolve()):
+    if source.lies_in(run.path):
         raise InputError(f"--model {config.model} lies in --out, where the run would replace it. Name another --out.")
     config = resolve_lora(config, source)
     width = load_config(source).get_text_config().hidden_size

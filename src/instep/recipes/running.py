@@ -22,7 +22,7 @@ from instep.lm.policy import fit_passes
 from instep.notices import notice
 from instep.recipes.algorithm import Algorithm, Setup
 from instep.recipes.config import RecipeConfig
-from instep.recipes.exporting import export_checkpoint
+from instep.recipes.exporting import export_run
 from instep.recipes.inputs import Inputs, read_inputs
 from instep.recipes.model_spec import spec_of
 from instep.text import counted
@@ -136,7 +136,7 @@ def _begin(run: RunFolder, inputs: Inputs) -> None:
 
 
 def _finish(run: RunFolder, step: int, exported_step: int) -> Path:
-    export_checkpoint(run, exported_step, run.model)
+    export_run(run, exported_step)
     run.update_status(finished=step)
     return run.exported() or run.model
 

@@ -1,0 +1,124 @@
+"""One step of `reward` and of `dpo` against a plain loop over the unmodified model, a side at a time."""
+
+import math
+
+import pytest
+import torch
+import transformers
+
+from instep.data.prepare import prepare
+from instep.data.tokenizer import load_tokenizer
+from instep.lm.building import ModelSpec
+from instep.lm.layout import Layout
+from instep.model_source import find_model
+from instep.recipes import dpo, reward
+from instep.recipes.algorithm import Setup
+from instep.recipes.config import DpoConfig, RewardConfig
+from tests.agreement import assert_same_step, gradient_error, gradients
+from tests.tiny import pairs, save_tiny_model, tiny_model, tiny_tokenizer, write_rows
+
+ROWS = pairs(7)
+# The last has fewer pairs than ranks.
+LAYOUTS = [(1, "cpu", 2000, 7), (2, "cpu", 60, 7), (1, "sim", 2000, 7), (3, "cpu", 2000, 2)]
+
+
+def turns(side, role):
+    return [{"role": role, "content": side}] if isinstance(side, str) else side
+
+
+def rendered(row, side):
+    """The ids, and where the reply begins. The template's last token, a newline, follows the reply's end."""
+    messages, tokenizer = turns(row.get("prompt", []), "user") + turns(row[side], "assistant"), tiny_tokenizer()
+    prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
+    return torch.tensor(tokenizer.apply_chat_template(messages)["input_ids"]), len(prompt)
+
+
+def one_step(world, algorithm, config, count, weights):
+    """The recipe is made on the model in the config, and then takes a step from the given weights."""
+    source = find_model(config.model)
+    tokenizer = load_tokenizer(source, config)
+    data = prepare(config, tokenizer, seed=0, kind="pairs")
+    spec = ModelSpec(source, head=algorithm.head)
+    setup = Setup(config, world, tokenizer, data, spec, Layout(), planned_rows=lambda: torch.arange(count).numpy())
+    engine = setup.add_model(spec, lr=0.0).engine
+    recipe = algorithm.make(setup)
+    engine.load_state_dict(engine.state_dict() | {"weights": weights})
+    return recipe.step(list(range(count))), gradients(engine.parameters())
+
+
+def check_layouts(ranks, algorithm, config_class, settings, model, plain_step, layouts):
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    for size, device, tokens, count in layouts:
+        config = config_class(**settings, out="unused", precision="fp32", max_grad_norm=0, micro_tokens=tokens)
+        expected, expected_gradients = plain_step(ROWS[:count])
+        for metrics, found in ranks(size, device).run(one_step, algorithm, config, count, weights):
+            assert_same_step((metrics["loss"], found), (expected["loss"], expected_gradients))
+            assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
+    assert gradient_error(found, plain_step(ROWS[:count], shift=1)[1]) > 0.01
+
+
+def finished(model, loss, chosen, rejected):
+    model.zero_grad()
+    loss.backward()
+    metrics = {"loss": loss, "chosen_reward": chosen.mean(), "rejected_reward": rejected.mean()}
+    metrics |= {"margin": (chosen - rejected).mean(), "accuracy": (chosen > rejected).float().mean()}
+    return {name: value.item() for name, value in metrics.items()}, gradients(model.named_parameters())
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pairs")
+    return {"model": save_tiny_model(folder / "model"), "data": write_rows(folder / "pairs.jsonl", ROWS)}
+
+
+@pytest.mark.parametrize(("margin", "centring"), [(0, 0), (0.7, 0.05)])
+def test_the_reward_step_agrees_with_separate_rows(ranks, settings, margin, centring):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(settings["model"], num_labels=1).eval()
+    torch.nn.init.normal_(model.score.weight, std=0.3)
+
+    def plain_step(rows, shift=0):
+        chosen, rejected = (
+            torch.stack([model(rendered(row, side)[0][None, : -shift or None]).logits[0, 0] for row in rows])
+            for side in ("chosen", "rejected")
+        )
+        losses = torch.log(1 + torch.exp(rejected + margin - chosen)) + centring * (chosen + rejected) ** 2
+        return finished(model, losses.mean(), chosen, rejected)
+
+    settings = settings | {"margin": margin, "centring": centring}
+    check_layouts(ranks, reward.ALGORITHM, RewardConfig, settings, model, plain_step, LAYOUTS[: 4 if margin else 1])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"beta": 0.3, "label_smoothing": 0.2, "sft_weight": 0.5}, {"loss": "ipo", "beta": 0.5}], ids=str
+)
+def test_the_dpo_step_agrees_with_separate_rows(ranks, settings, options):
+    reference, model = tiny_model(), tiny_model()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.03 * torch.randn_like(parameter))
+    beta, smoothing = options.get("beta", 0.1), options.get("label_smoothing", 0)
+
+    def plain_step(rows, shift=0):
+        def log_probs(model, row, side):
+            ids, start = rendered(row, side)
+            every = model(ids[None]).logits[0, :-1].log_softmax(1)[torch.arange(len(ids) - 1), ids[1:]]
+            return every[start - 1 - shift : -1 - shift]
+
+        def ratios(side, total):
+            return torch.stack(
+                [total(log_probs(model, r, side) - log_probs(reference, r, side).detach()) for r in rows]
+            )
+
+        chosen, rejected = beta * ratios("chosen", torch.sum), beta * ratios("rejected", torch.sum)
+        if options.get("loss") == "ipo":
+            loss = ((ratios("chosen", torch.mean) - ratios("rejected", torch.mean) - 0.5 / beta) ** 2).mean()
+        else:
+            right = 1 / (1 + torch.exp(rejected - chosen))
+            loss = -((1 - smoothing) * right.log() + smoothing * (1 - right).log()).mean()
+            assert abs(loss.item() - math.log(2)) > 0.003
+        loss = loss - options.get("sft_weight", 0) * torch.cat([log_probs(model, r, "chosen") for r in rows]).mean()
+        return finished(model, loss, chosen, rejected)
+
+    layouts = LAYOUTS if "sft_weight" in options else LAYOUTS[:1]
+    check_layouts(ranks, dpo.ALGORITHM, DpoConfig, settings | options, model, plain_step, layouts)
