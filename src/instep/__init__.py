@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from instep.engine.report import StepReport
     from instep.errors import InputError, InstepError, StoppedError
     from instep.library.fitting import fit
-    from instep.library.recipes import dpo, grpo, ppo, reward, sft
+    from instep.library.recipes import dpo, grpo, pipeline, ppo, reward, sft
     from instep.training.checkpoints import Checkpoints
     from instep.training.fit import Fitted
     from instep.training.order import batches
@@ -31,6 +31,7 @@ _HOMES = {
     "dpo": "library.recipes",
     "fit": "library.fitting",
     "grpo": "library.recipes",
+    "pipeline": "library.recipes",
     "ppo": "library.recipes",
     "reward": "library.recipes",
     "sft": "library.recipes",
@@ -51,6 +52,7 @@ __all__ = [
     "dpo",
     "fit",
     "grpo",
+    "pipeline",
     "ppo",
     "reward",
     "sft",

@@ -9,11 +9,14 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from instep.cli import values
 from instep.errors import InputError
 from instep.text import flag, suggestion
+
+if TYPE_CHECKING:
+    import yaml
 
 Config = TypeVar("Config")
 Inherited = Callable[[Mapping[str, Any]], Path | None]
@@ -48,7 +51,12 @@ def parse(
     prints_config = vars(namespace).pop("print_config")
     given = {name: text for name, text in vars(namespace).items() if text not in (None, [])}
     file = given.pop("config", None)
-    flags = {name: values.convert(text, types[name], flag(name)) for name, text in given.items()}
+    flags = {
+        name: _section_from_pairs(section, text, flag(name))
+        if (section := fields[name].metadata.get("section"))
+        else values.convert(text, types[name], flag(name))
+        for name, text in given.items()
+    }
     settings, missing = _layered(config_class, flags, file, inherited)
     if prints_config:
         _print_config(config_class, fields, settings, missing)
@@ -63,17 +71,41 @@ def from_keywords(
     config_class: type[Config], keywords: Mapping[str, Any], *, call: str, inherited: Inherited | None = None
 ) -> Config:
     """The same for a Python call, whose keyword `config` names the file."""
-    fields, types = _declared(config_class)
-    given = {}
-    for name, value in keywords.items():
-        if name in fields:
-            given[name] = values.from_python(value, types[name], name)
-        elif name != "config":
-            raise InputError(f"{call} has no setting {name!r}.{suggestion(name, fields)}")
+    given = _from_python(config_class, {name: value for name, value in keywords.items() if name != "config"}, call)
     settings, missing = _layered(config_class, given, keywords.get("config"), inherited)
     if missing:
         raise InputError(f"{call} was called without {' and '.join(f'{name}=' for name in missing)}.")
     return config_class(**settings)
+
+
+def _from_python(config_class: type, keywords: Mapping[str, Any], call: str) -> dict[str, Any]:
+    fields, types = _declared(config_class)
+    given = {}
+    for name, value in keywords.items():
+        if name not in fields:
+            raise InputError(f"{call} has no setting {name!r}.{suggestion(name, fields)}")
+        if (section := fields[name].metadata.get("section")) and isinstance(value, Mapping):
+            given[name] = _from_python(section, value, f"{call}'s {name}")
+        else:
+            given[name] = values.from_python(value, types[name], name)
+    return given
+
+
+def _section_from_pairs(section: type, pairs: Sequence[str], where: str) -> dict[str, Any]:
+    """A section is a field that holds settings of another class, as in: --sft epochs=2 data=a.jsonl data=b.jsonl"""
+    _, types = _declared(section)
+    texts: dict[str, list[str]] = {}
+    for pair in pairs:
+        key, separator, text = pair.partition("=")
+        if not separator:
+            raise InputError(f"{where} takes settings as NAME=VALUE, not {pair!r}. Repeat a name for several values.")
+        if (name := key.replace("-", "_")) not in types:
+            raise InputError(f"{where} can't set {key!r}.{suggestion(name, types)}")
+        texts.setdefault(name, []).append(text)
+    return {
+        name: values.convert(given if len(given) > 1 else given[0], types[name], f"{where} {name}")
+        for name, given in texts.items()
+    }
 
 
 def _declared(config_class: type) -> tuple[dict[str, dataclasses.Field], dict[str, Any]]:
@@ -86,12 +118,12 @@ def _layered(
     config_class: type, given: dict[str, Any], file: str | None, inherited: Inherited | None
 ) -> tuple[dict[str, Any], list[str]]:
     """The settings from all sources, and the required ones that none of them has."""
-    fields, types = _declared(config_class)
-    settings = _overridden(_read_yaml(Path(file), types) if file else {}, given, fields)
+    fields, _ = _declared(config_class)
+    settings = _overridden(_read_yaml(Path(file), config_class) if file else {}, given, fields)
     if inherited and (parent := inherited(settings)):
         recorded = {
             name: value
-            for name, value in _read_yaml(parent, types).items()
+            for name, value in _read_yaml(parent, config_class).items()
             if fields[name].metadata.get("inherited", True)
         }
         settings = _overridden(recorded, settings, fields)
@@ -121,7 +153,12 @@ def _overridden(
 ) -> dict[str, Any]:
     """Setting one of two alternatives, such as steps and epochs, also unsets the other."""
     displaced = {fields[name].metadata.get("instead_of") for name in higher}
-    return {name: value for name, value in lower.items() if name not in displaced} | higher
+    sections = {
+        name: _overridden(lower[name], higher[name], _declared(section)[0])
+        for name in lower.keys() & higher.keys()
+        if (section := fields[name].metadata.get("section"))
+    }
+    return {name: value for name, value in lower.items() if name not in displaced} | higher | sections
 
 
 def _default(field: dataclasses.Field) -> Any:
@@ -178,7 +215,7 @@ def _field_docs(owner: type) -> dict[str, str]:
     return docs
 
 
-def _read_yaml(path: Path, types: Mapping[str, Any]) -> dict[str, Any]:
+def _read_yaml(path: Path, config_class: type) -> dict[str, Any]:
     import yaml
 
     from instep.data.encoding import read_text
@@ -196,7 +233,11 @@ def _read_yaml(path: Path, types: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     if not isinstance(document, yaml.MappingNode):
         raise InputError(f"{path}: a config is a list of `name: value` lines, such as `batch_size: 32`.")
+    return _from_yaml(document, config_class, path)
 
+
+def _from_yaml(document: "yaml.MappingNode", config_class: type, path: Path) -> dict[str, Any]:
+    fields, types = _declared(config_class)
     names = {name.rstrip("_"): name for name in types}
     settings: dict[str, Any] = {}
     for key, node in document.value:
@@ -208,5 +249,10 @@ def _read_yaml(path: Path, types: Mapping[str, Any]) -> dict[str, Any]:
         name = names[spelling]
         if name in settings:
             raise InputError(f"{where}: {key.value} is set a second time. Keep one of the two.")
-        settings[name] = values.from_node(node, types[name], f"{where}: {key.value}")
+        if not (section := fields[name].metadata.get("section")):
+            settings[name] = values.from_node(node, types[name], f"{where}: {key.value}")
+        elif node.id == "mapping":
+            settings[name] = _from_yaml(node, section, path)
+        elif not node.tag.endswith(":null"):
+            raise InputError(f"{where}: {key.value} holds settings of its own, each on an indented line below it.")
     return settings

@@ -3,9 +3,8 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from importlib import import_module
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -13,61 +12,89 @@ from instep import files
 from instep.cli import options
 from instep.cli.training import branched_config
 from instep.data.cache import cache_folder
+from instep.distributed.world import World
 from instep.errors import InputError
+from instep.library import processes
+from instep.library.progress import observing
 from instep.recipes.config import DpoConfig, RewardConfig, SftConfig
+from instep.recipes.rl_config import GrpoConfig, PpoConfig
+from instep.workflows.pipeline_config import STAGES, PipelineConfig
 
 if TYPE_CHECKING:
-    from instep.distributed.world import World
     from instep.recipes.running import Finished
+    from instep.workflows.pipeline import PipelineResult
 
 _ROW_SETTINGS = ("data", "eval_data", "sft_data")
 
 
 def sft(*, progress: bool = True, **settings: Any) -> "Finished":
     """Fine-tune `model` on `data`, in the folder `out`. `instep sft --help` lists the settings."""
-    return _call("sft", "recipes", SftConfig, settings, progress)
+    from instep.recipes import sft as recipe
+
+    return _call(recipe.sft, _config("sft", SftConfig, settings), progress)
 
 
 def reward(*, progress: bool = True, **settings: Any) -> "Finished":
     """Train a reward model from `model` on the pairs in `data`. `instep reward --help` lists the settings."""
-    return _call("reward", "recipes", RewardConfig, settings, progress)
+    from instep.recipes import reward as recipe
+
+    return _call(recipe.reward, _config("reward", RewardConfig, settings), progress)
 
 
 def dpo(*, progress: bool = True, **settings: Any) -> "Finished":
-    """Tune `model` directly on the pairs in `data`. `instep dpo --help` lists the settings."""
-    return _call("dpo", "recipes", DpoConfig, settings, progress)
+    """Tune `model` directly on the pairs in `data`. `instep dpo --help` lists the settings.
+
+    `loss` may be a function of `(log_probs, reference, lengths)`, each (pairs, 2), that gives a loss for each pair.
+    """
+    from instep.library.own_loss import dpo_with
+    from instep.recipes import dpo as recipe
+
+    run = partial(dpo_with, settings.pop("loss")) if callable(settings.get("loss")) else recipe.dpo
+    return _call(run, _config("dpo", DpoConfig, settings), progress)
 
 
 def ppo(*, progress: bool = True, **settings: Any) -> "Finished":
     """Raise `reward`, which may be a function, on the prompts in `data`. `instep ppo --help` lists the settings."""
-    from instep.recipes.rl_config import PpoConfig
+    from instep.recipes import ppo as recipe
 
-    return _call("ppo", "recipes", PpoConfig, settings, progress)
+    return _call(recipe.ppo, _config("ppo", PpoConfig, settings), progress)
 
 
 def grpo(*, progress: bool = True, **settings: Any) -> "Finished":
     """Raise `reward`, which may be a function, on the prompts in `data`. `instep grpo --help` lists the settings."""
-    from instep.recipes.rl_config import GrpoConfig
+    from instep.recipes import grpo as recipe
 
-    return _call("grpo", "recipes", GrpoConfig, settings, progress)
+    return _call(recipe.grpo, _config("grpo", GrpoConfig, settings), progress)
 
 
-def _call(name: str, package: str, config_class: type, settings: dict[str, Any], progress: bool) -> Any:
-    settings |= {key: _as_files(settings[key], key) for key in _ROW_SETTINGS if settings.get(key) is not None}
-    config: Any = options.from_keywords(config_class, settings, call=f"instep.{name}", inherited=branched_config)
-    from instep.library import processes
+def pipeline(*, progress: bool = True, **settings: Any) -> "PipelineResult":
+    """Run all stages. Each one's own settings are a dict, as in `sft={"epochs": 2}`. See `instep pipeline --help`."""
+    from instep.workflows import pipeline as workflow
 
-    job = partial(_job, name, package, config, progress)
+    return _call(workflow.pipeline, _config("pipeline", PipelineConfig, settings), progress)
+
+
+def _config(name: str, config_class: type, settings: Mapping[str, Any]) -> Any:
+    keywords = _with_rows_in_files(settings)
+    keywords |= {key: _with_rows_in_files(keywords[key]) for key in STAGES if isinstance(keywords.get(key), Mapping)}
+    return options.from_keywords(config_class, keywords, call=f"instep.{name}", inherited=branched_config)
+
+
+def _call(run: Callable[..., Any], config: Any, progress: bool) -> Any:
+    job = partial(_job, run, config, progress)
     if count := processes.ranks_to_start(config):
         return processes.run_in_ranks(job, config, count)
     return processes.run_here(job, config)
 
 
-def _job(name: str, package: str, config: Any, progress: bool, world: "World") -> Any:
-    from instep.library.progress import observing
-
+def _job(run: Callable[..., Any], config: Any, progress: bool, world: World) -> Any:
     with observing("tokens", shown=progress) as observer:
-        return getattr(import_module(f"instep.{package}.{name}"), name)(config, world, observer)
+        return run(config, world, observer)
+
+
+def _with_rows_in_files(settings: Mapping[str, Any]) -> dict[str, Any]:
+    paths = {key: _as_files(settings[key], key) for key in _ROW_SETTINGS if settings.get(key) is not None}
+    return {**settings, **paths}
 
 
 def _as_files(data: Any, setting: str) -> Any:

@@ -1,0 +1,91 @@
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch.nn.functional as F
+import yaml
+
+import instep
+from instep.cli.main import run
+from tests.agreement import assert_same_run
+from tests.commands import flags
+from tests.library.toys import column, steady
+from tests.tiny import conversations, pairs, read_metrics, tiny_model, write_rows
+
+QUICK = {"batch_size": 4, "steps": 2, "precision": "fp32", "device": "cpu"}
+
+
+def test_a_call_with_rows_in_memory_equals_the_command_and_can_be_repeated(tmp_path, tiny, cpu_alone, capsys):
+    rows, handler = conversations(12), signal.getsignal(signal.SIGINT)
+    settings = {"model": tiny, "eval_share": 0.25, **QUICK}
+    run(["sft", *flags(settings | {"data": write_rows(tmp_path / "rows.jsonl", rows), "out": tmp_path / "command"})])
+    capsys.readouterr()
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(instep.sft, data=rows, out=tmp_path / "call", **settings).result()
+    assert "step 2/2" in capsys.readouterr().out and first.exported_step == 2
+    assert steady(read_metrics(tmp_path / "call")) == steady(read_metrics(tmp_path / "command"))
+    assert instep.sft(data=iter(rows), out=tmp_path / "call", **settings).exported_step is None
+    branch = instep.sft(from_=f"{tmp_path / 'call'}@2", out=tmp_path / "branch", steps=3, progress=False)
+    assert branch.step == 3 and not capsys.readouterr().out and signal.getsignal(signal.SIGINT) is handler
+
+    _, header, card = (first.model / "README.md").read_text().split("---\n", 2)
+    assert yaml.safe_load(header)["pipeline_tag"] == "text-generation" and str(tmp_path.parent) not in card
+    lines = read_metrics(tmp_path / "call")
+    assert f"| loss | {lines[0]['eval_start_loss']:.5g} | {lines[1]['eval_loss']:.5g} |" in card
+
+
+def test_a_call_starts_its_own_ranks_with_a_function_that_no_file_holds(tmp_path, tiny):
+    letters = "aeiou"
+
+    def vowels(prompts, replies, rows):
+        return [sum(map(reply.count, letters)) + len(reply) / 10 for reply in replies]
+
+    settings = {"model": tiny, "data": conversations(8), "reward": vowels, "group_size": 2, "max_new_tokens": 4}
+    settings |= {**QUICK, "max_length": 256, "progress": False}
+    instep.grpo(out=tmp_path / "one", **settings)
+    assert instep.grpo(out=tmp_path / "two", processes=2, **settings).step == 2
+    assert instep.grpo(out=tmp_path / "two", **settings).exported_step is None
+    found, expected = read_metrics(tmp_path / "two"), read_metrics(tmp_path / "one")
+    assert column(found, "reward") == pytest.approx(column(expected, "reward")) and any(column(found, "reward"))
+
+
+def test_under_a_launcher_a_loss_of_ones_own_trains_as_the_built_in_one_does(tmp_path, tiny, ranks):
+    def sigmoid(log_probs, reference, lengths):
+        chosen, rejected = (log_probs - reference).unbind(1)
+        return -F.logsigmoid(0.1 * (chosen - rejected))
+
+    def hinge(log_probs, reference, lengths):
+        chosen, rejected = (log_probs - reference).unbind(1)
+        return F.relu(1 - chosen + rejected)
+
+    def train(world):
+        settings = {"model": tiny, "data": pairs(8), **QUICK, "steps": 3, "lr": 0.01, "progress": False}
+        for name, loss in {"built-in": "sigmoid", "own": sigmoid, "hinge": hinge}.items():
+            instep.dpo(out=tmp_path / name, loss=loss, **settings)
+        with pytest.raises(instep.InputError, match="--loss has other contents"):
+            instep.dpo(out=tmp_path / "own", loss=hinge, **settings)
+        with pytest.raises(instep.InputError, match="this job already has 2"):
+            instep.dpo(out=tmp_path / "own", processes=3, **settings)
+
+    ranks(2).run(train)
+    assert_same_run(read_metrics(tmp_path / "own"), read_metrics(tmp_path / "built-in"))
+    assert read_metrics(tmp_path / "hinge")[0]["loss"] == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"batchsize": 3}, r"no setting 'batchsize'\. Did you mean batch_size\?"),
+        ({"schedule": "cosin"}, "schedule takes one of cosine"),
+        ({"steps": 1e3}, "steps takes a whole number"),
+        ({"data": {"train": []}}, "Of several splits, pass one"),
+        ({"data": [{"text": object()}]}, "one holds a object"),
+        ({"model": tiny_model}, "not an object of type function"),
+        ({"log_to": "mlflow"}, "one of tensorboard, wandb"),
+    ],
+)
+def test_wrong_keywords_are_named(tmp_path, changes, words):
+    with pytest.raises(instep.InputError, match=words):
+        instep.sft(**{"model": "m", "data": "d", "out": tmp_path / "run"} | changes)
+    with pytest.raises(instep.InputError, match="without model= and data="):
+        instep.sft(out=tmp_path / "run")
