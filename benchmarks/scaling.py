@@ -1,0 +1,46 @@
+"""The calculated tables of docs/scaling.md, from the memory model that `instep plan` prints. Nothing is measured."""
+
+import tempfile
+from pathlib import Path
+
+import transformers
+
+from instep.lm.layout import Layout
+from instep.recipes.plan_config import SftPlan
+from instep.workflows.plan import option, plan
+
+COMMON = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+MODELS = {
+    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},
+    "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
+}
+DEVICES = (8, 32, 128, 512)
+LAYOUTS = (Layout("replicate"), Layout("shard-optimizer"), Layout("shard"), Layout("shard", recompute=True))
+# Assumed: what a device sustains in bf16, and what it can send inside a host of eight and between hosts.
+FLOPS, BYTES_A_SECOND_INSIDE, BYTES_A_SECOND_BETWEEN = 400e12, 300e9, 50e9
+
+
+def table() -> list[str]:
+    lines = [
+        "| model | devices | replicate | shard-optimizer | shard | shard, recomputing | `auto` takes | it sends | "
+        "in seconds | tokens to match |",
+        "|---|--:|--:|--:|--:|--:|---|--:|--:|--:|",
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, shape in MODELS.items():
+            transformers.LlamaConfig(**COMMON, **shape).to_json_file(config := Path(folder) / f"{name}.json")
+            for devices in DEVICES:
+                made = plan("sft", SftPlan(model=str(config), devices=devices, device_memory="80GB"))
+                totals = [option(made.needs, layout, made.machine).estimate.total for layout in LAYOUTS]
+                sent = option(made.needs, made.chosen, made.machine).estimate.moved
+                seconds = sent / (BYTES_A_SECOND_INSIDE if devices <= 8 else BYTES_A_SECOND_BETWEEN)
+                tokens = seconds * FLOPS / ((8 if made.chosen.recompute else 6) * made.needs[0].whole.trained)
+                choice = made.chosen.describe().replace("activation checkpointing", "recomputing")
+                cells = [name, devices, *(f"{total / 1e9:,.0f}" for total in totals), choice if made.fits else "none"]
+                cells += [f"{sent / 1e9:.0f}", f"{seconds:.1f}", f"{round(tokens, -2):,.0f}"]
+                lines.append(f"| {' | '.join(map(str, cells))} |")
+    return lines
+
+
+if __name__ == "__main__":
+    print("\n".join(table()))
