@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
 import pytest
@@ -137,11 +138,17 @@ def test_handlers_and_threads_run_during_a_wait_which_then_goes_on(ranks, transp
 
 
 def test_an_interrupted_rank_leaves_the_group_instead_of_falling_out_of_step(transport, tmp_path):
+    def interrupt_the_wait(number, frame):
+        """On a busy machine the timer may run out before the call has begun, which would then cut nothing short."""
+        if {each.f_code.co_name for each, _ in traceback.walk_stack(frame)} & {"_completes", "_on_wait", "_run"}:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
     def work(world):
         world.barrier()
         if world.rank == 0:
-            signal.signal(signal.SIGALRM, signal.default_int_handler)
-            signal.setitimer(signal.ITIMER_REAL, 1)
+            signal.signal(signal.SIGALRM, interrupt_the_wait)
+            signal.setitimer(signal.ITIMER_REAL, 1, 0.2)
             errors = caught(world.barrier), caught(world.barrier)
             (tmp_path / "left").touch()
             return errors

@@ -120,9 +120,10 @@ class Gloo:
         members = self._members
         members.require_usable()
         key = id(alias := self._lend(source))
-        work = start(alias)
-        del alias
+        work = None
         try:
+            work = start(alias)  # An interrupt just after this must leave the group too: the peers have the message.
+            del alias
             left = members.timeout
             while not self._completes(work, min(_LOOK_AROUND_SECONDS, left)):
                 # A transfer that starts just as a connection closes may never be told.
@@ -140,7 +141,7 @@ class Gloo:
                 raise
         except BaseException as error:
             # The traceback holds this work, so `close` can't wait for its end. Kept here, it is never gloo's to free.
-            self._failed.append(work)
+            self._failed += [] if work is None else [work]
             self._lent.pop(key, None)
             members.leave(error)
             raise

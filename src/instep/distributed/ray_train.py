@@ -12,7 +12,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -25,14 +24,14 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from instep.devices.ray_names import RAY_RESOURCES, RAY_TRAIN_SETTINGS
+from instep.devices.ray_names import RAY_TRAIN_SETTINGS
 from instep.distributed.launchers import LAUNCHER
+from instep.distributed.ray_mailbox import Mailbox, News
+from instep.distributed.ray_workers import share_out
 from instep.distributed.supervisor import Cause, LocalRank, Rank, Supervisor
 from instep.errors import EXIT_FAULT, EXIT_STOPPED, InputError
-from instep.notices import notice
-from instep.text import counted
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.2
 _POSTS_A_SECOND = 500
 """Of all workers together, which one actor can take."""
 _WIND_UP_SECONDS = 120
@@ -42,6 +41,7 @@ def run_on_ray(
     arguments: Sequence[str], *, device: str, processes: int | None, max_restarts: int, say: Callable[[str], None]
 ) -> int:
     """Run `python ARGUMENTS` on every worker of the cluster that RAY_ADDRESS names, or that this host is part of."""
+    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # a further process, whose news no rank reads
     try:
         runtime = {"env_vars": RAY_TRAIN_SETTINGS}
         ray.init("auto", log_to_driver=False, logging_level=logging.ERROR, runtime_env=runtime)
@@ -56,51 +56,6 @@ def run_on_ray(
         return _RaySupervisor(arguments, size, resources, max_restarts=max_restarts, say=say).run()
     finally:
         ray.shutdown()
-
-
-def share_out(nodes: Sequence[Mapping[str, float]], device: str, processes: int | None) -> tuple[int, dict[str, int]]:
-    """The number of workers, and what each asks for: one accelerator if there are any, and its part of the cores."""
-    names = RAY_RESOURCES.values() if device == "auto" else filter(None, [RAY_RESOURCES.get(device)])
-    kind = next((name for name in names if device != "auto" or any(node.get(name) for node in nodes)), None)
-    usable = [node for node in nodes if node.get(kind or "CPU")]
-    room = int(sum(node[kind or "CPU"] for node in usable))
-    size = processes or (room if kind else len(usable))
-    if not size:
-        raise InputError(f"The Ray cluster has no {kind or 'CPU'} now. Pass --processes to wait for its autoscaler.")
-    if size > room:
-        notice(f"The job needs {counted(size, kind or 'CPU')} and the Ray cluster has {room}, so it waits for more.")
-    sharing = [node[kind] if kind else -(-size // len(usable)) for node in usable]
-    cores = min((node.get("CPU", 0) // workers for node, workers in zip(usable, sharing, strict=True)), default=1)
-    return size, {"CPU": max(0 if kind else 1, int(cores))} | ({kind: 1} if kind else {})
-
-
-@dataclass(frozen=True)
-class _News:
-    """What a worker has seen of its process since it last posted."""
-
-    rank: int
-    stdout: bytes = b""
-    stderr: bytes = b""
-    cause: Cause | None = None
-    has_ended: bool = False
-
-
-class _Mailbox:
-    def __init__(self) -> None:
-        self._news: list[_News] = []
-        self._signals: dict[int, list[int]] = defaultdict(list)
-
-    def post(self, news: _News) -> list[int]:
-        """Gives the signals that the driver wants sent to this rank."""
-        self._news.append(news)
-        return self._signals.pop(news.rank, [])
-
-    def collect(self) -> list[_News]:
-        news, self._news = self._news, []
-        return news
-
-    def order(self, rank: int, number: int) -> None:
-        self._signals[rank].append(number)
 
 
 def _work(arguments: Sequence[str], shared: Mapping[str, str], folder: str, mailbox: Any) -> None:
@@ -121,7 +76,7 @@ def _work(arguments: Sequence[str], shared: Mapping[str, str], folder: str, mail
                 for index, descriptor in enumerate((stdout.fileno(), stderr.fileno())):
                     output.append(os.pread(descriptor, os.fstat(descriptor).st_size - read[index], read[index]))
                     read[index] += len(output[-1])
-                for number in ray.get(mailbox.post.remote(_News(rank, output[0], output[1], cause, has_ended))):
+                for number in ray.get(mailbox.post.remote(News(rank, output[0], output[1], cause, has_ended))):
                     process.send_signal(number)
         finally:
             process.end()
@@ -140,7 +95,7 @@ class _Worker:
 
     rank: int
     mailbox: Any = field(repr=False)
-    latest: _News | None = None
+    latest: News | None = None
 
     def cause(self) -> Cause | None:
         return self.latest.cause if self.latest else None
@@ -155,7 +110,7 @@ class _Worker:
 
     def conclude(self, cause: Cause) -> None:
         if not self.has_ended():
-            self.latest = _News(self.rank, cause=self.cause() or cause, has_ended=True)
+            self.latest = News(self.rank, cause=self.cause() or cause, has_ended=True)
 
 
 class _RaySupervisor(Supervisor):
@@ -166,7 +121,7 @@ class _RaySupervisor(Supervisor):
     @contextmanager
     def _started(self, shared: Mapping[str, str]) -> Iterator[Sequence[Rank]]:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        mailbox = ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
+        mailbox = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
         own = {name: value for name, value in os.environ.items() if name.startswith("INSTEP_")}
         work = partial(_work, self._command, {**own, **shared, LAUNCHER: "ray"}, os.getcwd(), mailbox)
         workers = [_Worker(rank, mailbox) for rank in range(self._size)]

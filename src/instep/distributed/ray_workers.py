@@ -1,0 +1,24 @@
+"""How many workers to ask of a Ray cluster, and with what."""
+
+from collections.abc import Mapping, Sequence
+
+from instep.devices.ray_names import RAY_RESOURCES
+from instep.errors import InputError
+from instep.notices import notice
+from instep.text import counted
+
+
+def share_out(nodes: Sequence[Mapping[str, float]], device: str, processes: int | None) -> tuple[int, dict[str, int]]:
+    """The number of workers, and what each asks for: one accelerator if there are any, and its part of the cores."""
+    names = RAY_RESOURCES.values() if device == "auto" else filter(None, [RAY_RESOURCES.get(device)])
+    kind = next((name for name in names if device != "auto" or any(node.get(name) for node in nodes)), None)
+    usable = [node for node in nodes if node.get(kind or "CPU")]
+    room = int(sum(node[kind or "CPU"] for node in usable))
+    size = processes or (room if kind else len(usable))
+    if not size:
+        raise InputError(f"The Ray cluster has no {kind or 'CPU'} now. Pass --processes to wait for its autoscaler.")
+    if size > room:
+        notice(f"The job needs {counted(size, kind or 'CPU')} and the Ray cluster has {room}, so it waits for more.")
+    sharing = [node[kind] if kind else -(-size // len(usable)) for node in usable]
+    cores = min((node.get("CPU", 0) // workers for node, workers in zip(usable, sharing, strict=True)), default=1)
+    return size, {"CPU": max(0 if kind else 1, int(cores))} | ({kind: 1} if kind else {})

@@ -1,0 +1,107 @@
+"""`instep plan`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import transformers
+
+from benchmarks import scaling
+from instep.cli.main import run
+from instep.errors import InputError
+from tests.tiny import conversations, write_rows
+
+# Meta's published counts.
+LLAMA_8B = 8_030_261_248
+ELSEWHERE = ["--devices", 8, "--device-memory", "80GB"]
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    path = tmp_path_factory.mktemp("configs") / "llama-8b.json"
+    transformers.LlamaConfig(**scaling.COMMON, **scaling.MODELS["8B"]).to_json_file(path)
+    return path
+
+
+@pytest.fixture
+def plan(capsys):
+    def planned(*words):
+        assert run(["plan", *map(str, words), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return planned
+
+
+def plain(made, strategy):
+    return next(option for option in made["options"] if option["strategy"] == strategy)
+
+
+def test_a_bare_config_gives_the_bytes_that_adam_in_mixed_precision_takes(plan, llama):
+    made = plan("--model", llama, *ELSEWHERE)
+    assert made["parameters"] == [{"trained": LLAMA_8B, "frozen": 0, "quantized": 0}]
+    # bf16 weights, and in fp32 the gradient, the master and two moments
+    for strategy, per_parameter in {"replicate": 18, "shard-optimizer": 6 + 12 / 8, "shard": 16 / 8}.items():
+        option = plain(made, strategy)
+        assert option["weights"] + option["gradients"] + option["optimizer"] == pytest.approx(per_parameter * LLAMA_8B)
+    assert plain(made, "replicate")["moved"] == pytest.approx(2 * 7 / 8 * 4 * LLAMA_8B)
+    assert not plain(made, "replicate")["fits"]
+    assert (made["chosen"]["strategy"], made["chosen"]["fits"]) == ("shard", True)
+
+
+def test_the_recipes_own_flags_count(plan, llama):
+    def weights(*words):
+        return plain(plan(*words, "--model", llama, *ELSEWHERE), "replicate")["weights"]
+
+    assert weights("--lora-rank", 8) == pytest.approx(2 * LLAMA_8B, rel=0.01)
+    assert weights("--lora-rank", 8, "--quantize", "nf4") < 0.8 * LLAMA_8B
+    ppo = plan("ppo", "--model", llama, *ELSEWHERE)["parameters"]
+    assert [bool(model["trained"]) for model in ppo] == [True, True, False]  # policy, critic, reward model
+
+
+@pytest.mark.parametrize("recipe", ["sft", "reward", "dpo", "ppo", "grpo"])
+def test_no_weights_are_needed_and_the_device_at_hand_is_the_default(ranks, tiny, tmp_path, recipe):
+    shutil.copy(Path(tiny) / "config.json", tmp_path)
+
+    def work(world):
+        from instep.recipes.plan_config import PLANS
+        from instep.workflows.plan import plan
+
+        made = plan(recipe, PLANS[recipe](model=str(tmp_path), device="sim"))
+        return made.device, made.machine.memory, made.chosen.strategy
+
+    assert ranks(1, "sim").run(work) == [("sim (simulated accelerator)", 8e9, "replicate")]
+
+
+def test_a_training_command_is_planned_as_it_stands(plan, tiny, tmp_path, capsys):
+    rows = [*conversations(5), {"prompt": "a", "completion": "b" * 300}]
+    command = ["sft", "--model", tiny, "--data", write_rows(tmp_path / "rows.jsonl", rows), "--out", tmp_path / "run"]
+    command += ["--device", "cpu", "--processes", 2, "--max-memory", "1GB", "--strategy", "shard"]
+    made = plan(*command)
+    assert 300 < made["longest_row"] < 330 and (made["devices"], made["device_memory"]) == (2, 10**9)
+    assert made["chosen"]["strategy"] == "shard" and not (tmp_path / "run").exists()
+    run(["plan", *map(str, command)])
+    (marked,) = (line for line in capsys.readouterr().out.splitlines() if "<- chosen" in line)
+    assert marked.startswith("shard  ")
+
+
+def test_a_job_that_fits_nowhere_is_told_so(llama, capsys):
+    run(["plan", "--model", str(llama), "--device-memory", "4GB"])
+    assert "nothing is expected to fit" in (said := capsys.readouterr().out) and "Add devices" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "more", "words"),
+    [
+        ("broken.json", "{", [], "broken.json"),
+        ("empty.json", "{}", [], "empty.json"),
+        ("model.safetensors", "", [], "not a model's config.json"),
+        ("c.json", "{}", ["--devices", "0"], "--devices is 0"),
+        ("c.json", "{}", ["--device-memory", "80"], "not an amount of memory"),
+    ],
+)
+def test_bad_input(tmp_path, name, text, more, words):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=words) as refusal:
+        run(["plan", "--model", str(tmp_path / name), *more])
+    assert "instep-plan-" not in str(refusal.value)
