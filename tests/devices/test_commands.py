@@ -36,8 +36,20 @@ def command(name, settings, run, *more, env=()):
 
 
 def test_no_command_is_left_out():
-    """A new command that runs a model needs its comparison in this file."""
-    assert set(COMMANDS) - {"data", "bench", "doctor"} == {"sft", "chat", "export"}
+    """A new command that runs a model needs a test on the simulated device."""
+    tested_in = {
+        "devices/test_commands.py": ["sft", "chat", "export"],
+        "devices/test_doctor.py": ["doctor"],
+        "recipes/test_pairs.py": ["reward", "dpo", "score", "eval"],
+        "rl/test_runs.py": ["ppo", "grpo"],
+        "rl/test_pipeline.py": ["pipeline"],
+        "cli/test_compare.py": ["compare"],
+        "clusters/test_plan.py": ["plan"],
+    }
+    assert set(COMMANDS) - {"data", "bench", "report", "ray"} == {
+        name for names in tested_in.values() for name in names
+    }
+    assert all('"sim"' in (Path(__file__).parents[1] / file).read_text() for file in tested_in)
 
 
 @LIMITS

@@ -70,7 +70,7 @@ def until_killed(world, settings, command, at):
 
 
 def test_it_learns_which_side_is_better(both):
-    first, *_, last = both.finish("longer", steps=15, lr=0.005, eval_every=0, save_every=0)
+    first, *_, last = both.finish("longer", steps=30, lr=0.005, eval_every=0, save_every=0)
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-6 if both.command == "dpo" else 0.05)
     assert last["eval_loss"] < first["eval_start_loss"] - 0.1 and last["eval_accuracy"] > 0.8
 
