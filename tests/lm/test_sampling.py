@@ -9,8 +9,9 @@ import torch
 import transformers
 
 import instep
+from instep.data.rows import Sequence
 from instep.engine import sharded
-from instep.engine.report import NonFiniteError
+from instep.engine.report import NonFiniteError, WorkDroppedError
 from instep.lm.building import Lora, ModelSpec, build_model
 from instep.lm.layout import Layout
 from instep.lm.policy import make_policy
@@ -18,7 +19,9 @@ from instep.lm.sampling import Request, Sampling, cache, make_sampler
 from instep.lm.sampling.choice import Chooser
 from instep.lm.sampling.rows import make_rows
 from instep.model_source import find_model
+from instep.testing.faults import Fault, inject
 from instep.testing.sim.hardware import ALL_LIMITS, simulate
+from instep.training.signals import stop_requests
 from tests.hearing import notices
 from tests.lm.sampled import WARM, assert_log_probs, ids_of, prompts, requests, sampler_for
 from tests.tiny import ARCHITECTURES, VOCABULARY, save_tiny_model, tiny_model
@@ -88,9 +91,9 @@ def test_the_cache_grows_with_a_long_reply(world):
 
 
 def test_few_slots_are_refilled_and_each_prompt_is_computed_once(world, alone, monkeypatch):
+    monkeypatch.setattr(world.accelerator, "fastest_micro_tokens", 16)
     sampler = make_sampler(policy := make_policy(tiny_model(), None, world))
     sizes = count_passes(policy.model)
-    monkeypatch.setattr(world.accelerator, "fastest_micro_tokens", 16)
     assert ids_of(sampler.sample(requests(), WARM)) == alone["llama"]
     later_tokens = sum(len(ids) - 1 for group in alone["llama"] for ids in group)
     assert sum(sizes) == sum(len(request.prompt_ids) for request in requests()) + later_tokens
@@ -129,6 +132,8 @@ def test_sharded_weights_sample_the_same_replies_also_after_memory_ran_out(ranks
                 patch.setattr(sharded, "_SHARE_FOR_WHOLE_WEIGHTS", 0)
             sampler = make_sampler(policy)
             first = ids_of(sampler.sample(requests(), WARM))
+            hybrid = sampler_for(world, "qwen3_5", layout=Layout("shard")).sample(requests()[:2], WARM)
+            assert ids_of(hybrid) == alone["qwen3_5"][:2]
             if world.rank == 1:
                 fail_above(patch, world, rows=1)
             return first, ids_of(sampler.sample(requests(), WARM)), said
@@ -162,6 +167,24 @@ def test_after_running_out_of_memory_replies_go_on_where_they_were(world, alone,
     fail_above(monkeypatch, world, rows=0)
     with pytest.raises(instep.InputError, match="Sampling a single reply of up to 57 tokens"):
         sampler.sample(requests(), WARM)
+
+
+def test_injected_faults_and_stop_requests_reach_into_a_rollout(world, alone):
+    sampler, heard = sampler_for(world), []
+    with inject(world, Fault("oom", phase="map", times=3)) as struck:
+        assert ids_of(sampler.sample(requests(), WARM)) == alone["llama"] and struck.total() == 3
+    with stop_requests() as stop, pytest.raises(WorkDroppedError):
+        sampler.sample(requests()[1:2], WARM, lambda token: (heard.append(token), setattr(stop, "made", True)))
+    assert len(heard) == 3
+
+
+def test_sampling_leaves_a_model_as_it_was_and_able_to_train(world):
+    """Phi-3 replaces its rotary buffer in each pass."""
+    policy, fresh = (make_policy(tiny_model("phi3"), torch.optim.SGD, world) for _ in range(2))
+    make_sampler(policy).sample(requests(), WARM)
+    rows = [Sequence(np.array(ids), (np.arange(len(ids)) > 0).astype(np.float32)) for ids in prompts(9, 50)]
+    first, second = (p.engine.step(rows, p.forward.loss, load=p.forward.load) for p in (policy, fresh))
+    assert first == second and not any(buffer.is_inference() for buffer in policy.model.buffers())
 
 
 def test_with_fixed_shapes_there_are_few_and_the_host_waits_once_a_pass(ranks, alone):

@@ -1,6 +1,7 @@
 """`instep compare`."""
 
 import json
+import time
 from typing import TYPE_CHECKING
 
 from instep.cli import options
@@ -16,6 +17,24 @@ if TYPE_CHECKING:
 
 _SHOWN_BESIDE_FIGURES = 5
 _PROMPT_CHARACTERS = 600
+_QUIET_SECONDS = 30
+
+
+class _Progress:
+    """As the first rank sees it, whose share is about as large as any other's."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks, self._tokens, self._said_at = ranks, 0, 0.0
+
+    def begin(self, model: str, replies: int) -> None:
+        self._tokens, self._said_at = 0, time.monotonic()
+        say(f"{model} is writing {counted(replies, 'reply', 'replies')}.")
+
+    def count(self, _: int) -> None:
+        self._tokens += self._ranks
+        if time.monotonic() - self._said_at > _QUIET_SECONDS:
+            self._said_at = time.monotonic()
+            say(f"  about {self._tokens:,} tokens so far")
 
 
 def main(argv: list[str]) -> int:
@@ -24,13 +43,11 @@ def main(argv: list[str]) -> int:
     def job(world: "World") -> None:
         from instep.workflows.compare import compare
 
-        def announce(model: str, replies: int) -> None:
-            if world.rank == 0:
-                say(f"{model} is writing {counted(replies, 'reply', 'replies')}.")
-
-        comparison = compare(config, world, on_model=announce)
+        progress = _Progress(world.size)
         if world.rank:
+            compare(config, world)
             return
+        comparison = compare(config, world, on_model=progress.begin, on_token=progress.count)
         if config.json:
             print(json.dumps(comparison.summary(), indent=2))
         else:

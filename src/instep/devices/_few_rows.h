@@ -17,8 +17,12 @@ TARGET INLINE Vector NAME(pair_sums)(Vector a, Vector b) {
 
 /* Afterwards the first `count` lanes, counted through the vectors, hold each vector's total. */
 TARGET INLINE void NAME(total_each)(Vector *sums, int count) {
-    UNROLLED for (int lanes = LANES; lanes > 1; lanes /= 2, count = (count + 1) / 2)
-        UNROLLED for (int i = 0; i < count; i += 2) sums[i / 2] = NAME(pair_sums)(sums[i], sums[least(i + 1, count - 1)]);
+    /* The bounds are constants, so that the loops unroll and the sums stay in registers. */
+    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        const int last = (count - 1) >> round;
+        UNROLLED for (int i = 0; i < ROWS * COLUMNS; i += 2)
+            if (i <= last) sums[i / 2] = NAME(pair_sums)(sums[i], sums[i < last ? i + 1 : i]);
+    }
 }
 
 /* `rows` by COLUMNS outputs over a stretch of the depth. Each step also fetches `lines` lines, `stride` apart. */
@@ -32,7 +36,9 @@ TARGET INLINE void NAME(tile)(const Product *p, const int rows, long row, long c
     UNROLLED for (int i = 0; i < rows * COLUMNS; i++) sums[i] = (Vector){0};
     for (long k = from; k < to; k += LANES) {
         Vector inputs[ROWS];
-        for (long line = 0; line < lines; line++, fetched += stride) __builtin_prefetch(fetched, 0, 2);
+        long line = lines;
+        do __builtin_prefetch(fetched += stride, 0, 2);
+        while (__builtin_expect(--line, 0));
         UNROLLED for (int r = 0; r < rows; r++) inputs[r] = AT(x + r * p->x_stride + k);
         UNROLLED for (int c = 0; c < COLUMNS; c++) {
             Vector weight = AT(weights[c] + k);
@@ -43,10 +49,11 @@ TARGET INLINE void NAME(tile)(const Product *p, const int rows, long row, long c
     *ahead = fetched;
     NAME(total_each)(sums, rows * COLUMNS);
     float totals[2 * LANES];
-    AT(totals) = sums[0], AT(totals + LANES) = sums[1];
+    AT(totals) = sums[0], AT(totals + LANES) = sums[rows * COLUMNS > LANES];
     UNROLLED for (int r = 0; r < rows; r++) {
         float *out = p->out + (row + r) * p->out_stride + column;
         if (columns == COLUMNS && !from) memcpy(out, totals + r * COLUMNS, sizeof(float[COLUMNS]));
+        else if (columns == COLUMNS) UNROLLED for (int c = 0; c < COLUMNS; c++) out[c] += totals[r * COLUMNS + c];
         else for (long c = 0; c < columns; c++) out[c] = totals[r * COLUMNS + c] + (from ? out[c] : 0);
     }
 }

@@ -41,11 +41,12 @@ def compare(
     *,
     names: Sequence[str] | None = None,
     on_model: Callable[[str, int], None] | None = None,
+    on_token: Callable[[int], None] | None = None,
 ) -> Comparison:
     """Every rank calls it and gets the result. One of the models is in memory at a time.
 
     `prompts` take the place of the config's, and `names` of the models' paths. `on_model` hears which model
-    is about to write how many replies.
+    is about to write how many replies, and `on_token` each token that this rank samples.
     """
     if config.out is not None:
         on_first_rank(world, partial(_check_out, Path(config.out).expanduser(), config.data))
@@ -64,7 +65,7 @@ def compare(
         for label, speaker, own in zip(labels, speakers, tokens, strict=True):
             if on_model:
                 on_model(label, len(asked) * config.samples)
-            by_model.append(_answer(speaker, own, config, world))
+            by_model.append(_answer(speaker, own, config, world, on_token))
             gc.collect()
             world.accelerator.release_memory()
         comparison = Comparison(labels, asked, [list(groups) for groups in zip(*by_model, strict=True)])
@@ -133,7 +134,13 @@ def _distinct(names: Sequence[str]) -> list[str]:
     return [f"{name} ({n})" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
 
 
-def _answer(speaker: Speaker, prompts: list[list[int]], config: CompareConfig, world: World) -> list[list[Answer]]:
+def _answer(
+    speaker: Speaker,
+    prompts: list[list[int]],
+    config: CompareConfig,
+    world: World,
+    on_token: Callable[[int], None] | None,
+) -> list[list[Answer]]:
     """All models get the same random numbers, so sampled replies differ only where the models do."""
     hardware = HardwareConfig(precision=config.precision, strategy=config.strategy)
     layout, _ = choose_layout([ModelNeed.of(speaker.spec, trains=False)], world, hardware)
@@ -150,7 +157,7 @@ def _answer(speaker: Speaker, prompts: list[list[int]], config: CompareConfig, w
         max_new_tokens=config.max_new_tokens,
         stop_ids=speaker.tokenizer.stop_ids,
     )
-    groups = speaker.load_sampler(world, config.precision, layout).sample(requests, settings)
+    groups = speaker.load_sampler(world, config.precision, layout).sample(requests, settings, on_token)
     return [[Answer(speaker.text(reply.ids), len(reply.ids), reply.ended) for reply in group] for group in groups]
 
 

@@ -24,8 +24,14 @@ _BLOCK = 64
 
 
 class Chooser:
-    def __init__(self, settings: Sampling, world: World, on_token: Callable[[int], None] | None = None) -> None:
-        self._settings, self._world, self._on_token = settings, world, on_token
+    def __init__(
+        self,
+        settings: Sampling,
+        world: World,
+        on_token: Callable[[int], None] | None = None,
+        after_pass: Callable[[], None] | None = None,
+    ) -> None:
+        self._settings, self._world, self._on_token, self._after_pass = settings, world, on_token, after_pass
         self._stop_ids = frozenset(settings.stop_ids)
 
     def extend(self, rows: Sequence[Row], logits: Tensor) -> None:
@@ -53,6 +59,8 @@ class Chooser:
             row.ended = row.ids[-1] in self._stop_ids
             if self._on_token:
                 self._on_token(row.ids[-1])
+        if self._after_pass:
+            self._after_pass()
 
     def _draw(self, rows: Sequence[Row], log_probs: Tensor) -> Tensor:
         (height, vocabulary), settings = log_probs.shape, self._settings

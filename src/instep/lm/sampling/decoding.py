@@ -18,7 +18,7 @@ from instep.lm.packing import pack
 from instep.lm.rotary import RotarySwitch
 from instep.lm.sampling.cache import Cache, PromptAttention, TokenAttention
 from instep.lm.sampling.choice import Chooser
-from instep.lm.sampling.layers import faster_layers
+from instep.lm.sampling.layers import faster_layers, without_bookkeeping
 from instep.lm.sampling.rows import Room, Row
 
 # A pass over prompts holds up all the rows, so it waits until this share of the slots is free.
@@ -43,7 +43,10 @@ class CachedDecoder:
 
     def decode(self, rows: Sequence[Row], chooser: Chooser, room: Room, *, whole: bool) -> None:
         """A row that outgrows its rotary frequencies waits for a later batch, which computes all its keys anew."""
-        with faster_layers(self.model, self.kernels) if whole else nullcontext():
+        with (
+            faster_layers(self.model, self.kernels) if whole else nullcontext(),
+            without_bookkeeping(self.model) if whole and not self.kernels.replays else nullcontext(),
+        ):
             while unfinished := [row for row in rows if not row.done]:
                 frequencies = min(self.rotary.frequencies(row.length) for row in unfinished)
                 alike = [row for row in unfinished if self.rotary.frequencies(row.length) == frequencies]

@@ -48,5 +48,5 @@ class Sampler(Protocol):
     ) -> list[list[Reply]]:
         """Each request's replies under the weights as they are now. Every rank makes the same call and gets them all.
 
-        `on_token` hears each token as it is chosen, on the rank that chose it. It is for streaming a single reply.
+        `on_token` hears each token as it is chosen, on the rank that chose it.
         """

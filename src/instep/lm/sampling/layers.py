@@ -1,18 +1,21 @@
-"""While it decodes, a model's linear layers and norms run on the device's kernels for few rows, if it has any."""
+"""What is changed about a model while it decodes, and put back afterwards."""
 
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from instep.devices.decoding import Decoding, Layer
 
 
 @contextmanager
 def faster_layers(model: nn.Module, kernels: Decoding) -> Iterator[None]:
-    """The weights must stay where they are meanwhile. Hooks, and adapters around a layer, still run."""
+    """Linear layers and norms run on the device's kernels for few rows, if it has any.
+
+    The weights must stay where they are meanwhile. Hooks, and adapters around a layer, still run.
+    """
     offsets: dict[type, int | None] = {}
     replaced = []
     try:
@@ -24,6 +27,19 @@ def faster_layers(model: nn.Module, kernels: Decoding) -> Iterator[None]:
     finally:
         for module in replaced:
             del module.forward
+
+
+@contextmanager
+def without_bookkeeping(model: nn.Module) -> Iterator[None]:
+    """Inference mode, which spares each small operation some time. Training can't use the tensors that it makes."""
+    try:
+        with torch.inference_mode():
+            yield
+    finally:
+        for module in model.modules():  # such as rotary frequencies that a long row has changed
+            for name, value in [*module.named_buffers(recurse=False, remove_duplicate=False), *vars(module).items()]:
+                if isinstance(value, Tensor) and value.is_inference():
+                    setattr(module, name, value.clone())
 
 
 def _faster(module: nn.Module, kernels: Decoding, offsets: dict[type, int | None]) -> Layer | None:

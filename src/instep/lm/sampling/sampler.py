@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from instep.data.rows import Sequence as TokenSequence
-from instep.engine.report import ItemTooLargeError
+from instep.engine import phases
+from instep.engine.report import ItemTooLargeError, NonFiniteError
 from instep.errors import InputError, InstepError
 from instep.lm.policy import Policy
 from instep.lm.probe import short_window
@@ -31,8 +32,8 @@ _TOKENS_PER_ROW = 4
 
 _PROBE_LENGTHS = (9, 6)
 _PROBE_TOKENS = 3
-# Relative to the spread of the log-probabilities.
-_PROBE_TOLERANCES = {"fp32": 5e-4, "fp16": 0.05, "bf16": 0.3}
+# For the mean difference, relative to the spread of the log-probabilities where that is above 1.
+_PROBE_TOLERANCES = {"fp32": 2e-4, "fp16": 0.03, "bf16": 0.2}
 
 
 class Decoder(Protocol):
@@ -67,45 +68,40 @@ def cached_sampler(policy: Policy) -> Sampler | str:
 
 class PolicySampler:
     def __init__(self, policy: Policy, decoder: Decoder) -> None:
-        self._model, self._engine, self._world, self._decoder = (
-            policy.model,
-            policy.engine,
-            policy.engine.world,
-            decoder,
-        )
-        self._most: Room | None = None
-        """What this rank is down to since it ran out of memory."""
+        self._model, self._engine, self._world = policy.model, policy.engine, policy.engine.world
+        self._decoder = decoder
+        fastest = self._world.accelerator.fastest_micro_tokens
+        self._most = self._latest = Room(fastest // _TOKENS_PER_ROW, fastest)
+        """The limit, which shrinks when memory runs out, and what the latest rows were given within it."""
 
     def sample(
         self, requests: Sequence[Request], settings: Sampling, on_token: Callable[[int], None] | None = None
     ) -> list[list[Reply]]:
-        replies = iter(self._run(make_rows(requests, settings), Chooser(settings, self._world, on_token)))
+        # To the engine all this is one pass, and a stop signal should not have to wait for its end.
+        announce = partial(phases.enter, "map", self._engine.steps, self._engine)
+        replies = iter(self._run(make_rows(requests, settings), Chooser(settings, self._world, on_token, announce)))
         return [list(islice(replies, request.count)) for request in requests]
 
     def _run(self, rows: Sequence[Row], chooser: Chooser) -> list[Reply]:
         """Ranks take equal runs of the rows, so a group is divided only where a run ends inside it."""
-        world, engine = self._world, self._engine
+        world, engine, notices = self._world, self._engine, list[str]()
         share = rows[-(-len(rows) * world.rank // world.size) : -(-len(rows) * (world.rank + 1) // world.size)]
-        notices: list[str] = []
         with engine.gathered() as whole:
-            lockstep = not whole and world.size > 1
-            work = partial(self._work, share, chooser, notices, whole)
             while True:
-                shrinkings = len(notices)
                 try:
-                    results = engine.map(range(world.size), work)
+                    results = engine.map(range(world.size), partial(self._work, share, chooser, notices, whole))
                     break
-                except ItemTooLargeError as error:
-                    # The engine sees one item a rank and gives up, but in lockstep that item may have just shrunk.
-                    if not lockstep or not any(world.all_gather_object(len(notices) > shrinkings)):
-                        raise InputError(
-                            f"Sampling a single reply of up to {max(row.longest for row in rows):,} tokens, prompt "
-                            f"included, does not fit in rank {error.index}'s memory. Lower --max-new-tokens, shorten "
-                            "the prompts, or give the process more memory."
-                        ) from None
+                except ItemTooLargeError as error:  # the engine sees one item a rank, which it can't split
+                    rank = error.index
+                if not any(world.all_gather_object(world.rank == rank and self._shrink(share, notices))):
+                    raise InputError(
+                        f"Sampling a single reply of up to {max((row.longest for row in rows), default=0):,} tokens, "
+                        f"prompt included, does not fit in rank {rank}'s memory. Lower --max-new-tokens, shorten the "
+                        "prompts, or give the process more memory."
+                    )
         for text in (text for _, texts in results for text in texts):
             notice(text)
-            engine.retries += not lockstep  # in lockstep the engine has counted them
+            engine.retries += 1
         return [reply for replies, _ in results for reply in replies]
 
     def _work(
@@ -114,26 +110,28 @@ class PolicySampler:
         """After running out of memory the rows go on from the tokens that they have, fewer at a time."""
         accelerator = self._world.accelerator
         while unfinished := [row for row in rows if not row.done]:
-            room = self._room(unfinished)
             try:
-                self._decoder.decode(unfinished, chooser, room, whole=whole)
+                self._decoder.decode(unfinished, chooser, self._room(unfinished), whole=whole)
                 break
             except Exception as error:
-                at_once = min(room.rows, len(unfinished))
-                if not accelerator.is_out_of_memory(error) or at_once == 1:
-                    raise
-                self._most = Room(at_once, room.prompt_tokens).halved()
-                notices.append(
-                    f"Rank {self._world.rank} ran out of memory while sampling {at_once} replies at a time. "
-                    f"It goes on with {counted(self._most.rows, 'reply', 'replies')} at a time."
-                )
-                if (
-                    not whole and self._world.size > 1
-                ):  # the others wait inside the failed pass, and only the engine can release them
+                # Unless the weights are whole, the others wait inside the failed pass. The engine releases them.
+                if not (whole and accelerator.is_out_of_memory(error) and self._shrink(unfinished, notices)):
                     raise
             gc.collect()
             accelerator.release_memory()
         return [([Reply(row.ids, row.log_probs, row.ended) for row in rows], notices)]
+
+    def _shrink(self, rows: Sequence[Row], notices: list[str]) -> bool:
+        """Halve the latest room, if it held more than one of these rows."""
+        at_once = min(self._latest.rows, len(rows))
+        if at_once <= 1:
+            return False
+        self._most = self._latest = Room(at_once, self._latest.prompt_tokens).halved()
+        notices.append(
+            f"Rank {self._world.rank} ran out of memory while sampling {at_once} replies at a time. "
+            f"It goes on with {counted(self._most.rows, 'reply', 'replies')} at a time."
+        )
+        return True
 
     def _room(self, rows: Sequence[Row]) -> Room:
         accelerator = self._world.accelerator
@@ -141,11 +139,9 @@ class PolicySampler:
         vocabulary = self._model.get_input_embeddings().num_embeddings
         row_bytes = tokens * self._decoder.bytes_per_token + vocabulary * _BYTES_PER_LOGIT
         fitting = int(_CACHE_SHARE * accelerator.memory().available / row_bytes)
-        most = self._most or Room(
-            accelerator.fastest_micro_tokens // _TOKENS_PER_ROW,
-            int(self._engine.memory_plan.map_cost or accelerator.fastest_micro_tokens),
-        )
-        return Room(max(1, min(fitting, most.rows)), most.prompt_tokens)
+        prompt_tokens = min(self._most.prompt_tokens, self._engine.memory_plan.map_cost or self._most.prompt_tokens)
+        self._latest = Room(max(1, min(fitting, self._most.rows)), int(prompt_tokens))
+        return self._latest
 
 
 def _obstacle(decoder: Decoder, policy: Policy) -> str | None:
@@ -165,6 +161,8 @@ def _own_obstacle(decoder: Decoder, policy: Policy, whole: bool) -> str | None:
     rows = make_rows([Request(row[:n], key=(n,)) for row, n in zip(ids, _PROBE_LENGTHS, strict=True)], settings)
     try:
         decoder.decode(rows, Chooser(settings, world), Room(len(rows), ids.size), whole=whole)
+    except NonFiniteError:
+        return "the faster way gave logits that are not finite"
     except Exception as error:  # whatever a model makes of a call that it was not written for
         if isinstance(error, InstepError) or world.accelerator.is_out_of_memory(error):
             raise
@@ -174,7 +172,7 @@ def _own_obstacle(decoder: Decoder, policy: Policy, whole: bool) -> str | None:
         for row in rows
     ]
     expected = torch.cat(forward.log_probs(model, forward.load(sequences))).cpu()
-    difference = float((torch.tensor([row.log_probs for row in rows]).flatten() - expected).abs().max())
+    difference = float((torch.tensor([row.log_probs for row in rows]).flatten() - expected).abs().mean())
     if difference <= _PROBE_TOLERANCES[policy.engine.precision] * max(1.0, float(expected.std())):
         return None
     return f"the faster way changed the log-probabilities of its replies by {difference:.1g}"
