@@ -3,13 +3,18 @@
 import atexit
 import gc
 import linecache
+import marshal
 import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from types import CodeType
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch.distributed
 
 from instep.cli import console
 from instep.devices.registry import find_accelerator
@@ -27,7 +32,7 @@ JOB, RESULT = "job", "result"
 
 def ranks_to_start(config: HardwareConfig) -> int:
     """0 if the work belongs in this process."""
-    if live_world() is not None or is_launched():
+    if live_world() is not None or is_launched() or torch.distributed.is_initialized():
         return 0
     processes = config.processes or find_accelerator(config.device).default_processes()
     return processes if processes > 1 or config.max_restarts else 0
@@ -68,8 +73,6 @@ def _world(config: HardwareConfig) -> Iterator[World]:
 
 def run_in_ranks(job: Callable[[World], Result], config: HardwareConfig, processes: int) -> Result:
     """The first rank's result. The job travels by value, so a script needs no `__main__` guard and is not run again."""
-    import cloudpickle
-
     said: list[str] = []
 
     def say(message: str) -> None:
@@ -81,7 +84,7 @@ def run_in_ranks(job: Callable[[World], Result], config: HardwareConfig, process
         with Path(folder, JOB).open("wb") as file:
             pickle.dump((sys.path, _typed_sources()), file)
             try:
-                cloudpickle.dump((job, config), file)
+                _Pickler(file).dump((job, config))
             except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as error:
                 raise InputError(
                     f"This call's arguments can't be sent to other processes ({error}). Open files and connections "
@@ -94,6 +97,13 @@ def run_in_ranks(job: Callable[[World], Result], config: HardwareConfig, process
             kind = {EXIT_BAD_INPUT: InputError, EXIT_STOPPED: StoppedError}.get(status, InstepError)
             raise kind("\n".join(said) or f"A rank ended with status {status}.")
         return pickle.loads(Path(folder, RESULT).read_bytes())
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop its file's name, which leads to its source
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 def _typed_sources() -> dict[str, tuple]:

@@ -1,8 +1,11 @@
 """Micro-batches from a map-style dataset. A rank reads only the rows that it runs, ahead of time if it has workers."""
 
 import copy
+import multiprocessing
+import os
 import random
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -67,7 +70,7 @@ class Feed:
                 collate_fn=_unchanged,
                 num_workers=workers,
                 persistent_workers=True,
-                worker_init_fn=_leave_stopping_to_the_rank,
+                worker_init_fn=_follow_the_rank,
                 generator=torch.Generator(),  # or starting the workers would draw from the stream that dropout uses
             )
 
@@ -109,10 +112,17 @@ def _unchanged(prepared: Any) -> Any:
     return prepared
 
 
-def _leave_stopping_to_the_rank(worker: int) -> None:
-    """Schedulers signal every process of a job, and a worker's death would end its rank before that has saved."""
+def _follow_the_rank(worker: int) -> None:
+    # Schedulers signal every process of a job, and a worker's death would end its rank before that has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+    def end_with_it() -> None:  # torch takes seconds to notice, in which a fork would still hold the run's lock
+        if (rank := multiprocessing.parent_process()) is not None:
+            rank.join()
+            os._exit(0)
+
+    threading.Thread(target=end_with_it, daemon=True).start()
 
 
 @contextmanager
