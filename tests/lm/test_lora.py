@@ -7,16 +7,19 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import huggingface_hub
 import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from instep.data.tokenizer import open_tokenizer
 from instep.errors import InputError
 from instep.lm import saving
 from instep.lm.building import Lora, ModelSpec, build_model, build_skeleton
 from instep.lm.forward import Route
+from instep.lm.loading import fingerprint
 from instep.lm.lora_files import write_adapter
 from instep.model_source import find_model
 from tests.adapters import assert_same_model, base_model, loaded_by_peft, logits, save_adapter
@@ -85,6 +88,7 @@ FROM_ELSEWHERE = {
     "DoRA": ("llama", {"use_dora": True, "use_rslora": True}, {}),
     "IA3": ("llama", peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"]), {}),
     "copies of tied layers": ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}, GROWN),
+    "tied copies": ("llama", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, {}),
     "on tied layers": ("llama", {"target_modules": ["embed_tokens", "lm_head", "v_proj"]}, {}),
     "frozen new rows": ("qwen3", {}, GROWN),
     "trained new rows": ("llama", {"trainable_token_indices": [VOCABULARY + 2, 1]}, GROWN),
@@ -212,6 +216,13 @@ def test_the_stored_dtypes_round_nothing(base, tmp_path):
     assert torch.equal(logits(model.float()), logits(base_model(folder)))
 
 
+def test_a_frozen_model_takes_its_adapter_without_becoming_fp32(base, tmp_path):
+    spec = ModelSpec(find_model(save_adapter(tmp_path, base("llama", torch.bfloat16))))
+    found, exact = build_model(spec, "auto", merged=torch.bfloat16), build_model(spec)
+    expected = {name: weight.bfloat16() for name, weight in exact.state_dict().items()}
+    torch.testing.assert_close(dict(found.state_dict()), expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen2_moe", "gemma3"])
 def test_a_large_model_is_written_in_several_files_and_let_go_on_the_way(base, tmp_path, monkeypatch, architecture):
     monkeypatch.setattr(saving, "_FILE_BYTES", 10_000)
@@ -253,6 +264,7 @@ def changed(adapter, **settings):
         (partial(changed, target_modules=["q_proj", "k_proj", "v_proj"]), "that its config calls for"),
         (partial(changed, target_modules=["query"]), "Can't put the adapter"),
         (partial(changed, peft_type="PROMPT_TUNING", num_virtual_tokens=4), "with num_virtual_tokens"),
+        (partial(changed, target_modules=["embed_tokens"], ensure_weight_tying=True), "ties the adapters"),
         (partial(changed, task_type="SEQ_CLS"), "is a reward model"),
     ],
 )
@@ -261,3 +273,26 @@ def test_an_adapter_that_cant_be_used_is_refused_with_the_cause(base, tmp_path, 
     damage(tmp_path)
     with pytest.raises(InputError, match=words):
         built(tmp_path)
+
+
+def test_an_adapter_and_its_base_may_both_be_on_the_hub(base, tmp_path, monkeypatch):
+    def publish(folder, name, commit):
+        repository = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
+        shutil.copytree(folder, repository / "snapshots" / commit)
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text(commit)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    adapter = save_adapter(tmp_path / "adapter", base("llama"))
+    changed(adapter, base_model_name_or_path="someone/base")
+    publish(base("llama"), "someone/base", "a" * 40)
+    publish(adapter, "someone/adapter", "b" * 40)
+
+    source, model = find_model("someone/adapter"), built("someone/adapter", lora=LORA)
+    assert fingerprint(source) == f"{'b' * 40} on {'a' * 40}"
+    assert open_tokenizer(source).stop_ids == (0,)
+    assert_same_model(model, loaded_by_peft(adapter, base("llama")))
+    write_adapter(tmp_path, model, source)
+    written = json.loads((tmp_path / "adapter_config.json").read_text())
+    assert (written["base_model_name_or_path"], written["revision"]) == ("someone/base", "a" * 40)

@@ -144,10 +144,14 @@ def load_tokenizer(source: ModelSource, config: DataConfig, *, date: str | None 
 
 
 def open_tokenizer(
-    source: ModelSource, *, system_prompt: str | None = None, template_args: Mapping[str, Any] | None = None
+    source: ModelSource,
+    *,
+    system_prompt: str | None = None,
+    template_args: Mapping[str, Any] | None = None,
+    date: str | None = None,
 ) -> ChatTokenizer:
     """The tokenizer as the model has it, for prompts."""
-    return _open(source, _Prompting(system_prompt=system_prompt, template_args=template_args or {}), None)
+    return _open(source, _Prompting(system_prompt=system_prompt, template_args=template_args or {}), date)
 
 
 def _open(source: ModelSource, config: DataConfig | _Prompting, date: str | None) -> ChatTokenizer:

@@ -45,11 +45,14 @@ class ModelSpec:
         return self.lora is not None or self.source.base is not None
 
 
-def build_model(spec: ModelSpec, dtype: torch.dtype | str = torch.float32) -> PreTrainedModel:
+def build_model(
+    spec: ModelSpec, dtype: torch.dtype | str = torch.float32, *, merged: torch.dtype = torch.float32
+) -> PreTrainedModel:
     """On the host, in evaluation mode. `requires_grad` marks what trains. Adapters are fp32 whatever the `dtype`.
 
     With "auto" nothing is rounded or widened: weights keep their files' dtypes and what is new is fp32, so the model
-    must be cast before it runs.
+    must be cast before it runs. Weights that an adapter is merged into are new too, and they are most of the model:
+    one that will be frozen should name the dtype of its passes as `merged`.
     """
     _check_head(spec)
     # What is worked out from the weights must not depend on the precision that they will have.
@@ -60,7 +63,11 @@ def build_model(spec: ModelSpec, dtype: torch.dtype | str = torch.float32) -> Pr
     if spec.source.base and not spec.lora:
         from instep.lm.lora import merge_gradually
 
-        _cast((parameter.requires_grad_() for _, parameter in merge_gradually(model)), dtype)
+        for _, parameter in merge_gradually(model):
+            if parameter.requires_grad_().dtype == torch.float32:
+                _cast([parameter], merged if dtype == "auto" else dtype)
+        if spec.source.trained_in_4_bits and not spec.quantize:
+            notice(f"{spec.source.name} was trained on 4-bit weights. On the whole ones, its numbers differ a little.")
     if spec.quantize:
         quantize(model, linear)
         if experts:

@@ -98,12 +98,14 @@ def merge_gradually(model: PreTrainedModel) -> Iterator[tuple[str, nn.Parameter]
     Each is merged in fp32 only when its turn comes, so the caller can cast it or write it away before the next.
     """
     layers = list(token_layers(model).values())
-    if _is_tied(model) and any(layer is not _original(layer) for layer in layers):
+    was_tied = _is_tied(model)
+    if was_tied and any(isinstance(layer, BaseTunerLayer) for layer in layers):
         head = _original(layers[1])
         head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     fold_rows(layers)
     adapters = _take_out(model)
+    if was_tied and not _is_tied(model):
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     del model.peft_config
     seen: set[int] = set()
     for module_name, module in model.named_modules():

@@ -27,7 +27,7 @@ _SCORE = "score.weight"
 # These need peft's own forward or training loop around the model, or make it import a module that the file names.
 _UNSUPPORTED = (
     "num_virtual_tokens", "adapter_len", "total_step", "xlora_depth", "alora_invocation_tokens", "arrow_config",
-    "layer_replication", "target_modules_to_tie", "megatron_config",
+    "layer_replication", "megatron_config",
 )  # fmt: skip
 
 
@@ -81,6 +81,11 @@ class SavedAdapter:
         with wording_errors(failure):
             config = PeftConfig.from_peft_type(**settings)
         inject(model, config, failure)
+        # peft ties these by sharing memory between two parameters, which lasts only until either is moved or cast.
+        if getattr(config, "target_modules_to_tie", None):
+            raise InputError(
+                f"{self.source.name} ties the adapters of its embedding and output layer. Merge it with peft first."
+            )
 
     def load_into(self, model: PreTrainedModel) -> None:
         # A language model's adapter can go on a scorer, which has no output layer.

@@ -14,7 +14,7 @@ from torch import nn
 from instep import files
 from instep.errors import InputError, InstepError
 from instep.lm.building import build_model
-from instep.lm.loading import fingerprint
+from instep.lm.loading import fingerprint, stored_dtypes
 from instep.lm.model_card import write_model_card
 from instep.lm.saving import save_model, set_stop_tokens
 from instep.model_source import ADAPTER_ORIGIN, ModelSource, describe_base, find_model
@@ -109,7 +109,7 @@ class _Export:
         self._record = run.require_record()
         # An adapter that was trained on 4-bit weights goes on the whole ones, as it does when peft loads it.
         self._spec = replace(spec_of(self._record, source), quantize=None)
-        self._model = model = build_model(self._spec, "auto")
+        self._model = model = build_model(self._spec, "auto", merged=stored_dtypes(source.whole)(""))
         parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
         if strangers := trained.keys() - parameters.keys() - buffers.keys():
             raise InputError(

@@ -54,7 +54,7 @@ def resolve_lora(config: Config, source: ModelSource) -> Config:
             raise InputError(f"{given[0]} works only with LoRA. Add --lora-rank, as in --lora-rank 16.")
         return config if source.base else replace(config, lora_rank=None)
     if config.quantize and importlib.util.find_spec("bitsandbytes") is None:
-        raise InputError("--quantize needs bitsandbytes. Install it with: pip install 'instep[quantize]'")
+        raise InputError("--quantize needs bitsandbytes. Install it with: pip install bitsandbytes")
     return replace(config, lora_alpha=float(config.lora_alpha or _ALPHA_PER_RANK * config.lora_rank))
 
 

@@ -37,5 +37,5 @@ def tokens_to_train(config: RecipeConfig, source: ModelSource, tokenizer: ChatTo
     if tokens:
         shown = [*tokenizer.tokenizer.convert_ids_to_tokens(tokens[:_TOKENS_SHOWN]), "..."][: len(tokens)]
         names = printable(" ".join(shown))
-        notice(f"Beside the adapters, the rows of {counted(len(tokens), 'token')} new to the base train: {names}")
+        notice(f"Embedding rows train too, for {counted(len(tokens), 'token')} that the base has not learnt: {names}")
     return tokens
