@@ -51,6 +51,17 @@ def refusals(bench, hosts):
         assert not list(runs.iterdir()) and not list(elsewhere.iterdir())
 
 
+def unreachable(bench, hosts):
+    """hosts that meet, and then can't open further connections"""
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "host-a", "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "lo"}
+    with ExitStack() as stack:
+        words = ["instep", *bench.sft("unreachable", timeout=TIMEOUT)]
+        jobs = [stack.enter_context(host.start(*words, env=job | {"RANK": str(n)})) for n, host in enumerate(hosts)]
+        for each in jobs:
+            assert each.process.wait(PATIENCE) == 1 and "Traceback" not in each.stderr, each.stderr
+            say(line_with("GLOO_SOCKET_IFNAME", each.stderr))
+
+
 def elastic(bench, hosts):
     """a host is killed, comes back, and is then cut off"""
     # The one that goes has the first rank, and with it the run's folder. --start-over must act only once.
@@ -103,4 +114,4 @@ def elastic(bench, hosts):
 
 if __name__ == "__main__":
     network.require("ip", "unshare", packages="iproute2")
-    main(__doc__, [fixed, refusals, elastic], lambda bench: network.hosts(bench.folder, 2))
+    main(__doc__, [fixed, refusals, unreachable, elastic], lambda bench: network.hosts(bench.folder, 2))

@@ -38,7 +38,7 @@ def cluster(bench):
     home.mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # without this file, Ray asks the clouds which one it is on
     os.environ.update(HOME=str(home), RAY_TMPDIR=str(bench.folder), RAY_USAGE_STATS_ENABLED="0")
-    os.environ["RAY_worker_niceness"] = "0"  # or a busy machine starves the workers
+    os.environ.update(RAY_worker_niceness="0")  # or a busy machine starves the workers
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: use loopback, and look for no other address
     with network.hosts(bench.folder, 1) as (host,), host.start(sys.executable, "-c", HEAD) as head:
         assert head.wait_until(lambda: head.stdout.endswith("\n"), pause=0.25), head.stderr
@@ -57,7 +57,7 @@ def worker_of(host, rank):
 
 def training(bench, host):
     """two workers; one is killed, later the driver is told to stop, and the same command finishes the run"""
-    command = ["instep", "ray", *bench.sft("ray", processes=2, max_restarts=1)]
+    command = ["instep", "ray", *bench.sft("run", processes=2, max_restarts=1)]
     bench.brake.touch()
     with host.start(*command, "--start-over") as job:
 
@@ -71,7 +71,7 @@ def training(bench, host):
 
         trains("processes       2")
         worker_of(host, 1).kill()
-        say(f"Rank 1's worker was killed at step {bench.step('ray')}.")
+        say(f"Rank 1's worker was killed at step {bench.step('run')}.")
         trains("resuming")
         job.process.terminate()
         assert job.process.wait(PATIENCE) == 75, job.stderr
@@ -83,7 +83,7 @@ def training(bench, host):
     with host.start(*command) as job:
         assert job.process.wait(PATIENCE) == 0, job.stderr
         assert line_with("resuming", job.stdout).endswith(f"after step {step}") and "Finished at step" in job.stdout
-    bench.assert_agrees("ray")
+    bench.assert_agrees("run")
 
 
 def bad_input(bench, host):

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 from instep.errors import InputError
+from instep.recipes.config import SftConfig
 from instep.training import hosts
 from instep.training.first_rank import on_each_host
 from tests.distributed.worlds import caught
@@ -53,6 +54,14 @@ def test_different_settings(train):
 def test_different_data(train, tmp_path):
     other = write_rows(tmp_path / "other.jsonl", conversations(8, seed=1))
     assert "--data has other contents on host-b than on host-a" in train(data=other)
+
+
+def test_a_file_for_each_rank_of_one_host(ranks):
+    def work(world):
+        config = SftConfig(model="m", data=f"part{world.rank}.jsonl", out="run")
+        return str(caught(hosts.require_same_settings, world, "sft", config))
+
+    assert all("--data is part0.jsonl on" in refusal for refusal in ranks(2).run(work))
 
 
 def test_a_folder_that_is_not_shared(train, tmp_path):

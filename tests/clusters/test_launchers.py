@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from unittest import mock
 
 import pytest
@@ -88,6 +89,7 @@ def agent(name, restarts=0):
         pytest.param(agent("a"), agent("a"), True, id="a host joined"),
         pytest.param(agent("a"), agent("a", 1), True, id="torchrun restarted"),
         pytest.param(agent("a"), agent("b"), False, id="torchrun was run again"),
+        pytest.param(agent("a"), agent("b", 1), False, id="run again, and restarted before it had begun"),
         pytest.param({"SLURM_JOB_ID": "7"}, {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"}, True, id="requeued"),
         pytest.param({"SLURM_JOB_ID": "7"}, {"SLURM_JOB_ID": "7"}, False, id="typed again in one allocation"),
         pytest.param({"SLURM_JOB_ID": "7"}, {"SLURM_JOB_ID": "8", "SLURM_RESTART_COUNT": "1"}, False, id="another job"),
@@ -178,6 +180,6 @@ def test_what_ray_is_asked_for(nodes, device, processes, expected):
 def test_ray_refuses_what_it_cannot_run(monkeypatch):
     with pytest.raises(InputError, match="Did you mean sft"):
         run(["ray", "sfft"])
-    monkeypatch.setattr("instep.cli.ray.find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "instep.distributed.ray_train", None)
     with pytest.raises(InputError, match=r"instep\[ray\]"):
-        run(["ray", "sft"])
+        run(["ray", "sft", "--model", "m", "--data", "d", "--out", "o"])

@@ -49,8 +49,12 @@ def run_on_ranks(
     if processes is not None and processes < 1:
         raise InputError(f"--processes is {processes}, but it takes at least one process to do anything.")
     if (argv := _ray_command.get()) is not None:
-        from instep.distributed.ray_train import run_on_ray
-
+        try:
+            from instep.distributed.ray_train import run_on_ray
+        except ImportError as error:
+            raise InputError(
+                f"Ray Train did not load ({error}). Install instep[ray], here and on every node."
+            ) from None
         return run_on_ray([*_INSTEP, *argv], device=device, processes=processes, max_restarts=max_restarts, say=say)
     if launchers.is_launched():
         local_size = os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", "1"))

@@ -1,7 +1,5 @@
 """`instep ray`."""
 
-from importlib.util import find_spec
-
 from instep.cli import ranks
 from instep.errors import InputError
 from instep.text import suggestion
@@ -25,8 +23,6 @@ def main(argv: list[str]) -> int:
     if argv[0] not in _COMMANDS:
         hint = suggestion(argv[0], _COMMANDS) or f" Write one of {', '.join(_COMMANDS)} first, and then its options."
         raise InputError(f"instep ray can't run {argv[0]!r}.{hint}")
-    if find_spec("ray") is None:
-        raise InputError("instep ray needs Ray, here and on every node. Install instep with its extra: instep[ray].")
     from instep.cli.main import run
 
     with ranks.on_ray(argv):

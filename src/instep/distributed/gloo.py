@@ -1,8 +1,11 @@
 """The route between hosts: gloo, with waits that can be interrupted and errors that name a rank."""
 
 import os
+import re
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -14,6 +17,7 @@ from torch import Tensor
 
 from instep.distributed import primitives
 from instep.distributed.calls import Call, Disagreement
+from instep.distributed.errors import PeerDiedError
 from instep.distributed.members import SLICE, Members, slices
 from instep.distributed.route import NOTE_BYTES, Sizes, host_bytes
 
@@ -21,6 +25,7 @@ FOREVER = timedelta(days=20)
 """gloo's own time-out names nobody, so ours comes first."""
 
 _PROBE_TAG = 2**31 - 1
+_UNREACHABLE = "unreachable"
 _CARD_BYTES = 8 + NOTE_BYTES
 _ROLL_CALL_SECONDS = 3.0
 _RELEASE_SECONDS = 5.0
@@ -36,9 +41,7 @@ class Gloo:
 
     def __init__(self, members: Members, store: dist.Store) -> None:
         self._members = members
-        self.backend: Any = dist.ProcessGroupGloo(
-            store, members.rank, members.size, timedelta(seconds=members.timeout + 60)
-        )
+        self.backend: Any = _connect(members, store)
         self._primitives = primitives.Primitives(self.backend, FOREVER)
         self._process = os.getpid()
         self._lent: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
@@ -180,6 +183,39 @@ class Gloo:
             if probe := self._probe(rank):
                 with suppress(RuntimeError):
                     probe.wait(timedelta(milliseconds=1))
+
+
+def _connect(members: Members, store: dist.Store) -> Any:
+    """On a thread, because gloo waits many times its time-out for a peer that can't get through, deaf to signals."""
+    connecting: Future[Any] = Future()
+
+    def connect() -> None:
+        patience = timedelta(seconds=members.timeout + 60)
+        try:
+            connecting.set_result(dist.ProcessGroupGloo(store, members.rank, members.size, patience))
+        except Exception as error:
+            connecting.set_exception(error)
+
+    threading.Thread(target=connect, name="instep-connect", daemon=True).start()
+    who = f"Rank {members.job_ranks[members.rank]}"
+    problem = f"{who} was not connected to the other ranks after {members.timeout + 60:g} s"
+    for _ in slices(members.timeout + 60):
+        if wait([connecting], SLICE).done:
+            if (error := connecting.exception()) is None:
+                return connecting.result()
+            reason = re.sub(r"\[[^]]*\.cc:\d+\] ", "", str(error).partition("\n")[0])
+            problem = f"{who} could not connect to the other ranks ({reason})"
+            with suppress(RuntimeError):
+                store.set(_UNREACHABLE, problem)
+                time.sleep(5 * SLICE)  # this rank may hold the store
+            break
+        if store.check([_UNREACHABLE]):
+            problem = store.get(_UNREACHABLE).decode()
+            break
+    raise PeerDiedError(
+        f"{problem}. Unless one has died, check that the hosts can reach each other on any TCP port, and name the "
+        "network interface for that in GLOO_SOCKET_IFNAME."
+    )
 
 
 def _digests(cards: Tensor) -> Tensor:

@@ -110,7 +110,7 @@ def is_restart_of(marks: Any) -> bool:
         return False
     # torchrun does not count it as a restart when a host joins, so its agents are what tells.
     ours = _agents()
-    if restart_count():
+    if restart_count() and not ours:  # a launch that torchrun was given no name for is always called "none"
         ours.add(os.environ.get(LAUNCH_ID, ""))
     if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
         ours.add(_slurm_job() or "")

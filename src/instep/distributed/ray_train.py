@@ -41,6 +41,11 @@ def run_on_ray(
     arguments: Sequence[str], *, device: str, processes: int | None, max_restarts: int, say: Callable[[str], None]
 ) -> int:
     """Run `python ARGUMENTS` on every worker of the cluster that RAY_ADDRESS names, or that this host is part of."""
+    if "://" in (address := os.environ.get("RAY_ADDRESS", "")):
+        raise InputError(
+            f"RAY_ADDRESS is {address}, but instep ray runs inside the cluster. "
+            "Send it there with `ray job submit -- instep ray ...`."
+        )
     os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # a further process, whose news no rank reads
     try:
         runtime = {"env_vars": RAY_TRAIN_SETTINGS}

@@ -19,9 +19,9 @@ from instep.notices import notice
 from instep.text import flag
 from instep.training.first_rank import on_each_host, on_first_rank
 
-# A host may mount the files elsewhere, so their contents are compared instead. The rest concerns one process alone.
-_MAY_DIFFER = {"data", "eval_data", "out", "processes", "micro_tokens", "max_memory", "max_restarts", "timeout"}
-_MAY_DIFFER |= {"device", "profile"}
+# A host may mount the files elsewhere, so between hosts it is their contents that are compared.
+_PATHS = {"data", "eval_data", "out"}
+_OWN_AFFAIRS = {"device", "processes", "micro_tokens", "max_memory", "max_restarts", "timeout", "profile"}
 _PROBE = ".shared-"
 SHARING_PATIENCE_SECONDS = 15.0
 """How long a network file system has to show a new file to the other hosts."""
@@ -31,19 +31,22 @@ def require_same_settings(world: World, command: str, config: Any, libraries: tu
     """Call it first: ranks with different settings would make different collective calls."""
     if world.size == 1:
         return
-    settings = {flag(each.name): getattr(config, each.name) for each in fields(config) if each.name not in _MAY_DIFFER}
-    own = {"instep's version": version("instep"), "the command": command} | settings
-    texts = {name: _shown(value) for name, value in own.items()}
-    hosts, everyones, versions = zip(
-        *world.all_gather_object((socket.gethostname(), texts, {name: version(name) for name in libraries})),
-        strict=True,
+    shown = {each.name: _shown(getattr(config, each.name)) for each in fields(config) if each.name not in _OWN_AFFAIRS}
+    own = (
+        socket.gethostname(),
+        {"instep's version": version("instep"), "the command": command},
+        {flag(name): text for name, text in shown.items() if name not in _PATHS},
+        {flag(name): text for name, text in shown.items() if name in _PATHS},
+        {name: version(name) for name in libraries},
     )
-    if differences := _differences(dict(enumerate(everyones)), hosts):
-        if differences[0].startswith(("instep's version", "the command")):  # then so do many of the settings
-            differences = differences[:1]
+    hosts, programs, settings, paths, versions = zip(*world.all_gather_object(own), strict=True)
+    differences = _differences(dict(enumerate(programs)), hosts) or _differences(dict(enumerate(settings)), hosts)
+    for host in dict.fromkeys(hosts):
+        differences = differences or _differences({r: paths[r] for r, at in enumerate(hosts) if at == host}, hosts)
+    if differences:
         raise InputError(
             f"The job's processes were given different settings: {'; '.join(differences)}. "
-            "Give every host the same command, the same config file and the same instep."
+            "Give every process the same command, the same config file and the same instep."
         )
     if differences := _differences(dict(enumerate(versions)), hosts):
         notice(f"The hosts have different libraries, which may compute differently: {'; '.join(differences)}.")
@@ -107,7 +110,7 @@ def _appears(path: Path) -> bool:
 
 def _differences(by_rank: Mapping[int, Mapping[str, str]], hosts: tuple[str, ...]) -> list[str]:
     differences = []
-    for name in by_rank[0]:
+    for name in next(iter(by_rank.values())):
         holders = defaultdict(list)
         for rank, values in by_rank.items():
             holders[values.get(name, "unknown")].append(rank)
