@@ -4,6 +4,7 @@ from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
+from transformers import LlamaForSequenceClassification
 
 import instep
 from instep.cli.main import run
@@ -68,7 +69,7 @@ def test_the_table_shows_text_as_text_and_a_model_ties_with_itself(folder, monke
     flags = ["--reward", "rewards.py:length", "--temperature", "1", "--device", "cpu"]
     output = command("a", "a", "--prompt", "[b]bold\x1b[0m", "two", "--show", "1", *flags)
     assert "1. [b]bold\\x1b[0m" in output and "\x1b" not in output and "1 more prompt" in output
-    assert "a (2) a (1) 50% (9% to 91%) 100% +0.000 (+0.000 to +0.000)" in " ".join(output.split())
+    assert "a (2) against a (1)\n  win rate 50% (9% to 91%), ties 100%, reward +0.000 (+0.000 to +0.000)" in output
 
 
 def test_any_processes_and_device_give_the_same_comparison(ranks, folder):
@@ -90,6 +91,23 @@ def test_any_processes_and_device_give_the_same_comparison(ranks, folder):
         expected = body(world, "auto")
     assert len({json.loads(line)["reply"] for line in expected}) == 12
     assert ranks(3).run(body, "shard") + ranks(2, "sim").run(body, "auto") == [expected] * 5
+
+
+def test_a_reward_model_scores_the_replies_and_is_refused_as_a_speaker_before_any_work(folder, tmp_path):
+    scorer = LlamaForSequenceClassification.from_pretrained(folder / "a", num_labels=1, pad_token_id=2)
+    scorer.score.weight.data.normal_()
+    scorer.save_pretrained(tmp_path)
+    (tokenizer := tiny_tokenizer()).save_pretrained(tmp_path)
+    settings, started = {"prompt": "Hello", "max_new_tokens": 4, "precision": "fp32"}, []
+    with instep.start("cpu") as world:
+        found = compare(CompareConfig(models=(folder / "a", folder / "b"), reward=str(tmp_path), **settings), world)
+        with pytest.raises(instep.InputError, match="is a reward model"):
+            compare(CompareConfig(models=(folder / "a", tmp_path), **settings), world, on_token=started.append)
+    assert not started
+    for [answer] in found.answers[0]:
+        turns = [*found.prompts[0].messages, {"role": "assistant", "content": answer.reply}]
+        expected = scorer(**tokenizer.apply_chat_template(turns, return_tensors="pt")).logits.item()
+        assert answer.reward == pytest.approx(expected, abs=1e-4)
 
 
 def test_replies_outlive_a_reward_that_raises(folder, tmp_path):

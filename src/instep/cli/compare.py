@@ -77,24 +77,20 @@ def show(comparison: "Comparison", prompts: int | None = _SHOWN_BESIDE_FIGURES) 
     if prompts and (hidden := len(comparison.prompts[prompts:])):
         out.print(f"({counted(hidden, 'more prompt')}; see --show and --out.)\n")
 
-    def figures(names: list[str], titles: list[str]) -> Table:
-        left = (Column(title, overflow="fold") for title in names)
-        return Table(*left, *(Column(title, justify="right") for title in titles), box=None, pad_edge=False)
-
     duels = comparison.duels()
-    table = figures(["model"], ["tokens", "ended", *["reward (95%)"] * bool(duels)])
+    titles = ["tokens", "ended", *["reward (95%)"] * bool(duels)]
+    columns = (Column(title, justify="right", no_wrap=True) for title in titles)
+    table = Table(Column("model", overflow="fold"), *columns, box=None, pad_edge=False)
     for standing in comparison.standings():
         reward = [_interval(standing.reward, ".3f")] if standing.reward else []
         table.add_row(printable(standing.model), f"{standing.tokens:.1f}", f"{standing.ended:.0%}", *reward)
     out.print(table)
     if duels:
-        table = figures(["model", "against"], ["wins (95%)", "ties", "gain (95%)"])
-        for duel in duels:
-            cells = _interval(duel.win_rate, ".0%"), f"{duel.ties:.0%}", _interval(duel.gain, "+.3f")
-            table.add_row(printable(duel.model), printable(duel.against), *cells)
-        out.print()
-        out.print(table)
-        out.print(f"\nOn {counted(len(comparison.scored()), 'prompt')}. A tie counts as half a win.")
+        out.print(f"\nOn {counted(len(comparison.scored()), 'prompt')}, with a tie counted as half a win:")
+    for duel in duels:
+        out.print(printable(f"{duel.model} against {duel.against}"), soft_wrap=True)
+        wins, gain = _interval(duel.win_rate, ".0%"), _interval(duel.gain, "+.3f")
+        out.print(f"  win rate {wins}, ties {duel.ties:.0%}, reward {gain}", soft_wrap=True)
 
 
 def _cell(answer: "Answer") -> str:

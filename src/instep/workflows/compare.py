@@ -15,7 +15,7 @@ from instep.distributed.world import World
 from instep.engine.engine import choose_precision
 from instep.errors import InputError
 from instep.files import write_text
-from instep.lm.layout import ModelNeed, choose_layout
+from instep.lm.layout import Layout, choose_layout
 from instep.lm.sampling import Request, Sampling
 from instep.notices import notice
 from instep.recipes.rewards import Rewards
@@ -59,7 +59,8 @@ def compare(
         rewards = None
         if rewards_config := config.rewards():
             precision = choose_precision(world, config.precision)
-            rewards = stack.enter_context(Rewards(rewards_config, world, precision=precision))
+            layout = Layout("shard") if config.strategy == "shard" else Layout()
+            rewards = stack.enter_context(Rewards(rewards_config, world, precision=precision, layout=layout))
             rewards.check_answers(asked)
         by_model = []
         for label, speaker, own in zip(labels, speakers, tokens, strict=True):
@@ -143,7 +144,7 @@ def _answer(
 ) -> list[list[Answer]]:
     """All models get the same random numbers, so sampled replies differ only where the models do."""
     hardware = HardwareConfig(precision=config.precision, strategy=config.strategy)
-    layout, _ = choose_layout([ModelNeed.of(speaker.spec, trains=False)], world, hardware)
+    layout, _ = choose_layout([speaker.need], world, hardware)
     positions = speaker.tokenizer.position_limit
     requests = [
         Request(ids, config.samples, (config.seed, "compare", index), positions and positions - len(ids))

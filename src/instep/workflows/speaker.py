@@ -8,7 +8,7 @@ from instep.data.tokenizer import open_tokenizer
 from instep.distributed.world import World
 from instep.engine.engine import choose_precision
 from instep.lm.building import ModelSpec, build_model
-from instep.lm.layout import Layout
+from instep.lm.layout import Layout, ModelNeed
 from instep.lm.policy import make_policy
 from instep.lm.sampling import Sampler, make_sampler
 from instep.model_source import find_model
@@ -16,10 +16,11 @@ from instep.training.run_folder import RunFolder
 
 
 class Speaker:
-    """Making one reads only the tokenizer, so that mistakes show before any weights are loaded."""
+    """Making one reads only the config and the tokenizer, so that mistakes show before any weights are loaded."""
 
     def __init__(self, model: str, system_prompt: str | None = None) -> None:
         self.spec = ModelSpec(find_model(model))
+        self.need = ModelNeed.of(self.spec, trains=False)
         trained_with = RunFolder(model).read_record() or {}
         self.tokenizer = open_tokenizer(
             self.spec.source,
