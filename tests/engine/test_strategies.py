@@ -87,9 +87,10 @@ class Wayward(nn.Module):
         self.blocks[2].left.weight = self.blocks[0].left.weight
         self.blocks[1].left.requires_grad_(False)
         self.scale, self.wide = nn.Parameter(torch.tensor(0.7)), nn.Parameter(torch.ones(4, dtype=torch.float64))
-        self.out = nn.Linear(4, 1)
+        self.out, self.borrowed = nn.Linear(4, 1), self.blocks[2].right
 
     def forward(self, values):
+        values = self.borrowed(values)
         if len(values) == 2:
             with torch.no_grad():
                 values = self.blocks[1](values)["values"]
@@ -114,6 +115,8 @@ def test_ranks_may_call_other_blocks_in_another_order_and_use_other_parameters(r
     def train(world):
         engine = engine_of(world, strategy, lambda parameters: torch.optim.SGD(parameters, lr=0.1), Wayward())
         engine.memory_plan = MemoryPlan(recompute=recompute)
+        with torch.inference_mode():
+            predictions(engine)
         return steps_of(engine), predictions(engine)
 
     model, expected = Wayward(), []

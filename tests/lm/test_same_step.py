@@ -9,6 +9,7 @@ import transformers
 import instep
 from instep.data.rows import Sequence
 from instep.lm.forward import Route
+from instep.lm.layout import Layout
 from instep.lm.policy import make_policy
 from instep.testing.faults import Fault, inject
 from tests.agreement import assert_same_step, gradient_error, gradients
@@ -54,15 +55,14 @@ def plain_steps(make_model, batches=BATCHES, shift=0):
     return steps
 
 
-def tuned_steps(world, make_model, micro_tokens, *faults, precision="fp32"):
-    policy = make_policy(
-        make_model(), lambda p: torch.optim.SGD(p, lr=0), world, micro_tokens=micro_tokens, precision=precision
-    )
+def tuned_steps(world, make_model, micro_tokens, *faults, precision="fp32", **layout):
+    settings = {"micro_tokens": micro_tokens, "precision": precision, "layout": Layout(**layout)}
+    policy = make_policy(make_model(), lambda p: torch.optim.SGD(p, lr=0), world, **settings)
     engine, forward, steps = policy.engine, policy.forward, []
     with inject(world, *faults):
         for batch in BATCHES:
             report = engine.step(batch, forward.loss, weight=trained, cost=lambda row: len(row.ids), load=forward.load)
-            steps.append((report.loss, gradients(engine.parameters())))
+            steps.append((report.loss, engine.gradients()))
     return steps, forward.route, engine.memory_plan
 
 
@@ -82,6 +82,30 @@ def test_every_layout_agrees_with_the_plain_loop(ranks, architecture):
     assert_agrees(results, make)
     assert {route for _, route, _ in results} == {Route(chunked_head=True) if architecture == "qwen3_5" else FAST}
     assert gradient_error(results[0][0][0][1], plain_steps(make, shift=1)[0][1]) > 0.1
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_sharded_weights_agree_however_often_each_rank_calls_the_model(ranks, architecture):
+    def make():
+        return tiny_model(architecture)
+
+    recompute = architecture in ("llama", "qwen2_moe")
+    assert_agrees(
+        ranks(2).run(lambda world: tuned_steps(world, make, 400, strategy="shard", recompute=recompute)), make
+    )
+
+
+@pytest.mark.parametrize("strategy", ["replicate", "shard"])
+def test_a_model_stored_in_bf16_is_probed_and_trained_in_fp32(ranks, strategy):
+    def make():
+        model = tiny_model()
+        for parameter in model.parameters():
+            parameter.data = parameter.data.bfloat16()
+        return model
+
+    results = ranks(2).run(lambda world: tuned_steps(world, make, 400, strategy=strategy))
+    assert results[0][1] == FAST
+    assert_agrees(results, lambda: make().float())
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "phi3", "gpt2", "qwen3_5"])

@@ -1,6 +1,7 @@
 """Move and replace a model's parameters one at a time, for models that don't fit on the device whole."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ class Holders:
     """The modules that hold each parameter, so that tied weights stay tied when one is replaced."""
 
     def __init__(self, model: nn.Module) -> None:
+        self._model = model
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._places: dict[str, list[tuple[nn.Module, str]]] = defaultdict(list)
         for module in model.modules():
@@ -40,12 +42,21 @@ class Holders:
         for index, block in enumerate(blocks):
             for module in block.modules():
                 homes[id(module)].append(index)
+        for module in _modules_outside(self._model, set(blocks)):
+            homes[id(module)].append(-1)
         inner: list[list[str]] = [[] for _ in blocks]
         outer = []
         for name, places in self._places.items():
-            found = {index for module, _ in places for index in homes.get(id(module), [-1])}
+            found = {index for module, _ in places for index in homes[id(module)]}
             (inner[min(found)] if len(found) == 1 and min(found) >= 0 else outer).append(name)
         return inner, outer
+
+
+def _modules_outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    if module not in blocks:
+        yield module
+        for child in module.children():
+            yield from _modules_outside(child, blocks)
 
 
 def move_buffers(model: nn.Module, world: World) -> None:

@@ -33,6 +33,9 @@ class ItemTooLargeError(InstepError):
         self.index = index
         """Its place in the batch."""
 
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return type(self), (str(self), self.index)
+
 
 class NonFiniteError(InstepError):
     """Too many updates in a row were skipped."""

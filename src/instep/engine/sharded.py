@@ -56,6 +56,8 @@ class Sharded:
         self._sums = Gradients(self.masters, HOST if offload else world.device)
         for name, parameter in trained.items():  # FSDP2 adds to a gradient that is there
             parameter.grad = fsdp_internals.divided_like(parameter, self._sums.views[name])
+        with self.one_pass():
+            self.turns.rehearse()
 
     def _shard(
         self, module: nn.Module, names: list[str], mesh: DeviceMesh, offload: bool, inner: Sequence[Unit] = ()
@@ -90,7 +92,8 @@ class Sharded:
         if not (is_plain and own.dim() and own.numel()):
             self._holders.move(name, self._world)
             return False
-        whole = own.detach().to(self._world.device).contiguous()
+        # A copy, because receiving into a mapped file's pages would give each rank its own copy of the whole file.
+        whole = own.detach().to(self._world.device, copy=True).contiguous()
         if self._world.size > 1:
             self._world.broadcast(whole)
         self._holders.set(name, nn.Parameter(whole.to(dtype), trained))
@@ -147,7 +150,6 @@ class Sharded:
         accelerator = self._world.accelerator
         try:
             with accelerator.guard_memory():
-                self.turns.forward(lambda: None)  # FSDP2 finishes setting up in the root's first call
                 for unit in self._units:
                     unit.unshard()
             self._world.barrier()

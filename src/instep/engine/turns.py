@@ -80,6 +80,11 @@ class Turns:
         assert self._baton is not None
         _Join.apply(self._baton, objective).backward()
 
+    def rehearse(self) -> None:
+        """Gather every unit once. FSDP2 makes its lasting tensors then, which must not be in inference mode."""
+        with torch.no_grad():
+            self.forward(lambda: [self._take_turn(index, lambda: None, (), {}) for index in range(len(self._units))])
+
     def forget_pass(self) -> None:
         self._baton = None
         for parameter in (parameter for unit in (self._root, *self._units) for parameter in unit.whole):

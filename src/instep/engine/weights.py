@@ -13,6 +13,7 @@ from instep.engine.placing import compute_dtype
 from instep.engine.resident import Resident
 from instep.engine.rows import STAGING_BYTES, Part
 from instep.engine.strategy import Strategy
+from instep.errors import InputError
 
 if TYPE_CHECKING:
     from instep.engine.sharded import Sharded
@@ -60,8 +61,8 @@ class Weights:
         parameters = dict(model.named_parameters())
         self.frozen = {name: p for name, p in parameters.items() if not (trains and p.requires_grad)}
         for parameter in (parameter for name, parameter in self.frozen.items() if name not in in_fsdp):
-            self._broadcast([parameter.data])
             parameter.data = parameter.data.to(compute_dtype(parameter, working_dtype))
+            self._broadcast([parameter.data])
         self._broadcast(model.buffers())
 
         resident = {name: p for name, p in parameters.items() if name not in self.frozen and name not in in_fsdp}
@@ -153,8 +154,14 @@ class Weights:
 
     def part(self, name: str, value: Any) -> Any:
         """Marks a value that belongs to a parameter, such as its optimizer state, if it is only this rank's rows."""
-        is_rows = name in self.divided and isinstance(value, Tensor) and value.dim() > 0
-        return Part(value, self.shapes[name]) if is_rows else value
+        if not (name in self.divided and isinstance(value, Tensor) and value.dim()):
+            return value
+        if name in self.masters and value.shape != self.masters[name].shape:
+            raise InputError(
+                f"The optimizer's state for {name} is not shaped like it, so the ranks' parts of it can't be joined. "
+                'Use strategy="replicate" with this optimizer.'
+            )
+        return Part(value, self.shapes[name])
 
     def buffers(self) -> dict[str, Tensor]:
         """The buffers that belong in a state dict, such as running statistics."""

@@ -43,7 +43,8 @@ class Accumulation:
             scale = 0.0 if filler else self.loss_scale
             objective = sum(sums[name] * (scale * self.totals.factor(name)) for name in trained_names(sums))
             self.announce("backward")
-            self.weights.backward(objective)
+            with _leaving_no_graph():
+                self.weights.backward(objective)
         self.announce("accumulate")
         if used_before is None:
             self.tally.add(sums)
@@ -86,6 +87,16 @@ class Mapping:
             rows = results.cpu() if isinstance(results, Tensor) else results
             found |= {index: _copied(row, "cpu") for index, row in zip(indices, rows, strict=True)}
         return found
+
+
+@contextmanager
+def _leaving_no_graph() -> Iterator[None]:
+    """A backward that fails on the CPU leaves its queue, and with it the pass's activations, until the next begins."""
+    try:
+        yield
+    except Exception:
+        torch.zeros((), requires_grad=True).clone().backward()
+        raise
 
 
 def _copied(value: Any, device: str | None) -> Any:

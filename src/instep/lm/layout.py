@@ -37,6 +37,10 @@ class Layout:
     recompute: bool | None = None
     """Activation checkpointing. None turns it on when a single row does not fit."""
 
+    def for_frozen_model(self) -> "Layout":
+        """It has no optimizer to offload, so its weights go to the host, which takes `shard`."""
+        return replace(self, strategy="shard") if self.offload else self
+
     def describe(self) -> str:
         extras = ["offload"] * self.offload + ["activation checkpointing"] * bool(self.recompute)
         return self.strategy + (f" with {' and '.join(extras)}" if extras else "")
@@ -131,6 +135,20 @@ class Machine:
     can_shard: bool = True
     """Whether FSDP2 runs on the device."""
 
+    @classmethod
+    def of(cls, world: World, precision: str) -> "Machine":
+        """As it is now, on the rank with the least room. Every rank calls it."""
+        memory = min(world.all_gather_object(world.accelerator.memory()), key=lambda memory: memory.available)
+        return cls(
+            world.size,
+            memory.used + memory.available,
+            precision,
+            on_host=world.device.type == "cpu",
+            tokens=min(world.accelerator.fastest_micro_tokens, WORTHWHILE_TOKENS),
+            runtime=memory.used,
+            can_shard=can_shard(world),
+        )
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -174,6 +192,7 @@ def estimate(needs: Sequence[ModelNeed], layout: Layout, machine: Machine) -> Es
 def _estimate_one(need: ModelNeed, layout: Layout, machine: Machine) -> Estimate:
     size, compute = machine.processes, DTYPES[machine.precision].itemsize
     trained, frozen = need.whole.trained, need.whole.frozen
+    layout = layout.for_frozen_model() if not trained and machine.can_shard else layout
     offload, shards = layout.offload and not machine.on_host, layout.strategy == "shard"
     own = trained / (1 if layout.strategy == "replicate" else size)
     optimizer = _ADAMS_COPIES * _FP32 * own
@@ -288,14 +307,10 @@ class Wishes(Protocol):
 def choose_layout(
     needs: Sequence[ModelNeed], world: World, config: Wishes, longest_row: int | None = None
 ) -> tuple[Layout, str]:
-    """For all of a run's models, before any is loaded. Every rank calls it, and the one with least room decides."""
-    accelerator, on_host = world.accelerator, world.device.type == "cpu"
-    memory = min(world.all_gather_object(accelerator.memory()), key=lambda memory: memory.available)
-    if config.offload and on_host:
+    """For all of a run's models, before any is loaded. Every rank calls it, and gets the same."""
+    machine = Machine.of(world, choose_precision(world, config.precision))
+    if config.offload and machine.on_host:
         notice("--offload changes nothing here: on the CPU, everything is in the host's memory already.")
-    tokens = config.micro_tokens or min(accelerator.fastest_micro_tokens, WORTHWHILE_TOKENS)
-    precision = choose_precision(world, config.precision)
-    machine = Machine(world.size, memory.used + memory.available, precision, on_host, tokens, longest_row, memory.used)
-    machine = replace(machine, can_shard=can_shard(world))
+    machine = replace(machine, tokens=config.micro_tokens or machine.tokens, longest_row=longest_row)
     choice = fastest_fitting(needs, machine, config.strategy, config.offload, config.activation_checkpointing)
     return world.broadcast_object(choice)

@@ -54,23 +54,25 @@ def make_policy(
         if all(parameter.requires_grad for parameter in model.parameters()):
             freeze_other_towers(model)
         report_randomness(model)
-    on_host = world.device.type == "cpu"
-    machine = Machine(world.size, 0, chosen, on_host, tokens=0)
-    need = ModelNeed.of_model(model, trains=trains)
+    need, machine = ModelNeed.of_model(model, trains=trains), Machine.of(world, chosen)
+    layout = layout.for_frozen_model() if not trains and machine.can_shard else layout
     expected = estimate([need], layout, machine)
+    if layout.strategy == "shard" and need.whole.quantized:
+        notice("Under --strategy shard, 4-bit weights are neither divided nor offloaded. Each device holds them all.")
 
     with _fitting(world, layout, expected.held):
-        # Asked beforehand, because a CPU process that takes too much is killed instead of told.
-        present = sum(p.nbytes for p in model.parameters() if p.device.type == world.device.type)
-        if expected.held - min(present, expected.weights) > world.accelerator.memory().available:
-            raise world.accelerator.out_of_memory_error()
-        if layout.strategy == "shard" and need.whole.quantized:
-            notice("The 4-bit weights are not divided under --strategy shard. Each process holds all of them.")
         forward = choose_route(model, world)
         per_token = bytes_per_token(
             model, forward, world, DTYPES[chosen], trains=trains, recompute=bool(layout.recompute)
         )
         world.accelerator.release_memory()
+        # Asked beforehand, because a CPU process that takes too much is killed instead of told.
+        present = sum(p.nbytes for p in model.parameters() if p.device.type == world.device.type)
+        fits = expected.held - present <= world.accelerator.memory().available
+        for shortage in filter(
+            None, world.all_gather_object(None if fits else _shortage(world, layout, expected.held))
+        ):
+            raise shortage
         engine = Engine(
             model,
             optimizer,
@@ -103,13 +105,14 @@ def _fitting(world: World, layout: Layout, needed: float) -> Iterator[None]:
     except Exception as error:
         if not world.accelerator.is_out_of_memory(error):
             raise
-        memory = world.accelerator.memory()
-        dividing = "use --strategy shard on more devices, " * (
-            layout.strategy != "shard" and world.device.type != "cpu"
-        )
-        raise InputError(
-            f"The model does not fit in rank {world.rank}'s memory. Under {layout.describe()}, its weights, with any "
-            f"gradients and optimizer state, need {format_bytes(needed)}; {format_bytes(memory.used)} is in use and "
-            f"{format_bytes(memory.available)} is left. Raise --max-memory, {dividing}train adapters (--lora-rank), "
-            "or take a smaller model. `instep plan` shows what would fit."
-        ) from None
+        raise _shortage(world, layout, needed) from None
+
+
+def _shortage(world: World, layout: Layout, needed: float) -> InputError:
+    memory = world.accelerator.memory()
+    return InputError(
+        f"The model does not fit in rank {world.rank}'s memory. Under {layout.describe()}, its weights, with any "
+        f"gradients and optimizer state, need {format_bytes(needed)}; {format_bytes(memory.used)} is in use and "
+        f"{format_bytes(memory.available)} is left. Raise --max-memory, shard it over more devices, train adapters "
+        "(--lora-rank), or take a smaller model. `instep plan` shows what would fit."
+    )

@@ -115,7 +115,14 @@ class Checkpoints:
 
     def wait(self) -> None:
         """Return once the save in flight has committed. However long that takes, no rank times out."""
-        in_flight, saving, self._in_flight, self._saving = self._in_flight, self._saving, None, False
+        try:
+            self._wait_for_all_ranks()
+        finally:
+            self.drain()  # even after an interrupt, the writer must be done with training's tensors
+            self._in_flight, self._saving = None, False
+
+    def _wait_for_all_ranks(self) -> None:
+        in_flight, saving = self._in_flight, self._saving
         while saving:
             done = in_flight is None or bool(wait([in_flight], _HEARTBEAT_SECONDS).done)
             error = in_flight.exception() if in_flight and done else None

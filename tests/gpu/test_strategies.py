@@ -1,0 +1,56 @@
+"""Sharding and offload on a real accelerator, with its streams, against the run on the CPU."""
+
+import pytest
+import torch
+
+from instep.testing.faults import Fault
+from tests.agreement import assert_same_run
+from tests.engine import test_strategies as toys
+from tests.gpu import checks
+from tests.recipes import test_strategies as recipes
+from tests.tiny import read_metrics
+
+GPUS = torch.cuda.device_count()
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="there is no GPU")]
+PROCESSES = [1, pytest.param(2, marks=pytest.mark.skipif(GPUS < 2, reason="one GPU"))]
+LAYOUTS = [("shard", False), ("shard", True), ("shard-optimizer", False), ("replicate", True)]
+
+
+@pytest.mark.parametrize("processes", PROCESSES)
+@pytest.mark.parametrize(("strategy", "offload"), LAYOUTS)
+def test_fp32_agrees_with_the_cpu(ranks, processes, strategy, offload, settings, on_cpu, tmp_path):
+    settings = settings | {"strategy": strategy, "offload": offload, "activation_checkpointing": offload}
+    assert_same_run(ranks(processes, "cuda").run(checks.train, settings, tmp_path / "run")[0], read_metrics(on_cpu))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_sharded_half_precision_stays_near_fp32(ranks, precision, settings, on_cpu, tmp_path):
+    sharded = settings | {"strategy": "shard"}
+    ranks(1, "cuda").run(checks.half_precision_stays_near_fp32, sharded, tmp_path / "run", on_cpu, precision)
+
+
+@pytest.mark.parametrize("processes", PROCESSES)
+def test_running_out_of_memory_inside_a_sharded_backward_counts_nothing_twice(ranks, processes):
+    def train(world):
+        engine, calls = toys.engine_of(world, "shard"), []
+
+        def fail(_):
+            calls.append(None)
+            if world.rank == 0 and len(calls) == 2:
+                raise world.accelerator.out_of_memory_error()
+
+        engine.model.blocks[0][1].register_forward_hook(lambda _, inputs, output: output.register_hook(fail) and None)
+        return toys.steps_of(engine), toys.whole_weights(engine), engine.retries
+
+    for history, weights, retries in ranks(processes, "cuda").run(train):
+        toys.assert_plain(history, weights)
+        assert retries == 1
+
+
+@pytest.mark.parametrize(("lora_rank", "offload"), [(None, False), (2, True)])
+def test_sharded_ppo_agrees_with_replicated(ranks, tmp_path, lora_rank, offload):
+    runs = recipes.runs_of("ppo", tmp_path, ranks)
+    runs.settings["lora_rank"] = lora_rank
+    faults = [Fault("oom", phase="backward", step=2)]
+    found = recipes.traced(runs, "sharded", 1, "cuda", faults, strategy="shard", offload=offload)
+    recipes.assert_agree(found, recipes.traced(runs, "whole", 1, "cuda"))

@@ -1,0 +1,89 @@
+"""The memory model against the bytes that a device really holds, and the choice that follows from it."""
+
+import gc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from instep.data.rows import Sequence
+from instep.lm.layout import Count, Layout, Machine, ModelNeed, estimate, fastest_fitting
+from instep.lm.policy import make_policy
+from instep.testing.sim import simulate
+from tests.tiny import tiny_model
+
+GB = 10**9
+LLAMA_8B = ModelNeed(
+    whole=Count(trained=8_030_261_248),
+    block=Count(trained=218_112_000),
+    outer=Count(trained=1_050_677_248),
+    largest_trained=525_336_576,
+    layers=32,
+    width=4096,
+    inner_width=14336,
+    logits=128256,
+)
+
+
+def small_llama():
+    config = transformers.LlamaConfig(
+        vocab_size=512, hidden_size=128, intermediate_size=384, num_hidden_layers=6, num_attention_heads=4
+    )
+    return tiny_model(config=config).bfloat16()
+
+
+def test_parameters_are_counted_once_and_by_their_place():
+    model = tiny_model()
+    model.model.layers[1].mlp.requires_grad_(False)
+    need = ModelNeed.of_model(model, trains=True)
+    mlp, block, outer = 3 * 32 * 48, 3 * 32 * 48 + 2 * 32 * 32 + 2 * 32 * 16 + 2 * 32, 260 * 32 + 32
+    assert (need.whole, need.outer) == (Count(2 * block + outer - mlp, mlp), Count(outer))
+    assert ModelNeed.of_model(model, trains=False).whole == Count(0, 2 * block + outer)
+
+
+def test_the_estimate_is_near_a_devices_peak_and_loading_never_holds_the_whole_model(ranks):
+    def measure(world, layout):
+        gc.collect()
+        model, rows = small_llama(), [Sequence(np.arange(33), np.arange(33) > 0)] * 2
+        need = ModelNeed.of_model(model, trains=True)
+        expected = estimate([need], layout, replace(Machine.of(world, "fp32"), tokens=32, runtime=0))
+        with simulate() as device:
+            before = device.used
+            policy = make_policy(model, torch.optim.AdamW, world, layout=layout)
+            loading = device.peak - before
+            policy.engine.step(rows, policy.forward.loss, load=policy.forward.load)
+            return expected.total / (device.peak - before), loading / (4 * need.whole.trained)
+
+    for layout in (Layout(), Layout("shard-optimizer"), Layout("shard"), Layout("shard", offload=True, recompute=True)):
+        ratio, copies_in_loading = ranks(2, "sim").run(measure, layout)[0]
+        assert 0.9 < ratio < 1.2, layout
+    assert copies_in_loading < 0.7
+
+
+@pytest.mark.parametrize(
+    ("devices", "memory", "expected"),
+    [
+        (8, 192, Layout("replicate")),
+        (8, 96, Layout("shard-optimizer")),
+        (8, 48, Layout("shard")),
+        (8, 36, Layout("shard", recompute=True)),
+        (1, 80, Layout("replicate", offload=True)),
+        (1, 40, Layout("shard", offload=True)),
+    ],
+)
+def test_auto_takes_the_fastest_that_fits_and_says_why(devices, memory, expected):
+    layout, reason = fastest_fitting([LLAMA_8B], Machine(devices, memory * GB, "bf16", on_host=False, tokens=2048))
+    assert layout == expected
+    assert f"of the {memory} GB" in reason and ("would need" in reason) == (layout != Layout())
+
+
+def test_what_is_asked_for_is_kept_and_what_cannot_work_is_not_chosen():
+    machine = Machine(8, 40 * GB, "bf16", on_host=False, tokens=2048)
+    layout, reason = fastest_fitting([LLAMA_8B], machine, "replicate", offload=False, recompute=False)
+    assert layout == Layout(recompute=False) and reason.startswith("nothing is expected to fit")
+    assert fastest_fitting([LLAMA_8B], replace(machine, can_shard=False))[0].strategy == "shard-optimizer"
+    assert not fastest_fitting([LLAMA_8B], replace(machine, memory=GB, on_host=True))[0].offload
+    roomy = replace(machine, memory=160 * GB, longest_row=256)
+    assert fastest_fitting([LLAMA_8B], roomy)[0] == Layout("shard-optimizer")

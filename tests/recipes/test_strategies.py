@@ -1,0 +1,100 @@
+"""Every recipe gives the same run under every strategy. INSTEP_TEST_ALL_LAYOUTS=1 tries each on 2 and 3 processes."""
+
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from instep.engine import phases
+from instep.lm.building import ModelSpec, build_model
+from instep.model_source import find_model
+from instep.testing.faults import Fault
+from tests.agreement import gradient_error
+from tests.recipes.runs import Runs, attempt
+from tests.tiny import conversations, pairs, save_tiny_model, tiny_tokenizer
+
+EVERY_LAYOUT = [(strategy, size) for strategy in ("replicate", "shard-optimizer", "shard") for size in (2, 3)]
+# Two rows a step are unequal shares for two ranks, and leave a third empty.
+SETTINGS = {"steps": 2, "batch_size": 2, "warmup": 0, "schedule": "constant", "eval_every": 0}
+SAMPLING = {"max_new_tokens": 4, "eval_replies": 2, "kl_weight": 0.1}
+OWN = {"ppo": SAMPLING | {"average_decay": 0.5}, "grpo": SAMPLING | {"batch_size": 4, "group_size": 2}}
+
+
+def runs_of(command, folder, ranks):
+    runs = Runs(folder, ranks, command, pairs if command in ("reward", "dpo") else conversations)
+    runs.settings |= SETTINGS | OWN.get(command, {})
+    runs.settings["model"] = save_tiny_model(folder / "in-bf16", dtype=torch.bfloat16)
+    if command in OWN:
+        build_model(ModelSpec(find_model(runs.settings["model"]), head="score")).save_pretrained(folder / "scorer")
+        tiny_tokenizer().save_pretrained(folder / "scorer")
+        runs.settings["reward"] = str(folder / "scorer")
+    return runs
+
+
+def traced(runs, name, size, device="cpu", faults=(), **changes):
+    """A run's metrics, and the whole gradient of each of its updates."""
+
+    def run(world, settings, command):
+        found = []
+        with phases.listening(lambda phase, _, engine: phase == "update" and found.append(engine.gradients())):
+            if error := attempt(world, settings, faults, command).error:
+                raise error
+        return found
+
+    settings = runs.settings | changes | {"out": runs.folder / name}
+    gradients = runs.ranks(size, device).run(run, settings, runs.command)[0]
+    return runs.metrics(name), gradients
+
+
+def assert_agree(found, expected):
+    errors = [gradient_error(*pair) for pair in zip(found[1], expected[1], strict=True)]
+    # Only the first step's updates start from equal weights.
+    assert max(errors[: len(errors) // 2]) < 1e-5 and max(errors) < 1e-3
+    for line, reference, tolerance in zip(found[0], expected[0], (1e-5, 1e-4), strict=True):
+        keys = reference.keys() & {"loss", "grad_norm", "tokens", "reward", "kl", "eval_loss", "eval_reward"}
+        assert {k: line[k] for k in keys} == pytest.approx({k: reference[k] for k in keys}, rel=tolerance, abs=2e-6)
+
+
+@pytest.mark.parametrize("lora_rank", [None, 2])
+@pytest.mark.parametrize("command", ["sft", "reward", "dpo", "ppo", "grpo"])
+def test_the_strategies_agree(ranks, tmp_path, command, lora_rank):
+    runs = runs_of(command, tmp_path, ranks)
+    expected = traced(runs, "alone", 1, lora_rank=lora_rank)
+    assert gradient_error(expected[1][0], expected[1][len(expected[1]) // 2]) > 0.1
+    layouts = [("shard", 2)] if lora_rank else [("shard-optimizer", 2), ("shard", 3)]
+    for strategy, size in EVERY_LAYOUT if os.environ.get("INSTEP_TEST_ALL_LAYOUTS") else layouts:
+        assert_agree(traced(runs, f"{strategy}-{size}", size, strategy=strategy, lora_rank=lora_rank), expected)
+
+
+def test_ppo_agrees_on_a_device_when_offloaded_and_decoding_in_lockstep(ranks, tmp_path):
+    def without_room(world, share):
+        from instep.engine import sharded
+
+        before, sharded._SHARE_FOR_WHOLE_WEIGHTS = sharded._SHARE_FOR_WHOLE_WEIGHTS, share
+        return before
+
+    runs = runs_of("ppo", tmp_path, ranks)
+    runs.settings["eval_replies"] = 1
+    share = ranks(2, "sim").run(without_room, 0)[0]
+    try:
+        found = traced(runs, "sharded", 2, "sim", strategy="shard", offload=True)
+    finally:
+        ranks(2, "sim").run(without_room, share)
+    assert_agree(found, traced(runs, "alone", 1))
+
+
+def test_a_sharded_run_survives_running_out_of_memory_and_goes_on_under_another_strategy(ranks, tmp_path):
+    runs = runs_of("sft", tmp_path, ranks)
+    runs.settings |= {"steps": 3, "batch_size": 5}
+    expected = runs.finish("alone")
+    faults = [Fault("oom", rank=1, step=1, phase="backward"), Fault("sigterm", rank=0, step=2, phase="update")]
+    assert "saved at step 2" in str(
+        runs.attempt("moved", 2, faults, strategy="shard", activation_checkpointing=True).error
+    )
+    lines = runs.finish("moved", 3, strategy="shard-optimizer")
+    assert [line["retries"] for line in lines] == [1, 0, 0]
+    assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], rel=1e-4)
+    exports = [load_file(tmp_path / name / "model" / "model.safetensors") for name in ("moved", "alone")]
+    torch.testing.assert_close(*exports, rtol=0.01, atol=1e-3)
+    assert "lm_head.weight" not in exports[0]
