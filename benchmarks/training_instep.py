@@ -16,8 +16,8 @@ def main() -> None:
     lines: list[dict[str, Any]] = []
     build_model, append = algorithm.build_model, metrics.append
 
-    def timed_load(*args: Any) -> Any:
-        began, model = time.perf_counter(), build_model(*args)
+    def timed_load(*args: Any, **options: Any) -> Any:
+        began, model = time.perf_counter(), build_model(*args, **options)
         loads.append((began, time.perf_counter()))
         return model
 

@@ -10,6 +10,7 @@ import transformers
 
 from instep.engine import phases
 from instep.errors import InputError
+from instep.lm.reward_model import RewardModel
 from instep.lm.scorer import choose_pad_token
 from instep.recipes import reference
 from tests.agreement import assert_same_run
@@ -72,7 +73,8 @@ def until_killed(world, settings, command, at):
 def test_it_learns_which_side_is_better(both):
     first, *_, last = both.finish("longer", steps=30, lr=0.005, eval_every=0, save_every=0)
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-6 if both.command == "dpo" else 0.05)
-    assert last["eval_loss"] < first["eval_start_loss"] - 0.1 and last["eval_accuracy"] > 0.8
+    assert last["eval_loss"] < first["eval_start_loss"] - 0.1 and last["eval_margin"] > 0
+    assert last["accuracy"] == 1
 
     def length(row, side):
         ids, start = rendered(row, side)
@@ -211,3 +213,48 @@ def test_bad_pairs_are_refused_or_counted(dpos):
     assert outcome.error is None
     for words in ("sides are identical", "empty reply", "same tokens within --max-length"):
         assert any(words in text and "1 row" in text for text in outcome.notices), words
+
+
+def test_scoring_renders_as_the_training_did(ranks, rewards):
+    row, run = {"prompt": "why", "chosen": "so", "rejected": "no"}, rewards.folder / "prompted"
+    data = write_rows(rewards.folder / "one.jsonl", [row])
+    margin = rewards.finish("prompted", steps=2, lr=0.02, system_prompt="Be brief.", eval_data=data)[-1]["eval_margin"]
+    (pair,) = printed(ranks, "score", run, "--data", data)
+    chosen, rejected = printed(ranks, "score", run / "model", "--prompt", "why", "--reply", "so", "no")
+    assert [pair["chosen"] - pair["rejected"], chosen["score"] - rejected["score"]] == pytest.approx([margin] * 2, 1e-3)
+
+
+def test_ranks_with_unequal_passes_score_alike(ranks, rewards):
+    def scores(world, model, budgets):
+        scorer = RewardModel.open(model, world, micro_tokens=budgets[world.rank])
+        prompt = {"role": "user", "content": "a prompt that is long enough to be worth sharing"}
+        return scorer.score([[prompt, {"role": "assistant", "content": reply}] for reply in "abcde"])
+
+    expected = ranks(1).run(scores, str(rewards.folder / "whole"), [1000])[0]
+    assert ranks(2).run(scores, str(rewards.folder / "whole"), [1000, 40]) == [pytest.approx(expected, abs=1e-5)] * 2
+
+
+def test_eval_refuses_a_reference_that_has_changed(ranks, tmp_path):
+    runs = Runs(tmp_path, ranks, "dpo", pairs)
+    runs.finish("run", steps=1)
+    save_tiny_model(tmp_path / "tiny", seed=1)
+    assert "has changed since" in refusal(ranks, "eval", tmp_path / "run")
+
+
+def test_a_reward_function_runs_only_when_the_user_names_it_and_a_wrong_one_deletes_nothing(ranks, tmp_path):
+    runs, code = Runs(tmp_path, ranks, "grpo"), tmp_path / "length.py"
+    code.write_text("def length(prompts, replies, rows):\n    return list(map(len, replies))\n")
+    runs.settings |= {"reward": f"{code}:length", "batch_size": 4, "group_size": 2, "max_new_tokens": 4, "steps": 1}
+    last = runs.finish("run")[-1]
+    assert "runs no code" in refusal(ranks, "eval", tmp_path / "run")
+    (found,) = printed(ranks, "eval", tmp_path / "run", "--reward", f"{code}:length")
+    assert found["eval_reward"] == pytest.approx(last["eval_reward"])
+    runs.refused("run", "lenght", reward=f"{code}:lenght", start_over=True)
+
+
+def test_a_record_that_lacks_a_setting_stands_for_its_default(rewards):
+    record = shutil.copytree(rewards.folder / "whole", rewards.folder / "older") / "config.yaml"
+    record.write_text("".join(line for line in record.open() if not line.startswith("lora_")))
+    rewards.refused("older", "--lora-rank was not set", lora_rank=2, steps=9)
+    rewards.refused("branch", "can't change --lora-rank", lora_rank=2, steps=9, from_=f"{record.parent}@6")
+    assert len(rewards.finish("older", steps=7)) == 7

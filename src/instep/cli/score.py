@@ -35,7 +35,7 @@ class ScoreConfig(InferenceHardware):
     max_length: int | None = None
     """The most tokens on a side of a pair. By default 2048, or the model's own limit if that is lower."""
     system_prompt: str | None = None
-    """A system turn for the conversations that have none."""
+    """A system turn for the conversations that have none. By default the one that the model was trained with."""
     json: bool = False
     """Print one JSON object for each reply or pair."""
 

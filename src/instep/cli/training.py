@@ -61,4 +61,6 @@ def _closing_words(finished: "Finished") -> str:
             "Raise --steps or --epochs to extend it."
         )
     which = "" if finished.exported_step == finished.step else f" of step {finished.exported_step}, the best,"
-    return f"Finished at step {finished.step}. The model{which} is in {finished.model}."
+    adapter = finished.model.with_name("adapter")
+    also = f", and its adapter in {adapter}" if adapter != finished.model and adapter.is_dir() else ""
+    return f"Finished at step {finished.step}. The model{which} is in {finished.model}{also}."

@@ -84,13 +84,13 @@ class Forward:
         """The tokens that a pass computes for these sequences of ids."""
         return packed_length(sequences, share=self.route.sharing)
 
-    def sharing_groups(self, sequences: Sequence[np.ndarray], budget: float | None) -> list[list[int]]:
+    def sharing_groups(self, sequences: Sequence[np.ndarray], budget: float) -> list[list[int]]:
         """Runs of neighbours, by index, that cost much less together than apart and fit in one pass."""
         groups: list[list[int]] = []
         cost = 0
         for index, ids in enumerate(sequences):
             added = self.cost([sequences[index - 1], ids]) - len(sequences[index - 1]) if index else len(ids)
-            if added <= _WORTH_KEEPING_TOGETHER * len(ids) and cost + added <= (budget or 0) / 2:
+            if added <= _WORTH_KEEPING_TOGETHER * len(ids) and cost + added <= budget / 2:
                 groups[-1].append(index)
                 cost += added
             else:

@@ -12,7 +12,9 @@ from torch import nn
 from instep.data.drafting import Kind
 from instep.data.prepare import Prepared
 from instep.data.tokenizer import ChatTokenizer
+from instep.devices.contract import DTYPES
 from instep.distributed.world import World
+from instep.engine.engine import choose_precision
 from instep.lm.building import ModelSpec, build_model
 from instep.lm.layout import Layout, ModelNeed
 from instep.lm.policy import Policy, make_policy
@@ -40,6 +42,8 @@ class Setup(Generic[Config]):
     """A digest of all that defines the run but its length."""
     planned_rows: Callable[[], np.ndarray] = lambda: np.empty(0, np.int64)
     """The training rows that the run will draw, each once."""
+    open_folder: Callable[[], object] = lambda: None
+    """A recipe that writes while it is made calls this first. Until then, an error leaves the folder as it was."""
     reference: Policy | None = None
     """Outside a run, the model that the policy is compared with."""
     models: list[Policy] = field(default_factory=list)
@@ -51,8 +55,9 @@ class Setup(Generic[Config]):
     def add_model(self, spec: ModelSpec, *, lr: float | None = None) -> Policy:
         """A further model in the run's precision and layout. It trains if it has a learning rate."""
         config = self.config
+        merged = DTYPES[choose_precision(self.world, config.precision) if lr is None else "fp32"]
         policy = make_policy(
-            build_model(spec, "auto"),
+            build_model(spec, "auto", merged=merged),
             None if lr is None else partial(_adamw, config, self.world, lr),
             self.world,
             precision=config.precision,

@@ -38,6 +38,7 @@ def reference_log_probs(setup: Setup[Any]) -> tuple[Tensor, Tensor]:
     policy, world, file = setup.reference or setup.policy, setup.world, setup.run and setup.run.reference
     parts = {"train": setup.data.train, "held_out": setup.data.held_out}
     wanted = {"train": setup.planned_rows(), "held_out": np.arange(len(setup.data.held_out))}
+    setup.open_folder()
     tables = on_first_rank(world, lambda: _read(file, setup.identity)) if file else None
     tables = tables or {name: np.full((len(rows), 2), np.nan, np.float32) for name, rows in parts.items()}
     missing = {name: wanted[name][np.isnan(tables[name][wanted[name]]).any(1)] for name in parts}

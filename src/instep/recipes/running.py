@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -96,10 +96,11 @@ def _train(
     spec, order = spec_of(start.record, inputs.source), Order(rows, algorithm.rows_per_step(config), config.seed)
     layout, reason = choose_layout(algorithm.needs(config, spec), world, config, _longest_row(inputs))
     identity, planned = run_start.identity(start.record), partial(_planned_rows, order, start)
-    setup = Setup(config, world, inputs.tokenizer, inputs.data, spec, layout, run, identity, planned)
+    open_folder = cache(partial(on_first_rank, world, partial(_begin, run, inputs)))
+    setup = Setup(config, world, inputs.tokenizer, inputs.data, spec, layout, run, identity, planned, open_folder)
     start.record["resolved"]["precision"] = setup.add_model(spec, lr=config.lr or 0.0).engine.precision
-    on_first_rank(world, partial(_begin, run, inputs))
     with made_recipe(algorithm, setup) as recipe:
+        open_folder()
         loop = Loop(recipe, config, run, start, world, rows, rows_per_step=order.size)
         if observer and world.rank == 0:
             observer.started(_summary(algorithm, setup, start.steps, reason), loop.step, start.steps)
@@ -116,7 +117,7 @@ def _train(
 
 def _longest_row(inputs: Inputs) -> int:
     """With the reply that a prompt will get."""
-    return int(inputs.data.train.lengths.max()) + (getattr(inputs.config, "max_new_tokens", None) or 0)
+    return int(inputs.data.train.lengths.max()) + inputs.config.reply_room(inputs.tokenizer.max_length)
 
 
 def _planned_rows(order: Order, start: run_start.Start) -> np.ndarray:

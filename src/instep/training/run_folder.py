@@ -14,6 +14,7 @@ import yaml
 
 from instep import files
 from instep.errors import InputError
+from instep.model_source import ModelSource
 from instep.notices import notice
 from instep.training import checkpoint_format as stored
 
@@ -155,3 +156,10 @@ class RunFolder:
         with suppress(OSError):  # only a courtesy, which a full disk may refuse
             os.ftruncate(lock.fileno(), 0)
             os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+
+
+def record_behind(source: ModelSource) -> dict[str, Any] | None:
+    """The record of the run that holds this model as its result, however the model was named."""
+    folder = Path(source.location).resolve()
+    is_result = source.revision is None and folder.name.removesuffix("-average") in ("model", "adapter")
+    return RunFolder(folder.parent).read_record() if is_result else None

@@ -6,7 +6,7 @@ import os
 import platform
 import shutil
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import MISSING, asdict, dataclass, fields
 from importlib.metadata import version
 from typing import Any
 
@@ -23,6 +23,7 @@ from instep.training.schedule import Schedule
 
 _LENGTH = ("steps", "epochs")
 _ENDING = ("keep_best", "patience", "merge")
+_SHAPING = ("lora_rank", "lora_alpha", "lora_targets", "quantize")
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,9 @@ def plan_start(
     recorded for a resume to read; their `rows` is a digest of the training rows as selected.
     """
     own = _own_record(run, config)
-    settings = {name.rstrip("_"): value for name, value in json.loads(json.dumps(asdict(config))).items()}
+    settings = _as_recorded(asdict(config))
     if own is not None:
+        own = _defaults(config) | own
         _refuse_changes(run, own, command, settings, contents)
         origin = Origin(**own["resolved"]["origin"])
     else:
@@ -127,6 +129,16 @@ def plan_start(
     return Start(record, steps, origin, afresh=False, news=_new_length(config, before, steps, done))
 
 
+def _as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.rstrip("_"): value for name, value in json.loads(json.dumps(settings)).items()}
+
+
+def _defaults(config: LoopConfig) -> dict[str, Any]:
+    """A setting that an older release lacked is missing from its record, and its default does what that did."""
+    made = {each.name: each.default_factory() for each in fields(config) if each.default_factory is not MISSING}
+    return _as_recorded(made | {each.name: each.default for each in fields(config) if each.default is not MISSING})
+
+
 def _refuse_changes(
     run: RunFolder, own: Mapping[str, Any], command: str, settings: Mapping[str, Any], contents: Mapping[str, str]
 ) -> None:
@@ -140,7 +152,6 @@ def _refuse_changes(
         elif name == "from":
             if value is not None and value != own.get(name):
                 changes.append(f"--from was {_shown(own.get(name))} and is now {value}")
-        # A setting that an older release lacked is missing from its record, and its default does what that did.
         elif name not in FREE_SETTINGS and name not in _LENGTH and own.get(name, value) != value:
             changes.append(f"{flag(name)} was {_shown(own[name])} and is now {_shown(value)}")
     if changes:
@@ -164,6 +175,12 @@ def _branch_origin(run: RunFolder, config: LoopConfig, command: str, contents: M
     before = record["resolved"]["contents"]
     if record["resolved"]["command"] != command or before["model"] != contents["model"]:
         raise InputError(f"--from needs the command and the model of {name}. To train its result further, use --model.")
+    settings, recorded = _as_recorded(asdict(config)), _defaults(config) | record
+    if reshaped := [name for name in _SHAPING if (settings.get(name) or None) != (recorded.get(name) or None)]:
+        raise InputError(
+            f"A branch can't change {flag(reshaped[0])}: the checkpoint of {name} would then be another model. "
+            "To train its result further, use --model."
+        )
     folder = stored.folder_of(source.checkpoints, step)
     if problem := stored.damage(folder):
         raise InputError(f"Can't branch from {folder}, which is damaged: {problem}.")

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from instep.data.prepare import prepare
@@ -13,16 +12,17 @@ from instep.distributed.world import World
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, is_reward_model
 from instep.lm.layout import Layout
+from instep.lm.loading import fingerprint
 from instep.lm.reward_model import require_trained_head
 from instep.model_source import find_model
 from instep.notices import notice
 from instep.recipes.algorithm import Setup
 from instep.recipes.lora_config import LoraConfig
 from instep.recipes.running import made_recipe
-from instep.text import flag
+from instep.text import flag, printable
 from instep.training.config import FREE_SETTINGS
 from instep.training.first_rank import on_first_rank
-from instep.training.run_folder import RunFolder
+from instep.training.run_folder import record_behind
 
 # A saved model has taken these in.
 _APPLIED = {"chat_template", "add_tokens", "eos_token", *(setting.name for setting in fields(LoraConfig))}
@@ -37,7 +37,7 @@ def evaluate(
     With `data` among them, all of its rows are measured.
     """
     source = on_first_rank(world, partial(find_model, model))
-    record = on_first_rank(world, partial(_record, model))
+    record = on_first_rank(world, partial(record_behind, source))
     name = recipe or (record and record["resolved"]["command"]) or ("reward" if is_reward_model(source) else "sft")
     record = record if record and record["resolved"]["command"] == name else None
     module = import_module(f"instep.recipes.{name}")
@@ -68,11 +68,6 @@ def evaluate(
         return {"recipe": name, "rows": len(data.held_out), **made.evaluate()}
 
 
-def _record(model: str) -> dict[str, Any] | None:
-    run, parent = RunFolder(model), RunFolder(Path(model).parent)
-    return run.read_record() or (parent.read_record() if run.path.is_dir() else None)
-
-
 def _config(
     config_class: type, name: str, model: str, record: Mapping[str, Any] | None, changes: Mapping[str, Any]
 ) -> Any:
@@ -89,9 +84,16 @@ def _config(
     settings = {key: tuple(v) if isinstance(v, list) else v for key, v in (record or {}).items() if key in inherited}
     if "data" in changes:
         settings |= {"mix": (), "eval_data": (), "eval_share": 0, "columns": {}}
-    if "reward" in changes:
+    if "reward" in changes and changes["reward"] != settings.get("reward"):
         settings.pop("reward_weights", None)
-    return config_class(**{**settings, **changes, "model": model, "out": "unused"})
+    config = config_class(**{**settings, **changes, "model": model, "out": "unused"})
+    terms = config.reward_terms() if "reward" in known and "reward" not in changes else ()
+    if any(term.kind in ("file", "python") for term in terms):
+        raise InputError(
+            f"The reward of {model} is a function ({printable(' '.join(config.reward))}), and instep runs no code that "
+            "a run's folder names. If you trust it, pass it with --reward."
+        )
+    return config
 
 
 def _reference(name: str, given: str | None, record: Mapping[str, Any] | None, world: World) -> ModelSpec | None:
@@ -104,6 +106,8 @@ def _reference(name: str, given: str | None, record: Mapping[str, Any] | None, w
     if record:
         resolved = record["resolved"]
         source = on_first_rank(world, partial(find_model, resolved["model"], resolved["revision"]))
+        if on_first_rank(world, partial(fingerprint, source)) != resolved["contents"]["model"]:
+            raise InputError(f"{source.name} has changed since the run began as it. Name a copy with --reference.")
         return ModelSpec(source, seed=record["seed"])
     if name == "dpo":
         raise InputError("DPO's metrics compare a model with the one that it began as. Name that with --reference.")

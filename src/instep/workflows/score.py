@@ -1,7 +1,7 @@
 """What a reward model makes of given replies, or of a file of pairs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -36,7 +36,9 @@ def score_replies(model: RewardModel, prompt: str, replies: Sequence[str], syste
 
 def score_pairs(model: RewardModel, config: DataConfig) -> ScoredPairs:
     """The pairs are read exactly as `instep reward` reads them."""
-    tokenizer = load_tokenizer(model.source, config)
+    system_prompt = config.system_prompt or model.tokenizer.system_prompt
+    config = replace(config, system_prompt=system_prompt, template_args=model.template_args)
+    tokenizer = load_tokenizer(model.source, config, date=model.tokenizer.date)
     data = prepare(config, tokenizer, seed=0, kind="pairs")
     for text in data.notices:
         notice(text)
