@@ -1,11 +1,12 @@
 """The calculated tables of docs/scaling.md, from the memory model that `instep plan` prints. Nothing is measured."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import transformers
 
-from instep.lm.layout import Layout
+from instep.lm.layout import Layout, fastest_fitting
 from instep.recipes.plan_config import SftPlan
 from instep.workflows.plan import option, plan
 
@@ -29,14 +30,16 @@ def table() -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         for name, shape in MODELS.items():
             transformers.LlamaConfig(**COMMON, **shape).to_json_file(config := Path(folder) / f"{name}.json")
+            made = plan("sft", SftPlan(model=str(config), device_memory="80GB"))
             for devices in DEVICES:
-                made = plan("sft", SftPlan(model=str(config), devices=devices, device_memory="80GB"))
-                totals = [option(made.needs, layout, made.machine).estimate.total for layout in LAYOUTS]
-                sent = option(made.needs, made.chosen, made.machine).estimate.moved
+                machine = replace(made.machine, processes=devices)
+                totals = [option(made.needs, layout, machine).estimate.total for layout in LAYOUTS]
+                chosen = option(made.needs, fastest_fitting(made.needs, machine)[0], machine)
+                sent = chosen.estimate.moved
                 seconds = sent / (BYTES_A_SECOND_INSIDE if devices <= 8 else BYTES_A_SECOND_BETWEEN)
-                tokens = seconds * FLOPS / ((8 if made.chosen.recompute else 6) * made.needs[0].whole.trained)
-                choice = made.chosen.describe().replace("activation checkpointing", "recomputing")
-                cells = [name, devices, *(f"{total / 1e9:,.0f}" for total in totals), choice if made.fits else "none"]
+                tokens = seconds * FLOPS / ((8 if chosen.layout.recompute else 6) * made.needs[0].whole.trained)
+                choice = chosen.layout.describe().replace("activation checkpointing", "recomputing")
+                cells = [name, devices, *(f"{total / 1e9:,.0f}" for total in totals), choice * (chosen.fits != "no")]
                 cells += [f"{sent / 1e9:.0f}", f"{seconds:.1f}", f"{round(tokens, -2):,.0f}"]
                 lines.append(f"| {' | '.join(map(str, cells))} |")
     return lines

@@ -10,13 +10,15 @@ TIMEOUT = 45
 
 
 def fixed(bench, hosts):
-    """two processes on one host and one on the other"""
+    """sharded over two processes on one host and one on the other"""
     with ExitStack() as stack:
         jobs = []
         for number, host in enumerate(hosts):
             place = ["--nnodes", 2, "--node-rank", number, "--nproc-per-node", 2 - number, "--master-addr", "host-a"]
             jobs.append(
-                stack.enter_context(host.start("torchrun", *place, "-m", "instep", *bench.sft("fixed", steps=20)))
+                stack.enter_context(
+                    host.start("torchrun", *place, "-m", "instep", *bench.sft("fixed", steps=20, strategy="shard"))
+                )
             )
         for job in jobs:
             assert job.process.wait(PATIENCE) == 0, job.stderr

@@ -86,6 +86,13 @@ def training(bench, host):
     bench.assert_agrees("run")
 
 
+def simulated(bench, host):
+    """two workers on the simulated device"""
+    with host.start("instep", "ray", *bench.sft("simulated", processes=2, steps=3, device="sim")) as job:
+        assert job.process.wait(PATIENCE) == 0 and "simulated accelerator" in job.stdout, job.stderr
+    bench.assert_agrees("simulated", steps=3)
+
+
 def bad_input(bench, host):
     """a mistake is one message and status 2, and is not retried"""
     command = bench.sft("refused", processes=2, max_restarts=1, data=bench.folder / "absent.jsonl")
@@ -103,4 +110,4 @@ def library(bench, host):
 
 if __name__ == "__main__":
     network.require("ip", "unshare", packages="iproute2")
-    main(__doc__, [training, bad_input, library], cluster)
+    main(__doc__, [training, simulated, bad_input, library], cluster)

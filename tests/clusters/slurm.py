@@ -98,7 +98,8 @@ def cluster(bench):
 
 def srun(bench, slurm):
     """three tasks on two nodes, with no wrapper"""
-    output = slurm.ask("srun", "--nodes", 2, "--ntasks", 3, "instep", *bench.sft("srun", steps=20))
+    command = bench.sft("srun", steps=20, strategy="shard-optimizer")
+    output = slurm.ask("srun", "--nodes", 2, "--ntasks", 3, "instep", *command)
     assert output.count("processes       3") == 1, output
     bench.assert_agrees("srun", steps=20)
 

@@ -105,3 +105,7 @@ def test_bad_input(tmp_path, name, text, more, words):
     with pytest.raises(InputError, match=words) as refusal:
         run(["plan", "--model", str(tmp_path / name), *more])
     assert "instep-plan-" not in str(refusal.value)
+
+
+def test_the_docs_table_is_what_the_code_calculates():
+    assert "\n".join(scaling.table()) in (Path(__file__).parents[2] / "docs" / "scaling.md").read_text()

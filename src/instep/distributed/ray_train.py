@@ -181,12 +181,8 @@ class _Attempt:
                         self._workers[news.rank].latest = news
         except Exception as error:  # the cluster has gone, or whoever read the output
             self._failure = self._failure or error
-        failures = getattr(self._failure, "worker_failures", None) or {0: self._failure}
         for worker in self._workers:
-            if failure := failures.get(worker.rank):
-                reason = " ".join(str(failure).split())[:500]
-                worker.conclude(Cause(EXIT_FAULT, f"error: Ray lost the worker of rank {worker.rank}: {reason}"))
-            worker.conclude(Cause(EXIT_FAULT, witness=True))
+            worker.conclude(_cause_of(self._failure, worker.rank))
 
     def end(self) -> None:
         """The next attempt needs this one's place in the cluster."""
@@ -197,3 +193,14 @@ class _Attempt:
         self._is_over.set()
         self._relaying.join(_WIND_UP_SECONDS)
         self._records.cleanup()
+
+
+def _cause_of(failure: BaseException | None, rank: int) -> Cause:
+    """For a rank that did not report its own end."""
+    by_rank = getattr(failure, "worker_failures", None)
+    own = by_rank.get(rank) if by_rank else failure
+    if own is None:
+        return Cause(EXIT_FAULT, witness=True)
+    if hasattr(own, "health_check_failure"):
+        return Cause(EXIT_FAULT, f"error: Ray lost the worker of rank {rank}: its process or its node died or hung.")
+    return Cause(EXIT_FAULT, f"error: Ray Train failed{f' on rank {rank}' * bool(by_rank)}: {str(own).strip()}")
