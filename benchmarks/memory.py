@@ -22,6 +22,8 @@ ROWS = 4
 MAKE_MODEL = """
 import sys, torch, transformers
 folder, layers, tokenizer = sys.argv[1:]
+transformers.logging.disable_progress_bar()
+torch.manual_seed(0)
 config = transformers.LlamaConfig(
     vocab_size=49152, hidden_size=960, intermediate_size=2560, num_hidden_layers=int(layers), num_attention_heads=15,
     num_key_value_heads=5, tie_word_embeddings=True,

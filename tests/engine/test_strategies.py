@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 
 import pytest
 import torch
@@ -346,6 +347,41 @@ def test_what_cannot_be_divided_is_refused_or_reported(ranks):
             engine_of(world, "shard").model(torch.ones(1, 4))
 
     ranks(2).run(refuse)
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_a_released_model_is_a_plain_one_with_the_trained_weights(ranks, device):
+    def train(world):
+        model = Toy()
+        first = model.out.weight
+        engine = engine_of(world, "shard", model=model)
+        history = steps_of(engine)
+        with pytest.raises(InputError, match="sharded already"):
+            engine_of(world, "replicate", model=model)
+        engine.release()
+        with pytest.raises(InputError, match="has released its model"):
+            predictions(engine)
+        model.load_state_dict(pickle.loads(pickle.dumps(model)).state_dict())
+        assert_plain(history, dict(model.state_dict()))
+        assert model.out.weight is first
+        direct = torch.cat([model(row) for row in BATCHES[0]]).detach()
+        torch.testing.assert_close(predictions(engine_of(world, "shard", model=model)), direct)
+
+    ranks(2, device).run(train)
+
+
+def test_frozen_and_trained_weights_of_different_dtypes_share_a_block(ranks):
+    def loss(model, rows):
+        return sum(model.blocks[1](torch.cat(rows), right)["values"].float().sum() for right in (False, True))
+
+    def train(world, strategy):
+        model = Wayward()
+        model.blocks[1].left.bfloat16()
+        engine = engine_of(world, strategy, model=model, precision="bf16", working_copies=True)
+        toy_step(engine, [row.bfloat16() for row in BATCHES[0]], loss)
+        return engine.gradients()
+
+    assert gradient_error(ranks(2).run(train, "shard")[0], ranks(2).run(train, "replicate")[0]) < 1e-2
 
 
 def test_sharding_alone_leaves_no_process_group_behind(ranks):

@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import torch
 import transformers
 
 from instep.data.rows import Sequence
+from instep.devices import host_memory
+from instep.errors import InputError
 from instep.lm.layout import Count, Layout, Machine, ModelNeed, estimate, fastest_fitting
 from instep.lm.policy import make_policy
 from instep.testing.sim import simulate
@@ -58,7 +61,7 @@ def test_the_estimate_is_near_a_devices_peak_and_loading_never_holds_the_whole_m
 
     for layout in (Layout(), Layout("shard-optimizer"), Layout("shard"), Layout("shard", offload=True, recompute=True)):
         ratio, copies_in_loading = ranks(2, "sim").run(measure, layout)[0]
-        assert 0.9 < ratio < 1.2, layout
+        assert 0.9 < ratio < (1.6 if layout.offload else 1.2), layout  # a pass's buffers are counted as if all met
     assert copies_in_loading < 0.7
 
 
@@ -79,11 +82,22 @@ def test_auto_takes_the_fastest_that_fits_and_says_why(devices, memory, expected
     assert f"of the {memory} GB" in reason and ("would need" in reason) == (layout != Layout())
 
 
+def test_offloading_more_than_the_host_has_free_is_refused(ranks):
+    def offload(world):
+        words = r"Offloading needs \d+ kB of the host's memory .* each has 50 kB"
+        with mock.patch.object(host_memory, "free_bytes", lambda: 100_000), pytest.raises(InputError, match=words):
+            make_policy(tiny_model(), torch.optim.AdamW, world, layout=Layout("shard", offload=True))
+
+    ranks(2, "sim").run(offload)
+
+
 def test_what_is_asked_for_is_kept_and_what_cannot_work_is_not_chosen():
     machine = Machine(8, 40 * GB, "bf16", on_host=False, tokens=2048)
     layout, reason = fastest_fitting([LLAMA_8B], machine, "replicate", offload=False, recompute=False)
     assert layout == Layout(recompute=False) and reason.startswith("nothing is expected to fit")
     assert fastest_fitting([LLAMA_8B], replace(machine, can_shard=False))[0].strategy == "shard-optimizer"
+    layout, reason = fastest_fitting([LLAMA_8B], Machine(1, 40 * GB, "bf16", False, 2048, host_memory=64 * GB))
+    assert not layout.offload and reason.startswith("nothing is expected to fit")
     assert not fastest_fitting([LLAMA_8B], replace(machine, memory=GB, on_host=True))[0].offload
     roomy = replace(machine, memory=160 * GB, longest_row=256)
     assert fastest_fitting([LLAMA_8B], roomy)[0] == Layout("shard-optimizer")

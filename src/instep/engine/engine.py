@@ -85,6 +85,7 @@ class Engine:
         self._loss_scale = LossScale() if self.precision == "fp16" else None
         self._skips_in_a_row = 0
         self._contexts: list[str] = []
+        self._released = False
 
         dtype, trains = DTYPES[self.precision], optimizer is not None
         self._weights = Weights(
@@ -182,6 +183,7 @@ class Engine:
 
         `fn(model, load(some_items))` returns one result for each of those items.
         """
+        self._require_model()
         mapping = work.Mapping(partial(self._forward, fn, items, load), self._announce, self._weights)
         with work.evaluating(self.model):
             shares = self._run(mapping, _costs(items, cost), self._loss_communicates)
@@ -214,8 +216,15 @@ class Engine:
 
         Gives False if some rank has no room for them. Each call of a block then gathers it, as it does outside.
         """
+        self._require_model()
         with self._weights.gathered() as whole, self._inside("gathered"):
             yield whole
+
+    def release(self) -> None:
+        """End the engine's work. A sharded model becomes a plain one again, whole and on the host of every rank."""
+        self._require_own_weights("release")
+        self._weights.release()
+        self._released = True
 
     @property
     def trained_count(self) -> int:
@@ -315,7 +324,12 @@ class Engine:
         finally:
             self._contexts.pop()
 
+    def _require_model(self) -> None:
+        if self._released:
+            raise InputError("This engine has released its model. Make a new one to go on.")
+
     def _require_own_weights(self, method: str) -> None:
+        self._require_model()
         if self._contexts:
             raise InputError(f"`{method}` can't be called inside the engine's `{self._contexts[-1]}`. Call it outside.")
 
@@ -404,6 +418,8 @@ def choose_precision(world: World, asked: str) -> Precision:
 def _check_strategy(strategy: str, model: nn.Module, blocks: Sequence[nn.Module], world: World) -> None:
     if strategy not in STRATEGIES:
         raise InputError(f"There is no strategy {strategy!r}. The strategies are {', '.join(STRATEGIES)}.")
+    if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
+        raise InputError("The model is sharded already. Call `release()` on its engine first, or build it anew.")
     if strategy != "shard":
         return
     if not can_shard(world):

@@ -17,6 +17,17 @@ def divided_like(parameter: Any, rows: Tensor) -> Tensor:
     return DTensor(rows, parameter._spec, requires_grad=False)
 
 
+def remove_hooks(root: Any) -> None:
+    """Those for state dicts, which FSDP2 puts on the modules that hold its parameters."""
+    for unit in root._get_fsdp_state()._state_ctx.all_states:
+        if (group := unit._fsdp_param_group) is not None:
+            handles = [parameter._post_load_hook_handle for parameter in group.fsdp_params]
+            handles += group._module_to_pre_save_state_dict_hook_handle.values()
+            handles += group._module_to_pre_load_state_dict_hook_handle.values()
+            for handle in handles:
+                handle.remove()
+
+
 def reset(root: Any) -> None:
     """Return to the state between two passes, from anywhere inside one. The device must be idle after a failure.
 

@@ -16,6 +16,7 @@ from instep.distributed.world import World
 from instep.engine import fsdp_internals
 from instep.engine.gradients import Gradients, sum_of_squares
 from instep.engine.placing import HOST, Holders, compute_dtype, is_quantized, master_dtype, move_buffers
+from instep.engine.rows import Part, joined
 from instep.engine.turns import Turns, Unit
 
 # Whole weights may take this much of the free memory. The rest is for the passes, and for a sampler's cache.
@@ -42,6 +43,7 @@ class Sharded:
         self._holders = holders = Holders(model)
         self.parameters: dict[str, nn.Parameter] = {}
         """The divided parameters, trained or not."""
+        self._emptied: dict[str, nn.Parameter] = {}
         self._whole_bytes = 0
         inner, outer = holders.by_block(list(blocks))
         move_buffers(model, world)
@@ -97,11 +99,22 @@ class Sharded:
         if self._world.size > 1:
             self._world.broadcast(whole)
         self._holders.set(name, nn.Parameter(whole.to(dtype), trained))
+        self._emptied[name], own.data, own.grad = own, own.new_empty(0), None
         self._whole_bytes += whole.numel() * (self._working_dtype or dtype).itemsize
         return True
 
     def rows(self, name: str) -> Tensor:
         return fsdp_internals.local_rows(self.parameters[name])
+
+    def release(self) -> None:
+        for name, own in self._emptied.items():
+            whole = joined(Part(self.rows(name), tuple(self.parameters[name].shape)), self._world)
+            values = whole.to(compute_dtype(whole, self._working_dtype))
+            if own.is_cpu:  # the caller may still refer to it, as an optimizer does
+                own.data = values
+            self._holders.set(name, own if own.is_cpu else nn.Parameter(values, own.requires_grad))
+        self.turns.release()
+        fsdp_internals.remove_hooks(self._root)
 
     def clear(self) -> None:
         self._sums.zero()

@@ -53,6 +53,7 @@ class Turns:
         """Whether all weights are whole, so that calls need no unit."""
         self._baton: Tensor | None = None
         self._in_forward = False
+        self._replaced = [vars(unit.held).get("forward") for unit in units]
         for index, unit in enumerate(units):
             unit.held.forward = partial(self._call_block, index)
 
@@ -84,6 +85,13 @@ class Turns:
         """Gather every unit once. FSDP2 makes its lasting tensors then, which must not be in inference mode."""
         with torch.no_grad():
             self.forward(lambda: [self._take_turn(index, lambda: None, (), {}) for index in range(len(self._units))])
+
+    def release(self) -> None:
+        """The blocks run by themselves again."""
+        for unit, replaced in zip(self._units, self._replaced, strict=True):
+            del unit.held.forward
+            if replaced is not None:
+                unit.held.forward = replaced
 
     def forget_pass(self) -> None:
         self._baton = None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from instep.distributed.world import World
-from instep.engine.placing import compute_dtype
+from instep.engine.placing import HOST, compute_dtype
 from instep.engine.resident import Resident
 from instep.engine.rows import STAGING_BYTES, Part
 from instep.engine.strategy import Strategy
@@ -99,6 +99,11 @@ class Weights:
 
     def gathered(self) -> AbstractContextManager[bool]:
         return self._sharded.gathered() if self._sharded else nullcontext(True)
+
+    def release(self) -> None:
+        if self._sharded:
+            self._sharded.release()
+            self._world.accelerator.place(self._model, HOST)
 
     def clear(self) -> None:
         for store in self._stores:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from transformers import PreTrainedModel
 
+from instep.devices import host_memory
 from instep.devices.contract import DTYPES
 from instep.distributed.world import World
 from instep.engine.engine import choose_precision
@@ -134,11 +135,20 @@ class Machine:
     """What a process takes before it loads a model. By default what is usual."""
     can_shard: bool = True
     """Whether FSDP2 runs on the device."""
+    host_memory: float | None = None
+    """Bytes that each process may offload, where that is known."""
+
+    def holds(self, estimate: "Estimate") -> bool:
+        return estimate.total <= USABLE * self.memory and self.host_holds(estimate)
+
+    def host_holds(self, estimate: "Estimate") -> bool:
+        return self.host_memory is None or estimate.host <= USABLE * self.host_memory
 
     @classmethod
     def of(cls, world: World, precision: str) -> "Machine":
         """As it is now, on the rank with the least room. Every rank calls it."""
-        memory = min(world.all_gather_object(world.accelerator.memory()), key=lambda memory: memory.available)
+        found = world.all_gather_object((world.accelerator.memory(), host_memory.free_bytes() // world.local_size))
+        memory = min((memory for memory, _ in found), key=lambda memory: memory.available)
         return cls(
             world.size,
             memory.used + memory.available,
@@ -147,6 +157,7 @@ class Machine:
             tokens=min(world.accelerator.fastest_micro_tokens, WORTHWHILE_TOKENS),
             runtime=memory.used,
             can_shard=can_shard(world),
+            host_memory=min(host for _, host in found),
         )
 
 
@@ -198,7 +209,7 @@ def _estimate_one(need: ModelNeed, layout: Layout, machine: Machine) -> Estimate
     optimizer = _ADAMS_COPIES * _FP32 * own
     copies = ((_FP32 if shards else compute) * need.snapshots + _FP32 * need.average) * own
     # The output layer's gradient, the embedding's and their sum.
-    gathered = 3.0 * _FP32 * need.largest_trained
+    gathered = (_FP32 + 2.0 * compute) * need.largest_trained
     others = (size - 1) / size
     if shards:
         divided = _FP32 * own + compute * frozen / size
@@ -260,7 +271,9 @@ def _is_of_use(strategy: Strategy, offload: bool, machine: Machine) -> bool:
     """Alone there is nothing to divide, but offloading under `shard` takes the weights to the host too."""
     if strategy == "shard":
         return machine.can_shard and (machine.processes > 1 or offload)
-    return strategy == "replicate" or machine.processes > 1
+    if strategy == "replicate":  # with offload, every process would make the whole update on the same cores
+        return machine.processes == 1 or not offload
+    return machine.processes > 1
 
 
 def fastest_fitting(
@@ -275,18 +288,28 @@ def fastest_fitting(
     # Short passes cost less than recomputing or offloading does.
     plain = [layout for layout in layouts if replace(layouts[0], strategy=layout.strategy) == layout]
     trials = [(layout, max(longest, machine.tokens)) for layout in plain] + [(layout, longest) for layout in layouts]
-    totals = [estimate(needs, layout, replace(machine, tokens=tokens)).total for layout, tokens in trials]
-    fits = [total <= USABLE * machine.memory for total in totals]
-    chosen = fits.index(True) if any(fits) else totals.index(min(totals))
-    layout = trials[chosen][0]
-    need = f"about {format_bytes(totals[chosen])} of the {format_bytes(machine.memory)} that a process has"
-    if not any(fits):
-        return layout, f"nothing is expected to fit, and this comes closest, with {need}"
+    tried: dict[Layout, Estimate] = {}
+    for layout, tokens in trials:
+        tried[layout] = estimate(needs, layout, replace(machine, tokens=tokens))
+        if machine.holds(tried[layout]):
+            break
+    else:
+        layout = min(tried, key=lambda each: (not machine.host_holds(tried[each]), tried[each].total))
+        return layout, f"nothing is expected to fit, and this comes closest, with {_use(tried[layout], machine)}"
+    use = _use(tried.pop(layout), machine)
     if layout == layouts[0]:
-        return layout, f"{'the fastest, and it' if strategy == 'auto' else 'as asked; it'} needs {need}"
-    refused = {other: total for (other, _), total in zip(trials[:chosen], totals, strict=False) if other != layout}
-    shown = [f"{other.describe()} would need {format_bytes(total)}" for other, total in refused.items()]
-    return layout, f"the fastest that fits, with {need}; {', '.join(shown[-3:])}"
+        return layout, f"{'the fastest, and it' if strategy == 'auto' else 'as asked; it'} needs {use}"
+    refused = [
+        f"{other.describe()} would need "
+        + (format_bytes(size.total) if machine.host_holds(size) else f"{format_bytes(size.host)} on the host")
+        for other, size in tried.items()
+    ]
+    return layout, f"the fastest that fits, with {use}; {', '.join(refused[-3:])}"
+
+
+def _use(size: Estimate, machine: Machine) -> str:
+    words = f"about {format_bytes(size.total)} of the {format_bytes(machine.memory)} that a process has"
+    return words + f", and {format_bytes(size.host)} on the host" * bool(size.host)
 
 
 class Wishes(Protocol):

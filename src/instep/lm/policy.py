@@ -57,6 +57,11 @@ def make_policy(
     need, machine = ModelNeed.of_model(model, trains=trains), Machine.of(world, chosen)
     layout = layout.for_frozen_model() if not trains and machine.can_shard else layout
     expected = estimate([need], layout, machine)
+    if not machine.host_holds(expected):
+        raise InputError(
+            f"Offloading needs {format_bytes(expected.host)} of the host's memory for each process, and each has "
+            f"{format_bytes(machine.host_memory or 0)}. Use more machines, or train adapters (--lora-rank)."
+        )
     if layout.strategy == "shard" and need.whole.quantized:
         notice("Under --strategy shard, 4-bit weights are neither divided nor offloaded. Each device holds them all.")
 

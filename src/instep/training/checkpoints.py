@@ -210,15 +210,19 @@ class Checkpoints:
                 loan.returned.set()
                 phases.enter("save", step, unfinished)
                 if rank > 0:
-                    for name in manifest:
-                        files.sync(unfinished / name)
-                    files.write_text(unfinished / f"receipt-{rank}", json.dumps(manifest))
+                    self._leave_receipt(unfinished / f"receipt-{rank}", manifest)
                     return
                 for other in range(1, contents.writers):
                     manifest |= self._take_receipt(unfinished / f"receipt-{other}")
                 stored.write_manifest(unfinished, manifest)
             phases.enter("commit", step, folder)
             self._prune()
+
+    def _leave_receipt(self, path: Path, manifest: stored.Manifest) -> None:
+        files.aside(path).write_text(json.dumps(manifest))
+        for name in (*manifest, files.aside(path).name):
+            files.sync(path.parent / name)
+        files.aside(path).rename(path)  # the last touch, since the first rank may rename the folder at once
 
     def _take_receipt(self, path: Path) -> stored.Manifest:
         # Listing the folder gets past a network file system's memory of a name that was missing.

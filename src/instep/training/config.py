@@ -140,7 +140,8 @@ class LoopConfig(TrainingConfig, FolderConfig, HardwareConfig):
             part.__post_init__(self)
 
 
-FREE_SETTINGS = frozenset({"merge", *(own.name for part in (FolderConfig, HardwareConfig) for own in fields(part))})
+_FREE_IN_RECIPES = frozenset({"merge", "reward_workers", "reward_timeout", "log_kl"})
+FREE_SETTINGS = _FREE_IN_RECIPES | {setting.name for part in (FolderConfig, HardwareConfig) for setting in fields(part)}
 """These don't define a run."""
 
 
