@@ -110,8 +110,8 @@ class Builder:
                 example = self._read(pickle.loads(packed))
                 layout = example.layout
                 summary.shapes[layout.shape] = summary.shapes.get(layout.shape, 0) + 1
-                if layout.unread and example.columns is None:  # rewards get every column
-                    summary.count(UNREAD + layout.unread, where)
+                if layout.unread:
+                    summary.count(UNREAD + layout.unread + " into the prompt" * bool(example.columns), where)
                 self._kind = self._kind or natural_kind(example)
                 yield where, draft_row(example, self._kind, self._config.train_on, self._aligner)
             except UnusableRowError as error:

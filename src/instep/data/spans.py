@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from instep.data.adapt import BREAK, Notes, alternating
@@ -14,6 +15,7 @@ _MARKER = "\ufdd1"
 _WORD = re.compile(r"\w+")
 _TURNS_BETWEEN_LENGTH_CHECKS = 16
 _NEEDED = ("a tool call", "a tool result", "a turn by the assistant", "a turn by the user")
+_JOINED = "Joined neighbouring turns by one speaker in {rows}: the chat template needs turns to alternate"
 
 Span = tuple[int, int, float]
 """Start, end and weight."""
@@ -59,7 +61,15 @@ class Aligner:
         try:
             return Draft(self._render(adapted.messages, adapted, prompt=True), [])
         except TemplateRefusalError as error:
-            raise UnalignedError(f"the chat template refuses the prompt: {quoted(error, 200)}") from None
+            refusal = quoted(error, 200)
+        with suppress(TemplateRefusalError):
+            draft = Draft(self._render(alternating(adapted).messages, adapted, prompt=True), [])
+            notes.add(_JOINED)
+            return draft
+        roles = [message["role"] for message in adapted.messages if message["role"] != "system"]
+        if roles[:1] == ["assistant"]:
+            raise UnusableRowError("in which the assistant speaks first, which the chat template refuses")
+        raise UnalignedError(f"the chat template refuses the prompt: {refusal}")
 
     def conversation(
         self, conversation: Conversation, train_on: str, notes: Notes, *, train_empty: bool = False
@@ -71,7 +81,7 @@ class Aligner:
         except UnalignedError as error:
             if (repaired := alternating(adapted)) == adapted:
                 raise
-            notes.add("Joined neighbouring turns by one speaker in {rows}: the chat template needs turns to alternate")
+            notes.add(_JOINED)
             try:
                 return self._drafts(repaired, train_on, notes, train_empty)
             except UnalignedError:

@@ -12,14 +12,15 @@ from instep.recipes.rewards import find_reward_model
 from instep.recipes.rl_config import PpoConfig
 
 
-def starting_point(config: PpoConfig, policy: ModelSpec, tokenizer: ChatTokenizer) -> ModelSpec:
+def starting_point(config: PpoConfig, policy: ModelSpec, tokenizer: ChatTokenizer, vocabulary: int) -> ModelSpec:
+    """`vocabulary` counts the policy's embeddings: it can sample those that pad them out, too."""
     source = _candidate(config)
     if source and (problem := _mismatch(open_tokenizer(source), tokenizer)):
         if config.critic:
             raise InputError(f"--critic {config.critic} can't read the policy's replies: it has {problem}.")
         notice(f"The critic starts from the policy, with a new head, because {source.name} has {problem}.")
         source = None
-    return _scorer(policy, source)
+    return replace(_scorer(policy, source), vocabulary=vocabulary)
 
 
 def likely_starting_point(config: PpoConfig, policy: ModelSpec) -> ModelSpec:
@@ -39,7 +40,7 @@ def _candidate(config: PpoConfig) -> ModelSource | None:
 def _scorer(policy: ModelSpec, source: ModelSource | None) -> ModelSpec:
     """With the policy's LoRA and quantization."""
     scorer = replace(policy, head="score", trained_tokens=())
-    return scorer if source is None else replace(scorer, source=source, vocabulary=0)
+    return scorer if source is None else replace(scorer, source=source)
 
 
 def _mismatch(own: ChatTokenizer, policy: ChatTokenizer) -> str | None:

@@ -12,12 +12,9 @@ from torch import Tensor
 
 from instep.distributed.world import World
 from instep.engine.engine import Engine
-from instep.lm.building import ModelSpec
-from instep.lm.layout import ModelNeed
 from instep.recipes import rollouts
 from instep.recipes.algorithm import Algorithm, Setup
 from instep.recipes.episodes import Episode, Pass, groups_of, token_count, update
-from instep.recipes.rewards import rewards_digest
 from instep.recipes.rl_config import GrpoConfig
 from instep.recipes.rl_losses import group_advantages, kl_estimates
 from instep.recipes.running import Finished, run_recipe
@@ -31,9 +28,7 @@ def grpo(config: GrpoConfig, world: World, observer: Observer | None = None) -> 
 class Grpo(rollouts.RolloutRecipe):
     def __init__(self, setup: Setup[GrpoConfig]) -> None:
         config = self._config = setup.config
-        super().__init__(
-            setup, group_size=config.group_size, epochs=config.grpo_epochs, keeps_reference=_keeps_reference(config)
-        )
+        super().__init__(setup, group_size=config.group_size, epochs=config.grpo_epochs)
         self.engines: Mapping[str, Engine] = {"model": self.policy.engine}
 
     def step(self, items: list[int]) -> dict[str, Any]:
@@ -57,7 +52,9 @@ class Grpo(rollouts.RolloutRecipe):
                 update(self.policy, episodes, partial(self._loss, token_count(episodes) / (token_count(whole) or 1)))
                 for episodes, whole in zip(computed, minibatches, strict=True)
             ]
-        return self.conclude(rollout, trained, reports) | {"flat_groups": 1 - len(with_spread) / len(items)}
+        line = self.conclude(rollout, trained, reports)
+        entropy = _entropy_of_all(line["entropy"], trained, computed)
+        return line | {"entropy": entropy, "flat_groups": 1 - len(with_spread) / len(items)}
 
     def _worth_computing(self, minibatch: list[Episode], with_spread: set[int]) -> list[Episode]:
         """Without KL, a group of equal rewards adds only zeros. One is kept if all are so, to measure entropy on."""
@@ -75,13 +72,12 @@ class Grpo(rollouts.RolloutRecipe):
         return sums | {"loss": loss * computed_share}
 
 
-def _keeps_reference(config: GrpoConfig) -> bool:
-    return bool(config.kl_weight or config.log_kl)
-
-
-def _needs(config: GrpoConfig, spec: ModelSpec) -> list[ModelNeed]:
-    policy = ModelNeed.of(spec, snapshots=int(_keeps_reference(config)))
-    return [policy, *rollouts.reward_model_needs(config)]
+def _entropy_of_all(entropy: float, trained: list[Episode], computed: list[list[Episode]]) -> float:
+    """Equal rewards often mean equal replies, so the groups left out must count. -log p estimates their entropy."""
+    seen = {episode for episodes in computed for episode in episodes}
+    left_out = [episode for episode in trained if episode not in seen]
+    corrections = (-episode.sampled_log_probs - entropy for episode in left_out)
+    return entropy + sum(float(tokens.sum()) for tokens in corrections) / (token_count(trained) or 1)
 
 
 ALGORITHM = Algorithm[GrpoConfig](
@@ -91,6 +87,6 @@ ALGORITHM = Algorithm[GrpoConfig](
     evaluation_metrics=rollouts.EVALUATION_METRICS,
     rate_times_width=rollouts.RATE_TIMES_WIDTH,
     rows_per_step=lambda config: config.prompts_per_step,
-    contents=lambda config: {"reward": rewards_digest(config)},
-    needs=_needs,
+    contents=rollouts.contents,
+    needs=rollouts.needs,
 )

@@ -24,7 +24,6 @@ from instep.notices import notice
 from instep.recipes import critic, rl_losses, rollouts
 from instep.recipes.algorithm import Algorithm, Setup
 from instep.recipes.episodes import Episode, Pass, measure, token_count, update
-from instep.recipes.rewards import rewards_digest
 from instep.recipes.rl_config import PpoConfig
 from instep.recipes.running import Finished, run_recipe
 from instep.seeds import derive_seed
@@ -39,12 +38,13 @@ def ppo(config: PpoConfig, world: World, observer: Observer | None = None) -> Fi
 class Ppo(rollouts.RolloutRecipe):
     def __init__(self, setup: Setup[PpoConfig]) -> None:
         config = self._config = setup.config
-        super().__init__(setup, group_size=1, epochs=config.ppo_epochs, keeps_reference=config.kl_weight > 0)
+        super().__init__(setup, group_size=1, epochs=config.ppo_epochs)
         self.engines: Mapping[str, Engine] = {}
         if setup.run is None:
             return
         rate = config.lr if config.critic_lr is None else config.critic_lr
-        self._critic = setup.add_model(critic.starting_point(config, setup.spec, setup.tokenizer), lr=rate)
+        vocabulary = self.policy.model.get_input_embeddings().num_embeddings
+        self._critic = setup.add_model(critic.starting_point(config, setup.spec, setup.tokenizer, vocabulary), lr=rate)
         self._supervised = _supervised_rows(config, setup.tokenizer) if config.sft_data else None
         self.engines = {"model": self.policy.engine, "critic": self._critic.engine}
         if config.average_decay:
@@ -126,16 +126,19 @@ def _supervised_rows(config: PpoConfig, tokenizer: ChatTokenizer) -> Rows:
 
 
 def _contents(config: PpoConfig) -> dict[str, str]:
+    source = find_model(config.critic) if config.critic else None
+    if source:
+        rollouts.require_outside_the_run(source, "--critic", config)
     return {
-        "reward": rewards_digest(config),
-        "critic": fingerprint(find_model(config.critic)) if config.critic else "",
+        **rollouts.contents(config),
+        "critic": fingerprint(source) if source else "",
         "sft_data": ",".join(find_source(name).digest for name in config.sft_data),
     }
 
 
 def _needs(config: PpoConfig, spec: ModelSpec) -> list[ModelNeed]:
-    actor = ModelNeed.of(spec, snapshots=int(config.kl_weight > 0), average=bool(config.average_decay))
-    return [actor, ModelNeed.of(critic.likely_starting_point(config, spec)), *rollouts.reward_model_needs(config)]
+    others = rollouts.needs(config, spec, average=bool(config.average_decay))
+    return [*others, ModelNeed.of(critic.likely_starting_point(config, spec))]
 
 
 ALGORITHM = Algorithm[PpoConfig](

@@ -131,6 +131,8 @@ class _Worker:
                 os.setsid()
                 signal.set_wakeup_fd(-1)
                 ours.close()
+                if torch := sys.modules.get("torch"):  # it would wait for threads that did not survive the fork
+                    torch.set_num_threads(1)
                 reward_worker.serve(theirs, function)
             finally:
                 os._exit(0)

@@ -149,9 +149,6 @@ class Rewards:
             notice(printable(f"{message} Further ones are only counted."))
 
 
-open_rewards = Rewards
-
-
 def _model_scores(model: RewardModel, groups: Groups) -> list[float]:
     """Equal replies are scored once, which also keeps rounding from telling them apart."""
     distinct = list(dict.fromkeys((index, reply) for index, (_, replies) in enumerate(groups) for reply in replies))

@@ -30,6 +30,8 @@ class RolloutConfig(RewardsConfig, RecipeConfig):
     """Sample from this many of the likeliest tokens; 0 for all."""
     top_p: float = 1.0
     """Sample from the likeliest tokens that together have this probability."""
+    log_kl: bool = False
+    """Keep the starting model to measure the KL from it, even at a --kl-weight of 0."""
     eval_replies: int | None = None
     """Replies to each held-out prompt. By default one, or a whole group if a reward is your own function."""
 
@@ -126,8 +128,6 @@ class GrpoConfig(RolloutConfig):
     """How far it may rise above 1 and still be pushed up."""
     kl_weight: float = 0.0
     """The weight of the KL from the starting model in the loss. At 0 that model is not kept."""
-    log_kl: bool = False
-    """Keep the starting model to measure the KL, even at a weight of 0."""
     mask_unended: bool = False
     """Leave replies that reach --max-new-tokens out of the loss. Their rewards still count in their group's mean."""
 

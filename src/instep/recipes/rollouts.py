@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -12,19 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from instep.data.prepare import Prepared
 from instep.data.rows import Rows
 from instep.data.rows import Sequence as TokenSequence
 from instep.engine.report import StepReport
+from instep.errors import InputError
 from instep.lm.building import ModelSpec
 from instep.lm.layout import ModelNeed
 from instep.lm.policy import Policy
 from instep.lm.sampling import Reply, Request, Sampling, make_sampler
+from instep.model_source import ModelSource
 from instep.notices import notice
 from instep.recipes import episodes as passes
 from instep.recipes.algorithm import Setup
 from instep.recipes.episodes import Episode, Pass
-from instep.recipes.rewards import Rewards, Scores, find_reward_model
-from instep.recipes.rl_config import RolloutConfig
+from instep.recipes.rewards import Rewards, Scores, find_reward_model, rewards_digest
+from instep.recipes.rl_config import GrpoConfig, PpoConfig, RolloutConfig
 from instep.recipes.rl_losses import clipped_policy_losses
 from instep.recipes.samples import Samples
 from instep.seeds import derive_seed
@@ -71,7 +75,7 @@ class Rollout:
 class RolloutRecipe:
     """A recipe whose step samples a rollout and learns from it. A subclass adds `engines` and `step`."""
 
-    def __init__(self, setup: Setup[Any], *, group_size: int, epochs: int, keeps_reference: bool) -> None:
+    def __init__(self, setup: Setup[Any], *, group_size: int, epochs: int) -> None:
         config: RolloutConfig = setup.config
         self._setup, self.policy, self._group_size, self._epochs = setup, setup.policy, group_size, epochs
         self._steps = 0
@@ -85,14 +89,12 @@ class RolloutRecipe:
             stop_ids=setup.tokenizer.stop_ids,
         )
         # No checkpoint has been loaded yet, so these are the weights that the run began with.
-        self._snapshot = self.policy.engine.snapshot() if keeps_reference and setup.run else None
+        self._snapshot = self.policy.engine.snapshot() if _keeps_reference(setup.config) and setup.run else None
         self._rewards = Rewards(
             config, setup.world, precision=config.precision, micro_tokens=config.micro_tokens, layout=setup.layout
         )
         setup.models += [model.policy for model in self._rewards.models.values()]
-        for rows in (setup.data.train, setup.data.held_out):
-            spread = range(0, len(rows), 1 + len(rows) // _ROWS_CHECKED_FOR_ANSWERS)
-            self._rewards.check_answers([rows.prompt(index) for index in spread])
+        check_answers(self._rewards, setup.data)
 
     def roll_out(self, items: Sequence[int]) -> Rollout:
         return self._sample(self._setup.data.train, items, self._group_size, ("step", self._steps + 1))
@@ -226,9 +228,35 @@ class RolloutRecipe:
         return sum(policy.engine.retries for policy in self._setup.models)
 
 
-def reward_model_needs(config: RolloutConfig) -> list[ModelNeed]:
-    terms = [term for term in config.reward_terms() if term.kind == "model"]
-    return [ModelNeed.of(ModelSpec(find_reward_model(term), head="score"), trains=False) for term in terms]
+def contents(config: RolloutConfig) -> dict[str, str]:
+    for term in config.reward_terms():
+        if term.kind == "model":
+            require_outside_the_run(find_reward_model(term), "--reward", config)
+    return {"reward": rewards_digest(config)}
+
+
+def require_outside_the_run(source: ModelSource, setting: str, config: RolloutConfig) -> None:
+    if source.lies_in(Path(config.out).expanduser()):
+        raise InputError(
+            f"{setting} {source.name} is inside --out, and the run would overwrite it. Name another --out."
+        )
+
+
+def check_answers(rewards: Rewards, data: Prepared) -> None:
+    for rows in (data.train, data.held_out):
+        spread = range(0, len(rows), 1 + len(rows) // _ROWS_CHECKED_FOR_ANSWERS)
+        rewards.check_answers([rows.prompt(index) for index in spread])
+
+
+def needs(config: PpoConfig | GrpoConfig, spec: ModelSpec, *, average: bool = False) -> list[ModelNeed]:
+    """The policy with its reference, and the reward models."""
+    scorers = [ModelSpec(find_reward_model(t), head="score") for t in config.reward_terms() if t.kind == "model"]
+    policy = ModelNeed.of(spec, snapshots=int(_keeps_reference(config)), average=average)
+    return [policy, *(ModelNeed.of(scorer, trains=False) for scorer in scorers)]
+
+
+def _keeps_reference(config: PpoConfig | GrpoConfig) -> bool:
+    return config.kl_weight > 0 or config.log_kl
 
 
 def _mean(values: np.ndarray) -> float:

@@ -18,19 +18,23 @@ from instep.data.shares import HELD_OUT, default_held_out_share
 from instep.data.sources import find_source
 from instep.data.tokenizer import load_tokenizer
 from instep.distributed.world import World
-from instep.errors import InputError
+from instep.errors import InputError, StoppedError
 from instep.model_source import find_model
 from instep.notices import notice
 from instep.recipes.algorithm import Algorithm
 from instep.recipes.config import RecipeConfig
+from instep.recipes.inputs import read_inputs
 from instep.recipes.reward_config import RewardsConfig
-from instep.recipes.rewards import rewards_digest
+from instep.recipes.rewards import Rewards
+from instep.recipes.rl_config import RolloutConfig
+from instep.recipes.rollouts import check_answers
 from instep.recipes.running import Finished, run_recipe
 from instep.text import counted
 from instep.training import hosts
 from instep.training.config import FREE_SETTINGS
 from instep.training.first_rank import on_first_rank
 from instep.training.loop import Observer
+from instep.training.run_folder import RunFolder
 from instep.workflows import pipeline_folder
 from instep.workflows.compare import compare
 from instep.workflows.compare_config import CompareConfig
@@ -39,6 +43,8 @@ from instep.workflows.pipeline_config import PipelineConfig
 
 _COMPARED_PROMPTS = 64
 _FEW_ROWS = 100
+# In a pipeline, --start-over would delete the earlier stages too.
+_ADVICE_TO_A_SINGLE_RUN = " Name another --out"
 
 
 @dataclass(frozen=True)
@@ -57,19 +63,26 @@ def pipeline(
 ) -> PipelineResult:
     """`on_stage` hears each stage's name as it begins, and then "compare"."""
     hosts.require_same_settings(world, "pipeline", config, ("torch", "transformers", "tokenizers"))
-    on_first_rank(world, partial(find_model, config.model))
-    rows = on_first_rank(world, partial(pipeline_folder.begin, config))
+    if on_first_rank(world, partial(find_model, config.model)).lies_in(config.folder):
+        raise InputError(f"The base model {config.model} lies in the pipeline's own folder. Name another --out.")
+    rows = on_first_rank(world, partial(pipeline_folder.divide_data, config))
     hosts.require_shared_folder(world, config.folder)
     stages = {name: config.stage_config(name, **_evaluation(config, name, rows)) for name in config.stages}
     # Whatever is wrong with a later stage should be found now, and not hours from now.
     data = {name: _checked_data(config, name, stages, world) for name in stages}
     comparing = _comparison_config(config, stages)
+    on_first_rank(world, partial(pipeline_folder.begin, config))
 
     finished = {}
     for name, stage in stages.items():
         if on_stage:
             on_stage(name)
-        finished[name] = run_recipe(_algorithm(name), stage, world, observer)
+        try:
+            before = _finished_before(name, stages, world)
+            finished[name] = before or run_recipe(_algorithm(name), stage, world, observer)
+        except StoppedError as error:
+            once = "--start-over" if config.start_over else "--redo" if config.redo else None
+            raise StoppedError(f"In the {name} stage: {error}" + f" Leave {once} out then." * bool(once)) from None
     model = finished[config.last_stage].model
     on_first_rank(world, partial(pipeline_folder.link_model, config.folder, model))
 
@@ -86,6 +99,26 @@ def pipeline(
 
 def _algorithm(name: str) -> Algorithm[Any]:
     return import_module(f"instep.recipes.{name}").ALGORITHM
+
+
+def _finished_before(name: str, stages: Mapping[str, RecipeConfig], world: World) -> Finished | None:
+    """Refuses to train a stage further once later ones rest on its model."""
+    names = list(stages)[list(stages).index(name) :]
+    begun = on_first_rank(world, lambda: [each for each in names if RunFolder(stages[each].out).has_work()])
+    if name not in begun:
+        return None
+    run = RunFolder(stages[name].out)
+    try:
+        step = read_inputs(_algorithm(name), stages[name], run, world).start.finished_at
+    except InputError as error:
+        cause = str(error).partition(_ADVICE_TO_A_SINGLE_RUN)[0]
+        raise InputError(f"{cause} To train this stage and those after it anew, pass --redo {name}.") from error
+    if step is None and begun[1:]:
+        raise InputError(
+            f"These settings would train the {name} stage further, but the {begun[1]} stage has already built on it. "
+            f"Pass --redo {names[1]} to train the later stages anew, or lengthen only the last one."
+        )
+    return None if step is None else Finished(step, run.exported() or run.model, None)
 
 
 def _evaluation(config: PipelineConfig, name: str, rows: Mapping[str, int]) -> dict[str, Any]:
@@ -116,14 +149,24 @@ def _checked_data(config: PipelineConfig, name: str, stages: Mapping[str, Recipe
             add_tokens=(*first.add_tokens, *stage.add_tokens),
         )
     try:
-        if isinstance(stage, RewardsConfig) and "reward" in own:
-            trained_here = str(config.folder / "reward") if "reward" in stages else None
-            if others := [reward for reward in stage.reward if reward != trained_here]:
-                rewards_digest(RewardsConfig(reward=tuple(others)))
         tokenizer = load_tokenizer(on_first_rank(world, partial(find_model, model)), stage)
-        return prepare(stage, tokenizer, seed=stage.seed, kind=_algorithm(name).kind)
+        data = prepare(stage, tokenizer, seed=stage.seed, kind=_algorithm(name).kind)
+        if isinstance(stage, RolloutConfig):
+            _check_rewards(stage, _algorithm(name), data, stages["reward"].out if "reward" in stages else None, world)
+        return data
     except InputError as error:
         raise InputError(f"Before the {name} stage could run: {error}") from error
+
+
+def _check_rewards(
+    stage: RolloutConfig, algorithm: Algorithm[Any], data: Prepared, still_to_train: str | None, world: World
+) -> None:
+    """Functions are loaded, and models only looked for."""
+    terms = [term for term in stage.reward_terms() if term.given != still_to_train]
+    algorithm.contents(replace(stage, reward=tuple(term.given for term in terms) or ("exact",), reward_weights=()))
+    if others := tuple(term.given for term in terms if term.kind != "model"):
+        with Rewards(RewardsConfig(reward=others, reward_timeout=stage.reward_timeout), world) as rewards:
+            check_answers(rewards, data)
 
 
 def _comparison_config(config: PipelineConfig, stages: Mapping[str, RecipeConfig]) -> CompareConfig:

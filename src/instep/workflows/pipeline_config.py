@@ -56,6 +56,8 @@ class CommonConfig:
     """Evaluate every so many steps."""
     save_every: int | None = None
     """Save a checkpoint every so many steps."""
+    log_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Also log each stage's metrics to TensorBoard or to Weights & Biases."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +95,8 @@ class PipelineConfig(CommonConfig, LoraConfig, HardwareConfig):
     """Settings of `instep compare`, as in: limit=16 temperature=0.7"""
     start_over: bool = False
     """Delete what the stages in --out have trained, and start again."""
+    redo: Literal["sft", "reward", "ppo", "grpo", "dpo"] | None = None
+    """Delete what this stage and those after it have trained, and keep the earlier ones."""
 
     def __post_init__(self) -> None:
         LoraConfig.__post_init__(self)
@@ -114,6 +118,7 @@ class PipelineConfig(CommonConfig, LoraConfig, HardwareConfig):
             raise InputError(f"{unused[0]} has settings, but the last stage is {self.last_stage}. Keep one of the two.")
         if (self.data or self.eval_data or self.columns) and not self.shares:
             raise InputError("No stage takes a share of --data, so it, --eval-data and --columns would go unused.")
+        require(self, "redo", self.redo in (None, *self.stages), f"one of the stages, {', '.join(self.stages)}")
         for name in self.stages:
             self.stage_config(name)
 
@@ -141,6 +146,13 @@ class PipelineConfig(CommonConfig, LoraConfig, HardwareConfig):
                     f"The {name} stage has no data. Give it a share of --data, or its own: --{name} data=FILE."
                 )
         return [name for name, is_run in runs.items() if is_run]
+
+    @property
+    def discarded(self) -> list[str]:
+        """The stages whose earlier work is to be deleted."""
+        if self.start_over or self.redo == self.stages[0]:
+            return list(STAGES)
+        return self.stages[self.stages.index(self.redo) :] if self.redo else []
 
     @property
     def shares(self) -> dict[str, float]:
@@ -180,6 +192,7 @@ def _section(name: str, given: dict[str, Any]) -> dict[str, Any]:
     for key in settings:
         if key in _SET_AT_LAUNCH or key in _SET_BY_THE_PIPELINE:
             advice = f"Pass {flag(key)} to the pipeline." if key in _SET_AT_LAUNCH else "The pipeline sets it."
+            advice = f"Pass --redo {name} to the pipeline." if key == "start_over" else advice
             raise InputError(f"The {name} stage can't have its own {key}. {advice}")
         if key not in known:
             raise InputError(f"instep {name} has no setting {key!r} for the pipeline to pass.{suggestion(key, known)}")

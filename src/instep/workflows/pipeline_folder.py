@@ -1,7 +1,8 @@
 """A pipeline's folder: the shares of its data, a run for each stage, and the comparison. For the first rank only."""
 
 import json
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,11 @@ _RECORD = "pipeline.json"
 REPLIES, FIGURES = "comparison.jsonl", "comparison.json"
 
 
-def begin(config: PipelineConfig) -> dict[str, int]:
-    """Make the folder ready, and give the rows in each share of the data. Each part can be repeated after a kill."""
-    folder = config.folder
-    sources = [find_source(name) for name in config.data]
+def divide_data(config: PipelineConfig) -> dict[str, int]:
+    """Gives the rows in each share. The shares can always be made again, and nothing else is touched."""
+    folder, sources = config.folder, [find_source(name) for name in config.data]
+    if any(file.resolve().is_relative_to(folder.resolve()) for source in sources for file in source.files):
+        raise InputError(f"--data lies in --out {folder}, where the pipeline writes its shares. Move one of them.")
     division = {
         "--data": [source.digest for source in sources],
         "--split or the stages": config.shares,
@@ -32,21 +34,19 @@ def begin(config: PipelineConfig) -> dict[str, int]:
         "--columns": config.columns,
         "--skip-bad-rows": config.skip_bad_rows,
     }
-    try:
+    with _writing(folder):
         record = _own_record(folder)
-        if config.start_over and not launchers.is_restart_of(record.get("launch")):
-            _clear(folder)
-        elif record.get("division") == division and (folder / "data").is_dir():
-            return record["rows"]
-        trained = any(RunFolder(folder / name).has_work() for name in STAGES)
-        before = record.get("division") or division
-        if trained and sources and (changed := [name for name in division if before[name] != division[name]]):
+        kept = any(RunFolder(folder / name).has_work() for name in STAGES if name not in config.discarded)
+        before = record.get("trained_on") or division
+        if kept and sources and (changed := [name for name in division if before[name] != division[name]]):
             raise InputError(
                 f"{folder} holds a pipeline whose data was divided otherwise: {changed[0]} has changed. "
                 "Name another --out, or pass --start-over to delete what it has trained."
             )
+        if record.get("division") == division and (folder / "data").is_dir():
+            return record["rows"]
         folder.mkdir(parents=True, exist_ok=True)
-        _write_record(folder, {"launch": launchers.launch_marks(), "division": before if trained else None})
+        _write_record(folder, record | {"division": None})
         rows = {}
         if config.shares:
             needs_pairs = bool(config.shares.keys() & {"reward", "dpo"})
@@ -54,8 +54,24 @@ def begin(config: PipelineConfig) -> dict[str, int]:
             with files.replacing_folder(folder / "data") as data:
                 share = 0 if config.eval_data else config.eval_share
                 rows = write_shares(read, data, config.shares, held_out_share=share, seed=config.seed)
-        _write_record(folder, {"launch": launchers.launch_marks(), "division": division, "rows": rows})
+        _write_record(folder, record | {"division": division, "rows": rows})
         return rows
+
+
+def begin(config: PipelineConfig) -> None:
+    """Once all input has been checked. A restart after a fault must not delete what the attempt before it did."""
+    with _writing(config.folder):
+        record = _own_record(config.folder)
+        if config.discarded and not launchers.is_restart_of(record.get("launch")):
+            _clear(config.folder, config.discarded)
+            record["launch"] = launchers.launch_marks()
+        _write_record(config.folder, record | {"trained_on": record["division"]})
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"Can't set the pipeline up in {folder}: {error.strerror}.") from error
 
@@ -74,11 +90,13 @@ def _write_record(folder: Path, record: dict[str, Any]) -> None:
     files.write_text(folder / _RECORD, json.dumps(record))
 
 
-def _clear(folder: Path) -> None:
-    for name in STAGES:
-        if (run := RunFolder(folder / name)).config.exists():
-            with run.claimed():
-                run.clear()
+def _clear(folder: Path, stages: list[str]) -> None:
+    runs = [run for name in stages if (run := RunFolder(folder / name)).config.exists()]
+    with ExitStack() as claims:
+        for run in runs:  # all of them first, since a job that is still at work on one needs the others
+            claims.enter_context(run.claimed())
+        for run in reversed(runs):
+            run.clear()
     for name in (FIGURES, REPLIES, "model", "adapter"):
         if not (folder / name).is_dir() or (folder / name).is_symlink():
             (folder / name).unlink(missing_ok=True)

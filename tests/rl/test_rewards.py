@@ -1,0 +1,214 @@
+"""Prompts as rewards get them, the built-in checks, and users' functions that misbehave."""
+
+import datetime
+import json
+import math
+import time
+
+import psutil
+import pytest
+import torch
+
+from instep import InputError
+from instep.data.originals import as_json
+from instep.data.prompts import Prompt, read_prompts
+from instep.recipes.reward_checks import final_number, same_number, same_text
+from instep.recipes.reward_config import RewardsConfig
+from instep.recipes.rewards import Rewards
+from instep.recipes.rl_config import GrpoConfig
+from instep.recipes.samples import Samples
+from instep.training.run_folder import RunFolder
+from tests.data import kit
+from tests.data import templates as t
+from tests.data.kit import assistant, user
+from tests.tiny import write_rows
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "answer"),
+    [
+        ({"question": "Q", "answer": "SECRET", "level": 3}, {}, "SECRET"),
+        ({"problem": "Q", "solution": "SECRET, at length", "answer": "SECRET"}, {}, "SECRET"),
+        ({"prompt": "Q", "answers": ["SECRET", "other"], "tests": [{"in": 1}]}, {}, "SECRET"),
+        ({"text": "Q", "ground_truth": "SECRET"}, {}, "SECRET"),
+        ({"prompt": [user("Q")], "checker": {"truth": "SECRET"}}, {"answer": "checker.truth"}, "SECRET"),
+        ({"prompt": "Q", "body": "SECRET"}, {"answer": "body"}, "SECRET"),
+        ({"messages": [user("Q"), assistant("SECRET")]}, {}, "SECRET"),
+        ({"messages": [user("Q"), assistant("SECRET, at length")], "answer": "SECRET"}, {}, "SECRET"),
+        ({"prompt": "Q", "chosen": "SECRET", "rejected": "no"}, {}, "SECRET"),
+        ({"prompt": "Q", "response": "SECRET", "rejected": "no"}, {}, "SECRET"),
+        ({"chosen": "\n\nHuman: Q\n\nAssistant: SECRET", "rejected": "\n\nHuman: Q\n\nAssistant: no"}, {}, "SECRET"),
+        ({"prompt": "Q", "note": "SECRET"}, {}, None),
+    ],
+)
+def test_the_answer_and_every_column_are_kept_and_never_reach_the_prompt(tmp_path, row, columns, answer):
+    path = write_rows(tmp_path / "rows.jsonl", [row])
+    done = kit.Run(path, t.PHI, kind="prompts", columns=columns)
+    assert done.texts() == ["<|user|>Q<|end|><|assistant|>"] and "Skipped" not in done.notices
+    assert (
+        done.rows.prompt(0) == Prompt([user("Q")], row, answer, f"{path}, line 1") == read_prompts([path], columns)[0]
+    )
+
+
+def test_prompts_of_many_batches_keep_their_own_rows_and_leave_room_for_the_reply(tmp_path):
+    rows = [{"prompt": f"{n}" + "x" * 200 * (n % 10 == 0), "answer": n, "more": "é" * 3000} for n in range(100)]
+    rows.append({"chosen": "an answer", "rejected": "another"})
+    config = GrpoConfig(
+        model="-", out="-", reward="number", data=write_rows(tmp_path / "rows.jsonl", rows), max_length=220,
+        max_new_tokens=30,
+    )  # fmt: skip
+    data = kit.prepare(config, kit.ChatTokenizer(kit.raw_tokenizer(t.PHI), config=config), seed=0, kind="prompts")
+    assert [data.train.prompt(index).row for index in range(90)] == [row for n, row in enumerate(rows) if n % 10]
+    assert "Skipped 10 rows whose prompt leaves no room for --max-new-tokens 30 within" in str(data.notices)
+    assert "Skipped 1 row with two answers but no prompt" in str(data.notices)
+    assert 'did not read "answer", "more" into the prompt' in "".join(data.notices)
+
+
+def test_prompts_whose_turns_do_not_alternate_are_mended_or_skipped(tmp_path):
+    rows = [{"prompt": [user("A"), user("B")]}, {"prompt": [assistant("Hi"), user("Q")]}]
+    done = kit.Run(write_rows(tmp_path / "rows.jsonl", rows), t.GEMMA, kind="prompts")
+    assert len(done.rows) == 1 and "A\n\nB" in done.texts()[0] and "assistant speaks first" in done.notices
+
+
+def test_rows_are_written_as_they_were_read(tmp_path):
+    (tmp_path / "rows.jsonl").write_text(line := '{"prompt": "Q", "answer": 1.10, "big": 1e400, "none": null}')
+    [prompt] = read_prompts([str(tmp_path / "rows.jsonl")])
+    assert (as_json(prompt.row), prompt.answer) == (line, "1.10")
+    assert json.loads(as_json({1: [datetime.date(2020, 1, 2), b"a", math.nan]})) == {"1": ["2020-01-02", "a", None]}
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("9 * 2 = $<<9*2=18>>18 a day.\n#### 18", 18),
+        ("First 3, so \\boxed{1{,}200} in 5 days.", 1200),
+        ("It costs $1,234.50.", 1234.5),
+        ("He owes -$5", -5),
+        ("10-3", 3),
+        ("1,2,3", 3),
+        ("about .5", 0.5),
+        ("\\boxed{\\frac{3}{4}}", 0.75),
+        ("2e3", 2000),
+        ("7 ####", 7),
+        ("1/0", 0),
+        ("none", None),
+    ],
+)
+def test_the_final_number(text, number):
+    assert final_number(text) == number
+
+
+def test_the_checks():
+    assert [same_number(reply, "51.0") for reply in ("It is 51.", "510", "", "9" * 9000)] == [1, 0, 0, 0]
+    assert [same_text(reply, "café") for reply in (" cafe\u0301\n", "Café", "café.")] == [1, 0, 0]
+
+
+def scored(world, settings, replies):
+    asked = [Prompt([user(f"Q{n}")], {"id": n}, "7", f"row {n}") for n in range(len(replies))]
+    try:
+        with Rewards(RewardsConfig(**settings), world) as rewards:
+            return rewards.score(asked, replies)
+    except InputError as error:
+        return error
+
+
+@pytest.fixture
+def score(ranks, tmp_path):
+    def score(source, replies, size=1, **settings):
+        (tmp_path / "mine.py").write_text(source)
+        return ranks(size).run(scored, {"reward": f"{tmp_path / 'mine.py'}:f"} | settings, replies)[-1]
+
+    return score
+
+
+def test_a_weighted_sum_of_whole_groups_with_their_rows(score, tmp_path):
+    (tmp_path / "neighbour.py").write_text("HUNDRED = 100")
+    source = """from neighbour import HUNDRED
+async def f(p, r, rows):
+    assert p == [f"Q{row['id']}" for row in rows] and len(set(p)) == 1
+    return (None if reply == "skip" else HUNDRED * row["id"] + len(r) for reply, row in zip(r, rows))"""
+    reward = (f"{tmp_path / 'mine.py'}:f", "number", "exact", "regex:^so", lambda replies, **_: map(len, replies))
+    replies = [["7", "so 7.0"], ["skip", "8", ""], ["7"]]
+    found = score(source, replies, 2, reward=reward, reward_weights=(1, 0.5, 0.25, -2, 0), reward_workers=2)
+    assert found.total.tolist() == pytest.approx([2.75, 0.5, math.nan, 103, 103, 201.75], nan_ok=True)
+    assert list(found.parts) == ["f", "number", "exact", "regex", "lambda"]
+    assert found.parts["lambda"].tolist() == [1, 6, 4, 1, 0, 1]
+
+
+def test_a_time_out_ends_the_call_and_what_it_started(score, tmp_path):
+    source = """import os, re, subprocess
+def f(prompts, replies, rows):
+    if "slow" in replies:
+        open(__file__ + ".pids", "w").write(f"{os.getpid()} {subprocess.Popen(['sleep', '100']).pid}")
+        re.match("(a+)+$", "a" * 60 + "b")
+    return [1] * len(replies)"""
+    found = score(source, [["a"], ["b", "slow"], ["c"]], reward_timeout=1.0)
+    assert found.total.tolist() == pytest.approx([1, math.nan, math.nan, 1], nan_ok=True) and found.timed_out == 2
+
+    def living():
+        pids = set(map(int, (tmp_path / "mine.py.pids").read_text().split()))
+        return [p for p in psutil.process_iter(["status"]) if p.pid in pids and p.info["status"] != "zombie"]
+
+    deadline = time.monotonic() + 10
+    while living():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert score("", [["a"]], reward=lambda **_: time.sleep(100), reward_timeout=0.2).timed_out == 1
+
+
+def test_a_function_from_python_may_use_torch_after_the_trainer_has_used_threads(ranks):
+    def body(world):
+        torch.set_num_threads(2)
+        torch.ones(200_000).exp()
+        return scored(world, {"reward": lambda **_: [torch.ones(200_000).exp().log().mean()]}, [["a"]])
+
+    assert ranks(1).run(body)[0].total.tolist() == pytest.approx([1])
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("def g(): ...", "is not in its file, which defines g"),
+        ("def f(:", "raised SyntaxError"),
+        ("import missing_module", "No module named 'missing_module' (line 1 of mine.py)"),
+        ("def f(completions): ...", "takes (completions), but is called with"),
+        ("def f(**_): return 1", "returned 1, and not a list"),
+        ("def f(**_): return [1]", "returned a list of 1 for 2 replies"),
+        ("def f(**_): return [1, '2']", "the reward '2', which is neither"),
+        ("def f(**_): raise SystemExit(0)", "raised SystemExit"),
+        ("import os\ndef f(**_): os._exit(3)", "ended its process, with status 3"),
+        ("def f(**_): raise KeyError('\\x1b[2J')", "row 0, the reward function"),
+    ],
+)
+def test_a_broken_function_is_named_on_every_rank(score, source, words):
+    error = score(source, [["a", "b"]], 2)
+    assert isinstance(error, InputError) and words in str(error) and "\x1b" not in str(error)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"reward": "regex:("}, "no valid pattern"),
+        ({"reward": "mine.py"}, "Write mine.py:NAME"),
+        ({"reward": "python:f"}, "was passed from Python"),
+        ({"reward": ("number", "exact"), "reward_weights": 1}, "one weight for each"),
+        ({"reward": ()}, "--reward is empty"),
+    ],
+)
+def test_bad_reward_settings(settings, words):
+    with pytest.raises(InputError, match=words):
+        RewardsConfig(**settings)
+
+
+def test_samples_stay_text_and_are_not_repeated_after_a_resume(tmp_path):
+    class Alone:
+        rank = 0
+
+    run, sample = RunFolder(tmp_path), {"reply": "é\x1b\x9b\u2028\u202e", "reward": math.nan}
+    for steps in ([1, 2, 3], [2]):
+        samples = Samples(run, Alone)
+        for step in steps:
+            samples.write(step, [sample], held_out=False)
+    lines = run.samples.read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [1, 2] and "é" in lines[0] and lines[0].isprintable()
+    assert json.loads(lines[0]) == {"step": 1, "held_out": False, "reply": sample["reply"], "reward": None}
