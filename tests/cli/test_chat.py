@@ -39,7 +39,8 @@ def test_piped_lines_are_answered_with_history_until_quit(taught):
 def test_a_reply_streams_in_whole_characters(taught):
     pieces = []
     with instep.start("cpu") as world:
-        assert Chat(taught, world, sampling=GREEDY, max_new_tokens=20).reply("hi", pieces.append)
+        chat = Chat(f"{taught}/model", world, sampling=GREEDY, max_new_tokens=20)
+        assert chat.reply("hi", pieces.append) and chat._tokenizer.system_prompt == "Sys"
     assert pieces == ["é", "[", "b", "]", "\x1b", "!"]
 
 

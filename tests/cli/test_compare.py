@@ -14,7 +14,7 @@ from instep.workflows.compare_config import CompareConfig
 from instep.workflows.comparison import Answer, Comparison
 from instep.workflows.intervals import mean_of, share_of
 from tests.hearing import notices
-from tests.tiny import save_tiny_model, tiny_model, tiny_tokenizer, write_rows
+from tests.tiny import TEMPLATE, save_tiny_model, tiny_model, tiny_tokenizer, write_rows
 
 FUNCTIONS = """
 def length(prompts, replies, rows):
@@ -60,7 +60,7 @@ def test_replies_are_each_models_own_and_the_figures_follow_from_them(folder, tm
     assert (summary["prompts"], summary["scored_prompts"]) == (4, 3) and (first != second).any()
     assert [model["reward"]["value"] for model in summary["models"]] == pytest.approx([first.mean(), second.mean()])
     assert summary["pairs"][0]["win_rate"]["value"] == pytest.approx(np.mean((second > first) + (second == first) / 2))
-    for words in ("Left out 1 repeat", "Skipped 1 prompt too long", "leave out 1 prompt"):
+    for words in ("Left out 1 repeat", "Skipped 1 prompt that a model can't", "leave out 1 prompt"):
         assert any(words in text for text in said)
 
 
@@ -110,6 +110,19 @@ def test_a_reward_model_scores_the_replies_and_is_refused_as_a_speaker_before_an
         assert answer.reward == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_strict_template_gets_turns_joined_or_the_prompt_is_skipped(folder, tmp_path):
+    rule = "{% for m in messages if m.role != 'system' %}"
+    rule += "{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('no') }}{% endif %}{% endfor %}"
+    strict = save_tiny_model(tmp_path, template=rule + TEMPLATE)
+    roles = [("user", "user"), ("assistant", "user"), ("user",)]
+    prompts = [Prompt([{"role": role, "content": "hi"} for role in own]) for own in roles]
+    config = CompareConfig(models=(folder / "a", strict), system_prompt="Sys", max_new_tokens=1)
+    with instep.start("cpu") as world, notices() as said:
+        found = compare(config, world, prompts)
+    assert [[turn["content"] for turn in p.messages] for p in found.prompts] == [["Sys", "hi", "hi"], ["Sys", "hi"]]
+    assert "Skipped 1 prompt" in said[0] and "joined" in said[1]
+
+
 def test_replies_outlive_a_reward_that_raises(folder, tmp_path):
     flags = ["--reward", f"{folder}/rewards.py:broken", "--out", tmp_path / "out.jsonl", "--device", "cpu"]
     with pytest.raises(instep.InputError, match="no good"):
@@ -123,7 +136,7 @@ def test_replies_outlive_a_reward_that_raises(folder, tmp_path):
         (["a"], "two models or more"),
         (["a", "b", "--samples", "2"], "do nothing at temperature 0"),
         (["a", "b", "--prompt", " "], "is empty"),
-        (["a", "b", "--prompt", "x" * 600], "No prompt leaves room"),
+        (["a", "b", "--prompt", "x" * 600], "no prompt that all.*leave no room"),
         (["a", "b", "--data", "rows.jsonl", "--out", "./rows.jsonl"], "would overwrite"),
         (["a", "b", "--out", "a"], "is a folder"),
         (["a", "b", "--prompt", "one", "--reward", "number"], "has no answer"),

@@ -59,6 +59,13 @@ def test_the_norm_is_torchs(kernels):
     torch.testing.assert_close(kernels.rms_norm(weight, 1e-4)(x), F.rms_norm(x, (48,), weight, 1e-4))
 
 
+def test_the_rotary_embedding_turns_elements_half_a_head_apart(kernels):
+    x, (cosines, sines) = torch.randn(1, 5, 3, 64).transpose(1, 2), torch.randn(2, 1, 5, 64)
+    expected = x * cosines + torch.cat([-x[..., 32:], x[..., :32]], 3) * sines
+    torch.testing.assert_close(kernels.rotate(x, cosines, sines), expected)
+    assert kernels.rotate(x, cosines[..., :32], sines[..., :32]) is None
+
+
 @pytest.mark.parametrize(("width", "group"), [(16, 1), (80, 5)])
 @pytest.mark.parametrize(("window", "soft_cap"), [(None, None), (7, None), (20, 1.5)])
 def test_attention_is_that_of_separate_rows(kernels, width, group, window, soft_cap):

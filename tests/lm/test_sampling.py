@@ -64,13 +64,20 @@ def test_greedy_replies_to_unequal_prompts_are_transformers_own(world, architect
     assert_log_probs(plain, short, sampler.sample(short, WARM), WARM.temperature)
 
 
-@pytest.mark.parametrize("architecture", ["gemma2", "qwen3"])
-def test_heads_wide_enough_for_the_compiled_kernels_give_the_same(world, architecture):
-    config = ARCHITECTURES[architecture]()
-    config.head_dim = 16
-    groups = sampler_for(world, config=config).sample(requests(), WARM)
+@pytest.mark.parametrize(("architecture", "rotated"), [("gemma2", True), ("qwen3", True), ("ernie", False)])
+def test_heads_wide_enough_for_the_compiled_kernels_give_the_same(world, monkeypatch, architecture, rotated):
+    """Ernie's rotary embedding pairs neighbouring elements, so it must keep its own."""
+    config = ARCHITECTURES.get(architecture, ARCHITECTURES["llama"])()
+    if architecture == "ernie":
+        config = transformers.Ernie4_5Config(**{k: v for k, v in config.to_dict().items() if k != "model_type"})
+    config.head_dim, kernels, widths = 32, world.accelerator.decoding(), set()
+    rotate = type(kernels).rotate
+    monkeypatch.setattr(type(kernels), "rotate", lambda *args: widths.add(args[1].shape[-1]) or rotate(*args))
+    with notices() as said:
+        groups = sampler_for(world, config=config).sample(requests(), WARM)
+    assert not said and (32 in widths) == (rotated and kernels.rotates)
     config._attn_implementation = "eager"
-    assert_log_probs(tiny_model(config=config), requests(), groups, WARM.temperature)
+    assert_log_probs(tiny_model(config=config), requests(), groups, WARM.temperature, tolerance=1e-4)
 
 
 def test_a_reply_ends_with_its_stop_token_or_at_its_own_limit(world):

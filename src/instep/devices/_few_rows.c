@@ -138,10 +138,26 @@ static PyObject *rms_norm(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *rotate(PyObject *module, PyObject *args) {
+    long lanes, heads, rows, width;
+    float *out, *cosines, *sines;
+    Heads x;
+    if (!PyArg_ParseTuple(args, "lk(kll)kklll", &lanes, &out, &x.data, &x.head_stride, &x.row_stride, &cosines, &sines,
+                          &heads, &rows, &width))
+        return NULL;
+    for (long row = 0; row < rows; row++)
+        for (long head = 0; head < heads; head++)
+            (lanes == 16 ? turn_16 : turn_8)(out + (head * rows + row) * width,
+                                             x.data + head * x.head_stride + row * x.row_stride, cosines + row * width,
+                                             sines + row * width, width / 2);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
     {"linear", linear, METH_VARARGS, NULL},
     {"attend", attend, METH_VARARGS, NULL},
     {"rms_norm", rms_norm, METH_VARARGS, NULL},
+    {"rotate", rotate, METH_VARARGS, NULL},
     {0},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_few_rows", .m_size = -1, .m_methods = methods};

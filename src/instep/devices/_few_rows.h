@@ -155,6 +155,14 @@ TARGET static void NAME(normalize)(float *out, const float *x, const float *weig
     for (long at = 0; at < width; at += LANES) AT(out + at) = AT(x + at) * factor * AT(weight + at);
 }
 
+/* Turns each pair of elements that lie half the width apart. */
+TARGET static void NAME(turn)(float *out, const float *x, const float *cosines, const float *sines, long half) {
+    for (long low = 0, high = half; low < half; low += LANES, high += LANES) {
+        AT(out + low) = AT(x + low) * AT(cosines + low) - AT(x + high) * AT(sines + low);
+        AT(out + high) = AT(x + high) * AT(cosines + high) + AT(x + low) * AT(sines + high);
+    }
+}
+
 #undef AT
 #undef Integers
 #undef Vector

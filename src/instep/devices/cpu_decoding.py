@@ -40,6 +40,8 @@ def torch_parallel() -> int | None:
 
 
 class CompiledDecoding(Decoding):
+    rotates = True
+
     def __init__(self, lanes: int, parallel: int) -> None:
         self._lanes, self._parallel = lanes, parallel
 
@@ -83,6 +85,18 @@ class CompiledDecoding(Decoding):
             return out
 
         return rms_norm
+
+    def rotate(self, x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor | None:
+        if x.dim() != 4 or not x.dtype == cosines.dtype == sines.dtype == torch.float32:
+            return None
+        batch, heads, rows, width = x.shape
+        if batch != 1 or width % (2 * self._lanes) or not cosines.shape == sines.shape == (1, rows, width):
+            return None
+        x, cosines, sines, out = _readable(x), cosines.contiguous(), sines.contiguous(), x.new_empty(x.shape)
+        _few_rows.rotate(
+            self._lanes, out.data_ptr(), _heads(x), cosines.data_ptr(), sines.data_ptr(), heads, rows, width
+        )
+        return out
 
     def _suits(self, weight: Tensor) -> bool:
         return _is_plain(weight) and weight.shape[-1] % self._lanes == 0

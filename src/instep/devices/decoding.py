@@ -48,6 +48,8 @@ class CachedAttention(Protocol):
 class Decoding:
     replays = False
     """Whether `repeatable` gains anything, so that passes should keep their shapes."""
+    rotates = False
+    """Whether `rotate` is of any use."""
 
     def cache_dtype(self, value: Tensor) -> torch.dtype:
         return value.dtype
@@ -61,6 +63,13 @@ class Decoding:
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Layer | None:
         """Likewise for F.rms_norm over the last dimension."""
+        return None
+
+    def rotate(self, x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor | None:
+        """Likewise the rotary embedding that pairs each element with the one half a head away.
+
+        x: (1, heads, rows, width). cosines, sines: (1, rows, width).
+        """
         return None
 
     def repeatable(self, run: Layer) -> Layer:

@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from instep.data.adapt import alternating
+from instep.data.messages import Conversation
 from instep.data.prompts import Prompt, read_prompts
 from instep.data.sources import find_source
 from instep.distributed.world import World
@@ -51,6 +53,7 @@ def compare(
     if config.out is not None:
         on_first_rank(world, partial(_check_out, Path(config.out).expanduser(), config.data))
     asked = list(_read_prompts(config) if prompts is None else prompts)[: config.limit]
+    asked = [_with_system_turn(prompt, config.system_prompt) for prompt in asked]
     speakers = [Speaker(model, config.system_prompt) for model in config.models]
     asked, tokens = _fitting(asked, speakers)
     labels = _distinct(names or config.models)
@@ -108,27 +111,44 @@ def _read_prompts(config: CompareConfig) -> list[Prompt]:
     return list(distinct.values())
 
 
+def _with_system_turn(prompt: Prompt, system_prompt: str | None) -> Prompt:
+    """In the prompt itself, so that the reward sees it too, as it does in training."""
+    if not system_prompt or prompt.messages[0]["role"] == "system":
+        return prompt
+    return replace(prompt, messages=[{"role": "system", "content": system_prompt}, *prompt.messages])
+
+
 def _fitting(prompts: list[Prompt], speakers: Sequence[Speaker]) -> tuple[list[Prompt], list[list[list[int]]]]:
-    """The prompts that leave every model room to answer, and each model's tokens for them."""
-    if not prompts:
-        raise InputError("The data holds no prompt for the models to answer.")
-    tokens = [[_encode(prompt, speaker) for prompt in prompts] for speaker in speakers]
-    limits = [speaker.tokenizer.position_limit or math.inf for speaker in speakers]
-    fits = [all(len(ids) < limit for ids, limit in zip(own, limits, strict=True)) for own in zip(*tokens, strict=True)]
-    if not any(fits):
-        raise InputError(f"No prompt leaves room for a reply in the {min(limits):,} positions of the smallest model.")
-    if not all(fits):
-        first = prompts[fits.index(False)].origin
-        notice(printable(f"Skipped {counted(fits.count(False), 'prompt')} too long for a model (first: {first})."))
-    kept = [index for index, fit in enumerate(fits) if fit]
-    return [prompts[index] for index in kept], [[own[index] for index in kept] for own in tokens]
+    """The prompts that every model can answer, and each model's tokens for them."""
+    kept, tokens, skipped, notes = [], [], list[str](), set[str]()
+    for prompt in prompts:
+        try:
+            tokens.append([_encode(prompt, speaker, notes) for speaker in speakers])
+            kept.append(prompt)
+        except InputError as error:
+            skipped.append(printable(f"{prompt.origin}, for {error}"))
+    if not kept:
+        raise InputError(f"There is no prompt that all the models can answer. {''.join(skipped[:1])}".strip())
+    if skipped:
+        notice(f"Skipped {counted(len(skipped), 'prompt')} that a model can't answer. The first is {skipped[0]}")
+    for note in sorted(notes):
+        notice(note)
+    return kept, [list(own) for own in zip(*tokens, strict=True)]
 
 
-def _encode(prompt: Prompt, speaker: Speaker) -> list[int]:
+def _encode(prompt: Prompt, speaker: Speaker, notes: set[str]) -> list[int]:
+    tokenizer, name = speaker.tokenizer, speaker.spec.source.name
     try:
-        return speaker.tokenizer.encode_prompt(prompt.messages)
-    except InputError as error:
-        raise InputError(printable(f"{prompt.origin}, for {speaker.spec.source.name}: {error}")) from error
+        ids = tokenizer.encode_prompt(prompt.messages)
+    except InputError:
+        try:
+            ids = tokenizer.encode_prompt(alternating(Conversation(prompt.messages)).messages)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
+        notes.add(f"The chat template of {name} needs turns that alternate, so it got neighbours of one role joined.")
+    if len(ids) >= (tokenizer.position_limit or math.inf):
+        raise InputError(f"{name}: its {len(ids):,} tokens leave no room in {tokenizer.position_limit:,} positions.")
+    return ids
 
 
 def _distinct(names: Sequence[str]) -> list[str]:

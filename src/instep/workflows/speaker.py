@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from instep.data.tokenizer import open_tokenizer
+from instep.devices.contract import DTYPES
 from instep.distributed.world import World
 from instep.engine.engine import choose_precision
 from instep.lm.building import ModelSpec, build_model
@@ -12,7 +13,7 @@ from instep.lm.layout import Layout, ModelNeed
 from instep.lm.policy import make_policy
 from instep.lm.sampling import Sampler, make_sampler
 from instep.model_source import find_model
-from instep.training.run_folder import RunFolder
+from instep.training.run_folder import record_behind
 
 
 class Speaker:
@@ -21,7 +22,7 @@ class Speaker:
     def __init__(self, model: str, system_prompt: str | None = None) -> None:
         self.spec = ModelSpec(find_model(model))
         self.need = ModelNeed.of(self.spec, trains=False)
-        trained_with = RunFolder(model).read_record() or {}
+        trained_with = record_behind(self.spec.source) or {}
         self.tokenizer = open_tokenizer(
             self.spec.source,
             system_prompt=trained_with.get("system_prompt") if system_prompt is None else system_prompt,
@@ -31,7 +32,7 @@ class Speaker:
     def load_sampler(self, world: World, precision: str, layout: Layout | None = None) -> Sampler:
         chosen = choose_precision(world, precision)
         # Below fp32 the files' own dtypes are kept, so that the probe sees weights that were not rounded twice.
-        model = build_model(self.spec, torch.float32 if chosen == "fp32" else "auto")
+        model = build_model(self.spec, torch.float32 if chosen == "fp32" else "auto", merged=DTYPES[chosen])
         return make_sampler(make_policy(model, None, world, precision=chosen, layout=layout or Layout()))
 
     def text(self, ids: Sequence[int]) -> str:

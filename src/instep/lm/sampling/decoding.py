@@ -44,7 +44,7 @@ class CachedDecoder:
     def decode(self, rows: Sequence[Row], chooser: Chooser, room: Room, *, whole: bool) -> None:
         """A row that outgrows its rotary frequencies waits for a later batch, which computes all its keys anew."""
         with (
-            faster_layers(self.model, self.kernels) if whole else nullcontext(),
+            faster_layers(self.model, self.kernels, self.world.device) if whole else nullcontext(),
             without_bookkeeping(self.model) if whole and not self.kernels.replays else nullcontext(),
         ):
             while unfinished := [row for row in rows if not row.done]:

@@ -1,32 +1,37 @@
 """What is changed about a model while it decodes, and put back afterwards."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from instep.devices.decoding import Decoding, Layer
 
+_ROTARY = "apply_rotary_pos_emb"
+
 
 @contextmanager
-def faster_layers(model: nn.Module, kernels: Decoding) -> Iterator[None]:
-    """Linear layers and norms run on the device's kernels for few rows, if it has any.
+def faster_layers(model: nn.Module, kernels: Decoding, device: torch.device) -> Iterator[None]:
+    """Linear layers, norms and the rotary embedding run on the device's kernels for few rows, if it has any.
 
     The weights must stay where they are meanwhile. Hooks, and adapters around a layer, still run.
     """
     offsets: dict[type, int | None] = {}
-    replaced = []
-    try:
+    with ExitStack() as undo:
         for module in model.modules():
             if "forward" not in vars(module) and (forward := _faster(module, kernels, offsets)):
                 module.forward = forward
-                replaced.append(module)
+                undo.callback(delattr, module, "forward")
+        # The rotary embedding is no layer, but a function that each model's file defines and calls by this name.
+        for file in {sys.modules.get(type(module).__module__) for module in model.modules()}:
+            if (own := getattr(file, _ROTARY, None)) and (faster := _faster_rotary(own, kernels, device)):
+                setattr(file, _ROTARY, faster)
+                undo.callback(setattr, file, _ROTARY, own)
         yield
-    finally:
-        for module in replaced:
-            del module.forward
 
 
 @contextmanager
@@ -52,6 +57,28 @@ def _faster(module: nn.Module, kernels: Decoding, offsets: dict[type, int | None
         # Some models scale by the weight and some by 1 + weight. A norm that does neither stays as it is.
         offsets[kind] = next((offset for offset in (0, 1) if _is_same(module, _norm(module, kernels, offset))), None)
     return None if (offset := offsets[kind]) is None else _norm(module, kernels, offset)
+
+
+def _faster_rotary(own: Callable[..., Any], kernels: Decoding, device: torch.device) -> Callable[..., Any] | None:
+    """None unless the kernel does what the model's own function does. Some pair neighbouring elements instead."""
+    if not kernels.rotates:
+        return None
+
+    def faster(*arguments: Any, **options: Any) -> Any:
+        # Other models of this kind call the same function, perhaps to train on another thread.
+        if len(arguments) == 4 and not options and not torch.is_grad_enabled() and arguments[0].device == device:
+            query, key, cosines, sines = arguments
+            query, key = kernels.rotate(query, cosines, sines), kernels.rotate(key, cosines, sines)
+            if query is not None and key is not None:
+                return query, key
+        return own(*arguments, **options)
+
+    numbers = torch.arange(6 * 3 * 64, device=device).sin().view(1, 6, 3, 64)
+    trial = numbers[:, :2], numbers[:, 2:4], numbers[:, 4], numbers[:, 5]
+    with suppress(Exception):  # it may take other arguments
+        if all(torch.allclose(a, b, atol=1e-6) for a, b in zip(faster(*trial), own(*trial), strict=True)):
+            return faster
+    return None
 
 
 def _norm(module: nn.Module, kernels: Decoding, offset: int) -> Layer | None:
