@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import instep
+from instep.library import processes
 from instep.testing.faults import Fault
 from instep.training.fit_passes import is_mean
 from tests.hearing import notices
@@ -108,6 +109,34 @@ def test_objects_from_a_notebook_can_be_passed_again(tmp_path):
     for steps in (3, 7, 7):
         history = fit(tmp_path / "cells", **kept, steps=steps).history
     assert steady(history) == steady(fit(tmp_path / "once", **objects()).history)
+    with pytest.raises(instep.InputError, match="step_size was 2 and is now 4"):
+        fit(tmp_path / "cells", **kept | {"scheduler": lr_scheduler.StepLR(kept["optimizer"], 4)})
+
+
+def test_a_sharded_model_is_whole_again_after_a_refusal_and_after_the_run(tmp_path, ranks):
+    def run(world):
+        model = network()
+        settings = {"strategy": "shard", "blocks": [model[0]]}
+        fit(tmp_path / "sharded", model, steps=3, **settings)
+        with pytest.raises(instep.InputError, match="holds another fit"):
+            fit(tmp_path / "sharded", model, seed=1, **settings)
+        fit(tmp_path / "sharded", model, **settings)
+        fit(tmp_path / "plain", plain := network())
+        torch.testing.assert_close(model(HELD_OUT.inputs), plain(HELD_OUT.inputs))
+
+    ranks(1).run(run)
+
+
+def test_ranks_that_each_pass_a_part_of_the_data_are_refused(tmp_path, ranks):
+    for error, _, _ in ranks(2).run(lambda world: attempt(world, tmp_path, data=Points(10 + world.rank))):
+        assert "rows is 10 on rank 0 and 11 on rank 1" in str(error)
+
+
+def test_rows_that_are_views_of_one_tensor_are_sent_to_the_ranks_once(tmp_path):
+    rows = list(torch.randn(500, 100))
+    processes._write_job(tmp_path, lambda world: rows, None)
+    assert (tmp_path / "job").stat().st_size < 2 * 500 * 100 * 4
+    torch.testing.assert_close(processes.read_job(tmp_path)[0](None), rows)
 
 
 def with_norm():
@@ -126,9 +155,10 @@ def with_norm():
 def test_the_result_does_not_depend_on_the_hardware(tmp_path, ranks, size, device, settings):
     settings = {"eval_data": HELD_OUT, "keep_best": "loss", **settings}
     alone = settings | {"strategy": "replicate", "micro_cost": None}
-    ((expected, _, _),) = ranks(1).run(partial(attempt, **alone), tmp_path / "one")
-    for history, _, said in ranks(size, device).run(partial(attempt, **settings), tmp_path / "many"):
+    ((expected, weights, _),) = ranks(1).run(partial(attempt, **alone), tmp_path / "one")
+    for history, own, said in ranks(size, device).run(partial(attempt, **settings), tmp_path / "many"):
         assert history == [pytest.approx(line, rel=2e-4) for line in expected]
+        torch.testing.assert_close(own, weights)
         assert not [text for text in said if "`blocks`" not in text]
     torch.testing.assert_close(*(load_file(tmp_path / name / "model/model.safetensors") for name in ("one", "many")))
 
@@ -331,6 +361,7 @@ def test_a_mean_is_noticed(tmp_path):
         ({"optimizer": partial(torch.optim.SGD, lr=0.2, momentum=0.9)}, "optimizer.lr was 0.1 and is now 0.2"),
         ({"scheduler": partial(lr_scheduler.StepLR, step_size=3)}, "scheduler.step_size was 2 and is now 3"),
         ({"settings": {"width": 9}}, "settings.width was 8 and is now 9"),
+        ({"settings": {"width": 8, "augment": True}}, "settings.augment was None and is now True"),
         ({"data": Points(5)}, "rows was 22 and is now 5"),
         ({"steps": 1}, "is at step 2, past"),
     ],
@@ -360,6 +391,7 @@ def test_another_run_in_the_same_folder_is_refused(tmp_path, changes, words):
         ({"eval_data": HELD_OUT, "metrics": dict}, "return 'outputs'"),
         ({"state": {"count": 3}}, "could not put back in place"),
         ({"state": {"notes": {"file": threading.Lock()}}}, r"state\['notes'\]\['file'\] is a lock"),
+        ({"state": {"notes": {"pair": Pair(1, 2)}}}, "would lose its type Pair"),
         ({"after_step": lambda line: {"lr": 1}}, "a name that the loop uses"),
         ({"optimizer": torch.optim.LBFGS}, "LBFGS can't be used"),
         ({"processes": 2, "after_step": threading.Lock().acquire}, "can't be sent to other processes"),

@@ -72,8 +72,6 @@ def attempt(world, out, faults=(), make=network, **settings):
             outcome = steady(fit(out, model, **settings).history)
         except instep.InstepError as error:
             return error, None, said
-    if settings.get("strategy") == "shard":
-        return outcome, None, said
     return outcome, {name: tensor.cpu() for name, tensor in model.state_dict().items()}, said
 
 

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from instep.notices import logger
 from instep.text import printable
@@ -20,8 +20,10 @@ def console(*, stderr: bool = False) -> "Console":
 
     # Under NO_COLOR rich still sends bold and dim, which the convention allows, but logs are better without.
     colors: Literal["auto"] | None = None if os.environ.get("NO_COLOR") else "auto"
-    # Left to itself, rich would make each line a notebook output of its own, in HTML.
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, color_system=colors, force_jupyter=False)
+    # A notebook asks for colours, but can't move the cursor. And rich would make each line an HTML output there.
+    moves = None if (sys.stderr if stderr else sys.stdout).isatty() else False
+    plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "force_jupyter": False}
+    return Console(stderr=stderr, color_system=colors, force_interactive=moves, **plain)
 
 
 def say(message: str) -> None:

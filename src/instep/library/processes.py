@@ -10,10 +10,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any, TypeVar
 
 import cloudpickle
+import torch
 import torch.distributed
 
 from instep.cli import console
@@ -27,7 +28,7 @@ from instep.training.config import HardwareConfig
 from instep.units import parse_bytes
 
 Result = TypeVar("Result")
-JOB, RESULT = "job", "result"
+_SOURCES, _JOB, RESULT = "sources", "job", "result"
 
 
 def ranks_to_start(config: HardwareConfig) -> int:
@@ -81,15 +82,7 @@ def run_in_ranks(job: Callable[[World], Result], config: HardwareConfig, process
             console.say(message)
 
     with tempfile.TemporaryDirectory(prefix="instep-call-") as folder:
-        with Path(folder, JOB).open("wb") as file:
-            pickle.dump((sys.path, _typed_sources()), file)
-            try:
-                _Pickler(file).dump((job, config))
-            except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as error:
-                raise InputError(
-                    f"This call's arguments can't be sent to other processes ({error}). Open files and connections "
-                    "where they are used, pass processes=1, or start the script with torchrun."
-                ) from error
+        _write_job(Path(folder), job, config)
         sys.stdout.flush()
         command = [sys.executable, "-P", "-m", "instep.library.rank", folder]
         status = Supervisor(command, processes, max_restarts=config.max_restarts, say=say).run()
@@ -97,6 +90,25 @@ def run_in_ranks(job: Callable[[World], Result], config: HardwareConfig, process
             kind = {EXIT_BAD_INPUT: InputError, EXIT_STOPPED: StoppedError}.get(status, InstepError)
             raise kind("\n".join(said) or f"A rank ended with status {status}.")
         return pickle.loads(Path(folder, RESULT).read_bytes())
+
+
+def _write_job(folder: Path, job: Callable[[World], Any], config: HardwareConfig) -> None:
+    (folder / _SOURCES).write_bytes(pickle.dumps((sys.path, _typed_sources())))
+    try:
+        # Plain pickling would write a tensor's whole storage once for each row that is a view of it.
+        torch.save((job, config), folder / _JOB, pickle_module=SimpleNamespace(__name__="", Pickler=_Pickler))
+    except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as error:
+        raise InputError(
+            f"This call's arguments can't be sent to other processes ({error}). Open files and connections where "
+            "they are used, pass processes=1, or start the script with torchrun."
+        ) from error
+
+
+def read_job(folder: Path) -> tuple[Callable[[World], Any], HardwareConfig]:
+    """Only the caller can write in the folder. Mapped tensors are shared among the ranks until they change."""
+    sys.path[:], sources = pickle.loads((folder / _SOURCES).read_bytes())
+    linecache.cache.update(sources)
+    return torch.load(folder / _JOB, map_location="cpu", weights_only=False, mmap=True)
 
 
 class _Pickler(cloudpickle.Pickler):

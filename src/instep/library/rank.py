@@ -1,8 +1,6 @@
 """A rank that a Python call started. Its argument is the caller's private folder, which holds the job."""
 
-import linecache
 import pickle
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,12 +12,9 @@ if TYPE_CHECKING:
 
 
 def _run(argv: list[str]) -> int:
-    from instep.library.processes import JOB, RESULT
+    from instep.library.processes import RESULT, read_job
 
-    with Path(argv[0], JOB).open("rb") as file:
-        sys.path[:], sources = pickle.load(file)
-        linecache.cache.update(sources)
-        job, config = pickle.load(file)
+    job, config = read_job(Path(argv[0]))
 
     def work(world: "World") -> None:
         result = job(world)

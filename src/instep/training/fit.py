@@ -1,7 +1,7 @@
 """What `fit` does around its steps: make the engine, claim the folder, run the loop and write the result."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from instep.distributed.batchnorm import SyncBatchNorm
 from instep.distributed.world import World
 from instep.engine.engine import Engine
 from instep.engine.report import UpdateFailedError
-from instep.errors import InputError, InstepError
+from instep.errors import InputError, InstepError, StoppedError
 from instep.notices import notice
 from instep.text import counted
 from instep.training import checkpoint_format as stored
@@ -31,13 +31,14 @@ from instep.training.feeding import Collate, Feed
 from instep.training.first_rank import on_first_rank
 from instep.training.fit_passes import DatasetPasses, Objective
 from instep.training.fit_recipe import Extras, Fitting, hyperparameters, numeric_settings
-from instep.training.fit_start import COMMAND, plan_fit
+from instep.training.fit_start import COMMAND, agreed, plan_fit
 from instep.training.loop import Loop, Observer
 from instep.training.order import Order
 from instep.training.run_folder import RunFolder
 from instep.training.trackers import require_trackers
 
 _LOWER_IS_BETTER = {"loss": True, "perplexity": True, "error": True, "accuracy": False}
+_SCHEDULERS_CONSTANTS = ("T_max", "T_0", "total_steps", "total_iters", "step_size", "gamma", "factor", "patience")
 _SCHEDULERS_PROGRESS = ("last_epoch", "best", "num_bad_epochs", "cooldown_counter", "mode_worse")
 
 
@@ -71,14 +72,17 @@ class Fitted:
 
 
 def run_fit(fit: Fit, config: LoopConfig, world: World, observer: Observer | None) -> Fitted:
+    held_out_rows = 0 if fit.eval_data is None else len(fit.eval_data)
+    agreed(world, {"rows": len(fit.data)}, held_out_rows)  # first, since settings that follow from it would mislead
     hosts.require_same_settings(world, COMMAND, config)
     require_trackers(config.log_to)
     run, order = RunFolder(config.out), Order(len(fit.data), config.batch_size, config.seed)
     steps = config.steps or order.steps_until(config.epochs or 1, 0)
     engine, extras = _engine_and_extras(fit, config, world)
-    best = _watched(config, extras, fit)
-    _give_notices(fit, world)
-    with ExitStack() as stack:
+    with _giving_the_model_back(engine), ExitStack() as stack:
+        best = _watched(config, extras, fit)
+        defining = agreed(world, _defining(fit, config, engine, extras), held_out_rows)
+        _give_notices(fit, world)
         on_first_rank(world, partial(stack.enter_context, run.claimed()))
         hosts.require_shared_folder(world, run.path)
 
@@ -89,7 +93,7 @@ def run_fit(fit: Fit, config: LoopConfig, world: World, observer: Observer | Non
         held_out = None if fit.eval_data is None else passes(fit.eval_data)
         recipe = Fitting(engine, config, order, steps, passes(fit.data), held_out, extras)
         recipe.state_dict()  # what can't be saved is refused now, and not at the first checkpoint
-        start = on_first_rank(world, partial(plan_fit, run, config, steps, _defining(fit, config, engine, extras)))
+        start = on_first_rank(world, partial(plan_fit, run, config, steps, defining))
         on_first_rank(world, partial(_begin, run, start))
         loop = Loop(recipe, config, run, start, world, order.rows, sets_rates=False, saves_frozen=True, best=best)
         if observer and world.rank == 0:
@@ -104,6 +108,18 @@ def run_fit(fit: Fit, config: LoopConfig, world: World, observer: Observer | Non
             _load(engine, run, exported)
         history = on_first_rank(world, partial(_finish, run, loop.step, exported))
     return Fitted(loop.step, exported, run.model / "model.safetensors", history)
+
+
+@contextmanager
+def _giving_the_model_back(engine: Engine) -> Iterator[None]:
+    """Making a sharded model whole takes all ranks, and after most errors some of them may be gone."""
+    try:
+        yield
+    except Exception as error:
+        if engine.world.size == 1 or isinstance(error, StoppedError):
+            engine.release()
+        raise
+    engine.release()
 
 
 def take_over(fit: Fit, config: LoopConfig, fitted: Fitted, world: World) -> None:
@@ -193,10 +209,11 @@ def _defining(fit: Fit, config: LoopConfig, engine: Engine, extras: Extras) -> d
     }
     if not isinstance(fit.optimizer, Optimizer) and len(groups := hyperparameters(engine.optimizer)) > 1:
         found["optimizer.groups"] = groups
-    if callable(fit.extras.scheduler):
+    if extras.scheduler is not None:
         settings = numeric_settings(extras.scheduler.state_dict())
         names = [name for name in settings if not name.startswith("_") and name not in _SCHEDULERS_PROGRESS]
-        found |= _prefixed("scheduler", {name: settings[name] for name in names})
+        kept = [name for name in names if callable(fit.extras.scheduler) or name in _SCHEDULERS_CONSTANTS]
+        found |= _prefixed("scheduler", {name: settings[name] for name in kept})
     if isinstance(extras.scheduler, ReduceLROnPlateau):
         found |= {"scheduler.every": config.eval_every, "scheduler.watches": config.keep_best or "eval_loss"}
     return found | _prefixed("settings", fit.settings)

@@ -63,7 +63,7 @@ class DatasetPasses:
         sums = [{name: float(value) for name, value in sums.items()} for _, sums, _ in passes]
         means = Totals(every_row, self._weight()).means(sums)
         order = torch.tensor([row for rows, _, _ in passes for row in rows]).argsort()
-        outputs = [torch.cat(parts)[order] for parts in zip(*(outputs for _, _, outputs in passes), strict=True)]
+        outputs = [_joined_outputs(parts)[order] for parts in zip(*(own for _, _, own in passes), strict=True)]
         return {LOSS: sum(means[name] for name in trained_names(means)), **means}, outputs
 
     def _run(self, verb: Callable[..., Any], function: Any, number: int, epoch: int | None, rows: Sequence[int]) -> Any:
@@ -158,6 +158,15 @@ def _checked_outputs(outputs: Any, rows: int) -> list[Tensor]:
             "is the batch's rows."
         )
     return [_at_least_fp32(tensor) for tensor in tensors]
+
+
+def _joined_outputs(parts: Sequence[Tensor]) -> Tensor:
+    if len(shapes := sorted({tuple(part.shape[1:]) for part in parts})) > 1:
+        raise InputError(
+            f"The loss's {OUTPUTS!r} can't be joined: a row has shape {shapes[0]} in one batch and {shapes[1]} in "
+            "another. Pad them to one length, or reduce them in the loss."
+        )
+    return torch.cat(list(parts))
 
 
 def _joined(groups: Iterable[Rows]) -> Rows:

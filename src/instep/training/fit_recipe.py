@@ -138,7 +138,7 @@ def _state_of(name: str, holder: Any) -> Any:
     if isinstance(holder, Stateful):
         return holder.state_dict()
     if isinstance(holder, MutableMapping | list):
-        return holder
+        return dict(holder) if isinstance(holder, Mapping) else holder
     raise InputError(
         f"state[{name!r}] is a {type(holder).__name__}, which a resume could not put back in place. "
         "Give a dict, a list, or an object with state_dict and load_state_dict."

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
+from instep.distributed.world import World
 from instep.errors import InputError
 from instep.training import checkpoint_format as stored
 from instep.training.config import LoopConfig
@@ -16,12 +17,25 @@ COMMAND = "fit"
 _FREE = ("steps", "epochs", "out", "eval_every", "save_every", "save_minutes", "keep_best", "patience", "precision")
 
 
-def plan_fit(run: RunFolder, config: LoopConfig, steps: int, defining: Mapping[str, Any]) -> Start:
-    """Changes nothing on disk. Code and data can't be compared, so `defining` is what stands for them."""
+def agreed(world: World, defining: Mapping[str, Any], held_out: int) -> dict[str, Any]:
+    """`defining` as plain values. Every rank must have the same."""
     try:
-        defining = json.loads(json.dumps(defining))
+        plain = json.loads(json.dumps(defining))
     except (TypeError, ValueError) as error:
         raise InputError(f"`settings` are written to config.yaml, so they must be plain values: {error}.") from error
+    first, *others = world.all_gather_object(plain | {"held-out rows": held_out})
+    for rank, theirs in enumerate(others, 1):
+        for name in first | theirs:
+            if first.get(name) != theirs.get(name):
+                raise InputError(
+                    f"The ranks called fit differently: {name} is {first.get(name)!r} on rank 0 and "
+                    f"{theirs.get(name)!r} on rank {rank}. Give each the same arguments, with the whole dataset."
+                )
+    return plain
+
+
+def plan_fit(run: RunFolder, config: LoopConfig, steps: int, defining: dict[str, Any]) -> Start:
+    """Changes nothing on disk. Code and data can't be compared, so `defining` is what stands for them."""
     versions = {"python": platform.python_version(), **{name: version(name) for name in ("instep", "torch")}}
     resolved = {"format": FORMAT, "command": COMMAND, "steps": steps, "versions": versions}
     record = {**{name: getattr(config, name) for name in _FREE}, **defining, "resolved": resolved}
@@ -30,10 +44,12 @@ def plan_fit(run: RunFolder, config: LoopConfig, steps: int, defining: Mapping[s
 
     if (command := before["resolved"]["command"]) != COMMAND:
         raise InputError(f"{run.path} holds a run of instep {command}, which fit can't continue. Name another `out`.")
+    # What else only one side has comes of another release of torch or instep, or of another way to pass the optimizer.
+    names = [name for name in before | defining if name.startswith("settings.") or name in before.keys() & defining]
     changes = [
-        f"{name} was {before[name]!r} and is now {value!r}"
-        for name, value in defining.items()
-        if before.get(name, value) != value
+        f"{name} was {before.get(name)!r} and is now {defining.get(name)!r}"
+        for name in names
+        if before.get(name) != defining.get(name)
     ]
     if changes:
         raise InputError(

@@ -1,7 +1,7 @@
 """State dicts as JSON and back, with the types that JSON lacks. Reading one runs no code, unlike a pickle."""
 
 import base64
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +25,8 @@ def encode(value: Any, where: str) -> Any:
         return {"tensor": _text(safetensors.torch.save({"value": value.detach().cpu().contiguous()}))}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"array": _text(safetensors.numpy.save({"value": value.copy(order="C")}))}
+    if isinstance(value, defaultdict) or hasattr(value, "_fields"):
+        raise InputError(f"{where} would lose its type {type(value).__name__} in a resume. Use a plain dict or tuple.")
     if isinstance(value, Mapping):
         pairs = [[encode(key, where), encode(item, f"{where}[{key!r}]")] for key, item in value.items()]
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
