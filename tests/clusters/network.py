@@ -53,6 +53,8 @@ class Host:
             time.sleep(0.1)
 
     def unplug(self):
+        # Its kernel would otherwise keep a dead connection, and torchrun with it, for a quarter of an hour.
+        ip("netns", "exec", self.namespace, "sh", "-c", "echo 7 > /proc/sys/net/ipv4/tcp_retries2")
         ip("-n", self.namespace, "link", "set", "cable", "down")
 
 

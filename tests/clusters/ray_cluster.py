@@ -101,6 +101,20 @@ def bad_input(bench, host):
         say(job.stderr.strip())
 
 
+def own_disks(bench, host):
+    """the driver has a folder that the workers lack, and lacks one that they have"""
+    ours, theirs, empty = (bench.folder / name for name in ("driver", "workers", "empty"))
+    for folder in (ours, theirs, empty / "project"):
+        folder.mkdir(parents=True)
+    mounts, inside = {ours: empty, theirs: empty}, ["env", "--chdir", ours / "project", "instep", "ray"]
+    with host.start(*inside, *bench.sft("", out="relative", processes=2), mounts=mounts) as job:
+        assert job.process.wait(PATIENCE) == 2, job.stderr
+        say(line_with("is relative to", job.stderr))
+    with host.start(*inside, *bench.sft("workers/run", steps=1, processes=1), mounts=mounts) as job:
+        assert job.process.wait(PATIENCE) == 0, job.stderr
+        say(line_with("does not see", job.stderr))
+
+
 def library(bench, host):
     """instep.start() inside a TorchTrainer of the user's own"""
     with host.start(sys.executable, "-c", OWN_TRAINER) as job:
@@ -110,4 +124,4 @@ def library(bench, host):
 
 if __name__ == "__main__":
     network.require("ip", "unshare", packages="iproute2")
-    main(__doc__, [training, simulated, bad_input, library], cluster)
+    main(__doc__, [training, simulated, bad_input, own_disks, library], cluster)

@@ -11,6 +11,7 @@ import instep
 from instep.cli.main import run
 from instep.distributed import launchers
 from instep.distributed.errors import MissingRankError
+from instep.distributed.ray_workers import refuse_wrong_places, share_out
 from instep.distributed.roll_call import Arrival, choose_interface
 from instep.errors import InputError, InstepError
 from tests.distributed.worlds import caught
@@ -172,9 +173,15 @@ GPU_NODES = [{"CPU": 4}, {"CPU": 64, "GPU": 8}, {"CPU": 24, "GPU": 4}]
     ],
 )
 def test_what_ray_is_asked_for(nodes, device, processes, expected):
-    from instep.distributed.ray_workers import share_out
-
     assert share_out(nodes, device, processes) == expected
+
+
+def test_a_run_is_not_put_where_ray_deletes_it(environment, tmp_path, monkeypatch):
+    (job := tmp_path / "session" / "runtime_resources" / "working_dir_files").mkdir(parents=True)
+    monkeypatch.chdir(job)
+    refuse_wrong_places(str(tmp_path / "run"))
+    with pytest.raises(InputError, match="which Ray deletes"):
+        refuse_wrong_places("runs/sft")
 
 
 def test_ray_refuses_what_it_cannot_run(monkeypatch):

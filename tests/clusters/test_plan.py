@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import transformers
@@ -83,6 +84,19 @@ def test_a_training_command_is_planned_as_it_stands(plan, tiny, tmp_path, capsys
     run(["plan", *map(str, command)])
     (marked,) = (line for line in capsys.readouterr().out.splitlines() if "<- chosen" in line)
     assert marked.startswith("shard  ")
+
+
+def test_what_is_offloaded_must_fit_in_the_host(ranks, llama):
+    def work(world, free):
+        from instep.recipes.plan_config import SftPlan
+        from instep.workflows.plan import plan
+
+        with mock.patch("instep.devices.host_memory.free_bytes", lambda: free):
+            made = plan("sft", SftPlan(model=str(llama), device="sim", precision="bf16", lora_rank=8, max_length=64))
+        return made.fits, made.chosen.offload
+
+    assert ranks(1, "sim").run(work, 64e9) == [(True, True)]
+    assert not ranks(1, "sim").run(work, 8e9)[0][0]
 
 
 def test_a_job_that_fits_nowhere_is_told_so(llama, capsys):

@@ -60,16 +60,21 @@ def _as_text(model: str, plan: "Plan") -> str:
     machine, policy = plan.machine, plan.needs[0].whole
     whole = policy.trained + policy.frozen + policy.quantized
     others = f", and {counted(len(plan.needs) - 1, 'further model')}" if len(plan.needs) > 1 else ""
+    can_offload = machine.host_memory is not None and not machine.on_host
+    host = f", and {format_bytes(machine.host_memory or 0)} on the host" * can_offload
     facts = {
         "model": f"{model}, {whole:,} parameters, {'all' if policy.trained == whole else f'{policy.trained:,}'} "
         f"trained{others}",
-        "devices": f"{machine.processes:,} x {plan.device}, with {format_bytes(machine.memory)} each",
+        "devices": f"{machine.processes:,} x {plan.device}, with {format_bytes(machine.memory)} each{host}",
         "precision": machine.precision,
         "passes": f"{max(machine.tokens, machine.longest_row or 0):,} tokens; the longest row {machine.longest_row:,}",
     }
     lines = [f"{name:10} {value}" for name, value in facts.items()]
     lines += ["", *_table(plan), "", _LEGEND.format(runtime=format_bytes(plan.options[0].estimate.runtime)), ""]
     lines.append(f"It would take {plan.chosen.describe()}: {plan.reason}.")
+    if plan.chosen.offload and machine.host_memory is None:
+        offloaded = next(option.estimate.host for option in plan.options if option.layout == plan.chosen)
+        lines.append(f"That takes {format_bytes(offloaded)} of the host's memory for each device.")
     if not plan.fits:
         lines.append("Add devices, or try --lora-rank, --quantize nf4 or a lower --max-length.")
     return "\n".join(lines)

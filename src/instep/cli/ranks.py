@@ -44,8 +44,9 @@ def run_on_ranks(
     timeout: float = 1800.0,
     max_memory: str | None = None,
     max_restarts: int = 0,
+    out: str | None = None,
 ) -> int:
-    """The exit status of `job(world)`. Ranks are this same command line, run again."""
+    """The exit status of `job(world)`, which writes in `out`. Ranks are this same command line, run again."""
     if processes is not None and processes < 1:
         raise InputError(f"--processes is {processes}, but it takes at least one process to do anything.")
     if (argv := _ray_command.get()) is not None:
@@ -55,7 +56,7 @@ def run_on_ranks(
             raise InputError(
                 f"Ray Train did not load ({error}). Install instep[ray], here and on every node."
             ) from None
-        return run_on_ray([*_INSTEP, *argv], device=device, processes=processes, max_restarts=max_restarts, say=say)
+        return run_on_ray([*_INSTEP, *argv], device, processes, out=out, max_restarts=max_restarts, say=say)
     if launchers.is_launched():
         local_size = os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", "1"))
         if processes is not None and str(processes) not in (local_size, os.environ.get("WORLD_SIZE")):

@@ -11,6 +11,7 @@ class News:
     """What a worker has seen of its process since it last posted."""
 
     rank: int
+    host: str
     stdout: bytes = b""
     stderr: bytes = b""
     cause: Cause | None = None

@@ -27,9 +27,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from instep.devices.ray_names import RAY_TRAIN_SETTINGS
 from instep.distributed.launchers import LAUNCHER
 from instep.distributed.ray_mailbox import Mailbox, News
-from instep.distributed.ray_workers import share_out
+from instep.distributed.ray_workers import refuse_wrong_places, share_out
 from instep.distributed.supervisor import Cause, LocalRank, Rank, Supervisor
-from instep.errors import EXIT_FAULT, EXIT_STOPPED, InputError
+from instep.errors import EXIT_BAD_INPUT, EXIT_FAULT, EXIT_STOPPED, InputError
+from instep.notices import notice
 
 _POLL_SECONDS = 0.2
 _POSTS_A_SECOND = 500
@@ -38,14 +39,16 @@ _WIND_UP_SECONDS = 120
 
 
 def run_on_ray(
-    arguments: Sequence[str], *, device: str, processes: int | None, max_restarts: int, say: Callable[[str], None]
+    arguments: Sequence[str],
+    device: str,
+    processes: int | None,
+    *,
+    out: str | None,
+    max_restarts: int,
+    say: Callable[[str], None],
 ) -> int:
     """Run `python ARGUMENTS` on every worker of the cluster that RAY_ADDRESS names, or that this host is part of."""
-    if "://" in (address := os.environ.get("RAY_ADDRESS", "")):
-        raise InputError(
-            f"RAY_ADDRESS is {address}, but instep ray runs inside the cluster. "
-            "Send it there with `ray job submit -- instep ray ...`."
-        )
+    refuse_wrong_places(out)
     os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # a further process, whose news no rank reads
     try:
         runtime = {"env_vars": RAY_TRAIN_SETTINGS}
@@ -58,15 +61,27 @@ def run_on_ray(
     try:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         size, resources = share_out(nodes, device, processes)
-        return _RaySupervisor(arguments, size, resources, max_restarts=max_restarts, say=say).run()
+        supervisor = _RaySupervisor(arguments, size, resources, out, max_restarts=max_restarts, say=say)
+        status = supervisor.run()
     finally:
         ray.shutdown()
+    if out and supervisor.first_host and status == 0 and not os.path.isdir(os.path.expanduser(out)):
+        notice(
+            f"This host does not see {out}, which was written on {supervisor.first_host}. "
+            "If that is the node's own disk, copy the run before the node is given up."
+        )
+    return status
 
 
-def _work(arguments: Sequence[str], shared: Mapping[str, str], folder: str, mailbox: Any) -> None:
+def _work(arguments: Sequence[str], shared: Mapping[str, str], folder: str, out: str | None, mailbox: Any) -> None:
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
     address, port = broadcast_from_rank_zero(_free_address() if rank == 0 else None)
+    host = socket.gethostname()
+    if out and not os.path.isabs(os.path.expanduser(out)) and not os.path.isdir(folder):
+        text = f"error: --out {out} is relative to {folder}, which {host} lacks. Name a folder that all nodes mount."
+        ray.get(mailbox.post.remote(News(rank, host, cause=Cause(EXIT_BAD_INPUT, text), has_ended=True)))
+        return
     place = {"WORLD_SIZE": size, "LOCAL_RANK": context.get_local_rank(), "MASTER_ADDR": address, "MASTER_PORT": port}
     place["LOCAL_WORLD_SIZE"] = context.get_local_world_size()
     environment = {**os.environ, **shared, **{name: str(value) for name, value in place.items()}}
@@ -81,7 +96,7 @@ def _work(arguments: Sequence[str], shared: Mapping[str, str], folder: str, mail
                 for index, descriptor in enumerate((stdout.fileno(), stderr.fileno())):
                     output.append(os.pread(descriptor, os.fstat(descriptor).st_size - read[index], read[index]))
                     read[index] += len(output[-1])
-                for number in ray.get(mailbox.post.remote(News(rank, output[0], output[1], cause, has_ended))):
+                for number in ray.get(mailbox.post.remote(News(rank, host, output[0], output[1], cause, has_ended))):
                     process.send_signal(number)
         finally:
             process.end()
@@ -115,26 +130,32 @@ class _Worker:
 
     def conclude(self, cause: Cause) -> None:
         if not self.has_ended():
-            self.latest = News(self.rank, cause=self.cause() or cause, has_ended=True)
+            self.latest = News(
+                self.rank, self.latest.host if self.latest else "", cause=self.cause() or cause, has_ended=True
+            )
 
 
 class _RaySupervisor(Supervisor):
-    def __init__(self, arguments: Sequence[str], size: int, resources: Mapping[str, int], **settings: Any) -> None:
+    def __init__(
+        self, arguments: Sequence[str], size: int, resources: Mapping[str, int], out: str | None, **settings: Any
+    ) -> None:
         super().__init__(arguments, size, **settings)
-        self._resources = dict(resources)
+        self._resources, self._out = dict(resources), out
+        self.first_host = ""
 
     @contextmanager
     def _started(self, shared: Mapping[str, str]) -> Iterator[Sequence[Rank]]:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         mailbox = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
         own = {name: value for name, value in os.environ.items() if name.startswith("INSTEP_")}
-        work = partial(_work, self._command, {**own, **shared, LAUNCHER: "ray"}, os.getcwd(), mailbox)
+        work = partial(_work, self._command, {**own, **shared, LAUNCHER: "ray"}, os.getcwd(), self._out, mailbox)
         workers = [_Worker(rank, mailbox) for rank in range(self._size)]
         attempt = _Attempt(work, workers, self._resources, mailbox)
         try:
             yield workers
         finally:
             attempt.end()
+            self.first_host = workers[0].latest.host if workers[0].latest else ""
 
 
 class _Attempt:

@@ -1,11 +1,26 @@
-"""How many workers to ask of a Ray cluster, and with what."""
+"""What is settled before a job goes to Ray: whether it may, and how many workers it asks for."""
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from instep.devices.ray_names import RAY_RESOURCES
 from instep.errors import InputError
 from instep.notices import notice
 from instep.text import counted
+
+
+def refuse_wrong_places(out: str | None) -> None:
+    if "://" in (address := os.environ.get("RAY_ADDRESS", "")):
+        raise InputError(
+            f"RAY_ADDRESS is {address}, but instep ray runs inside the cluster. "
+            "Send it there with `ray job submit -- instep ray ...`."
+        )
+    if out and "runtime_resources" in Path(out).expanduser().resolve().parts:
+        raise InputError(
+            f"--out {out} lies in Ray's copy of the job's working directory, which Ray deletes. "
+            "Give the full path of a folder that all nodes mount."
+        )
 
 
 def share_out(nodes: Sequence[Mapping[str, float]], device: str, processes: int | None) -> tuple[int, dict[str, int]]:

@@ -14,6 +14,8 @@ from instep.data.tokenizer import DEFAULT_MAX_LENGTH, load_tokenizer
 from instep.devices.contract import Accelerator
 from instep.devices.cpu import Cpu
 from instep.devices.registry import find_accelerator
+from instep.distributed.world import World
+from instep.engine.engine import choose_precision
 from instep.errors import InputError
 from instep.lm import layout
 from instep.lm.building import Lora, ModelSpec
@@ -73,10 +75,9 @@ def option(needs: Sequence[ModelNeed], each: Layout, machine: Machine) -> Option
     longest = machine.longest_row or machine.tokens
     fast = layout.estimate(needs, each, replace(machine, tokens=max(longest, machine.tokens)))
     short = layout.estimate(needs, each, replace(machine, tokens=longest))
-    room = layout.USABLE * machine.memory
-    if fast.total <= room:
+    if machine.holds(fast):
         return Option(each, fast, "yes")
-    return Option(each, short, "short passes") if short.total <= room else Option(each, fast, "no")
+    return Option(each, short, "short passes") if machine.holds(short) else Option(each, fast, "no")
 
 
 @contextmanager
@@ -110,21 +111,29 @@ def _longest_row(algorithm: Algorithm[Any], config: Any, source: ModelSource) ->
 
 def _machine(config: Any, longest_row: int) -> tuple[str, Machine]:
     """With words for its device."""
-    processes = config.devices or config.processes
-    kind: type[Accelerator]
-    if config.device_memory:
-        kind = Cpu if config.device == Cpu.name else Accelerator
-        device, memory = "cpu" if kind is Cpu else "accelerator", parse_bytes(config.device_memory)
-        fastest = "fp32" if kind is Cpu else "bf16"
-    else:
-        accelerator = find_accelerator(config.device)
-        kind, processes = type(accelerator), processes or accelerator.default_processes()
-        # Processes on the CPU divide its memory. Each accelerator has its own.
-        accelerator.select(0, (config.processes or processes) if accelerator.device_type == "cpu" else 1)
-        found, fastest = accelerator.memory(), accelerator.fastest_precision()
-        device, memory = f"{accelerator.name} ({accelerator.chip()})", found.used + found.available
-    if config.max_memory:
-        memory = min(memory, parse_bytes(config.max_memory))
-    precision = fastest if config.precision == "auto" else config.precision
-    tokens = config.micro_tokens or min(kind.fastest_micro_tokens, layout.WORTHWHILE_TOKENS)
-    return device, Machine(processes or 1, memory, precision, issubclass(kind, Cpu), tokens, longest_row)
+    device, machine = _described(config) if config.device_memory else _at_hand(config)
+    memory = min(machine.memory, parse_bytes(config.max_memory)) if config.max_memory else machine.memory
+    tokens = config.micro_tokens or machine.tokens
+    return device, replace(machine, memory=memory, tokens=tokens, longest_row=longest_row)
+
+
+def _described(config: Any) -> tuple[str, Machine]:
+    on_host = config.device == Cpu.name
+    precision = ("fp32" if on_host else "bf16") if config.precision == "auto" else config.precision
+    tokens = min((Cpu if on_host else Accelerator).fastest_micro_tokens, layout.WORTHWHILE_TOKENS)
+    processes, memory = config.devices or config.processes or 1, parse_bytes(config.device_memory)
+    return "cpu" if on_host else "accelerator", Machine(processes, memory, precision, on_host, tokens)
+
+
+def _at_hand(config: Any) -> tuple[str, Machine]:
+    """As the first of this machine's processes would find it."""
+    accelerator = find_accelerator(config.device)
+    processes = config.devices or config.processes or accelerator.default_processes()
+    here = config.processes or processes
+    if accelerator.device_type != "cpu":
+        here = min(here, accelerator.count())
+    device = accelerator.select(0, here)
+    with World(accelerator, device, None, local_rank=0, local_size=here, timeout=1, owns_process_group=False) as world:
+        machine = Machine.of(world, choose_precision(world, config.precision))
+    # This process has loaded less than a rank will have.
+    return f"{accelerator.name} ({accelerator.chip()})", replace(machine, processes=processes, runtime=None)
