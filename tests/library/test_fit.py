@@ -113,6 +113,14 @@ def test_objects_from_a_notebook_can_be_passed_again(tmp_path):
         fit(tmp_path / "cells", **kept | {"scheduler": lr_scheduler.StepLR(kept["optimizer"], 4)})
 
 
+def test_an_optimizer_made_beforehand_follows_its_model_to_the_device(tmp_path, ranks):
+    def run(world):
+        optimizer = grouped(model := network(), torch.optim.Adagrad)
+        return column(fit(tmp_path / world.device.type, model, optimizer=optimizer, steps=3).history, "loss")
+
+    assert ranks(1, "sim").run(run)[0] == pytest.approx(ranks(1).run(run)[0], rel=1e-4)
+
+
 def test_a_sharded_model_is_whole_again_after_a_refusal_and_after_the_run(tmp_path, ranks):
     def run(world):
         model = network()

@@ -4,9 +4,10 @@ import argparse
 import ast
 import dataclasses
 import inspect
-import textwrap
+import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -207,12 +208,18 @@ def _help(words: str, default: Any) -> str:
 def _field_docs(owner: type) -> dict[str, str]:
     """The string under each field that this class itself declares. Python keeps those only in the source."""
     docs = dict.fromkeys(inspect.get_annotations(owner), "")
-    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
-    for statement, following in pairwise(definition.body):  # type: ignore[attr-defined]
+    for statement, following in pairwise(_classes_in(owner.__module__)[owner.__name__].body):
         match statement, following:
             case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(words))):
                 docs[name] = " ".join(words.split())
     return docs
+
+
+@cache
+def _classes_in(module: str) -> dict[str, ast.ClassDef]:
+    """`inspect` would parse the file again for each class, which the help has no time for."""
+    tree = ast.parse(inspect.getsource(sys.modules[module]))
+    return {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
 
 
 def _read_yaml(path: Path, config_class: type) -> dict[str, Any]:

@@ -49,5 +49,6 @@ def dpo_with(function: PairLosses, config: DpoConfig, world: World, observer: Ob
         source = inspect.getsource(function)
     digest = hashlib.sha256(source.encode()).hexdigest()
     algorithm = replace(ALGORITHM, make=partial(_OwnLoss, function), contents=lambda _: {"loss": digest})
-    settings = {field.name: getattr(config, field.name) for field in fields(config)} | {"loss": name}
+    settings = {field.name: getattr(config, field.name) for field in fields(config)}
+    settings["loss"] = name
     return run_recipe(algorithm, _Config(**settings), world, observer)

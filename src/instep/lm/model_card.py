@@ -28,9 +28,13 @@ model, tokenizer = AutoModelForSequenceClassification.from_pretrained("PATH"), A
 turns = [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hi."}]
 print(model(**tokenizer.apply_chat_template(turns, return_dict=True, return_tensors="pt")).logits.item())"""
 _ADAPT = """\
-from peft import {loader}
+from peft import AutoPeftModelForCausalLM
 
-model = {loader}.from_pretrained("PATH")"""
+model = AutoPeftModelForCausalLM.from_pretrained("PATH")"""
+_ADAPT_SCORER = """\
+from peft import AutoPeftModelForSequenceClassification
+
+model = AutoPeftModelForSequenceClassification.from_pretrained("PATH", num_labels=1, pad_token_id={pad})"""
 
 
 def write_model_card(folder: Path, record: Mapping[str, Any], log: Path, step: int, *, adapter: bool = False) -> None:
@@ -48,7 +52,7 @@ def write_model_card(folder: Path, record: Mapping[str, Any], log: Path, step: i
     method = _METHODS.get(resolved["command"], resolved["command"])
     versions = ", ".join(f"{name} {version}" for name, version in resolved["versions"].items())
     if adapter:
-        usage = _ADAPT.format(loader="AutoPeftModelForSequenceClassification" if scores else "AutoPeftModelForCausalLM")
+        usage = _ADAPT_SCORER.format(pad=resolved.get("pad_token_id")) if scores else _ADAPT
     else:
         usage = _SCORE if scores else _GENERATE
     sections = [

@@ -142,7 +142,7 @@ def _engine_and_extras(fit: Fit, config: LoopConfig, world: World) -> tuple[Engi
         fit.model.train()
     engine = Engine(
         fit.model,
-        partial(_optimizer, fit),
+        partial(_optimizer, fit, {parameter: name for name, parameter in fit.model.named_parameters()}),
         world=world,
         precision=config.precision,
         micro_cost=fit.micro_cost,
@@ -156,12 +156,16 @@ def _engine_and_extras(fit: Fit, config: LoopConfig, world: World) -> tuple[Engi
     return engine, replace(fit.extras, scheduler=scheduler)
 
 
-def _optimizer(fit: Fit, parameters: list[nn.Parameter]) -> Optimizer:
+def _optimizer(fit: Fit, names: Mapping[nn.Parameter, str], parameters: list[nn.Parameter]) -> Optimizer:
+    """`names` are the parameters' from before the model moved, which on some devices replaces them."""
     optimizer = fit.optimizer if isinstance(fit.optimizer, Optimizer) else fit.optimizer(parameters)
     if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
         raise InputError(f"{type(optimizer).__name__} can't be used: each step has one gradient, and that is dense.")
-    if optimizer.state:  # It was made before the model moved, and loading moves it too.
-        optimizer.load_state_dict(optimizer.state_dict())
+    if optimizer is fit.optimizer:
+        state = optimizer.state_dict()
+        for group in optimizer.param_groups:
+            group["params"] = [fit.model.get_parameter(names[old]) if old in names else old for old in group["params"]]
+        optimizer.load_state_dict(state)  # which puts it where the parameters now are
     return optimizer
 
 

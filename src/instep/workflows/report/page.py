@@ -22,6 +22,7 @@ th, td { text-align: left; vertical-align: top; padding: 4px 18px 4px 0; border-
 td { white-space: pre-wrap; overflow-wrap: break-word; max-width: 60ch; } td div + div { margin-top: 8px; }
 .replies { width: 100%; table-layout: fixed; min-width: 640px; } small { color: var(--soft); display: block; }
 .name, label { color: var(--colour); font-weight: 600; } label { white-space: nowrap; }
+nav { position: sticky; top: 0; display: flex; flex-wrap: wrap; gap: 4px 20px; padding: 8px 0; background: Canvas; }
 input { accent-color: var(--colour); margin: 0 6px 0 0; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); gap: 12px 20px; }
 figure { margin: 0; } figcaption { font-weight: 600; } text { font-size: 11px; fill: var(--soft); }
@@ -58,6 +59,7 @@ def page(runs: Sequence[Run], replies: Mapping[str, Samples]) -> str:
     body = tag(
         "body",
         tag("h1", title),
+        *([_legend(runs)] if len(runs) > 1 else []),
         _overview(runs),
         tag("h2", "Curves"),
         tag("p", "By step. A band spans the extremes of averaged steps, and a dashed line marks a resume."),
@@ -77,16 +79,23 @@ def _name(place: int, run: Run) -> Html:
     return tag("span", run.name, class_=f"name run-{place}")
 
 
+def _legend(runs: Sequence[Run]) -> Html:
+    switches = [
+        tag("label", tag("input", type="checkbox", checked="", id=f"show-{place}"), run.name, class_=f"run-{place}")
+        for place, run in enumerate(runs)
+    ]
+    return tag("nav", *switches, title="Show or hide a run's curves")
+
+
 def _overview(runs: Sequence[Run]) -> Html:
     shown = [metric for metric in _FIRST if any(metric in run.curves for run in runs)]
     rows = []
     for place, run in enumerate(runs):
         resolved, seconds = run.record["resolved"], run.total("seconds")
-        switch = tag("input", type="checkbox", checked="", id=f"show-{place}")
         peak = max((value for _, value in run.curves.get("peak_memory", [])), default=None)
         rows.append(
             [
-                tag("label", switch, run.name, class_=f"run-{place}", title="Show its curves"),
+                _name(place, run),
                 resolved.get("command", ""),
                 f"{run.step:,} of {number(resolved.get('steps'))}"
                 + (", finished" if run.status.get("finished") is not None else ""),
@@ -96,7 +105,15 @@ def _overview(runs: Sequence[Run]) -> Html:
                 "" if peak is None else f"{peak / 1e9:.2f} GB",
             ]
         )
-    heads = ["run", "command", "steps", *(f"last {metric}" for metric in shown), "in steps", "speed", "peak memory"]
+    heads = [
+        "run",
+        "command",
+        "steps",
+        *(f"last {metric}" for metric in shown),
+        "time in steps",
+        "speed",
+        "peak memory",
+    ]
     return table(heads, rows)
 
 
@@ -106,16 +123,22 @@ def _is_cost(metric: str) -> bool:
 
 def _charts(runs: Sequence[Run], wanted: Callable[[str], bool]) -> Html:
     present = dict.fromkeys(metric for run in runs for metric in run.curves if wanted(metric))
-    charts = []
-    for metric in dict.fromkeys([*(metric for metric in (*_FIRST, *_COSTS) if metric in present), *present]):
+    ordered = [metric.removeprefix("eval_") for metric in (*_FIRST, *_COSTS, *present)]
+    charts, zeros = [], []
+    for metric in dict.fromkeys(name for stem in ordered for name in (stem, f"eval_{stem}") if name in present):
         title, unit = ("peak memory of a process, GB", 1e9) if metric == "peak_memory" else (metric, 1)
         curves = {
             place: [(step, value / unit) for step, value in run.curves[metric]]
             for place, run in enumerate(runs)
             if metric in run.curves
         }
-        charts.append(chart(title, runs, curves))
-    return tag("div", *charts, class_="charts") if charts else tag("p", "No step has been logged yet.")
+        if any(value for curve in curves.values() for _, value in curve):
+            charts.append(chart(title, runs, curves))
+        else:
+            zeros.append(metric)
+    if not present:
+        return tag("p", "No step has been logged yet.")
+    return joined([tag("div", *charts, class_="charts"), tag("p", f"Always 0: {', '.join(zeros)}.") if zeros else ""])
 
 
 def _events(runs: Sequence[Run]) -> Html:
@@ -188,7 +211,7 @@ def _replies(name: str, samples: Samples) -> Html:
     columns = list({column: None for replies in by_prompt.values() for column in replies})
     if "step" in samples[0] and len(columns) > 3:
         columns = [columns[0], columns[len(columns) // 2], columns[-1]]
-    rows = []
+    rows: list[list[str]] = []
     for column in columns * _MOST_PROMPTS:  # training prompts differ from step to step, so each column gets its turn
         prompt = next((prompt for prompt, replies in by_prompt.items() if column in replies), None)
         if prompt is not None and len(rows) < _MOST_PROMPTS:
