@@ -91,6 +91,7 @@ FROM_ELSEWHERE = {
     "tied copies": ("llama", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, {}),
     "on tied layers": ("llama", {"target_modules": ["embed_tokens", "lm_head", "v_proj"]}, {}),
     "frozen new rows": ("qwen3", {}, GROWN),
+    "fewer rows": ("llama", {}, {"vocabulary": VOCABULARY - 4}),
     "trained new rows": ("llama", {"trainable_token_indices": [VOCABULARY + 2, 1]}, GROWN),
     "experts": ("qwen2_moe", {}, {}),
     "reward model": ("llama", {"task_type": "SEQ_CLS"}, {"scorer": True}),
@@ -214,6 +215,22 @@ def test_the_stored_dtypes_round_nothing(base, tmp_path):
     assert model.get_input_embeddings().weight.dtype == torch.bfloat16
     assert model.get_input_embeddings().weight is model.get_output_embeddings().weight
     assert torch.equal(logits(model.float()), logits(base_model(folder)))
+
+
+def test_weights_of_another_shape_than_the_configs_are_refused(base, tmp_path):
+    shutil.copytree(base("llama"), tmp_path, dirs_exist_ok=True)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace('"intermediate_size": 48', '"intermediate_size": 50'))
+    with pytest.raises(InputError, match=r"as \[32, 48\], but its config calls for \[32, 50\]"):
+        built(tmp_path, "auto")
+
+
+def test_an_encoder_is_refused_as_a_reward_model(tmp_path):
+    transformers.RobertaConfig(architectures=["RobertaForSequenceClassification"], num_labels=1).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(InputError, match="is a roberta encoder"):
+        built(tmp_path, head="score")
 
 
 def test_a_frozen_model_takes_its_adapter_without_becoming_fp32(base, tmp_path):

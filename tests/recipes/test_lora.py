@@ -87,7 +87,8 @@ def test_a_reward_model_continues_the_adapter_and_carries_its_head_in_it(runs, t
     on_pairs(runs, tmp_path, "reward").finish("reward")
     expected = loaded_by_peft(tmp_path / "reward/adapter", runs.settings["model"], scorer=True, **GROWN)
     assert_same_model(base_model(tmp_path / "reward/model", scorer=True), expected)
-    assert logits(expected).abs() > 0.05
+    trained = load_file(tmp_path / "reward/checkpoints/step-000003/model.weights.safetensors")["weights/score.weight"]
+    assert torch.equal(expected.score.weight, trained)
 
 
 def test_rank_0_trains_all_weights_of_the_merged_model(runs):

@@ -67,7 +67,9 @@ def build_model(
             if parameter.requires_grad_().dtype == torch.float32:
                 _cast([parameter], merged if dtype == "auto" else dtype)
         if spec.source.trained_in_4_bits and not spec.quantize:
-            notice(f"{spec.source.name} was trained on 4-bit weights. On the whole ones, its numbers differ a little.")
+            notice(
+                f"{spec.source.name} was trained on 4-bit weights. On the whole ones, its numbers are not the run's."
+            )
     if spec.quantize:
         quantize(model, linear)
         if experts:
@@ -114,7 +116,7 @@ def _complete(model: PreTrainedModel, spec: ModelSpec) -> None:
     saved = SavedAdapter.open(spec.source) if spec.source.base else None
     tokens = {*spec.trained_tokens, *(saved.tokens() if saved else ())}
     if saved:
-        saved.take_embeddings(model)
+        saved.take_embeddings(model, spec.seed)
     size = model.get_input_embeddings().num_embeddings
     grow_vocabulary(model, max(spec.vocabulary, max(tokens, default=0) + 1), spec.seed)
     tokens.update(range(size, model.get_input_embeddings().num_embeddings))

@@ -15,10 +15,10 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_files
 
 from instep.errors import InputError
-from instep.lm.scorer import HEAD, has_trained_head, scorer_class
+from instep.lm.scorer import HEAD, has_trained_head, is_scorer, scorer_class
 from instep.model_source import ADAPTER_CONFIG, ModelSource
 from instep.notices import notice
 from instep.seeds import derive_seed
@@ -66,6 +66,8 @@ def load_model(
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, in one sentence
         )
+    if scorer and not is_scorer(model):
+        raise InputError(f"{source.name} can't be a reward model: {type(model).__name__} has no plain `score` layer.")
     if missing := sorted(set(found["missing_keys"]) - ({HEAD} if is_new_head else set())):
         raise InputError(
             f"{source.name} lacks {counted(len(missing), 'weight')} that {type(model).__name__} needs, such as "
@@ -156,6 +158,12 @@ def _model_class(source: ModelSource, config: Any) -> Any:
     wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None) if config.sub_configs else None
     if config.is_encoder_decoder or (wrapper is None and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         raise InputError(f"{source.name} is a {config.model_type} model, which is not a causal language model.")
+    # BERT's family has causal classes too, but they attend both ways unless the model was made as a decoder.
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        raise InputError(
+            f"{source.name} is a {config.model_type} encoder. instep takes only causal models, also as reward models; "
+            "a Python function given as --reward can call any other."
+        )
     if wrapper is not None and wrapper.__name__ in (config.architectures or [wrapper.__name__]):
         return AutoModelForImageTextToText
     return AutoModelForCausalLM
@@ -203,15 +211,15 @@ class _Stored:
 
 def _stored(source: ModelSource) -> dict[str, _Stored]:
     """Fetches a hub model's weights."""
-    fetch = partial(cached_file, source.location, revision=source.revision)
+    fetch = partial(cached_files, source.location, revision=source.revision)
     try:
-        paths = [fetch(_WEIGHTS)]
+        paths = fetch([_WEIGHTS])
     except OSError as error:
         try:
-            index = Path(fetch(_INDEX))
+            (index,) = fetch([_INDEX])
         except OSError:
             raise error from None
-        paths = [fetch(name) for name in sorted(set(json.loads(index.read_text()).get("weight_map", {}).values()))]
+        paths = fetch(sorted(set(json.loads(Path(index).read_text()).get("weight_map", {}).values())))
     found = {}
     for path in paths:
         with safe_open(path, "pt") as file:

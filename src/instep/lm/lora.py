@@ -28,7 +28,7 @@ def add_adapters(model: PreTrainedModel, rank: int, alpha: float, targets: Seque
     chosen = choose_targets(model, targets)
     config = LoraConfig(
         r=rank,
-        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # type: ignore[arg-type]
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         target_modules=chosen.modules,
         target_parameters=chosen.parameters or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),

@@ -1,5 +1,6 @@
 """Read and write adapters in peft's format."""
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from instep.errors import InputError
-from instep.lm.loading import load_config
+from instep.lm.loading import grow_vocabulary, load_config
 from instep.lm.lora import ADAPTER_NAME, inject, wording_errors
 from instep.lm.lora_rows import has_rows, read_rows, token_layers, write_rows
 from instep.model_source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource, hub_file, no_adapter_weights
@@ -58,10 +59,11 @@ class SavedAdapter:
         keys = [f"{name}.{ending}" for name in token_layers(model) for ending in ("weight", "base_layer.weight")]
         return {key: self.tensors[key] for key in keys if key in self.tensors}
 
-    def take_embeddings(self, model: PreTrainedModel) -> None:
+    def take_embeddings(self, model: PreTrainedModel, seed: int) -> None:
         """Give them the adapter's number of rows, and fp32, so that loading its values rounds nothing."""
         if sizes := [len(weight) for weight in self.whole_layers(model).values()]:
-            model.resize_token_embeddings(sizes[0], mean_resizing=False)
+            grow_vocabulary(model, sizes[0], seed)
+            model.resize_token_embeddings(sizes[0], mean_resizing=False)  # it may also have fewer
             for layer in token_layers(model).values():
                 layer.float()
 
@@ -72,7 +74,11 @@ class SavedAdapter:
 
     def inject_into(self, model: PreTrainedModel) -> None:
         """The score head and the tokens' rows are left to instep, which trains them without peft's wrappers."""
-        settings = {**self.source.adapter, "trainable_token_indices": None, "inference_mode": False}
+        settings: dict[str, Any] = {
+            **copy.deepcopy(self.source.adapter),
+            "trainable_token_indices": None,
+            "inference_mode": False,
+        }
         copies = [name for name in settings.get("modules_to_save") or () if name not in ("score", "classifier")]
         settings["modules_to_save"] = copies or None
         if model.device.type == "meta" and "init_lora_weights" in settings:
@@ -93,7 +99,7 @@ class SavedAdapter:
         tensors = {key: t for key, t in self.tensors.items() if len(layers) == 2 or key.split(".")[0] in children}
         rows = {name: tensors.pop(name + _ROWS) for name in layers if name + _ROWS in tensors}
         for key, weight in self.whole_layers(model).items():  # this run may have added tokens of its own
-            own = layers[key.removesuffix(".weight").removesuffix(".base_layer")]
+            own: Any = layers[key.removesuffix(".weight").removesuffix(".base_layer")]
             tensors[key] = torch.cat([weight.float(), own.weight.detach()[len(weight) :]])
         # peft converts LoRA matrices from older model layouts by their full keys, and looks the rest up by plain ones.
         tensors = {_PREFIX * (".lora_" in key) + key: tensor for key, tensor in tensors.items()}

@@ -39,7 +39,7 @@ def save_model(
         saved = model.state_dict().keys()
         yield from ((name, buffer) for name, buffer in model.named_buffers() if name in saved)
 
-    parts = []
+    parts: list[Path] = []
     for group in _in_files(converted()):
         # transformers knows how to give weights the names and layout that they had in the source's files.
         model.save_pretrained(folder, state_dict={name: tensor.detach() for name, tensor in group.items()})
@@ -68,7 +68,8 @@ def _name_files(folder: Path, parts: Sequence[Path]) -> None:
     if len(parts) == 1:
         parts[0].rename(folder / _WEIGHTS)
         return
-    files, size = {}, 0
+    files: dict[str, str] = {}
+    size = 0
     for number, part in enumerate(parts, 1):
         path = part.rename(folder / f"model-{number:05d}-of-{len(parts):05d}.safetensors")
         with safe_open(path, "pt") as file:
