@@ -7,9 +7,17 @@
 #include <Python.h>
 #include <math.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 
-enum { LINE_BYTES = 64, DEEPEST = 768 /* of a tile, so that its weights stay in the first cache */ };
+enum {
+    LINE_BYTES = 64,
+    DEEPEST = 768, /* of a tile, so that its weights stay in the first cache */
+    PANEL = 48,    /* columns: whole vectors, and whole tiles of every shape */
+    WIDE = 6,      /* columns of a tile that has its rows in the lanes */
+    UPRIGHT_FROM = 40, /* rows; fewer are bound by reading the weights either way */
+    TALLEST = 64,
+};
 
 /* out[m, n] = sum over k of x[m, k] * weight[n, k] */
 typedef struct {
@@ -44,12 +52,13 @@ typedef struct {
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
 
-/* The tile's sums and its inputs fill the vector registers. */
+/* A tile's sums and inputs fill the vector registers. It is ROWS by COLUMNS, or TALL vectors of rows by WIDE. */
 #define NAME(name) name##_16
 #define TARGET __attribute__((target("avx512f")))
 #define LANES 16
 #define ROWS 4
 #define COLUMNS 6
+#define TALL 4
 #define EVERY_SECOND(n) n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14, \
     n + 16, n + 18, n + 20, n + 22, n + 24, n + 26, n + 28, n + 30
 #include "_few_rows.h"
@@ -59,10 +68,11 @@ INLINE long least(long a, long b) { return a < b ? a : b; }
 #define LANES 8
 #define ROWS 3
 #define COLUMNS 4
+#define TALL 2
 #define EVERY_SECOND(n) n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14
 #include "_few_rows.h"
 
-/* The threads are torch's own, through its OpenMP's GOMP_parallel. A second pool would fight with them for the cores. */
+/* The threads are torch's own, through its OpenMP's GOMP_parallel. A second pool would fight them for the cores. */
 typedef void Parallel(void (*work)(void *), void *job, unsigned threads, unsigned flags);
 
 typedef struct {
@@ -71,19 +81,24 @@ typedef struct {
     atomic_long next_thread, next_task;
     Product product;
     const float *bias;
+    float *upright; /* x with its rows in the lanes, if that pays */
+    long height;
     Attention attention;
 } Job;
 
 static void multiply_parts(void *argument) {
-    enum { WHOLE_TILES = 48 };
     Job *job = argument;
-    long each = ((job->product.columns - 1) / job->threads / WHOLE_TILES + 1) * WHOLE_TILES, first;
+    long each = ((job->product.columns - 1) / job->threads / PANEL + 1) * PANEL, first;
     while ((first = each * job->next_task++) < job->product.columns) {
         Product part = job->product;
         part.out += first;
         part.weight += first * part.depth;
         part.columns = least(each, part.columns - first);
-        (job->lanes == 16 ? multiply_16 : multiply_8)(&part);
+        Product panels = part, rest = part;
+        panels.columns = job->upright ? part.columns / PANEL * PANEL : 0;
+        rest.out += panels.columns, rest.weight += panels.columns * part.depth, rest.columns -= panels.columns;
+        (job->lanes == 16 ? multiply_upright_16 : multiply_upright_8)(&panels, job->upright, job->height);
+        (job->lanes == 16 ? multiply_16 : multiply_8)(&rest);
         for (long row = 0; job->bias && row < part.rows; row++)
             for (long column = 0; column < part.columns; column++)
                 part.out[row * part.out_stride + column] += job->bias[first + column];
@@ -114,7 +129,14 @@ static PyObject *linear(PyObject *module, PyObject *args) {
                           &job.bias, &p->rows, &p->columns, &p->depth))
         return NULL;
     p->out_stride = p->columns, p->x_stride = p->depth;
-    return run(multiply_parts, &job);
+    job.height = ((p->rows - 1) / job.lanes + 1) * job.lanes;
+    if (p->rows >= UPRIGHT_FROM && job.height <= TALLEST && job.height - p->rows <= 8 && p->columns >= PANEL) {
+        if (!(job.upright = aligned_alloc(LINE_BYTES, job.height * p->depth * sizeof(float)))) return PyErr_NoMemory();
+        (job.lanes == 16 ? stand_up_16 : stand_up_8)(job.upright, job.height, p);
+    }
+    PyObject *result = run(multiply_parts, &job);
+    free(job.upright);
+    return result;
 }
 
 static PyObject *attend(PyObject *module, PyObject *args) {

@@ -6,14 +6,14 @@ typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef int Integers __attribute__((vector_size(4 * LANES)));
 #define AT(address) (*(Vector *)(address))
 
-/* The sums of neighbouring lanes: a's in the lower half, b's in the upper. */
-TARGET INLINE Vector NAME(pair_sums)(Vector a, Vector b) {
+/* Every second lane of a and then of b. */
 #ifdef __clang__
-    return __builtin_shufflevector(a, b, EVERY_SECOND(0)) + __builtin_shufflevector(a, b, EVERY_SECOND(1));
+#define ALTERNATE(a, b, first) __builtin_shufflevector(a, b, EVERY_SECOND(first))
 #else
-    return __builtin_shuffle(a, b, (Integers){EVERY_SECOND(0)}) + __builtin_shuffle(a, b, (Integers){EVERY_SECOND(1)});
+#define ALTERNATE(a, b, first) __builtin_shuffle(a, b, (Integers){EVERY_SECOND(first)})
 #endif
-}
+
+TARGET INLINE Vector NAME(pair_sums)(Vector a, Vector b) { return ALTERNATE(a, b, 0) + ALTERNATE(a, b, 1); }
 
 /* Afterwards the first `count` lanes, counted through the vectors, hold each vector's total. */
 TARGET INLINE void NAME(total_each)(Vector *sums, int count) {
@@ -71,6 +71,63 @@ TARGET static void NAME(multiply)(const Product *p) {
                 UNROLLED for (int rows = 1; rows <= ROWS; rows++) /* so that each tile is compiled for its own height */
                     if (rows == least(ROWS, p->rows - row))
                         NAME(tile)(p, rows, row, column, from, least(from + stretch, p->depth), &ahead, lines, stride);
+    }
+}
+
+/* A square of LANES. Of its source `rows` rows exist, and of its target `columns` rows. */
+TARGET INLINE void NAME(transpose)(float *to, long to_stride, long columns, const float *from, long stride, long rows) {
+    Vector square[LANES], next[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++) square[i] = AT(from + least(i, rows - 1) * stride);
+    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        UNROLLED for (int i = 0; i < LANES; i += 2) {
+            next[i / 2] = ALTERNATE(square[i], square[i + 1], 0);
+            next[(i + LANES) / 2] = ALTERNATE(square[i], square[i + 1], 1);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = next[i];
+    }
+    UNROLLED for (int i = 0; i < LANES; i++)
+        if (i < columns) AT(to + i * to_stride) = square[i];
+}
+
+/* x as (depth, height), where the height is the rows rounded up to whole vectors. */
+TARGET static void NAME(stand_up)(float *upright, long height, const Product *p) {
+    for (long row = 0; row < p->rows; row += LANES)
+        for (long k = 0; k < p->depth; k += LANES)
+            NAME(transpose)(upright + k * height + row, height, LANES, p->x + row * p->x_stride + k, p->x_stride,
+                            p->rows - row);
+}
+
+/* With rows in the lanes no sum has to be totalled, which is a fifth of `tile`'s time. `sums` is (PANEL, TALLEST). */
+TARGET INLINE void NAME(panel)(float *sums, const float *upright, long height, const float *weights, long depth,
+                               const int vectors) {
+    for (long column = 0; column < PANEL; column += WIDE, weights += WIDE * depth) {
+        const float *x = upright, *ahead = weights + WIDE * depth;
+        Vector tile[TALL * WIDE];
+        UNROLLED for (int i = 0; i < vectors * WIDE; i++) tile[i] = (Vector){0};
+        for (const float *step = weights; step < weights + depth; step++, x += height, ahead += WIDE) {
+            Vector inputs[TALL];
+            __builtin_prefetch(ahead, 0, 2);
+            UNROLLED for (int v = 0; v < vectors; v++) inputs[v] = AT(x + v * LANES);
+            UNROLLED for (int c = 0; c < WIDE; c++)
+                UNROLLED for (int v = 0; v < vectors; v++) tile[c * vectors + v] += inputs[v] * step[c * depth];
+        }
+        UNROLLED for (int i = 0; i < vectors * WIDE; i++)
+            AT(sums + (column + i / vectors) * TALLEST + i % vectors * LANES) = tile[i];
+    }
+}
+
+/* As `multiply`, for whole panels of columns and at most TALLEST rows. */
+TARGET static void NAME(multiply_upright)(const Product *p, const float *upright, long height) {
+    float sums[PANEL * TALLEST] __attribute__((aligned(LINE_BYTES)));
+    for (long column = 0; column < p->columns; column += PANEL) {
+        for (long row = 0; row < height; row += TALL * LANES)
+            UNROLLED for (int vectors = 1; vectors <= TALL; vectors++)
+                if (vectors == least(TALL, (height - row) / LANES))
+                    NAME(panel)(sums + row, upright + row, height, p->weight + column * p->depth, p->depth, vectors);
+        for (long row = 0; row < height; row += LANES)
+            for (long c = 0; c < PANEL; c += LANES)
+                NAME(transpose)(p->out + row * p->out_stride + column + c, p->out_stride, p->rows - row,
+                                sums + c * TALLEST + row, TALLEST, LANES);
     }
 }
 
@@ -163,12 +220,14 @@ TARGET static void NAME(turn)(float *out, const float *x, const float *cosines, 
     }
 }
 
+#undef ALTERNATE
 #undef AT
 #undef Integers
 #undef Vector
 #undef EVERY_SECOND
 #undef COLUMNS
 #undef ROWS
+#undef TALL
 #undef LANES
 #undef TARGET
 #undef NAME
