@@ -41,7 +41,7 @@ class GraphDecoding(Decoding):
         return repeat
 
     def _record(self, run: Layer, inputs: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None:
-        graph = torch.cuda.CUDAGraph()
+        graph, pool = torch.cuda.CUDAGraph(), None if self._latest is None else self._latest.pool()
         self._stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(self._stream):
@@ -50,7 +50,7 @@ class GraphDecoding(Decoding):
                     with _waits_refused():
                         run(inputs)
                 # Other threads, such as one that saves a checkpoint, may go on using the device.
-                graph.capture_begin(pool=self._latest and self._latest.pool(), capture_error_mode="thread_local")
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
                 try:
                     outputs = run(inputs)
                 finally:
