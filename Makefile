@@ -7,7 +7,7 @@ BUILD_FILES := pyproject.toml setup.py $(wildcard src/instep/*/*.[ch])
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_ASK := printf '%s\n' 'What is the capital of Italy?' /clear 'What is a dolphin?' | $(BIN)/instep chat --temperature 0 --max-new-tokens 40
 
-.PHONY: demo test lint kill-loop hosts slurm ray gpu
+.PHONY: demo test lint kill-loop install-check hosts slurm ray gpu
 
 demo: $(VENV)/.installed
 	@echo '--- Before training: "What is the capital of Italy?" and "What is a dolphin?"'
@@ -29,6 +29,10 @@ lint: $(VENV)/.installed-for-tests
 
 kill-loop: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.kill_loop --kills 100
+
+# Builds the wheel and the sdist, and trains from an installed copy outside the checkout.
+install-check: $(VENV)/.installed-for-tests
+	$(BIN)/python -m tests.install
 
 # Each of these three starts a small cluster on this machine, trains on it and stops it. See docs/scaling.md.
 hosts slurm: $(VENV)/.installed-for-tests

@@ -21,8 +21,8 @@ _HEAD_NORM = 0.05
 
 def scorer_class(config: Any) -> Any:
     """transformers' own class if it has one, and otherwise one of the same make. Load it with `num_labels=1`."""
-    own = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
-    return own or _made_class(type(config))
+    kind: Any = type(config)
+    return transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(kind, None) or _made_class(kind)
 
 
 @cache

@@ -49,7 +49,7 @@ def evaluate(
         require_trained_head(source)
     compared = _reference(name, reference, record, world)
 
-    tokenizer = load_tokenizer(source, config, date=record and record["resolved"]["date"])
+    tokenizer = load_tokenizer(source, config, date=record["resolved"]["date"] if record else None)
     data = prepare(config, tokenizer, seed=config.seed, kind=algorithm.kind)
     if "data" in changes:
         data = replace(data, held_out=data.train)
@@ -63,7 +63,8 @@ def evaluate(
     config = replace(config, max_length=tokenizer.max_length)
     setup = Setup(config, world, tokenizer, data, ModelSpec(source, head=algorithm.head), Layout())
     rows = setup.add_model(setup.spec).model.get_input_embeddings().num_embeddings
-    setup.reference = compared and setup.add_model(replace(compared, vocabulary=rows))
+    if compared:
+        setup.reference = setup.add_model(replace(compared, vocabulary=rows))
     with made_recipe(algorithm, setup) as made:
         return {"recipe": name, "rows": len(data.held_out), **made.evaluate()}
 
