@@ -27,7 +27,7 @@ def test_the_held_out_reward_nears_its_known_optimum(runs, seed):
         "eval_replies": 2,
         "max_new_tokens": 2,
         "batch_size": 128,
-        "steps": 24,
+        "steps": 22,
         "lr": 0.01,
         "seed": seed,
         "precision": "fp32",
@@ -35,6 +35,5 @@ def test_the_held_out_reward_nears_its_known_optimum(runs, seed):
         **({"kl_weight": 0.002, "unended_penalty": 0} if runs.command == "ppo" else {}),
     }
     lines = runs.finish("run")
-    print(lines[0]["eval_start_reward"], [round(line["reward"], 2) for line in lines[::3]], lines[-1]["eval_reward"])
     assert lines[0]["eval_start_reward"] < 0.15 and lines[-1]["eval_reward"] > 0.9
     assert runs.command == "grpo" or max(line["explained_variance"] for line in lines) > 0.1

@@ -59,7 +59,7 @@ def test_one_file_through_all_stages_stopped_and_continued(ranks, flags, tmp_pat
     assert len(read_metrics(out / "reward")) == 1 and not (out / "ppo").exists()
     first_stage = contents(out / "sft")
     printed = ranks(1).run(command, [*flags, "--out", out])[0]
-    assert "resuming        after step 1" in printed and "wins" in printed and contents(out / "sft") == first_stage
+    assert "resuming        after step 1" in printed and "win rate" in printed and contents(out / "sft") == first_stage
 
     shares = {name: rows_of(out / "data" / f"{name}.jsonl") for name in ("sft", "reward", "ppo", "held-out")}
     asked = {name: {row["prompt"] for row in rows} for name, rows in shares.items()}
@@ -97,7 +97,7 @@ def test_dpo_on_the_simulated_device_and_starting_over(ranks, flags, tmp_path):
     argv = [*flags, "--out", tmp_path / "out", "--steps", 1, "--algorithm", "dpo", "--device", "sim"]
     assert "Finished" in ranks(1, "sim").run(command, [*argv, "--split", 0, 0, 1])[0]
     assert [line["model"] for line in rows_of(tmp_path / "out/comparison.jsonl")] == ["base", "dpo"] * 2
-    assert "wins" in ranks(1, "sim").run(command, [*argv, "--start-over"])[0]
+    assert "win rate" in ranks(1, "sim").run(command, [*argv, "--start-over"])[0]
     assert [line["model"] for line in rows_of(tmp_path / "out/comparison.jsonl")] == ["base", "sft", "dpo"] * 2
 
 
@@ -118,7 +118,7 @@ grpo:
   reward: [{tmp_path / "rewards.py"}:spread, exact]
   max-new-tokens: 4
 """)
-    assert "wins" in ranks(1).run(command, ["--config", tmp_path / "all.yaml", "--grpo", "group-size=4"])[0]
+    assert "win rate" in ranks(1).run(command, ["--config", tmp_path / "all.yaml", "--grpo", "group-size=4"])[0]
     assert not (tmp_path / "out/reward").exists() and read_metrics(tmp_path / "out/sft")[0]["lr"] == 1e-3
     assert read_metrics(tmp_path / "out/grpo")[0]["epoch"] == pytest.approx(8 / 18, abs=1e-5)
     assert rows_of(tmp_path / "out/comparison.jsonl")[0]["reward_parts"].keys() == {"spread", "exact"}
@@ -126,6 +126,7 @@ grpo:
 
 def test_what_is_wrong_with_a_later_stage_is_refused_before_the_first_trains(ranks, flags, tmp_path):
     broken = write_rows(tmp_path / "broken.jsonl", [*pairs(8), {"prompt": "Q", "chosen": "A"}])
+    (tmp_path / "taken/notes").mkdir(parents=True)
     few = write_rows(tmp_path / "few.jsonl", pairs(4))
     for words, more in {
         'broken.jsonl, line 9: has "chosen" but no "rejected"': ["--data", broken],
@@ -135,7 +136,7 @@ def test_what_is_wrong_with_a_later_stage_is_refused_before_the_first_trains(ran
         "ppo has settings, but the last stage is dpo": ["--algorithm", "dpo", "--ppo", "gamma=0.5"],
         "The reward stage has no data": ["--split", 1, 0, 1],
         "can't have its own out": ["--sft", "out=elsewhere"],
-        "is not a pipeline's folder": ["--out", tmp_path],
+        "is not a pipeline's folder": ["--out", tmp_path / "taken"],
     }.items():
         error = ranks(1).run(command, [*flags, "--out", tmp_path / "out", *more])[0]
         assert isinstance(error, InputError) and words in str(error) and not (tmp_path / "out/sft").exists()

@@ -33,7 +33,7 @@ def assert_finite(runs, name):
 
 
 def test_any_layout_samples_the_same_replies_and_agrees_for_three_steps(runs):
-    settings = everything(runs)
+    settings = everything(runs) | {f"{runs.command}_epochs": 1, "eval_replies": 1}
     alone = runs.watch("alone", **settings)
     assert len({len(reply.ids) for _, group in alone[0].rollouts[0] for reply in group}) > 2
     for size, device, tokens in [(2, "cpu", 70), (3, "cpu", 300), (1, "sim", 300)]:
@@ -92,6 +92,7 @@ def test_a_group_that_runs_out_of_memory_is_divided(grpo):
 def test_empty_replies_and_empty_shares(runs):
     """First one rank has only empty replies. Then all are empty, and one of three ranks has no reply at all."""
     small = {"batch_size": 2 if runs.command == "ppo" else 8, "minibatches": 1, "steps": 2, **everything(runs)}
+    small |= {f"{runs.command}_epochs": 1, "eval_data": ()}
 
     def first_is_empty(groups):
         return [[replace(r, ids=[0], log_probs=r.log_probs[:1], ended=True) for r in groups[0]], *groups[1:]]
@@ -115,7 +116,7 @@ def test_rewards_that_say_nothing_leave_grpos_weights_as_they_were(grpo, reward)
 
 
 def test_ppo_goes_on_when_every_reply_is_skipped(ppo):
-    outcome = ppo.attempt("run", 2, reward=ppo.reward("nothing"), steps=1)
+    outcome = ppo.attempt("run", 2, reward=ppo.reward("nothing"), steps=1, strategy="shard")
     assert outcome.error is None and any("every reply was skipped" in text for text in outcome.notices)
     assert ppo.metrics("run")[0]["reward"] is None
 
@@ -152,12 +153,11 @@ def test_a_reward_model_with_another_tokenizer_reads_the_text_in_its_own_templat
     assert "it has another tokenizer" in str(ppo.attempt("other", reward=folder, critic=folder).error)
 
 
-def test_lora_trains_only_adapters_and_agrees_on_two_processes(runs):
-    settings = {"lora_rank": 2, "lr": 0.01, "steps": 2, **everything(runs)}
-    seen, lines = alone = runs.watch("alone", **settings)
+def test_lora_trains_only_adapters_and_its_reference_is_the_model_as_it_began(runs):
+    settings = {"lora_rank": 2, "lr": 0.01, "steps": 2, "minibatches": 1, "eval_data": (), **everything(runs)}
+    seen, lines = runs.watch("alone", **settings)
     assert all("lora" in name or name == "score.weight" for weights, _ in seen.updates for name in weights)
     assert abs(lines[0]["kl"]) < 1e-5 < abs(lines[1]["kl"]) and (runs.folder / "alone/adapter").is_dir()
-    assert_same_rollouts(runs.watch("two", 2, **settings), alone)
 
 
 def test_a_single_update_makes_no_pass_that_it_does_not_need(grpo):

@@ -43,4 +43,5 @@ def main(argv: list[str]) -> int:
         timeout=config.timeout,
         max_memory=config.max_memory,
         max_restarts=config.max_restarts,
+        out=config.out,
     )
