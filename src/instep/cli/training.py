@@ -42,6 +42,7 @@ def train(
         timeout=config.timeout,
         max_memory=config.max_memory,
         max_restarts=config.max_restarts,
+        out=config.out,
     )
 
 
