@@ -1,18 +1,21 @@
 """Every recipe gives the same run under every strategy. INSTEP_TEST_ALL_LAYOUTS=1 tries each on 2 and 3 processes."""
 
+import gc
 import os
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from instep.engine import phases
 from instep.lm.building import ModelSpec, build_model
 from instep.model_source import find_model
 from instep.testing.faults import Fault
+from instep.testing.sim import simulate
 from tests.agreement import gradient_error
 from tests.recipes.runs import Runs, attempt
-from tests.tiny import conversations, pairs, save_tiny_model, tiny_tokenizer
+from tests.tiny import conversations, pairs, save_tiny_model, tiny_model, tiny_tokenizer, write_rows
 
 EVERY_LAYOUT = [(strategy, size) for strategy in ("replicate", "shard-optimizer", "shard") for size in (2, 3)]
 # Two rows a step are unequal shares for two ranks, and leave a third empty.
@@ -98,3 +101,24 @@ def test_a_sharded_run_survives_running_out_of_memory_and_goes_on_under_another_
     exports = [load_file(tmp_path / name / "model" / "model.safetensors") for name in ("moved", "alone")]
     torch.testing.assert_close(*exports, rtol=0.01, atol=1e-3)
     assert "lm_head.weight" not in exports[0]
+
+
+def test_a_job_that_does_not_fit_replicated_finishes_sharded_in_the_same_memory(ranks, tmp_path):
+    def run(world, settings):
+        gc.collect()
+        with simulate(free=14_000_000):
+            return attempt(world, settings)
+
+    # 0.9M parameters, of which training takes 16 bytes each.
+    config = transformers.LlamaConfig(
+        vocab_size=260, hidden_size=128, intermediate_size=128, num_hidden_layers=8, num_attention_heads=4
+    )
+    tiny_model(config=config).save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": prompt, "completion": "b"} for prompt in "xy"])
+    settings = {"model": str(tmp_path / "model"), "data": data, "eval_share": 0, "steps": 1, "out": tmp_path / "run"}
+    settings["offload"] = False  # which would save the replicated run too
+    for outcome in ranks(2, "sim").run(run, settings | {"strategy": "replicate"}):
+        assert "The model does not fit in rank" in str(outcome.error)
+    assert ranks(2, "sim").run(run, settings)[0].finished.step == 1
+    assert '"strategy": "shard"' in (tmp_path / "run" / "status.json").read_text()

@@ -69,7 +69,7 @@ def _updated_in_parts(optimizer: Optimizer, group: dict[str, Any], count: int) -
         for part, rows in zip(parts, gradient.chunk(count), strict=True):
             part.grad = rows.clone()
         trial.step()
-    return torch.cat(parts).detach().cpu()
+    return torch.cat([part.detach() for part in parts]).cpu()
 
 
 def learning_rates(optimizer: Optimizer) -> list[dict[str, float]]:

@@ -45,7 +45,7 @@ class Holders:
         for module in _modules_outside(self._model, set(blocks)):
             homes[id(module)].append(-1)
         inner: list[list[str]] = [[] for _ in blocks]
-        outer = []
+        outer: list[str] = []
         for name, places in self._places.items():
             found = {index for module, _ in places for index in homes[id(module)]}
             (inner[min(found)] if len(found) == 1 and min(found) >= 0 else outer).append(name)

@@ -30,7 +30,7 @@ class _Block:
             raise RuntimeError("The simulated device can only empty a storage, and give it its size back.")
         self.device.allocate(size - self.size)
         self.size = size
-        self.host.fill_(0xFF)
+        self.host.fill_(0xFF)  # type: ignore[attr-defined]
 
     def clone(self) -> torch.UntypedStorage:
         return device_storage(self.host.clone())
