@@ -78,7 +78,8 @@ class Sharded:
             offload_policy=CPUOffloadPolicy(pin_memory=False) if offload else OffloadPolicy(),
             ignored_params=set(module.parameters()) - {holders.get(name) for name in taken},
         )
-        unit.set_gradient_divide_factor(1.0)
+        if world.size > 1:  # alone, FSDP2 would copy the gradients once more to divide them by one
+            unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
         unit.set_custom_all_gather(_Message(lambda out, own: world.all_gather(own, out=out)))
         unit.set_custom_reduce_scatter(_Message(lambda own, source: world.reduce_scatter(source, out=own)))

@@ -218,6 +218,8 @@ def _estimate_one(need: ModelNeed, layout: Layout, machine: Machine) -> Estimate
         # The outer weights stay whole through a pass. One block runs while the next arrives and the last is reduced.
         gathered += compute * (need.outer.trained + need.outer.frozen + 3 * (need.block.trained + need.block.frozen))
         gathered += (compute + _FP32) * need.block.trained
+        if machine.on_host:  # the heap rarely finds freed room for the outer gradients' large message
+            gathered += _FP32 * need.outer.trained * (1 + 1 / size)
         in_blocks = trained + frozen - need.outer.trained - need.outer.frozen
         moved = others * (compute * (trained + frozen + in_blocks * bool(trained)) + _FP32 * trained)
     else:
