@@ -21,6 +21,7 @@ from instep.lm.building import Lora, ModelSpec, build_model, build_skeleton
 from instep.lm.forward import Route
 from instep.lm.loading import fingerprint
 from instep.lm.lora_files import write_adapter
+from instep.lm.rounding import rounded
 from instep.model_source import find_model
 from tests.adapters import assert_same_model, base_model, loaded_by_peft, logits, save_adapter
 from tests.agreement import assert_same_step, gradient_error
@@ -236,7 +237,7 @@ def test_an_encoder_is_refused_as_a_reward_model(tmp_path):
 def test_a_frozen_model_takes_its_adapter_without_becoming_fp32(base, tmp_path):
     spec = ModelSpec(find_model(save_adapter(tmp_path, base("llama", torch.bfloat16))))
     found, exact = build_model(spec, "auto", merged=torch.bfloat16), build_model(spec)
-    expected = {name: weight.bfloat16() for name, weight in exact.state_dict().items()}
+    expected = {name: rounded(weight, torch.bfloat16, name) for name, weight in exact.state_dict().items()}
     torch.testing.assert_close(dict(found.state_dict()), expected, rtol=0, atol=0)
 
 

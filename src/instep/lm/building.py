@@ -12,6 +12,7 @@ from instep.errors import InputError
 from instep.lm.loading import grow_vocabulary, load_config, load_model, load_skeleton, other_towers
 from instep.lm.lora_targets import expert_weights, linear_layers
 from instep.lm.quantization import quantize
+from instep.lm.rounding import rounded
 from instep.lm.scorer import draw_head, has_trained_head
 from instep.model_source import ModelSource
 from instep.notices import notice
@@ -63,9 +64,9 @@ def build_model(
     if spec.source.base and not spec.lora:
         from instep.lm.lora import merge_gradually
 
-        for _, parameter in merge_gradually(model):
+        for name, parameter in merge_gradually(model):
             if parameter.requires_grad_().dtype == torch.float32:
-                _cast([parameter], merged if dtype == "auto" else dtype)
+                parameter.data = rounded(parameter.data, dtype if isinstance(dtype, torch.dtype) else merged, name)
         if spec.source.trained_in_4_bits and not spec.quantize:
             notice(
                 f"{spec.source.name} was trained on 4-bit weights. On the whole ones, its numbers are not the run's."

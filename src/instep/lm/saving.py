@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from instep.lm.loading import model_folder, stored_dtypes
+from instep.lm.rounding import rounded
 from instep.model_source import ModelSource
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -34,7 +35,7 @@ def save_model(
 
     def converted() -> Iterator[tuple[str, Tensor]]:
         for name, parameter in parameters:
-            parameter.data = parameter.data.to(dtype_of(name))
+            parameter.data = rounded(parameter.data, dtype_of(name), name)
             yield name, parameter
         saved = model.state_dict().keys()
         yield from ((name, buffer) for name, buffer in model.named_buffers() if name in saved)
