@@ -1,6 +1,6 @@
 """The peak memory of a process under each strategy, beside the estimate of `instep plan`.
 
-python -m benchmarks.memory                       # 303M parameters; the largest case takes about 22 GB
+python -m benchmarks.memory                       # 303M parameters; the largest case takes about 25 GB
 python -m benchmarks.memory --processes 2 --strategies replicate auto --max-memory 5GB
 
 The model is SmolLM2-360M's architecture with fewer layers and random weights, stored in bf16. The peak is the highest
