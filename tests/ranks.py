@@ -19,9 +19,7 @@ MOST_POOLS = 5
 GRACE_SECONDS = 5  # for the other ranks to report, once one has failed
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "pytest", "transformers.models.llama.modeling_llama", "peft", "instep.recipes.running"]
-)
+context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "transformers.models.llama.modeling_llama", "peft"])
 
 
 class RankFailure(AssertionError):

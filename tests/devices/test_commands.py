@@ -125,14 +125,15 @@ def test_fifty_steps_use_at_most_eight_shapes(ranks, rows, settings, tmp_path):
 
 
 def test_decoding_adds_no_shape_for_each_token(ranks, on_cpu):
-    def shapes(world, limits):
+    def shapes(world, limits, tokens):
         with simulate(limits) as device:
-            argv = ["chat", on_cpu, "--device", "sim", "--max-new-tokens", 12, "--temperature", 1]
+            argv = ["chat", on_cpu, "--device", "sim", "--max-new-tokens", tokens, "--temperature", 1]
             in_process(world, argv, "red cat\n/clear\nblue sun rain\n")
         return len(device.shapes["_softmax"] | device.shapes["_safe_softmax"])
 
     sim = ranks(1, "sim")
-    assert sim.run(shapes, Limits(fixed_shapes=True))[0] == 2 < sim.run(shapes, Limits())[0]
+    short, long = (sim.run(shapes, Limits(fixed_shapes=True), tokens)[0] for tokens in (6, 20))
+    assert short == long <= 4 and sim.run(shapes, Limits(), 20)[0] > 12
 
 
 @LIMITS

@@ -9,7 +9,8 @@ from torch import nn
 import instep
 from instep.data.rows import Sequence
 from instep.lm.attention import PACKED, current_attention
-from instep.lm.head import LogitTransform, weighted_loss
+from instep.lm.head import Head, LogitTransform
+from instep.lm.lora_rows import HeadParts
 from instep.lm.packing import pack
 from instep.lm.probe import choose_route
 from tests.lm.test_same_step import sequences
@@ -71,10 +72,9 @@ def test_the_chunked_output_layer_equals_cross_entropy(transform, chunk):
     losses = F.cross_entropy(logits, targets, reduction="none")
     expected, inputs = (losses * weights).sum(), (hidden, layer.weight, layer.bias)
 
-    loss, log_probs = weighted_loss(hidden, layer, transform, targets, weights, chunk)
+    head = Head(HeadParts(layer.weight, layer.bias), transform, chunk)
+    loss, log_probs = head.weighted_loss(hidden, targets, weights)
     torch.testing.assert_close((loss, log_probs), (expected, -losses))
     torch.testing.assert_close(torch.autograd.grad(0.7 * loss, inputs), torch.autograd.grad(0.7 * expected, inputs))
     with torch.no_grad():
-        torch.testing.assert_close(
-            weighted_loss(hidden, layer, transform, targets, weights, chunk), (expected, -losses)
-        )
+        torch.testing.assert_close(head.weighted_loss(hidden, targets, weights), (expected, -losses))

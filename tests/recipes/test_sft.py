@@ -206,4 +206,6 @@ def test_pickled_weights_and_a_models_own_code_are_never_run(runs):
 def test_a_model_without_its_output_layer_is_refused(runs):
     config = ARCHITECTURES["qwen3"]()
     transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(runs.folder / "tiny")
+    runs.refused("run", "is a reward model")
+    transformers.AutoModel.from_config(ARCHITECTURES["qwen3"]()).save_pretrained(runs.folder / "tiny")
     runs.refused("run", "lacks 1 weight .* lm_head.weight")

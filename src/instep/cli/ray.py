@@ -19,7 +19,7 @@ All other options are the command's own."""
 def main(argv: list[str]) -> int:
     if not argv or argv[0] in ("-h", "--help"):
         print(_HELP)
-        return 0
+        raise SystemExit(0)  # as every command's parser does
     if argv[0] not in _COMMANDS:
         hint = suggestion(argv[0], _COMMANDS) or f" Write one of {', '.join(_COMMANDS)} first, and then its options."
         raise InputError(f"instep ray can't run {argv[0]!r}.{hint}")
