@@ -1,6 +1,7 @@
 """`instep sft` against transformers' Trainer on one GPU, offline: the same random model, rows and batches.
 
 The Trainer gets bf16, TF32, fused AdamW, rows sorted by length within a batch, and the best of several micro-batches.
+It does not get the kernels that transformers would fetch from the Hub.
 """
 
 import argparse

@@ -35,7 +35,7 @@ def main(model: str, batches: str, device: str, batch_size: str, rows: str, rate
     on_gpu, clock = device == "cuda", Clock(device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, pad_token="<end>")
     trainer = transformers.Trainer(
-        transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
+        transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_kernels=False),
         transformers.TrainingArguments(
             str(Path(batches).with_name("trainer")),
             per_device_train_batch_size=int(rows),

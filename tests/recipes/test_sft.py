@@ -9,6 +9,8 @@ import yaml
 from safetensors.torch import load_file
 
 from instep import batches
+from instep.lm.loading import load_model
+from instep.model_source import find_model
 from instep.testing.faults import Fault
 from tests.agreement import assert_same_run
 from tests.tiny import ARCHITECTURES, VOCABULARY, conversations, save_tiny_model, tiny_model, tiny_tokenizer, write_rows
@@ -209,3 +211,9 @@ def test_a_model_without_its_output_layer_is_refused(runs):
     runs.refused("run", "is a reward model")
     transformers.AutoModel.from_config(ARCHITECTURES["qwen3"]()).save_pretrained(runs.folder / "tiny")
     runs.refused("run", "lacks 1 weight .* lm_head.weight")
+
+
+def test_no_kernel_is_fetched_from_the_hub(runs):
+    model = runs.settings["model"]
+    assert transformers.AutoModelForCausalLM.from_pretrained(model).use_kernels
+    assert not load_model(find_model(model)).use_kernels

@@ -62,6 +62,7 @@ def load_model(
             dtype=_usual(stored) if stored else dtype,
             attn_implementation=_attention(config),
             trust_remote_code=False,
+            use_kernels=False,  # by default, transformers fetches compiled layers from the Hub and runs them
             use_safetensors=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, in one sentence
