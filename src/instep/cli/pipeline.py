@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from instep.cli import options
-from instep.cli.ranks import run_on_ranks
+from instep.cli.training import launch
 from instep.text import printable
 from instep.workflows.pipeline_config import PipelineConfig
 
@@ -36,12 +36,4 @@ def main(argv: list[str]) -> int:
             show(result.comparison, config.compare.get("show", _SHOWN_PROMPTS))
         say(f"\nFinished. The model is in {result.model}.")
 
-    return run_on_ranks(
-        job,
-        device=config.device,
-        processes=config.processes,
-        timeout=config.timeout,
-        max_memory=config.max_memory,
-        max_restarts=config.max_restarts,
-        out=config.out,
-    )
+    return launch(job, config)

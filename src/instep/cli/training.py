@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from instep.cli import options
-from instep.cli.ranks import run_on_ranks
+from instep.cli.ranks import Job, run_on_ranks
 from instep.errors import InputError
 from instep.recipes.config import RecipeConfig
 from instep.text import printable
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from instep.distributed.world import World
     from instep.recipes.running import Finished
     from instep.training.loop import Observer
+    from instep.workflows.pipeline_config import PipelineConfig
 
 Config = TypeVar("Config", bound=RecipeConfig)
 
@@ -35,6 +36,10 @@ def train(
         if world.rank == 0:
             print(printable(_closing_words(finished)), flush=True)
 
+    return launch(job, config)
+
+
+def launch(job: Job, config: "RecipeConfig | PipelineConfig") -> int:
     return run_on_ranks(
         job,
         device=config.device,
