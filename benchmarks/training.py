@@ -32,7 +32,7 @@ PEER_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36
 class Workload:
     rows: Callable[[Path], Iterator[dict]]
     micro: int
-    """TRL's fastest rows a pass, on the chip that the docs' figures are from."""
+    """TRL's fastest rows a pass, as far as they have been searched."""
     flags: tuple[str, ...] = ()
     """What makes instep's command do the same work as the peer."""
     rows_per_step: int = BATCH
@@ -41,7 +41,7 @@ class Workload:
 SAMPLING = ("--max-new-tokens", "64", "--temperature", "1")
 WORKLOADS = {
     "sft": Workload(workloads.conversations, 4, ("--train-on", "last")),
-    "reward": Workload(workloads.pairs, 1),
+    "reward": Workload(workloads.pairs, 2),
     "dpo": Workload(workloads.pairs, 1),
     "grpo": Workload(workloads.prompts, 8, (*SAMPLING, "--group-size", "8", "--reward", f"{HERE}/digits.py:share"), 2),
     "ppo": Workload(workloads.prompts, 4, (*SAMPLING, "--ppo-epochs", "1")),
