@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from glob import glob
 
 from setuptools import Extension, setup
 
@@ -14,16 +15,16 @@ shared_memory = Extension(
     extra_compile_args=["-std=gnu11", "-O3", "-fwrapv"],
     **OPTIONAL,
 )
-few_rows = Extension(
-    "instep.devices._few_rows",
-    ["src/instep/devices/_few_rows.c"],
-    depends=["src/instep/devices/_few_rows.h"],
-    extra_compile_args=["-std=gnu11", "-O3"],
+kernels = Extension(
+    "instep.devices._kernels",
+    sorted(glob("src/instep/devices/kernels/*.c")),
+    depends=sorted(glob("src/instep/devices/kernels/*.h")),
+    extra_compile_args=["-std=gnu11", "-O3", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno"],
     libraries=["m"],
     **OPTIONAL,
 )
 
-extensions = [shared_memory, few_rows] if platform.machine() == "x86_64" else [shared_memory]
+extensions = [shared_memory, kernels] if platform.machine() == "x86_64" else [shared_memory]
 setup(
     ext_modules=extensions if sys.platform == "linux" else [],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

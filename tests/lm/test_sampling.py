@@ -70,12 +70,12 @@ def test_heads_wide_enough_for_the_compiled_kernels_give_the_same(world, monkeyp
     config = ARCHITECTURES.get(architecture, ARCHITECTURES["llama"])()
     if architecture == "ernie":
         config = transformers.Ernie4_5Config(**{k: v for k, v in config.to_dict().items() if k != "model_type"})
-    config.head_dim, kernels, widths = 32, world.accelerator.decoding(), set()
+    config.head_dim, kernels, widths = 32, world.accelerator.layer_kernels(), set()
     rotate = type(kernels).rotate
     monkeypatch.setattr(type(kernels), "rotate", lambda *args: widths.add(args[1].shape[-1]) or rotate(*args))
     with notices() as said:
         groups = sampler_for(world, config=config).sample(requests(), WARM)
-    assert not said and (32 in widths) == (rotated and kernels.rotates)
+    assert not said and (32 in widths) == (rotated and kernels.fuses)
     config._attn_implementation = "eager"
     assert_log_probs(tiny_model(config=config), requests(), groups, WARM.temperature, tolerance=1e-4)
 

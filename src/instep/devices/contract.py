@@ -16,6 +16,7 @@ import torch
 
 from instep.devices.attention import Attention, MaskedAttention, Packing, SegmentAttention
 from instep.devices.decoding import Decoding
+from instep.devices.layers import LayerKernels
 from instep.errors import InputError
 from instep.text import counted
 
@@ -221,6 +222,10 @@ class Accelerator:
         """The attention kernel for one packed row."""
         kernel = MaskedAttention if self.limits.fixed_shapes else SegmentAttention
         return kernel(packing, device, partial(self.send, device=device))
+
+    def layer_kernels(self) -> LayerKernels:
+        """The kernels for a language model's other layers."""
+        return LayerKernels()
 
     def decoding(self) -> Decoding:
         """The kernels for passes with one new token a row."""

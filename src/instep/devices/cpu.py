@@ -5,10 +5,14 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from instep.devices import host_memory
+from instep.devices import host_memory, native
+from instep.devices.attention import Attention, Packing
 from instep.devices.contract import Accelerator, Memory, Precision
-from instep.devices.cpu_decoding import cpu_decoding
+from instep.devices.cpu_attention import CompiledAttention
+from instep.devices.cpu_decoding import CompiledDecoding
+from instep.devices.cpu_layers import CompiledLayers
 from instep.devices.decoding import Decoding
+from instep.devices.layers import LayerKernels
 
 # Free memory is an estimate and others draw on it too, so some of it is left alone.
 _USABLE = 0.9
@@ -74,8 +78,15 @@ class Cpu(Accelerator):
         capabilities = torch.cpu.get_capabilities()
         return "bf16" if any(capabilities.get(name) for name in _BF16_INSTRUCTIONS) else "fp32"
 
+    def attention(self, packing: Packing, device: torch.device) -> Attention:
+        general = super().attention(packing, device)
+        return CompiledAttention(kernels, packing, general) if (kernels := native.for_this_chip()) else general
+
+    def layer_kernels(self) -> LayerKernels:
+        return CompiledLayers(kernels) if (kernels := native.for_this_chip()) else LayerKernels()
+
     def decoding(self) -> Decoding:
-        return cpu_decoding()
+        return CompiledDecoding(kernels) if (kernels := native.for_this_chip()) else Decoding()
 
     def has_fused_optimizer(self) -> bool:
         return True

@@ -48,29 +48,12 @@ class CachedAttention(Protocol):
 class Decoding:
     replays = False
     """Whether `repeatable` gains anything, so that passes should keep their shapes."""
-    rotates = False
-    """Whether `rotate` is of any use."""
 
     def cache_dtype(self, value: Tensor) -> torch.dtype:
         return value.dtype
 
     def attention(self, places: Places) -> CachedAttention:
         return MaskedCachedAttention(places)
-
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Layer | None:
-        """A faster F.linear for these weights, without gradients, if the device has one."""
-        return None
-
-    def rms_norm(self, weight: Tensor, epsilon: float) -> Layer | None:
-        """Likewise for F.rms_norm over the last dimension."""
-        return None
-
-    def rotate(self, x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor | None:
-        """Likewise the rotary embedding that pairs each element with the one half a head away.
-
-        x: (1, heads, rows, width). cosines, sines: (1, rows, width).
-        """
-        return None
 
     def repeatable(self, run: Layer) -> Layer:
         """For a pass that does the same on every call, but for the values of its input. A result lasts one call."""

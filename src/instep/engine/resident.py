@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from instep.devices.gradient_sums import Offer
 from instep.distributed.world import World
 from instep.engine.gradients import Gradients, sum_of_squares
 from instep.engine.placing import HOST, compute_dtype, master_dtype
@@ -48,8 +49,10 @@ class Resident:
         self._for_optimizer = Gradients(self.masters, HOST).views if offload else self._own_sums
         message = sum(flat.nbytes for flat in self._sums.flats)
         self._exchange = Exchange(world, message) if divided and parameters else None
+        self.offers: dict[int, Offer] = {}
         for name, parameter in parameters.items():
             total = self._sums.views[name]
+            self.offers[id(parameter)] = Offer(total, partial(used.add, name))
             # The hook neither refers to this object nor outlives it, so that a model can outlive its engine.
             hook = partial(_collect, used, name, None if total.dtype == parameter.dtype else total)
             weakref.finalize(self, parameter.register_post_accumulate_grad_hook(hook).remove)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from instep.devices import gradient_sums
 from instep.distributed.world import World
 from instep.engine.placing import HOST, compute_dtype
 from instep.engine.resident import Resident
@@ -69,11 +70,12 @@ class Weights:
         # A scalar's optimizer state could not be told from a step count, so scalars stay whole.
         by_rows = {name: p for name, p in resident.items() if strategy != "replicate" and world.size > 1 and p.dim()}
         whole = {name: p for name, p in resident.items() if name not in by_rows}
-        self._stores: list[Resident | Sharded] = [
-            *([self._sharded] if self._sharded else []),
+        residents = [
             Resident(by_rows, world, self.used, divided=True, **options),
             Resident(whole, world, self.used, divided=False, **options),
         ]
+        self._stores: list[Resident | Sharded] = [*([self._sharded] if self._sharded else []), *residents]
+        self._offers = {key: offer for store in residents for key, offer in store.offers.items()}
         masters = {name: master for store in self._stores for name, master in store.masters.items()}
         self.masters = {name: masters[name] for name in parameters if name in masters}
         self.divided = {*by_rows, *in_fsdp} if world.size > 1 else set()
@@ -92,10 +94,11 @@ class Weights:
         return self._sharded.turns.forward(function) if self._sharded else function()
 
     def backward(self, objective: Tensor | float) -> None:
-        if self._sharded:
-            self._sharded.turns.backward(objective)
-        elif isinstance(objective, Tensor) and objective.requires_grad:
-            objective.backward()
+        with gradient_sums.offering(self._offers):
+            if self._sharded:
+                self._sharded.turns.backward(objective)
+            elif isinstance(objective, Tensor) and objective.requires_grad:
+                objective.backward()
 
     def gathered(self) -> AbstractContextManager[bool]:
         return self._sharded.gathered() if self._sharded else nullcontext(True)

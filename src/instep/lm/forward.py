@@ -74,6 +74,7 @@ class Forward:
     def __init__(self, model: PreTrainedModel, world: World, route: Route) -> None:
         self.route = route
         self._accelerator, self._device = world.accelerator, world.device
+        self._kernels = world.accelerator.layer_kernels()
         config = model.config.get_text_config()
         self._transform = LogitTransform.of(config)
         self._rotary = RotarySwitch.of(config)
@@ -195,7 +196,7 @@ class Forward:
         parts = head_parts(model.get_output_embeddings())
         if parts is None:
             raise TypeError("the output layer is not a linear one")
-        return Head(parts, self._transform.at(temperature), self._chunk)
+        return Head(parts, self._transform.at(temperature), self._chunk, self._kernels)
 
     def _hidden(self, model: PreTrainedModel, call: _Call) -> Tensor:
         """Run the whole model, whatever it wraps and projects, but give its output layer a single token."""

@@ -1,16 +1,18 @@
 """The output layer at trained positions only, in chunks, so that a pass's full logits never exist."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from instep.devices import gradient_sums
+from instep.devices.layers import LayerKernels
 from instep.lm.lora_rows import HeadParts
 
-# Backward finds this many chunks' probabilities kept, which covers a whole pass on CPU. It computes the others again.
-_KEPT_CHUNKS = 2
+# Backward finds this many bytes kept for each logit of a chunk, which on CPU covers most passes. It redoes the rest.
+_KEPT_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -42,19 +44,26 @@ class Head:
     transform: LogitTransform
     chunk: int
     """Tokens that have logits at a time."""
+    kernels: LayerKernels = field(default_factory=LayerKernels)
 
     def weighted_loss(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The sum of -weight * log p(target), and each log p(target), which carries no gradient."""
         inputs = self._inputs(hidden)
-        if _needs_gradient(inputs):
+        # If nothing would be computed twice, waiting for backward spares a gradient as large as the weight.
+        if _needs_gradient(inputs) and not (self.kernels.fuses and len(targets) <= self._kept_chunks() * self.chunk):
             return _LossWithGradients.apply(*inputs, self, targets, weights)
-        log_probs, _ = self.log_probs(hidden, targets)
-        return -(log_probs * weights).sum(), log_probs
+        log_probs, _ = self._log_probs(inputs, targets, entropy=False)
+        return -(log_probs * weights).sum(), log_probs.detach()
 
     def log_probs(self, hidden: Tensor, targets: Tensor, *, entropy: bool = False) -> tuple[Tensor, Tensor | None]:
         """Each log p(target), for any loss, and if asked each distribution's entropy, which carries no gradient."""
-        inputs = self._inputs(hidden)
-        return _LogProbs.apply(*inputs, self, targets, entropy, _KEPT_CHUNKS if _needs_gradient(inputs) else 0)
+        return self._log_probs(self._inputs(hidden), targets, entropy=entropy)
+
+    def _log_probs(self, inputs: "_Inputs", targets: Tensor, *, entropy: bool) -> tuple[Tensor, Tensor | None]:
+        return _LogProbs.apply(*inputs, self, targets, entropy, self._kept_chunks() if _needs_gradient(inputs) else 0)
+
+    def _kept_chunks(self) -> int:
+        return _KEPT_BYTES // self.parts.weight.element_size()
 
     def _inputs(self, hidden: Tensor) -> "_Inputs":
         parts = self.parts
@@ -76,61 +85,61 @@ def _needs_gradient(inputs: _Inputs) -> bool:
 
 
 class _Chunk:
-    """The distributions of a few tokens, in fp32."""
+    """What is read from the distributions of a few tokens, in fp32."""
 
-    def __init__(self, head: Head, inputs: _Inputs, targets: Tensor, start: int) -> None:
+    def __init__(
+        self, head: Head, inputs: _Inputs, targets: Tensor, start: int, *, slopes: bool = True, entropy: bool = False
+    ) -> None:
         self.span = slice(start, start + head.chunk)
-        self._targets, self._cap_slopes = targets[self.span, None], None
-        scale, cap = head.transform.scale, head.transform.soft_cap
-        logits = F.linear(inputs.hidden[self.span], inputs.weight, inputs.bias).float()
+        scale, cap, dtype = head.transform.scale, head.transform.soft_cap, inputs.weight.dtype
+        logits = head.kernels.multiply(inputs.hidden[self.span], inputs.weight.T, inputs.bias, wide=True)
         if inputs.changes is not None and head.parts.row_ids is not None:
             logits.index_add_(1, head.parts.row_ids, inputs.changes[self.span])
+        cap_slopes = None
         if cap is not None:
-            squashed = logits.mul_(scale / cap).tanh_()
-            logits = squashed * cap
-            self._cap_slopes = squashed.square_().neg_().add_(1)
-        elif scale != 1:
-            logits.mul_(scale)
-        self._all = logits.log_softmax(1)
-        self.log_probs = self._all.gather(1, self._targets)[:, 0]
-
-    def entropy(self) -> Tensor:
-        return self._all.exp().mul_(self._all).sum(1).neg_()
-
-    def slopes(self) -> Tensor:
-        """The derivative of -log p(target) by each scaled logit. This uses the chunk up."""
-        slopes = self._all.exp_().scatter_(1, self._targets, self.log_probs[:, None].expm1())
-        return slopes if self._cap_slopes is None else slopes.mul_(self._cap_slopes)
+            logits, scale = logits.mul_(scale / cap).tanh_(), cap
+            cap_slopes = logits.square().neg_().add_(1) if slopes else None
+        slopes_dtype = (dtype if cap is None else torch.float32) if slopes else None
+        self.log_probs, self.entropy, found = head.kernels.read_logits(
+            logits, targets[self.span], scale, entropy=entropy, slopes=slopes_dtype
+        )
+        self.slopes = found if found is None or cap_slopes is None else found.mul_(cap_slopes).to(dtype)
+        """The derivative of -log p(target) by each scaled logit, in the weight's dtype."""
 
 
 class _Gradients:
     """Of the sum of -factor * log p(target) by each of the inputs, a chunk at a time."""
 
-    def __init__(self, head: Head, inputs: _Inputs, wanted: tuple[bool, ...], factors: Tensor) -> None:
-        self._row_ids, self._inputs, self._wanted = head.parts.row_ids, inputs, wanted
+    def __init__(
+        self, head: Head, inputs: _Inputs, wanted: tuple[bool, ...], factors: Tensor, weight_sum: Tensor | None = None
+    ) -> None:
+        """With a `weight_sum`, the weight's gradient is added to that and is no part of the result."""
+        self._row_ids, self._kernels, self._inputs, self._wanted = head.parts.row_ids, head.kernels, inputs, wanted
         self._factors = (factors * head.transform.scale)[:, None]
         self._hidden: list[Tensor] = []
         self._changes: list[Tensor] = []
-        self._weight: Tensor | None = None
+        self._weight, self._returns_weight = weight_sum, weight_sum is None
         self._bias: Tensor | None = None
 
     def add(self, chunk: _Chunk) -> None:
-        slopes, factors, weight = chunk.slopes(), self._factors[chunk.span], self._inputs.weight
+        slopes, factors, weight = chunk.slopes, self._factors[chunk.span], self._inputs.weight
+        assert slopes is not None
         if self._wanted[2]:
-            self._bias = _added(self._bias, (factors.T @ slopes)[0])
+            part = (factors.T @ slopes.float())[0]
+            self._bias = part if self._bias is None else self._bias.add_(part)
         if self._wanted[3] and self._row_ids is not None:
             self._changes.append(slopes.index_select(1, self._row_ids) * factors)
-        slopes = slopes.to(weight.dtype)
-        self._hidden.append((slopes @ weight) * factors)
+        self._hidden.append(self._kernels.multiply(slopes, weight, wide=True) * factors)
         if self._wanted[1]:
             rows = (self._inputs.hidden[chunk.span] * factors).to(weight.dtype)
-            if self._weight is not None and self._weight.dtype == weight.dtype:
-                self._weight.addmm_(slopes.T, rows)
+            if self._weight is None:
+                self._weight = self._kernels.multiply(slopes.T, rows, wide=True)
             else:
-                self._weight = _added(self._weight, slopes.T @ rows)
+                self._kernels.add_product(self._weight, slopes.T, rows)
 
     def result(self) -> tuple[Tensor | None, ...]:
-        return torch.cat(self._hidden), self._weight, self._bias, torch.cat(self._changes) if self._changes else None
+        weight, changes = self._weight if self._returns_weight else None, self._changes
+        return torch.cat(self._hidden), weight, self._bias, torch.cat(changes) if changes else None
 
 
 class _LossWithGradients(torch.autograd.Function):
@@ -166,11 +175,11 @@ class _LogProbs(torch.autograd.Function):
         ctx.save_for_backward(*inputs)
         log_probs, entropies = [], []
         for start in range(0, len(targets), head.chunk):
-            chunk = _Chunk(head, inputs, targets, start)
+            chunk = _Chunk(head, inputs, targets, start, slopes=len(ctx.kept) < keep, entropy=with_entropy)
             log_probs.append(chunk.log_probs)
-            if with_entropy:
-                entropies.append(chunk.entropy())
-            if len(ctx.kept) < keep:
+            if chunk.entropy is not None:
+                entropies.append(chunk.entropy)
+            if chunk.slopes is not None:
                 ctx.kept[start] = chunk
             del chunk
         entropy = torch.cat(entropies) if with_entropy else None
@@ -181,11 +190,8 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
         head, inputs = ctx.head, _Inputs(*ctx.saved_tensors)
-        gradients = _Gradients(head, inputs, ctx.needs_input_grad, -upstream)
+        weight_sum = gradient_sums.take(id(head.parts.weight)) if ctx.needs_input_grad[1] else None
+        gradients = _Gradients(head, inputs, ctx.needs_input_grad, -upstream, weight_sum)
         for start in range(0, len(ctx.targets), head.chunk):
             gradients.add(ctx.kept.pop(start, None) or _Chunk(head, inputs, ctx.targets, start))
         return (*gradients.result(), None, None, None, None)
-
-
-def _added(total: Tensor | None, part: Tensor) -> Tensor:
-    return part.float() if total is None else total.add_(part)

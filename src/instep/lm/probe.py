@@ -14,6 +14,7 @@ from instep.data.rows import Sequence as TokenSequence
 from instep.distributed.world import World
 from instep.lm.attention import PACKED, current_attention, unpackable_layers
 from instep.lm.forward import Forward, Route
+from instep.lm.fusing import fuse, unfuse
 from instep.lm.lora_rows import head_parts
 from instep.lm.rotary import RotarySwitch
 from instep.lm.scorer import is_scorer
@@ -33,22 +34,35 @@ _FALLBACKS = {
 
 
 def choose_route(model: PreTrainedModel, world: World) -> Forward:
-    """The model is tried in fp32, a block at a time. It is left with the attention that the route needs."""
+    """The model is tried in fp32, a block at a time. It is left with the attention and the layers that it takes."""
+    kernels = world.accelerator.layer_kernels()
+    unfuse(model)
     with torch.no_grad(), streamed(model, world, torch.float32), short_window(model.config.get_text_config()):
         probe = _Probe(model, world)
         route = Route(packing=True, sharing=True, chunked_head=not is_scorer(model))
+        fuse(model, kernels)
         if probe.obstacle(route):
-            route = Route()
-            for saving, fallback in _FALLBACKS.items():
-                if (saving == "sharing" and not route.packing) or (saving == "chunked_head" and is_scorer(model)):
-                    continue
-                candidate = replace(route, **{saving: True})
-                if obstacle := probe.obstacle(candidate):
-                    notice(f"{fallback}, which is slower: {obstacle}.")
-                else:
-                    route = candidate
+            unfuse(model)
+            route = _savings_that_work(model, probe)
+            fuse(model, kernels)
+            if any(world.all_gather_object(kernels.fuses)) and (obstacle := probe.obstacle(route)):
+                notice(f"This model's layers run on torch's own kernels, which is slower: {obstacle}.")
+                unfuse(model)
         probe.set_attention(route)
     return Forward(model, world, route)
+
+
+def _savings_that_work(model: PreTrainedModel, probe: "_Probe") -> Route:
+    route = Route()
+    for saving, fallback in _FALLBACKS.items():
+        if (saving == "sharing" and not route.packing) or (saving == "chunked_head" and is_scorer(model)):
+            continue
+        candidate = replace(route, **{saving: True})
+        if obstacle := probe.obstacle(candidate):
+            notice(f"{fallback}, which is slower: {obstacle}.")
+        else:
+            route = candidate
+    return route
 
 
 class _Probe:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import groupby
 
@@ -18,7 +18,6 @@ from instep.lm.packing import pack
 from instep.lm.rotary import RotarySwitch
 from instep.lm.sampling.cache import Cache, PromptAttention, TokenAttention
 from instep.lm.sampling.choice import Chooser
-from instep.lm.sampling.layers import faster_layers, without_bookkeeping
 from instep.lm.sampling.rows import Room, Row
 
 # A pass over prompts holds up all the rows, so it waits until this share of the slots is free.
@@ -43,10 +42,7 @@ class CachedDecoder:
 
     def decode(self, rows: Sequence[Row], chooser: Chooser, room: Room, *, whole: bool) -> None:
         """A row that outgrows its rotary frequencies waits for a later batch, which computes all its keys anew."""
-        with (
-            faster_layers(self.model, self.kernels, self.world.device) if whole else nullcontext(),
-            without_bookkeeping(self.model) if whole and not self.kernels.replays else nullcontext(),
-        ):
+        with _without_bookkeeping(self.model) if whole and not self.kernels.replays else nullcontext():
             while unfinished := [row for row in rows if not row.done]:
                 frequencies = min(self.rotary.frequencies(row.length) for row in unfinished)
                 alike = [row for row in unfinished if self.rotary.frequencies(row.length) == frequencies]
@@ -179,3 +175,16 @@ def _token_logits(decoder: CachedDecoder, cache: Cache, span: int, origins: np.n
 
 def _logits(model: PreTrainedModel, ids: Tensor, positions: Tensor, kernel: Attention) -> Tensor:
     return model(input_ids=ids[None], position_ids=positions[None], packed_attention=kernel, use_cache=False).logits[0]
+
+
+@contextmanager
+def _without_bookkeeping(model: PreTrainedModel) -> Iterator[None]:
+    """Inference mode, which spares each small operation some time. Training can't use the tensors that it makes."""
+    try:
+        with torch.inference_mode():
+            yield
+    finally:
+        for module in model.modules():  # such as rotary frequencies that a long row has changed
+            for name, value in [*module.named_buffers(recurse=False, remove_duplicate=False), *vars(module).items()]:
+                if isinstance(value, Tensor) and value.is_inference():
+                    setattr(module, name, value.clone())

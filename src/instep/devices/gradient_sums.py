@@ -1,0 +1,39 @@
+"""Lets a kernel add a weight's gradient straight to its fp32 sum, so that no gradient of a single pass exists.
+
+The engine offers its sums only during its own backward. In any other, kernels hand their gradients to autograd.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Offer(NamedTuple):
+    total: Tensor
+    note_use: Callable[[], None]
+
+
+_offers: dict[int, Offer] = {}
+
+
+@contextmanager
+def offering(offers: Mapping[int, Offer]) -> Iterator[None]:
+    """The keys are the `id`s of the parameters."""
+    _offers.update(offers)
+    try:
+        yield
+    finally:
+        for key in offers:
+            del _offers[key]
+
+
+def take(parameter_id: int) -> Tensor | None:
+    """The parameter's sum, if it is on offer. The caller must then add to it, and give autograd no gradient."""
+    offer = _offers.get(parameter_id)
+    if offer is None or offer.total.dtype != torch.float32:
+        return None
+    offer.note_use()
+    return offer.total

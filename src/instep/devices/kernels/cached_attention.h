@@ -1,0 +1,74 @@
+/* Attention for one new token a row, over a cache. A head's width is whole vectors. */
+
+typedef struct {
+    long position; /* of the row's new token */
+    long origin;   /* a slot whose first `shared` tokens are the same as this row's */
+    long shared;
+} Place;
+
+typedef struct {
+    Element *out; /* (rows, heads * group, width) */
+    Heads query, key, value;
+    Element *keys, *values; /* (slots, heads, length, width) */
+    const Place *places;
+    long rows, heads, group, width, length, window;
+    double scale, soft_cap;
+} CachedAttention;
+
+/* Adds `count` weighted values, `vectors` wide and `width` apart. */
+INLINE void mix(Vector *sums, const float *weights, const Element *values, long count, long width, const int vectors) {
+    Vector own[4];
+    UNROLLED for (int v = 0; v < vectors; v++) own[v] = sums[v];
+    for (long i = 0; i < count; i++, values += width)
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            if (v % IN_WORD == 0) __builtin_prefetch(values + v * LANES + 16 * IN_WORD * width, 0, 2);
+            own[v] += weights[i] * load(values + v * LANES, LANES);
+        }
+    UNROLLED for (int v = 0; v < vectors; v++) sums[v] = own[v];
+}
+
+/* Stores one row's new key and value for one head, and attends for all the queries that share that head. */
+static void attend_cached_head(const CachedAttention *a, long row, long head, float *scores) {
+    const Place place = a->places[row];
+    const long width = a->width, own = (row * a->heads + head) * a->length * width, end = place.position + 1;
+    const long start = a->window ? most(0, end - a->window) : 0, parting = most(place.shared, start);
+    const float scale = a->scale, soft_cap = a->soft_cap;
+    const struct { long offset, first, count; } parts[2] = {
+        {((place.origin * a->heads + head) * a->length + start) * width, 0, parting - start},
+        {own + parting * width, parting - start, end - parting},
+    };
+    memcpy(a->keys + own + place.position * width, head_of(a->key, row, head), width * sizeof(Element));
+    memcpy(a->values + own + place.position * width, head_of(a->value, row, head), width * sizeof(Element));
+    for (int part = 0; part < 2; part++)
+        multiply_few_rows(&(FewRows){scores + parts[part].first, head_of(a->query, row, head * a->group),
+                                     a->keys + parts[part].offset, a->group, parts[part].count, width, a->length,
+                                     a->query.head_stride, width});
+    for (long query = 0; query < a->group; query++, scores += a->length) {
+        Element *out = a->out + ((row * a->heads + head) * a->group + query) * width;
+        for (long i = 0; soft_cap && i < end - start; i++) scores[i] = tanhf(scores[i] * scale / soft_cap);
+        const float sum = exponentiate(scores, end - start, peak_of(scores, end - start), soft_cap ? soft_cap : scale);
+        for (long at = 0, vectors; at < width; at += vectors * LANES) {
+            Vector sums[4] = {0};
+            vectors = at + 4 * LANES <= width ? 4 : 1;
+            for (int part = 0; part < 2; part++) {
+                const float *weights = scores + parts[part].first;
+                const Element *values = a->values + parts[part].offset + at;
+                if (vectors == 4) mix(sums, weights, values, parts[part].count, width, 4);
+                else mix(sums, weights, values, parts[part].count, width, 1);
+            }
+            for (long v = 0; v < vectors; v++) store(out + at + v * LANES, sums[v] / sum, LANES);
+        }
+    }
+}
+
+static long cached_attention_scratch(const void *job) {
+    const CachedAttention *a = job;
+    return a->group * a->length * sizeof(float);
+}
+
+/* Rows follow each other within a head, so a group finds its prompt's keys in the processor's cache. */
+static void attend_cached(const void *job, Part part) {
+    const CachedAttention *a = job;
+    for (long task; (task = (*part.next_task)++) < a->heads * a->rows;)
+        attend_cached_head(a, task % a->rows, task / a->rows, (float *)part.scratch);
+}

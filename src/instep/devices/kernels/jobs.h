@@ -1,0 +1,22 @@
+/* What each kernel is told. Python fills a job field by field, so every field takes eight bytes. Strides count elements. */
+
+#include <stdatomic.h>
+
+enum { LINE_BYTES = 64 };
+
+/* One thread's part of a job. A result never depends on which thread takes which part. */
+typedef struct {
+    long index, count;
+    char *scratch;
+    atomic_long *next_task; /* for jobs that deal their own tasks; it starts at 0 */
+} Part;
+
+typedef struct {
+    const char *name;
+    long job_bytes;
+    void (*work)(const void *job, Part part);
+    long (*scratch_bytes)(const void *job); /* of each part; null if it needs none */
+} Kernel;
+
+/* The kernels for one set of instructions and one type of element. Each list ends in a kernel without a name. */
+extern const Kernel avx2_fp32[], avx512_fp32[], avx512_bf16[];

@@ -1,0 +1,179 @@
+/* What a layer does to each row by itself, in one sweep over memory. All tensors are contiguous unless they have strides. */
+
+typedef struct {
+    Element *out;
+    const Element *x, *weight;
+    long rows, width;
+    double epsilon, offset; /* the scale is offset + weight */
+} Norm;
+
+typedef struct {
+    Norm norm; /* whose `out` takes the gradient of x */
+    const Element *upstream;
+    float *weight_sums; /* (parts, width), zeros; or null */
+} NormBackward;
+
+INLINE float inverse_rms(const Element *x, long width, float epsilon) {
+    Vector squares = {0};
+    ALONG(at, n, width, squares += load(x + at, n) * load(x + at, n));
+    return 1 / sqrtf(total(squares) / width + epsilon);
+}
+
+static void normalize(const void *job, Part part) {
+    const Norm j = *(const Norm *)job;
+    const float offset = j.offset;
+    FOR_OWN(row, j.rows, part) {
+        const Element *x = j.x + row * j.width;
+        const float factor = inverse_rms(x, j.width, j.epsilon);
+        ALONG(at, n, j.width,
+              store(j.out + row * j.width + at, load(x + at, n) * factor * (load(j.weight + at, n) + offset), n));
+    }
+}
+
+static void normalize_backward(const void *job, Part part) {
+    const NormBackward b = *(const NormBackward *)job;
+    const Norm j = b.norm;
+    const float offset = j.offset;
+    float *sums = b.weight_sums ? b.weight_sums + part.index * j.width : NULL;
+    FOR_OWN(row, j.rows, part) {
+        const Element *x = j.x + row * j.width, *upstream = b.upstream + row * j.width;
+        const float factor = inverse_rms(x, j.width, j.epsilon);
+        Vector along = {0};
+        ALONG(at, n, j.width, along += load(upstream + at, n) * (load(j.weight + at, n) + offset) * load(x + at, n));
+        const float pull = total(along) * factor / j.width;
+        ALONG(at, n, j.width, {
+            const Vector slope = load(upstream + at, n), normal = load(x + at, n) * factor;
+            store(j.out + row * j.width + at, (slope * (load(j.weight + at, n) + offset) - normal * pull) * factor, n);
+            if (sums) store_floats(sums + at, load_floats(sums + at, n) + slope * normal, n);
+        });
+    }
+}
+
+/* out = gates * sigmoid(linear * gates + cubic * gates^3) * values, which covers SiLU and GELU's tanh form. */
+typedef struct {
+    Element *out;
+    const Element *gates, *values;
+    long rows, width;
+    double linear, cubic;
+} Gate;
+
+typedef struct {
+    Gate gate; /* whose `out` takes the gradient of the gates */
+    const Element *upstream;
+    Element *by_values;
+} GateBackward;
+
+static void gate(const void *job, Part part) {
+    const Gate j = *(const Gate *)job;
+    const float linear = j.linear, cubic = j.cubic;
+    FOR_OWN(row, j.rows, part)
+        ALONG(column, n, j.width, {
+            const long at = row * j.width + column;
+            const Vector x = load(j.gates + at, n);
+            store(j.out + at, x * sigmoid(x * (linear + cubic * x * x)) * load(j.values + at, n), n);
+        });
+}
+
+static void gate_backward(const void *job, Part part) {
+    const GateBackward b = *(const GateBackward *)job;
+    const Gate j = b.gate;
+    const float linear = j.linear, cubic = j.cubic;
+    FOR_OWN(row, j.rows, part)
+        ALONG(column, n, j.width, {
+            const long at = row * j.width + column;
+            const Vector x = load(j.gates + at, n), upstream = load(b.upstream + at, n), values = load(j.values + at, n);
+            const Vector open = sigmoid(x * (linear + cubic * x * x));
+            store(b.by_values + at, upstream * x * open, n);
+            store(j.out + at, upstream * values * open * (1 + x * (1 - open) * (linear + 3 * cubic * x * x)), n);
+        });
+}
+
+/* (rows, heads, width), with the elements of a head next to each other. */
+typedef struct {
+    const Element *data;
+    long row_stride, head_stride;
+} Heads;
+
+INLINE const Element *head_of(Heads all, long row, long head) { return all.data + row * all.row_stride + head * all.head_stride; }
+
+/* The rotary embedding that turns each pair of elements half a head apart. */
+typedef struct {
+    Element *out;
+    Heads x;
+    const Element *cosines, *sines; /* (rows, width) */
+    long rows, heads, width, backward;
+} Rotation;
+
+static void rotate(const void *job, Part part) {
+    const Rotation j = *(const Rotation *)job;
+    const long half = j.width / 2;
+    FOR_OWN(row, j.rows, part)
+        ALONG(at, n, half, {
+            const Element *cosines = j.cosines + row * j.width + at, *sines = j.sines + row * j.width + at;
+            const Vector low_by_low = load(cosines, n), high_by_high = load(cosines + half, n);
+            const Vector low_by_high = j.backward ? load(sines + half, n) : -load(sines, n);
+            const Vector high_by_low = j.backward ? -load(sines, n) : load(sines + half, n);
+            for (long head = 0; head < j.heads; head++) {
+                const Vector low = load(head_of(j.x, row, head) + at, n), high = load(head_of(j.x, row, head) + half + at, n);
+                Element *out = j.out + (row * j.heads + head) * j.width + at;
+                store(out, low * low_by_low + high * low_by_high, n);
+                store(out + half, high * high_by_high + low * high_by_low, n);
+            }
+        });
+}
+
+INLINE Vector only_first(Vector v, long n, float others) { return n >= LANES ? v : where(LANE_NUMBERS < (int)n, v, filled(others)); }
+
+INLINE float peak_of(const float *scores, long count) {
+    Vector peaks = filled(-INFINITY);
+    ALONG(at, n, count, peaks = larger(peaks, only_first(load_floats(scores + at, n), n, -INFINITY)));
+    return largest(peaks);
+}
+
+/* Scores become e^((score - peak) * scale). Gives their sum. */
+INLINE float exponentiate(float *scores, long count, float peak, float scale) {
+    Vector sum = {0};
+    ALONG(at, n, count, {
+        const Vector weights = only_first(exponential((load_floats(scores + at, n) - peak) * scale), n, 0);
+        store_floats(scores + at, weights, n);
+        sum += weights;
+    });
+    return total(sum);
+}
+
+typedef struct {
+    float *logits; /* (rows, width), which are used up */
+    const int64_t *targets;
+    float *log_probs, *entropies; /* the second may be null */
+    Element *slopes;              /* of -log p(target) by each scaled logit; null, or in fp32 `logits` itself */
+    long rows, width;
+    double scale; /* above 0 */
+} Logits;
+
+static void read_logits(const void *job, Part part) {
+    enum { AT_A_TIME = 1024 }; /* so that many small terms do not vanish beside a large sum */
+    const Logits j = *(const Logits *)job;
+    const float scale = j.scale;
+    FOR_OWN(row, j.rows, part) {
+        float *logits = j.logits + row * j.width;
+        const float peak = peak_of(logits, j.width), chosen = (logits[j.targets[row]] - peak) * scale;
+        double sum = 0, moment = 0;
+        for (long first = 0; first < j.width; first += AT_A_TIME) {
+            Vector sums = {0}, moments = {0};
+            ALONG(at, n, least(AT_A_TIME, j.width - first), {
+                const Vector below = only_first((load_floats(logits + first + at, n) - peak) * scale, n, -INFINITY);
+                const Vector weights = exponential(below);
+                store_floats(logits + first + at, weights, n);
+                sums += weights, moments += weights * larger(below, filled(-100));
+            });
+            sum += total(sums), moment += total(moments);
+        }
+        const double log_sum = log(sum);
+        j.log_probs[row] = chosen - log_sum;
+        if (j.entropies) j.entropies[row] = log_sum - moment / sum;
+        if (!j.slopes) continue;
+        const float share = 1 / sum;
+        ALONG(at, n, j.width, store(j.slopes + row * j.width + at, load_floats(logits + at, n) * share, n));
+        store(j.slopes + row * j.width + j.targets[row], filled(expm1(chosen - log_sum)), 1);
+    }
+}

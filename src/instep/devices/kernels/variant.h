@@ -1,0 +1,46 @@
+/* All kernels, for the INSTRUCTIONS, the LANES of a vector and the type of element (BF16 or not) that the file names. */
+
+#include <immintrin.h>
+#include <math.h>
+#include <sched.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "jobs.h"
+
+#define PRAGMA(...) _Pragma(#__VA_ARGS__)
+#ifdef __clang__
+#define USE(instructions) PRAGMA(clang attribute push(__attribute__((target(instructions))), apply_to = function))
+#else
+#define USE(instructions) PRAGMA(GCC target(instructions))
+#endif
+USE(INSTRUCTIONS)
+
+#include "vectors.h"
+
+#include "few_rows.h"
+#include "products.h"
+#include "rows.h"
+#include "upright.h"
+
+#include "cached_attention.h"
+#include "packed_attention.h"
+#include "product_parts.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+
+const Kernel VARIANT[] = {
+    {"multiply", sizeof(Product), multiply_part, product_scratch},
+    {"normalize", sizeof(Norm), normalize},
+    {"normalize_backward", sizeof(NormBackward), normalize_backward},
+    {"gate", sizeof(Gate), gate},
+    {"gate_backward", sizeof(GateBackward), gate_backward},
+    {"rotate", sizeof(Rotation), rotate},
+    {"read_logits", sizeof(Logits), read_logits},
+    {"attend", sizeof(PackedAttention), attend, attention_scratch},
+    {"attend_backward", sizeof(AttentionBackward), attend_backward, attention_scratch},
+    {"attend_cached", sizeof(CachedAttention), attend_cached, cached_attention_scratch},
+    {0},
+};

@@ -1,0 +1,79 @@
+"""Which layers get the device's kernels. test_same_step.py shows that they leave every architecture's step as it is."""
+
+from collections import Counter
+
+import pytest
+import torch
+from transformers.models.llama import modeling_llama
+
+import instep
+from instep.devices import native
+from instep.devices.cpu_layers import CompiledLayers
+from instep.lm.fusing import is_fused
+from instep.lm.policy import make_policy
+from tests.lm.test_same_step import BATCHES, FAST, assert_agrees, tuned_steps
+from tests.tiny import tiny_model
+
+pytestmark = pytest.mark.skipif(native.for_this_chip() is None, reason="there are no compiled kernels here")
+
+
+@pytest.fixture
+def world():
+    with instep.start("cpu") as world:
+        yield world
+
+
+@pytest.mark.parametrize(
+    ("architecture", "norms", "gates", "rotations"),
+    [("llama", 5, 2, 4), ("qwen3", 9, 2, 4), ("gemma2", 9, 2, 4), ("phi3", 5, 0, 4), ("gpt2", 0, 0, 0)],
+)
+def test_a_pass_runs_the_kernels(world, monkeypatch, architecture, norms, gates, rotations):
+    own_rotary, calls, run = modeling_llama.apply_rotary_pos_emb, Counter(), native.Native.run
+    policy = make_policy(tiny_model(architecture), None, world)
+    monkeypatch.setattr(native.Native, "run", lambda self, name, *rest: (calls.update([name]), run(self, name, *rest)))
+    policy.engine.map(BATCHES[1], policy.forward.log_probs, load=policy.forward.load)
+    assert (calls["normalize"], calls["gate"], calls["rotate"], calls["read_logits"]) == (norms, gates, rotations, 1)
+    assert calls["attend"] == (0 if architecture == "gemma2" else 2)  # its scores have a soft cap
+    assert modeling_llama.apply_rotary_pos_emb is own_rotary
+
+
+def test_no_matrix_gets_a_gradient_of_its_own_in_a_step(world):
+    policy, seen = make_policy(tiny_model(), lambda p: torch.optim.SGD(p, lr=0), world), set()
+    for parameter in policy.model.parameters():
+        parameter.register_hook(lambda gradient: seen.add(None if gradient is None else gradient.dim()))
+    policy.engine.step(BATCHES[1], policy.forward.loss, load=policy.forward.load)
+    assert seen - {None} == {1}
+    assert all(gradient.any() for gradient in policy.engine.gradients().values())
+
+
+class ClampedMlp(modeling_llama.LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=50)) * self.up_proj(x))
+
+
+class CentredRMSNorm(modeling_llama.LlamaRMSNorm):
+    def forward(self, x):
+        return super().forward(x - x.mean(-1, keepdim=True))
+
+
+def test_layers_that_only_look_like_the_usual_ones_keep_their_own_code(world):
+    model = tiny_model()
+    first, second = model.model.layers
+    first.mlp.__class__, first.input_layernorm.__class__, second.mlp.act_fn = ClampedMlp, CentredRMSNorm, torch.nn.GELU()
+    make_policy(model, None, world)
+    assert not any(map(is_fused, (first.mlp, first.input_layernorm, second.mlp)))
+    assert all(map(is_fused, (first.mlp.up_proj, first.self_attn, second.input_layernorm)))
+
+
+def test_kernels_that_change_the_outputs_are_dropped_with_a_notice(world, monkeypatch, caplog):
+    monkeypatch.setattr(CompiledLayers, "gate", lambda self, gates, values, activation: gates * values)
+    result = tuned_steps(world, tiny_model, 400)
+    assert result[1] == FAST
+    assert len(caplog.messages) == 1 and "run on torch's own kernels" in caplog.messages[0]
+    assert_agrees([result], tiny_model)
+
+
+def test_without_compiled_kernels_the_step_is_the_same(world, monkeypatch):
+    monkeypatch.setattr(native, "for_this_chip", lambda: None)
+    monkeypatch.delattr(native.Native, "run")
+    assert_agrees([tuned_steps(world, tiny_model, 400)], tiny_model)
