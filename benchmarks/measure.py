@@ -1,6 +1,7 @@
 """Time a command and watch its memory."""
 
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -41,6 +42,12 @@ def measure(command: Sequence[object], env: Mapping[str, str] | None = None) -> 
         if status != 0:
             raise RuntimeError(f"{' '.join(words)} ended with status {status}:\n{stderr.read()[-4000:]}")
         return Measurement(seconds, peak, stdout.read())
+
+
+def spread(values: Sequence[float], digits: int) -> str:
+    """The median, and the range if there is one."""
+    extremes = f" ({min(values):.{digits}f} to {max(values):.{digits}f})" if len(values) > 1 else ""
+    return f"{statistics.median(values):.{digits}f}{extremes}"
 
 
 def _wait(process: psutil.Popen) -> int | None:

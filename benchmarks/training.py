@@ -18,7 +18,8 @@ from itertools import islice
 from pathlib import Path
 
 from benchmarks import workloads
-from benchmarks.measure import measure
+from benchmarks.arithmetic import matrix_rate
+from benchmarks.measure import measure, spread
 from benchmarks.peers import TRL, TRL_WITH_PPO, peer_python
 from instep.devices.cpu import Cpu
 
@@ -30,21 +31,22 @@ PEER_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36
 
 @dataclass(frozen=True)
 class Workload:
-    rows: Callable[[Path], Iterator[dict]]
+    rows: Callable[..., Iterator[dict]]
     micro: int
     """TRL's fastest rows a pass, as far as they have been searched."""
     flags: tuple[str, ...] = ()
     """What makes instep's command do the same work as the peer."""
     rows_per_step: int = BATCH
+    allocator: int = 1
 
 
 SAMPLING = ("--max-new-tokens", "64", "--temperature", "1")
 WORKLOADS = {
     "sft": Workload(workloads.conversations, 4, ("--train-on", "last")),
-    "reward": Workload(workloads.pairs, 2),
+    "reward": Workload(workloads.pairs, 2, allocator=0),
     "dpo": Workload(workloads.pairs, 1),
     "grpo": Workload(workloads.prompts, 8, (*SAMPLING, "--group-size", "8", "--reward", f"{HERE}/digits.py:share"), 2),
-    "ppo": Workload(workloads.prompts, 4, (*SAMPLING, "--ppo-epochs", "1")),
+    "ppo": Workload(workloads.prompts, 4, (*SAMPLING, "--ppo-epochs", "1"), allocator=0),
 }
 
 
@@ -55,42 +57,53 @@ class Setting:
     trainer: str
     micro: int
     processes: int = 1
+    allocator: int = 1
+    """Whether it gets PEER_ALLOCATOR."""
 
     def __str__(self) -> str:
         name = "Trainer" if self.trainer == "trainer" else "TRL"
-        return f"{name}, {self.micro} a pass" + (f", {self.processes} processes" if self.processes > 1 else "")
+        processes = f", {self.processes} processes" if self.processes > 1 else ""
+        return f"{name}, {self.micro} a pass{processes}{', pages kept' * self.allocator}"
 
     def changed(self, words: list[str]) -> "Setting":
         return replace(self, **{name: int(value) for name, value in (word.split("=") for word in words)})
 
     def neighbours(self) -> list["Setting"]:
         sizes = sorted({max(1, self.micro // 2), self.micro, min(BATCH, self.micro * 2)})
-        return [*(replace(self, micro=size) for size in sizes), replace(self, micro=sizes[0], processes=2)]
+        others = replace(self, allocator=1 - self.allocator), replace(self, micro=sizes[0], processes=2)
+        return [*(replace(self, micro=size) for size in sizes), *others]
 
 
 @dataclass(frozen=True)
 class Result:
     seconds: float
     gigabytes: float
+    rate: float | None = None
+    """The machine's matrix rate, just before the run and just after, whichever is higher."""
+    operations: int | None = None
 
 
 def run(setting: Setting | None, options: argparse.Namespace, folder: Path) -> Result:
     """None runs instep."""
+    rate = None
     with tempfile.TemporaryDirectory() as out:
         common = ["--model", options.model, "--data", folder / "rows.jsonl", "--steps", options.steps, "--out", out]
         common += ["--lora-rank", options.lora_rank] if options.lora_rank else []
         if setting is None:
             flags = [*WORKLOADS[options.workload].flags, "--batch-size", BATCH]
             flags += ["--reward", folder / "reward"] if options.workload == "ppo" else []
+            rate = matrix_rate()
             measured = measure([sys.executable, "-m", "benchmarks.training_instep", options.workload, *common, *flags])
+            rate = max(rate, matrix_rate())
         else:
             python = peer_python("trl-ppo", *TRL_WITH_PPO) if setting.trainer == "ppo" else peer_python("trl", *TRL)
             launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
             launcher = [*launcher, "--nproc-per-node", str(setting.processes)] if setting.processes > 1 else []
             flags = ["--trainer", setting.trainer, "--micro", setting.micro, "--precision", Cpu().fastest_precision()]
-            measured = measure([python, *launcher, HERE / "training_peer.py", *common, *flags], PEER_ALLOCATOR)
+            allocator = PEER_ALLOCATOR if setting.allocator else None
+            measured = measure([python, *launcher, HERE / "training_peer.py", *common, *flags], allocator)
     found = json.loads(measured.stdout.splitlines()[-1])
-    result = Result(found["seconds"], measured.peak_bytes / 1e9)
+    result = Result(found["seconds"], measured.peak_bytes / 1e9, rate, found.get("operations"))
     print(
         f"{setting or 'instep'!s:36} {result.seconds:6.1f} s {result.gigabytes:5.2f} GB  {found['tokens']:,} tokens, "
         f"mean loss {statistics.mean(found['losses']):.3f}",
@@ -108,11 +121,6 @@ def write_reward_model(model: str, folder: Path) -> None:
     transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
 
 
-def spread(values: list[float], digits: int) -> str:
-    extremes = f" ({min(values):.{digits}f} to {max(values):.{digits}f})" if len(values) > 1 else ""
-    return f"{statistics.median(values):.{digits}f}{extremes}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload", nargs="?", choices=WORKLOADS, default="sft")
@@ -121,19 +129,26 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--lora-rank", type=int, default=0, help="on both sides; not for ppo")
+    parser.add_argument("--characters", type=int, nargs=2, metavar="N", help="the shortest and longest row of sft")
+    parser.add_argument("--no-trainer", action="store_true", help="leave transformers' Trainer out")
     parser.add_argument("--search", action="store_true", help="find each peer's fastest setting first")
-    parser.add_argument("--trl", nargs="+", default=[], metavar="NAME=N", help="micro and processes")
+    parser.add_argument(
+        "--trl", nargs="+", default=[], metavar="NAME=N", help="micro, processes and allocator (0 or 1)"
+    )
     parser.add_argument("--trainer", nargs="+", default=[], metavar="NAME=N")
     options = parser.parse_args()
     if options.lora_rank and options.workload == "ppo":
         parser.error("the peer's PPO is only set up to train all weights")
 
+    if options.characters and options.workload != "sft":
+        parser.error("--characters chooses the rows of sft only")
+
     workload = WORKLOADS[options.workload]
-    rows = list(islice(workload.rows(options.data), workload.rows_per_step * options.steps))
+    rows = list(islice(workload.rows(options.data, *options.characters or ()), workload.rows_per_step * options.steps))
     if len(rows) < workload.rows_per_step * options.steps:
         parser.error(f"{options.data} has {len(rows)} fitting rows, which is fewer than {options.steps} steps take")
-    peers = [Setting(options.workload, workload.micro).changed(options.trl)]
-    if options.workload == "sft" and not options.lora_rank:
+    peers = [Setting(options.workload, workload.micro, allocator=workload.allocator).changed(options.trl)]
+    if options.workload == "sft" and not (options.lora_rank or options.no_trainer):
         peers.append(Setting("trainer", 2).changed(options.trainer))
     cpu, versions = Cpu(), ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
     print(f"{options.workload}: {cpu.chip()}, {cpu.fastest_precision()}; {versions}; {options.steps} steps of {BATCH}")
@@ -160,6 +175,11 @@ def main() -> None:
         cells.append(spread([theirs.seconds / ours.seconds for theirs, ours in pairs], 2) if setting else "")
         cells.append(spread([ours.gigabytes / theirs.gigabytes for theirs, ours in pairs], 2) if setting else "")
         print(f"| {setting or 'instep'} | {' | '.join(cells)} |")
+    if operations := results[None][0].operations:
+        rates, shares = zip(
+            *((r.rate / 1e9, 100 * operations / r.rate / r.seconds) for r in results[None]), strict=True
+        )
+        print(f"\n{operations / 1e12:.1f} TFLOP are necessary: {spread(shares, 0)}% of {spread(rates, 0)} GFLOP/s.")
 
 
 if __name__ == "__main__":

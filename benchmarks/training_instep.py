@@ -1,20 +1,44 @@
-"""instep's side of the training benchmark: a command on its defaults, from the loaded models to the last step."""
+"""instep's side of the training benchmarks: a command on its defaults, with a clock and a counter attached."""
 
 import json
 import sys
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
+import psutil
+import torch
+
+from benchmarks.arithmetic import necessary_operations
 from instep.cli.main import run
+from instep.engine.engine import Engine
 from instep.lm import reward_model
+from instep.lm.forward import Forward
+from instep.lm.scorer import is_scorer
 from instep.recipes import algorithm
 from instep.training import metrics
+
+
+@dataclass
+class Batch:
+    """What one call of the engine read."""
+
+    model: Any
+    trains: bool
+    readings: list[Any] = field(default_factory=list)
+
+    def operations(self) -> int:
+        config = self.model.config
+        rows = ((reading.ids, reading.positions) for reading in self.readings)
+        forward = necessary_operations(config, rows, outputs=1 if is_scorer(self.model) else config.vocab_size)
+        return forward * (3 if self.trains else 1)
 
 
 def main() -> None:
     loads: list[tuple[float, float]] = []
     lines: list[dict[str, Any]] = []
-    build_model, append = algorithm.build_model, metrics.append
+    batches: list[Batch] = []
+    build_model, append, run_passes, calls = algorithm.build_model, metrics.append, Engine._run, Forward._calls
 
     def timed_load(*args: Any, **options: Any) -> Any:
         began, model = time.perf_counter(), build_model(*args, **options)
@@ -24,14 +48,30 @@ def main() -> None:
     def append_and_read_the_clock(path: Any, line: Any) -> None:
         append(path, line)
         if path.name == "metrics.jsonl":
-            lines.append(line | {"clock": time.perf_counter()})
+            lines.append(line | {"clock": time.perf_counter(), "resident": psutil.Process().memory_info().rss})
+
+    def run_as_a_batch(engine: Engine, *args: Any) -> Any:
+        batches.append(Batch(engine.model, torch.is_grad_enabled()))
+        return run_passes(engine, *args)
+
+    def noted_calls(forward: Forward, readings: Any) -> Any:
+        for batch in batches[-1:]:  # the probe runs before any
+            batch.readings += readings
+        return calls(forward, readings)
 
     algorithm.build_model = reward_model.build_model = timed_load
-    metrics.append = append_and_read_the_clock
-    run([*sys.argv[1:], "--device", "cpu", "--lr", "1e-5", "--eval-share", "0"])
-    seconds = lines[-1]["clock"] - loads[0][0] - sum(end - began for began, end in loads)
-    tokens = sum(line["sampled_tokens" if "reward" in line else "tokens"] for line in lines)
-    print(json.dumps({"seconds": seconds, "tokens": tokens, "losses": [line["loss"] for line in lines]}))
+    metrics.append, Engine._run, Forward._calls = append_and_read_the_clock, run_as_a_batch, noted_calls
+    run([sys.argv[1], "--device", "cpu", "--lr", "1e-5", "--eval-share", "0", *sys.argv[2:]])
+    found = {
+        "seconds": lines[-1]["clock"] - loads[0][0] - sum(end - began for began, end in loads),
+        "tokens": sum(line["sampled_tokens" if "reward" in line else "tokens"] for line in lines),
+        "losses": [line["loss"] for line in lines],
+        "resident": [line["resident"] for line in lines],
+    }
+    countable = sys.argv[1] in ("sft", "reward", "dpo") and "--lora-rank" not in sys.argv
+    if countable and batches[0].model.config.model_type == "llama":
+        found["operations"] = sum(batch.operations() for batch in batches)
+    print(json.dumps(found))
 
 
 if __name__ == "__main__":

@@ -13,12 +13,12 @@ LONGEST_ROW = 1500
 Turns = list[dict[str, str]]
 
 
-def conversations(path: Path) -> Iterator[dict[str, Turns]]:
-    """Those of up to 1,500 characters, each as a prompt and its last reply."""
+def conversations(path: Path, shortest: int = 0, longest: int = LONGEST_ROW) -> Iterator[dict[str, Turns]]:
+    """Those of so many characters, each as a prompt and its last reply."""
     for example in _examples(path):
         turns = _turns(example.main)
         # The blank line that joins an instruction to its context is not the file's own text.
-        if turns and turns[-1]["role"] == "assistant" and _characters(turns) <= LONGEST_ROW + 2:
+        if turns and turns[-1]["role"] == "assistant" and shortest <= _characters(turns) <= longest + 2:
             yield {"prompt": turns[:-1], "completion": turns[-1:]}
 
 

@@ -1,0 +1,130 @@
+"""What each optimisation buys: a step of `sft` without it, beside the same step with everything.
+
+python -m benchmarks.savings --data dolly.jsonl
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import transformers
+
+import instep
+from benchmarks import workloads
+from benchmarks.measure import spread
+from instep.data.rows import Sequence
+from instep.devices import cpu_products, gradient_sums
+from instep.devices.contract import Accelerator
+from instep.devices.cpu import Cpu
+from instep.devices.cpu_layers import CompiledLayers
+from instep.devices.layers import LayerKernels
+from instep.lm.building import ModelSpec, build_model
+from instep.lm.policy import Policy, make_policy
+from instep.model_source import find_model
+
+BATCH = 16
+
+
+def trainable(model: str, world: instep.World) -> Policy:
+    loaded = build_model(ModelSpec(find_model(model)), "auto")
+    return make_policy(
+        loaded, lambda p: torch.optim.AdamW(p, lr=1e-6, fused=True), world, precision="auto", max_grad_norm=1
+    )
+
+
+def timed_step(policy: Policy, batch: list[Sequence]) -> float:
+    began, forward = time.perf_counter(), policy.forward
+    policy.engine.step(
+        batch, forward.loss, weight=lambda row: row.weights.sum(), cost=lambda row: len(row.ids), load=forward.load
+    )
+    return time.perf_counter() - began
+
+
+def tokenized(model: str, data: Path) -> Iterator[Sequence]:
+    render = transformers.AutoTokenizer.from_pretrained(model).apply_chat_template
+    for row in workloads.conversations(data):
+        prompt = render(row["prompt"], add_generation_prompt=True)["input_ids"]
+        ids = np.array(render(row["prompt"] + row["completion"])["input_ids"])
+        yield Sequence(ids, (np.arange(len(ids)) >= len(prompt)).astype(np.float32))
+
+
+def savings(policy: Policy) -> dict[str, Callable[[], AbstractContextManager[Any]]]:
+    """For each, a way to do without."""
+    forward, engine = policy.forward, policy.engine
+
+    @contextmanager
+    def torchs(*methods: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name in methods:
+                stack.enter_context(patch.object(CompiledLayers, name, getattr(LayerKernels, name)))
+            yield
+
+    @contextmanager
+    def unfused_optimizer() -> Iterator[None]:
+        with patch.dict(engine.optimizer.param_groups[0], fused=False):
+            yield
+
+    @contextmanager
+    def no_kernels() -> Iterator[None]:
+        methods = [name for name in vars(CompiledLayers) if not name.startswith("_")]
+        with torchs(*methods), patch.object(Cpu, "attention", Accelerator.attention):
+            yield
+
+    return {
+        "several rows a pass": lambda: patch.object(engine._passes, "plan", replace(engine.memory_plan, step_cost=1)),
+        "a shared beginning computed once": lambda: patch.object(
+            forward, "route", replace(forward.route, sharing=False)
+        ),
+        "logits at trained positions only": lambda: patch.object(
+            forward, "route", replace(forward.route, chunked_head=False)
+        ),
+        "fused AdamW": unfused_optimizer,
+        "compiled products": lambda: patch.object(cpu_products, "_is_faster", lambda *_: False),
+        "gradients added straight to their sums": lambda: patch.object(gradient_sums, "take", lambda _: None),
+        "compiled attention": lambda: patch.object(Cpu, "attention", Accelerator.attention),
+        "compiled norms, rotation and gates": lambda: torchs("rms_norm", "rotate", "gate"),
+        "compiled softmax of the logits": lambda: torchs("read_logits"),
+        "any compiled kernel": no_kernels,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    rows = tokenized(options.model, options.data)
+    first, *batches = (list(islice(rows, BATCH)) for _ in range(options.repeats + 1))
+
+    with instep.start("cpu") as world:
+        policy = trainable(options.model, world)
+        timed_step(policy, first)
+        # The allocator can't be set back, so these steps can't take turns with the others.
+        untuned = [timed_step(policy, batch) for batch in batches]
+        world.accelerator.tune()
+        timed_step(policy, first)
+        without, ratios = list(savings(policy).items()), {"freed pages kept": []}
+        for batch, seconds in zip(batches, untuned, strict=True):
+            for number, pair in enumerate(zip(without[::2], without[1::2], strict=True)):
+                found = {}
+                for name, context in (pair[0], ("", nullcontext), pair[1]):  # the whole path runs next to each
+                    with context():
+                        found[name] = timed_step(policy, batch)
+                for name, own in ({"freed pages kept": seconds} if number == 0 else {}).items() | found.items():
+                    ratios.setdefault(name, []).append(own / found[""])
+        print(f"{world.accelerator.chip()}, {policy.engine.precision}\n\n| without | a step's time |\n|---|--:|")
+    for name in ("freed pages kept", *dict(without)):
+        print(f"| {name} | {spread(ratios[name], 2)} |")
+
+
+if __name__ == "__main__":
+    main()
