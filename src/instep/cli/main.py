@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from instep.cli import console, endings
+from instep.cli.start_up import collecting_rarely
 from instep.errors import InputError
 from instep.text import suggestion
 
@@ -44,7 +45,8 @@ def main(work: Callable[[list[str]], int] | None = None) -> NoReturn:
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     try:
         endings.accept_signals()
-        status = (work or run)(sys.argv[1:])
+        with collecting_rarely():
+            status = (work or run)(sys.argv[1:])
     except (Exception, KeyboardInterrupt) as error:
         status = endings.report(error)
     endings.leave(status)
