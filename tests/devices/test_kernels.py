@@ -1,5 +1,6 @@
 """The CPU's compiled kernels against torch in float64, for each set of instructions that this processor has."""
 
+import pickle
 import platform
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,7 @@ from instep.devices.cpu_decoding import CompiledDecoding
 from instep.devices.cpu_layers import CompiledLayers
 from instep.devices.decoding import MaskedCachedAttention, Places
 from instep.devices.layers import SILU, TANH_GELU, LayerKernels
+from instep.errors import InputError
 
 pytestmark = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="the kernels are for Linux on x86-64"
@@ -121,6 +123,17 @@ def test_products_of_as_few_rows_as_decoding_has(variant, rows):
 def test_products_beyond_a_block(variant, shape):
     for left_transposed, right_transposed in ((False, True), (False, False), (True, False)):
         check_product(variant, *shape, left_transposed, right_transposed)
+
+
+def test_second_derivatives_are_refused(variant):
+    x, weight = variant.random(2, 32).requires_grad_(), variant.random(32, 32).requires_grad_()
+    for out in (variant.layers.linear(x, weight, None), variant.layers.rms_norm(x, weight[0], 1e-6, 0)):
+        with pytest.raises(InputError, match="no second derivatives"):
+            torch.autograd.grad(out.sum(), x, create_graph=True)
+
+
+def test_a_pickle_holds_no_address():
+    assert pickle.loads(pickle.dumps(native.for_this_chip())) is native.for_this_chip()
 
 
 def test_what_the_kernels_cannot_read_is_left_to_torch(variant):

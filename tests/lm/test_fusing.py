@@ -59,7 +59,8 @@ class CentredRMSNorm(modeling_llama.LlamaRMSNorm):
 def test_layers_that_only_look_like_the_usual_ones_keep_their_own_code(world):
     model = tiny_model()
     first, second = model.model.layers
-    first.mlp.__class__, first.input_layernorm.__class__, second.mlp.act_fn = ClampedMlp, CentredRMSNorm, torch.nn.GELU()
+    first.mlp.__class__, first.input_layernorm.__class__ = ClampedMlp, CentredRMSNorm
+    second.mlp.act_fn = torch.nn.GELU()
     make_policy(model, None, world)
     assert not any(map(is_fused, (first.mlp, first.input_layernorm, second.mlp)))
     assert all(map(is_fused, (first.mlp.up_proj, first.self_attn, second.input_layernorm)))

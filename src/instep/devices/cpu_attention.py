@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from instep.devices.attention import Attention, Packing
-from instep.devices.native import Native, heads_fields, readable
+from instep.devices.native import Native, first_order_only, heads_fields, readable
 
 # A long segment is dealt to the threads in pieces, since it may have fewer key heads than there are threads.
 _LONGEST_PIECE = 256
@@ -71,6 +71,7 @@ class _Attend(torch.autograd.Function):
         return out
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         saved, native, upstream = ctx.saved_tensors, ctx.row.native, readable(upstream.transpose(1, 2))
         out, (_, heads, tokens, width) = saved[0], saved[3].shape

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from instep.devices import cpu_products, gradient_sums
 from instep.devices.layers import Activation, LayerKernels
-from instep.devices.native import Native, address, heads_fields, readable
+from instep.devices.native import Native, address, first_order_only, heads_fields, readable
 
 
 class CompiledLayers(LayerKernels):
@@ -87,6 +87,7 @@ class _Linear(torch.autograd.Function):
         return cpu_products.linear(native, x, weight, bias, wide=wide)
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (wants_x, wants_weight, wants_bias) = ctx.saved_tensors, ctx.needs_input_grad[2:5]
         rows, by_weight = upstream.reshape(-1, len(weight)).to(weight.dtype), None
@@ -107,6 +108,7 @@ class _Embedding(torch.autograd.Function):
         return F.embedding(ids, weight).detach()  # a view of a function's output could not be changed in place
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         offered = gradient_sums.take(ctx.weight_id)
         total = upstream.new_zeros(ctx.shape) if offered is None else offered
@@ -134,6 +136,7 @@ class _Norm(torch.autograd.Function):
         return _norm(native, x, weight, epsilon, offset)
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), upstream = ctx.saved_tensors, upstream.contiguous()
         by_x, parts = torch.empty_like(x), ctx.native.parts(x.numel())
@@ -162,6 +165,7 @@ class _Gate(torch.autograd.Function):
         return _gate(native, gates, values, activation)
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (gates, values), upstream = ctx.saved_tensors, upstream.contiguous()
         by_gates, by_values = torch.empty_like(gates), torch.empty_like(values)
@@ -186,6 +190,7 @@ class _Rotation(torch.autograd.Function):
         return _rotate(native, x, cosines, sines)
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         cosines, sines = ctx.saved_tensors
         return None, _rotate(ctx.native, upstream, cosines, sines, backward=True), None, None

@@ -2,15 +2,17 @@
 
 import ctypes
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from instep.errors import InputError
 from instep.notices import notice
 
 try:
@@ -33,8 +35,8 @@ class Native:
     all_products: frozenset[torch.dtype]
     """The dtypes in which they multiply faster than torch at any size. In the others, only a few rows."""
 
-    def __deepcopy__(self, _: object) -> "Native":
-        return self
+    def __reduce__(self) -> tuple[Any, ...]:
+        return for_this_chip, ()  # addresses mean nothing in another process
 
     def takes(self, first: Tensor, *others: Tensor) -> bool:
         """Whether these are ordinary tensors on the host, not empty, and of one dtype that has kernels."""
@@ -59,7 +61,7 @@ class Native:
 def for_this_chip() -> Native | None:
     if _kernels is None:
         if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
-            notice("instep was installed without a C compiler, so it is slower on the CPU than it could be.")
+            notice("instep was installed without its compiled kernels, so it is slower on the CPU than it could be.")
         return None
     if not _kernels.avx2_fp32 or not (parallel := _torch_parallel()):
         return None
@@ -80,6 +82,18 @@ def _torch_parallel() -> int | None:
         library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
         return ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value
     return None
+
+
+def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's `once_differentiable` stays silent if the incoming gradient is a constant, and terms go missing."""
+
+    @wraps(backward)
+    def checked(*args: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise InputError("The CPU's compiled layers have no second derivatives, which create_graph=True asks for.")
+        return backward(*args)
+
+    return checked
 
 
 def address(tensor: Tensor | None) -> int:

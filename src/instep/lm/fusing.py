@@ -56,7 +56,7 @@ def is_fused(module: nn.Module) -> bool:
 
 
 def _linear(kernels: LayerKernels, layer: nn.Linear, is_head: bool, input: Tensor) -> Tensor:
-    """Logits stay in fp32, as they do in training, so that a sampled token has the probability that training sees."""
+    """The kernel's logits stay in fp32, as in training, so that a sampled token has the probability that it sees."""
     return kernels.linear(input, layer.weight, layer.bias, wide=is_head)
 
 

@@ -1,6 +1,11 @@
 /* What each kernel is told. Python fills a job field by field, so every field takes eight bytes. Strides count elements. */
 
+#pragma once
+
 #include <stdatomic.h>
+
+/* An older compiler still builds the kernels for fp32. */
+#define COMPILES_BF16 (__GNUC__ >= 11 || __clang_major__ >= 19)
 
 enum { LINE_BYTES = 64 };
 

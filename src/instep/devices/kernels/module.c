@@ -63,7 +63,8 @@ static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t co
     if (PyErr_Occurred()) return NULL;
     if (!borrow_scratch(&team)) return PyErr_NoMemory();
     Py_BEGIN_ALLOW_THREADS
-    if (team.parts > 1) parallel(take_parts, &team, team.parts, 0);
+    /* Always the whole pool: for a smaller team, libgomp would end threads and later start them again. */
+    if (team.parts > 1) parallel(take_parts, &team, 0, 0);
     else take_parts(&team);
     Py_END_ALLOW_THREADS
     free(spare.start);
@@ -90,10 +91,15 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m
 PyMODINIT_FUNC PyInit__kernels(void) {
 #define HAS __builtin_cpu_supports
     const int avx512 = HAS("avx512f") && HAS("avx512bw") && HAS("avx512vl");
+#if COMPILES_BF16
+    const Kernel *bf16 = avx512 && HAS("avx512bf16") ? avx512_bf16 : NULL;
+#else
+    const Kernel *bf16 = NULL;
+#endif
     PyObject *module = PyModule_Create(&definition);
     if (module && (offer(module, "avx2_fp32", avx2_fp32, HAS("avx2") && HAS("fma")) ||
                    offer(module, "avx512_fp32", avx512_fp32, avx512) ||
-                   offer(module, "avx512_bf16", avx512_bf16, avx512 && HAS("avx512bf16"))))
+                   offer(module, "avx512_bf16", bf16, bf16 != NULL)))
         Py_CLEAR(module);
     return module;
 }

@@ -1,6 +1,8 @@
 /* Divide a product among threads, and choose the way to compute each part. */
 
-enum { MOST_FEW_ROWS = 8, FEW_COLUMNS_AT_A_TIME = 1536 };
+enum { MOST_FEW_ROWS = 8, FEW_COLUMNS_AT_A_TIME = 960 };
+_Static_assert(MOST_UPRIGHT_ROWS * FEW_COLUMNS_AT_A_TIME * sizeof(float) <= BLOCK_WORDS * sizeof(Word),
+               "the sums of a short product must fit in its scratch");
 
 static void multiply_in_place(const Product *p, float *sums) {
     for (long column = 0; column < p->columns; column += FEW_COLUMNS_AT_A_TIME) {
