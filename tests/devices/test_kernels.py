@@ -24,7 +24,12 @@ from instep.errors import InputError
 pytestmark = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="the kernels are for Linux on x86-64"
 )
-VARIANTS = {"avx2_fp32": (torch.float32, 32), "avx512_fp32": (torch.float32, 64), "avx512_bf16": (torch.bfloat16, 64)}
+VARIANTS = {
+    "avx2_fp32": (torch.float32, 32),
+    "avx2_bf16": (torch.bfloat16, 32),
+    "avx512_fp32": (torch.float32, 64),
+    "avx512_bf16": (torch.bfloat16, 64),
+}
 
 
 @dataclass
@@ -119,10 +124,21 @@ def test_products_of_as_few_rows_as_decoding_has(variant, rows):
     check_product(variant, rows, 331, 96, False, True)
 
 
-@pytest.mark.parametrize("shape", [(200, 70, 4101), (70, 130, 2048), (13, 65, 2080), (5, 5000, 64), (64, 50, 5440)])
+@pytest.mark.parametrize(
+    "shape", [(200, 70, 4101), (1500, 20, 1020), (70, 130, 2048), (13, 65, 2080), (5, 5000, 64), (64, 50, 5440)]
+)
 def test_products_beyond_a_block(variant, shape):
     for left_transposed, right_transposed in ((False, True), (False, False), (True, False)):
         check_product(variant, *shape, left_transposed, right_transposed)
+
+
+def test_results_are_rounded_as_torch_rounds_them(variant):
+    """Ties, the largest values and a NaN with all bits set, as a bias on a product of zeros."""
+    bits = [0x3F808000, 0x3F818000, 0x3F808001, 0x3F817FFF, 0x7F7FFFFF, 0x7F800000, 0x7FFFFFFF, 0x7F800001, 0x40490FDB]
+    values = torch.tensor(bits, dtype=torch.int32).view(torch.float32)
+    values, zeros = torch.cat([values, -values]), torch.zeros(2 * len(bits), 2, dtype=variant.dtype)
+    found = variant.layers.multiply(zeros[:1], zeros.T, values)
+    torch.testing.assert_close(found[0], values.to(variant.dtype), rtol=0, atol=0, equal_nan=True)
 
 
 def test_second_derivatives_are_refused(variant):

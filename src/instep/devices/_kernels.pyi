@@ -1,4 +1,5 @@
 avx2_fp32: dict[str, int]
+avx2_bf16: dict[str, int]
 avx512_fp32: dict[str, int]
 avx512_bf16: dict[str, int]
 

@@ -74,7 +74,7 @@ class Cpu(Accelerator):
         return ("fp32", "bf16", "fp16")
 
     def fastest_precision(self) -> Precision:
-        """bf16 is several times as fast as fp32 with instructions for it, and several times as slow without."""
+        """bf16 is several times as fast as fp32 with instructions for it, and slower than fp32 without."""
         capabilities = torch.cpu.get_capabilities()
         return "bf16" if any(capabilities.get(name) for name in _BF16_INSTRUCTIONS) else "fp32"
 

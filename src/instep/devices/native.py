@@ -65,12 +65,19 @@ def for_this_chip() -> Native | None:
         return None
     if not _kernels.avx2_fp32 or not (parallel := _torch_parallel()):
         return None
-    tables = {torch.float32: _kernels.avx512_fp32 or _kernels.avx2_fp32, torch.bfloat16: _kernels.avx512_bf16}
+    tables = {
+        torch.float32: _kernels.avx512_fp32 or _kernels.avx2_fp32,
+        torch.bfloat16: _kernels.avx512_bf16 or _kernels.avx2_bf16,
+    }
     chip = torch.cpu.get_capabilities()
     # MKL is near the peak on Intel's chips and far from it on AMD's, and no vector instructions can match AMX.
-    faster = {torch.float32: "AMD" in str(chip.get("cpu_name")), torch.bfloat16: not chip.get("amx_bf16")}
+    # The kernels for AVX2 can't match torch's in bf16 either, if those have AVX-512.
+    faster = {
+        torch.float32: "AMD" in str(chip.get("cpu_name")),
+        torch.bfloat16: not chip.get("amx_bf16") and bool(_kernels.avx512_bf16 or not _kernels.avx512_fp32),
+    }
     return Native(
-        {dtype: table for dtype, table in tables.items() if table},
+        tables,
         vector_bytes=64 if _kernels.avx512_fp32 else 32,
         parallel=parallel,
         all_products=frozenset(dtype for dtype in faster if faster[dtype]),

@@ -24,12 +24,14 @@ INLINE void total_each(Vector *sums, int count) {
 }
 
 /* `rows` by FEW_COLUMNS outputs. Each step also fetches `lines` lines, `stride` bytes apart. */
-INLINE void dot_tile(const FewRows *p, const int rows, long row, long column, const char **ahead, long lines, long stride) {
+INLINE void dot_tile(const FewRows *p, const int rows, long row, long column, const char **ahead, long lines,
+                     long stride) {
     const long columns = least(FEW_COLUMNS, p->columns - column);
     const Element *weights[FEW_COLUMNS], *x = p->x + row * p->x_stride;
     const char *fetched = *ahead;
     Vector sums[FEW_ROWS * FEW_COLUMNS];
-    UNROLLED for (int c = 0; c < FEW_COLUMNS; c++) weights[c] = p->weight + (column + least(c, columns - 1)) * p->weight_stride;
+    UNROLLED for (int c = 0; c < FEW_COLUMNS; c++)
+        weights[c] = p->weight + (column + least(c, columns - 1)) * p->weight_stride;
     UNROLLED for (int i = 0; i < rows * FEW_COLUMNS; i++) sums[i] = (Vector){0};
     for (long k = 0; k < p->depth; k += IN_VECTOR) {
         Vector inputs[FEW_ROWS];

@@ -1,10 +1,10 @@
-/* What each kernel is told. Python fills a job field by field, so every field takes eight bytes. Strides count elements. */
+/* What each kernel is told. Python fills a job field by field, so each takes eight bytes. Strides count elements. */
 
 #pragma once
 
 #include <stdatomic.h>
 
-/* An older compiler still builds the kernels for fp32. */
+/* An older compiler still builds the other kernels. */
 #define COMPILES_BF16 (__GNUC__ >= 11 || __clang_major__ >= 19)
 
 enum { LINE_BYTES = 64 };
@@ -24,4 +24,4 @@ typedef struct {
 } Kernel;
 
 /* The kernels for one set of instructions and one type of element. Each list ends in a kernel without a name. */
-extern const Kernel avx2_fp32[], avx512_fp32[], avx512_bf16[];
+extern const Kernel avx2_fp32[], avx2_bf16[], avx512_fp32[], avx512_bf16[];

@@ -29,8 +29,8 @@ static Memory spare;
 static void take_parts(void *argument) {
     Team *team = argument;
     for (long index; (index = team->next_part++) < team->parts;)
-        team->kernel->work(team->job,
-                           (Part){index, team->parts, team->scratch.start + index * team->scratch_bytes, &team->next_task});
+        team->kernel->work(
+            team->job, (Part){index, team->parts, team->scratch.start + index * team->scratch_bytes, &team->next_task});
 }
 
 static int borrow_scratch(Team *team) {
@@ -72,7 +72,7 @@ static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t co
     Py_RETURN_NONE;
 }
 
-/* The module's attribute `name` gives each kernel's address by its name. It is empty if the processor can't run them. */
+/* The attribute `name` gives each kernel's address by its name. It is empty if the processor can't run them. */
 static int offer(PyObject *module, const char *name, const Kernel *kernels, int supported) {
     PyObject *table = PyDict_New();
     int failed = !table || PyModule_AddObjectRef(module, name, table);
@@ -90,6 +90,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m
 
 PyMODINIT_FUNC PyInit__kernels(void) {
 #define HAS __builtin_cpu_supports
+    const int avx2 = HAS("avx2") && HAS("fma");
     const int avx512 = HAS("avx512f") && HAS("avx512bw") && HAS("avx512vl");
 #if COMPILES_BF16
     const Kernel *bf16 = avx512 && HAS("avx512bf16") ? avx512_bf16 : NULL;
@@ -97,7 +98,7 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     const Kernel *bf16 = NULL;
 #endif
     PyObject *module = PyModule_Create(&definition);
-    if (module && (offer(module, "avx2_fp32", avx2_fp32, HAS("avx2") && HAS("fma")) ||
+    if (module && (offer(module, "avx2_fp32", avx2_fp32, avx2) || offer(module, "avx2_bf16", avx2_bf16, avx2) ||
                    offer(module, "avx512_fp32", avx512_fp32, avx512) ||
                    offer(module, "avx512_bf16", bf16, bf16 != NULL)))
         Py_CLEAR(module);

@@ -1,7 +1,8 @@
 /* Causal attention over a packed row, forward and backward.
  *
- * A task is one key head of one piece of a segment. It gathers the keys and values that the piece sees, and goes through
- * its queries a block at a time, with the heads that share the keys as further rows. Only a block's scores ever exist.
+ * A task is one key head of one piece of a segment. It gathers the keys and values that the piece sees, and goes
+ * through its queries a block at a time, with the heads that share the keys as further rows. Only a block's scores ever
+ * exist.
  */
 
 enum { BLOCK_ROWS = 96 };
@@ -45,12 +46,14 @@ INLINE long block_tokens(const PackedAttention *a) { return pieces(BLOCK_ROWS, a
 
 static Room room_in(uintptr_t *scratch, const PackedAttention *a) {
     const long rows = block_tokens(a) * a->group, context = a->longest * a->width;
-    Room room = {.stride = rounded_up(a->longest, 32) | 32, .for_products = TAKE(*scratch, char, product_scratch(NULL))};
+    Room room = {.stride = rounded_up(a->longest, 32) | 32,
+                 .for_products = TAKE(*scratch, char, product_scratch(NULL))};
     room.keys = TAKE(*scratch, Element, context), room.values = TAKE(*scratch, Element, context);
     room.by_keys = TAKE(*scratch, float, context), room.by_values = TAKE(*scratch, float, context);
     room.queries = TAKE(*scratch, Element, rows * a->width), room.upstream = TAKE(*scratch, Element, rows * a->width);
     room.mixed = TAKE(*scratch, float, rows * a->width), room.sums = TAKE(*scratch, float, rows);
-    room.scores = TAKE(*scratch, float, rows * room.stride), room.by_weights = TAKE(*scratch, float, rows * room.stride);
+    room.scores = TAKE(*scratch, float, rows * room.stride);
+    room.by_weights = TAKE(*scratch, float, rows * room.stride);
     /* Each row's elements take the place of the fp32 numbers that they are made from, and so need no more cache. */
     room.weights = (Element *)room.scores, room.slopes = (Element *)room.by_weights;
     return room;
@@ -83,7 +86,8 @@ static void gather_block(const PackedAttention *a, Element *to, Heads from, Bloc
 }
 
 INLINE Block block_at(const PackedAttention *a, Piece piece, long token) {
-    const long tokens = least(block_tokens(a), piece.length - token), position = piece.context_length - piece.length + token;
+    const long tokens = least(block_tokens(a), piece.length - token),
+               position = piece.context_length - piece.length + token;
     const long start = a->window ? most(0, position + 1 - a->window) : 0;
     return (Block){piece.first + token, position, tokens * a->group, start, position + tokens - start};
 }
@@ -96,7 +100,8 @@ typedef struct {
 INLINE Query query_at(const PackedAttention *a, Block block, long head, long row) {
     const long token = (unsigned)row / (unsigned)a->group, end = block.position + token + 1;
     const long start = a->window ? most(0, end - a->window) : 0;
-    return (Query){((block.first + token) * a->heads + head) * a->group + row - token * a->group, start - block.start, end - start};
+    return (Query){((block.first + token) * a->heads + head) * a->group + row - token * a->group, start - block.start,
+                   end - start};
 }
 
 /* The weights of the keys that a query does not see. */
@@ -107,15 +112,18 @@ INLINE void clear_unseen(Element *weights, Query query, long seen) {
 }
 
 /* out = left * right, or out += left * right. */
-INLINE void multiply_into(const Room *room, float *out, long stride, int adds, Matrix left, Matrix right, long rows, long columns, long depth) {
-    multiply(&(Product){out, stride, 1, adds ? out : NULL, stride, left, right, rows, columns, depth}, room->for_products, 1);
+INLINE void multiply_into(const Room *room, float *out, long stride, int adds, Matrix left, Matrix right, long rows,
+                          long columns, long depth) {
+    multiply(&(Product){out, stride, 1, adds ? out : NULL, stride, left, right, rows, columns, depth},
+             room->for_products, 1);
 }
 
 static void attend_block(const PackedAttention *a, const Room *room, Block block, long head) {
     const long width = a->width, stride = room->stride;
     const float scale = a->scale;
     const Matrix queries = {room->queries, width, 1}, weights = {room->weights, stride * IN_WORD, 1};
-    const Matrix keys = {room->keys + block.start * width, width, 1}, values = {room->values + block.start * width, width, 1};
+    const Matrix keys = {room->keys + block.start * width, width, 1},
+                 values = {room->values + block.start * width, width, 1};
     gather_block(a, room->queries, a->query, block, head);
     multiply_into(room, room->scores, stride, 0, queries, transposed(keys), block.rows, block.seen, width);
     for (long row = 0; row < block.rows; row++) {
@@ -164,10 +172,13 @@ static void attend_block_backward(const AttentionBackward *b, const Room *room, 
     multiply_into(room, room->by_weights, stride, 0, upstream, transposed(values), block.rows, block.seen, width);
     for (long row = 0; row < block.rows; row++) {
         const Query query = query_at(a, block, head, row);
-        const float *scores = room->scores + row * stride + query.from, *by_weights = room->by_weights + row * stride + query.from;
-        Element *own_weights = room->weights + row * weights.row_stride, *own_slopes = room->slopes + row * slopes.row_stride;
+        const float *scores = room->scores + row * stride + query.from,
+                    *by_weights = room->by_weights + row * stride + query.from;
+        Element *own_weights = room->weights + row * weights.row_stride,
+                *own_slopes = room->slopes + row * slopes.row_stride;
         Vector along = {0};
-        ALONG(at, n, width, along += load(a->out + query.index * width + at, n) * load(room->upstream + row * width + at, n));
+        ALONG(at, n, width,
+              along += load(a->out + query.index * width + at, n) * load(room->upstream + row * width + at, n));
         const float mean = total(along), log_sum = a->log_sums[query.index];
         ALONG(at, n, query.count, {
             const Vector weight = exponential(load_floats(scores + at, n) * scale - log_sum);
@@ -178,7 +189,8 @@ static void attend_block_backward(const AttentionBackward *b, const Room *room, 
         clear_unseen(own_weights, query, block.seen);
         clear_unseen(own_slopes, query, block.seen);
     }
-    multiply_into(room, room->by_values + start, width, 1, transposed(weights), upstream, block.seen, width, block.rows);
+    multiply_into(room, room->by_values + start, width, 1, transposed(weights), upstream, block.seen, width,
+                  block.rows);
     multiply_into(room, room->by_keys + start, width, 1, transposed(slopes), queries, block.seen, width, block.rows);
     multiply_into(room, room->mixed, width, 0, slopes, keys, block.rows, width, block.seen);
     for (long row = 0; row < block.rows; row++) {
@@ -203,7 +215,7 @@ static void attend_backward(const void *job, Part part) {
         memset(room.by_values, 0, piece.context_length * width * sizeof(float));
         for (long token = 0; token < piece.length; token += block_tokens(a))
             attend_block_backward(b, &room, block_at(a, piece, token), head);
-        /* Pieces share keys, and add in a fixed order so that threads change no bit. The one before is already running. */
+        /* Pieces share keys, and add in a fixed order so that threads change no bit. The one before has begun. */
         while (b->turns[head] != task / a->heads) sched_yield();
         for (long i = 0; i < piece.context_length; i++) {
             const long at = (a->contexts[piece.context_start + i] * a->heads + head) * width;

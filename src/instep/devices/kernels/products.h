@@ -8,8 +8,10 @@ enum {
     ROWS = 6, /* of a tile, whose sums and inputs fill the vector registers */
     VECTORS = LANES == 16 ? 4 : 2,
     PANEL = VECTORS * LANES,
-    DEEPEST = 1024 * IN_WORD,                     /* of a panel */
-    BLOCK_WORDS = (LANES == 16 ? 96 : 64) * 1024, /* of the left factor's copy; with a panel it fits the second cache */
+    DEEPEST = 1024 * IN_WORD, /* of a panel */
+    /* Of the left factor's copy. Each block copies all panels again, so it should have a few hundred rows. In bf16 they
+     * fit the second cache, and fp32 is slow enough to be fed from the third. */
+    BLOCK_WORDS = (BF16 ? 96 : 512) * 1024,
 };
 
 typedef struct {
@@ -110,7 +112,7 @@ static void copy_by_rows(Word *to, long stride, Matrix m, long rows, long depth)
         }
 }
 
-/* Up to `rows` rows of a panel's product. Meanwhile it fetches the next tile's rows, its own addend and some `ahead`. */
+/* Up to `rows` rows of a panel's product. Meanwhile it fetches the next tile's rows, its addend and some `ahead`. */
 INLINE void tile(const Product *p, long row, const Vector *panel, Ahead *ahead, const int rows, const int vectors) {
     const long steps = pieces(p->depth, IN_WORD), stride = p->left.row_stride, real = least(rows, p->rows - row);
     const Word *left[ROWS];
@@ -122,7 +124,8 @@ INLINE void tile(const Product *p, long row, const Vector *panel, Ahead *ahead, 
     const long out_bytes = p->out_is_fp32 ? sizeof(float) : sizeof(Element), line = LINE_BYTES / sizeof(Word);
     const char *out = (const char *)p->out + row * p->out_stride * out_bytes;
     for (long step = 0; step < steps;) {
-        UNROLLED for (int r = 0; r < rows; r++) __builtin_prefetch((const Element *)(left[r] + step) + ROWS * stride, 0, 3);
+        UNROLLED for (int r = 0; r < rows; r++)
+            __builtin_prefetch((const Element *)(left[r] + step) + ROWS * stride, 0, 3);
         if (step < real * line) {
             for (long at = 0; at < vectors * LANES * out_bytes; at += LINE_BYTES) __builtin_prefetch(out + at, 0, 3);
             out += p->out_stride * out_bytes;
@@ -159,7 +162,8 @@ static void multiply_panel(const Product *p, Word *panel, Ahead ahead) {
 INLINE Ahead panel_ahead(Matrix m, long depth, long columns) {
     const long by_rows = m.column_stride == 1, run_bytes = (by_rows ? columns : depth) * sizeof(Element);
     const long stride = (by_rows ? m.row_stride : m.column_stride) * sizeof(Element);
-    return (Ahead){(const char *)m.data, 0, run_bytes, stride, (by_rows ? depth : columns) * pieces(run_bytes, LINE_BYTES)};
+    const long lines = (by_rows ? depth : columns) * pieces(run_bytes, LINE_BYTES);
+    return (Ahead){(const char *)m.data, 0, run_bytes, stride, lines};
 }
 
 INLINE long stretch_of(long depth) { return rounded_up(pieces(depth, pieces(depth, DEEPEST)), IN_VECTOR); }
@@ -193,7 +197,8 @@ static void multiply(const Product *whole, char *scratch, int kept) {
                 const long next = column + PANEL < block.columns ? column + PANEL : 0;
                 const long next_k = next ? k : k + stretch < whole->depth ? k + stretch : 0;
                 const long depth = kept ? 0 : least(stretch, whole->depth - next_k);
-                multiply_panel(&p, panel, panel_ahead(moved(whole->right, next_k, next), depth, least(PANEL, whole->columns - next)));
+                const long columns = least(PANEL, whole->columns - next);
+                multiply_panel(&p, panel, panel_ahead(moved(whole->right, next_k, next), depth, columns));
             }
         }
 }

@@ -1,4 +1,4 @@
-/* What a layer does to each row by itself, in one sweep over memory. All tensors are contiguous unless they have strides. */
+/* What a layer does to each row by itself, in one sweep over memory. Tensors without strides are contiguous. */
 
 typedef struct {
     Element *out;
@@ -81,7 +81,8 @@ static void gate_backward(const void *job, Part part) {
     FOR_OWN(row, j.rows, part)
         ALONG(column, n, j.width, {
             const long at = row * j.width + column;
-            const Vector x = load(j.gates + at, n), upstream = load(b.upstream + at, n), values = load(j.values + at, n);
+            const Vector x = load(j.gates + at, n), upstream = load(b.upstream + at, n),
+                         values = load(j.values + at, n);
             const Vector open = sigmoid(x * (linear + cubic * x * x));
             store(b.by_values + at, upstream * x * open, n);
             store(j.out + at, upstream * values * open * (1 + x * (1 - open) * (linear + 3 * cubic * x * x)), n);
@@ -94,7 +95,9 @@ typedef struct {
     long row_stride, head_stride;
 } Heads;
 
-INLINE const Element *head_of(Heads all, long row, long head) { return all.data + row * all.row_stride + head * all.head_stride; }
+INLINE const Element *head_of(Heads all, long row, long head) {
+    return all.data + row * all.row_stride + head * all.head_stride;
+}
 
 /* The rotary embedding that turns each pair of elements half a head apart. */
 typedef struct {
@@ -114,7 +117,8 @@ static void rotate(const void *job, Part part) {
             const Vector low_by_high = j.backward ? load(sines + half, n) : -load(sines, n);
             const Vector high_by_low = j.backward ? -load(sines, n) : load(sines + half, n);
             for (long head = 0; head < j.heads; head++) {
-                const Vector low = load(head_of(j.x, row, head) + at, n), high = load(head_of(j.x, row, head) + half + at, n);
+                const Vector low = load(head_of(j.x, row, head) + at, n),
+                             high = load(head_of(j.x, row, head) + half + at, n);
                 Element *out = j.out + (row * j.heads + head) * j.width + at;
                 store(out, low * low_by_low + high * low_by_high, n);
                 store(out + half, high * high_by_high + low * high_by_low, n);
@@ -122,7 +126,9 @@ static void rotate(const void *job, Part part) {
         });
 }
 
-INLINE Vector only_first(Vector v, long n, float others) { return n >= LANES ? v : where(LANE_NUMBERS < (int)n, v, filled(others)); }
+INLINE Vector only_first(Vector v, long n, float others) {
+    return n >= LANES ? v : where(LANE_NUMBERS < (int)n, v, filled(others));
+}
 
 INLINE float peak_of(const float *scores, long count) {
     Vector peaks = filled(-INFINITY);

@@ -1,7 +1,7 @@
 /* x times the transpose of weights, for a few dozen rows of x.
  *
- * Copying the weights into panels would take as long as multiplying. So x is copied instead, with its rows in the lanes,
- * and the weights are read in place while the next ones are fetched.
+ * Copying the weights into panels would take as long as multiplying. So x is copied instead, with its rows in the
+ * lanes, and the weights are read in place while the next ones are fetched.
  */
 
 enum { MOST_UPRIGHT_ROWS = 64, UPRIGHT_COLUMNS = 48 /* whole vectors, and whole tiles of every shape */ };
@@ -18,16 +18,19 @@ INLINE void upright_tile(float *sums, const Word *x, long height, const Word *we
         UNROLLED for (int v = 0; v < vectors; v++) inputs[v] = AT(x + v * LANES);
         UNROLLED for (int c = 0; c < wide; c++) {
             const Vector word = in_all_lanes(weights + c * stride);
-            UNROLLED for (int v = 0; v < vectors; v++) tile[c * vectors + v] = add_products(tile[c * vectors + v], word, inputs[v]);
+            UNROLLED for (int v = 0; v < vectors; v++)
+                tile[c * vectors + v] = add_products(tile[c * vectors + v], word, inputs[v]);
         }
     }
-    UNROLLED for (int i = 0; i < wide * vectors; i++) AT(sums + i / vectors * MOST_UPRIGHT_ROWS + i % vectors * LANES) = tile[i];
+    UNROLLED for (int i = 0; i < wide * vectors; i++)
+        AT(sums + i / vectors * MOST_UPRIGHT_ROWS + i % vectors * LANES) = tile[i];
 }
 
 /* Of whole UPRIGHT_COLUMNS, and a depth of whole vectors. `upright` has room for x with whole vectors of rows. */
 static void multiply_upright(const Product *p, Word *upright) {
     float sums[UPRIGHT_COLUMNS * MOST_UPRIGHT_ROWS] __attribute__((aligned(LINE_BYTES)));
-    const long height = rounded_up(p->rows, LANES), stride = p->right.column_stride / IN_WORD, steps = p->depth / IN_WORD;
+    const long height = rounded_up(p->rows, LANES);
+    const long stride = p->right.column_stride / IN_WORD, steps = p->depth / IN_WORD;
     copy_by_steps(upright, height, transposed(p->left), p->depth, p->rows);
     for (long column = 0; column < p->columns; column += UPRIGHT_COLUMNS) {
         for (long row = 0; row < height; row += PANEL)

@@ -38,8 +38,9 @@ INLINE long rounded_up(long size, long piece) { return pieces(size, piece) * pie
     } while (0)
 
 #if LANES == 16
-#define EVERY_SECOND(n) \
-    n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14, n + 16, n + 18, n + 20, n + 22, n + 24, n + 26, n + 28, n + 30
+#define EVERY_SECOND(n)                                    \
+    n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14, \
+    n + 16, n + 18, n + 20, n + 22, n + 24, n + 26, n + 28, n + 30
 #define LANE_NUMBERS ((Integers){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
 INLINE uint32_t first_bits(long n) { return n >= 32 ? -1 : (1u << most(n, 0)) - 1; }
 INLINE Vector load_some(const float *from, long n) { return _mm512_maskz_loadu_ps(first_bits(n), from); }
@@ -48,7 +49,9 @@ INLINE Vector larger(Vector a, Vector b) { return _mm512_max_ps(a, b); }
 #else
 #define EVERY_SECOND(n) n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14
 #define LANE_NUMBERS ((Integers){0, 1, 2, 3, 4, 5, 6, 7})
-INLINE Vector load_some(const float *from, long n) { return _mm256_maskload_ps(from, (__m256i)(LANE_NUMBERS < (int)n)); }
+INLINE Vector load_some(const float *from, long n) {
+    return _mm256_maskload_ps(from, (__m256i)(LANE_NUMBERS < (int)n));
+}
 INLINE void store_some(float *to, Vector v, long n) { _mm256_maskstore_ps(to, (__m256i)(LANE_NUMBERS < (int)n), v); }
 INLINE Vector larger(Vector a, Vector b) { return _mm256_max_ps(a, b); }
 #endif
@@ -61,12 +64,17 @@ INLINE void store_floats(float *to, Vector v, long n) {
     else store_some(to, v, n);
 }
 
-#if BF16
-INLINE __m512i widened(const Element *from, long n) {
-    return _mm512_cvtepu16_epi32(n >= LANES ? _mm256_loadu_si256((void *)from) : _mm256_maskz_loadu_epi16(first_bits(n), from));
+#if BF16 && LANES == 16
+/* Words of elements that follow each other. */
+INLINE Vector words_along(const Element *from, long n) {
+    return n >= IN_VECTOR ? AT(from) : (Vector)_mm512_maskz_loadu_epi16(first_bits(n), from);
 }
 
-INLINE Vector load(const Element *from, long n) { return (Vector)_mm512_slli_epi32(widened(from, n), 16); }
+INLINE Integers widened(const Element *from, long n) {
+    const __m256i halves =
+        n >= LANES ? _mm256_loadu_si256((void *)from) : _mm256_maskz_loadu_epi16(first_bits(n), from);
+    return (Integers)_mm512_cvtepu16_epi32(halves);
+}
 
 INLINE void store(Element *to, Vector v, long n) {
     const __m256i halves = (__m256i)_mm512_cvtneps_pbh(v);
@@ -74,18 +82,44 @@ INLINE void store(Element *to, Vector v, long n) {
     else _mm256_mask_storeu_epi16(to, first_bits(n), halves);
 }
 
-/* Words of elements that follow each other. */
+INLINE Vector add_products(Vector sums, Vector a, Vector b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
+#elif BF16
+/* The same without instructions for bf16. A product of two is exact in fp32, so only the order of sums differs. */
 INLINE Vector words_along(const Element *from, long n) {
-    return n >= IN_VECTOR ? AT(from) : (Vector)_mm512_maskz_loadu_epi16(first_bits(n), from);
+    if (n >= IN_VECTOR) return AT(from);
+    Vector words = {0};
+    memcpy(&words, from, most(n, 0) * sizeof(Element));
+    return words;
 }
+
+INLINE Integers widened(const Element *from, long n) {
+    const __m128i halves =
+        n >= LANES ? _mm_loadu_si128((void *)from) : _mm256_castsi256_si128((__m256i)words_along(from, n));
+    return (Integers)_mm256_cvtepu16_epi32(halves);
+}
+
+/* To the nearest, and from a tie to the even one. Rounding a NaN could carry into its sign. */
+INLINE void store(Element *to, Vector v, long n) {
+    const Integers bits = (Integers)v, nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16, is_nan = v != v;
+    const __m256i wide = (__m256i)((nearest & ~is_nan) | (0x7fc0 & is_nan));
+    const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+    memcpy(to, &halves, least(most(n, 0), LANES) * sizeof(Element));
+}
+
+INLINE Vector add_products(Vector sums, Vector a, Vector b) {
+    sums += (Vector)((Integers)a & ~0xffff) * (Vector)((Integers)b & ~0xffff);
+    return sums + (Vector)((Integers)a << 16) * (Vector)((Integers)b << 16);
+}
+#endif
+
+#if BF16
+INLINE Vector load(const Element *from, long n) { return (Vector)(widened(from, n) << 16); }
 
 /* Words of an element and the one `stride` on, if `rows` says that there is one. */
 INLINE Vector words_across(const Element *from, long stride, long rows, long n) {
     const Vector second = rows > 1 ? load(from + stride, n) : (Vector){0};
-    return (Vector)((Integers)widened(from, n) | (Integers)second);
+    return (Vector)(widened(from, n) | (Integers)second);
 }
-
-INLINE Vector add_products(Vector sums, Vector a, Vector b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
 #else
 #define load load_floats
 #define store store_floats
@@ -95,7 +129,9 @@ INLINE Vector add_products(Vector sums, Vector a, Vector b) { return sums + a * 
 #endif
 
 INLINE Vector in_all_lanes(const Word *word) { return (Vector)((Integers){0} + *word); }
-INLINE Vector where(Integers holds, Vector a, Vector b) { return (Vector)(((Integers)a & holds) | ((Integers)b & ~holds)); }
+INLINE Vector where(Integers holds, Vector a, Vector b) {
+    return (Vector)(((Integers)a & holds) | ((Integers)b & ~holds));
+}
 INLINE Vector filled(float value) { return value - (Vector){0}; }
 
 /* Every second lane of a and then of b. */
