@@ -330,12 +330,15 @@ class Boxed:
 
 
 def test_batches_of_every_shape_reach_the_device(tmp_path, ranks):
+    def split(batch):
+        return [part.contiguous() for part in batch.split([4, 1], 1)]  # on some chips, strides change the rounding
+
     def run(world):
         data = Points(noise=0)
         rows = list(zip(data.inputs, data.targets, strict=True))
         shapes = {
             "tuples": (rows, lambda batch: batch, {}),
-            "tensor": (torch.cat([data.inputs, data.targets], 1), lambda batch: batch.split([4, 1], 1), {}),
+            "tensor": (torch.cat([data.inputs, data.targets], 1), split, {}),
             "dicts": ([{"x": {"y": x}, "t": t, "id": "a"} for x, t in rows], lambda b: (b["x"]["y"], b["t"]), {}),
             "named": ([Pair(*row) for row in rows], lambda batch: (batch.inputs, batch.targets), {}),
             "own": (
@@ -350,7 +353,7 @@ def test_batches_of_every_shape_reach_the_device(tmp_path, ranks):
         ]
 
     first, *others = ranks(1, "sim").run(run)[0]
-    assert all(other == first for other in others)
+    assert others == [first] * len(others)
 
 
 def test_a_mean_is_noticed(tmp_path):
