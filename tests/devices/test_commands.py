@@ -162,7 +162,8 @@ def test_running_out_of_memory_changes_nothing(ranks):
 def test_profile_writes_a_trace_of_three_steps(ranks, device, settings, tmp_path):
     ranks(1, device).run(train, settings | {"profile": True}, tmp_path / "run")
     names = [event["name"] for event in json.loads((tmp_path / "run/profile/rank-0.json").read_text())["traceEvents"]]
-    assert sum(name.startswith("ProfilerStep") for name in names) == 3 and "aten::silu" in names
+    assert sum(name.startswith("ProfilerStep") for name in names) == 3
+    assert {"aten::silu", "_Gate"} & set(names), "the activation is missing, as torch's kernel and as the compiled one"
 
 
 @LIMITS
