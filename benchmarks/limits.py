@@ -45,7 +45,7 @@ def processes(options: argparse.Namespace) -> Iterator[str]:
     """All runs train on the same batches. The first step, which meets the memory for the first time, is left out."""
 
     def speed(count: int) -> float:
-        lines = train(options, "--processes", count, "--batch-size", 32, "--steps", 4, "--eval-share", 0, threads=1)[1:]
+        lines = train(options, "--processes", count, "--batch-size", 32, "--steps", 3, "--eval-share", 0, threads=1)[1:]
         return sum(line["tokens"] for line in lines) / sum(line["seconds"] for line in lines)
 
     with ThreadPoolExecutor(2) as pool:
@@ -101,7 +101,7 @@ def start(options: argparse.Namespace) -> Iterator[str]:
 
 def growth(options: argparse.Namespace) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as out:
-        words = command(options, out, "--batch-size", 2, "--steps", 500, module="benchmarks.training_instep")
+        words = command(options, out, "--batch-size", 1, "--steps", 500, module="benchmarks.training_instep")
         resident = json.loads(measure(words).stdout.splitlines()[-1])["resident"]
     yield "Resident GB after " + ", ".join(
         f"step {n}: {resident[n - 1] / 1e9:.3f}" for n in (1, 50, 100, 200, 300, 400, 500)
@@ -109,12 +109,13 @@ def growth(options: argparse.Namespace) -> Iterator[str]:
 
 
 def precision(options: argparse.Namespace) -> Iterator[str]:
-    """Each run's held-out loss is computed in its own precision."""
-    runs = {name: train(options, "--precision", name, "--batch-size", 8, "--steps", 100) for name in ("auto", "fp32")}
+    """bf16 is the default on chips with instructions for it. Each run's held-out loss is in its own precision."""
+    flags = "--batch-size", 2, "--steps", 100, "--eval-share", 0.02
+    runs = {name: train(options, "--precision", name, *flags) for name in ("bf16", "fp32")}
     for name, lines in runs.items():
         before, seconds = lines[0]["eval_start_loss"], sum(line["seconds"] for line in lines)
         yield f"{name}: held-out loss from {before:.4f} to {lines[-1]['eval_loss']:.4f}, in {seconds:.0f} s of steps."
-    yield f"They differ by {runs['auto'][-1]['eval_loss'] / runs['fp32'][-1]['eval_loss'] - 1:+.3%}."
+    yield f"They differ by {runs['bf16'][-1]['eval_loss'] / runs['fp32'][-1]['eval_loss'] - 1:+.3%}."
 
 
 CHECKS = {check.__name__: check for check in (start, processes, growth, precision, lengths)}

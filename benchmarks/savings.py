@@ -30,7 +30,7 @@ from instep.lm.building import ModelSpec, build_model
 from instep.lm.policy import Policy, make_policy
 from instep.model_source import find_model
 
-BATCH = 16
+BATCH = 8
 
 
 def trainable(model: str, world: instep.World) -> Policy:

@@ -43,9 +43,9 @@ class Workload:
 SAMPLING = ("--max-new-tokens", "64", "--temperature", "1")
 WORKLOADS = {
     "sft": Workload(workloads.conversations, 4, ("--train-on", "last")),
-    "reward": Workload(workloads.pairs, 2, allocator=0),
+    "reward": Workload(workloads.pairs, 1),
     "dpo": Workload(workloads.pairs, 1),
-    "grpo": Workload(workloads.prompts, 8, (*SAMPLING, "--group-size", "8", "--reward", f"{HERE}/digits.py:share"), 2),
+    "grpo": Workload(workloads.prompts, 4, (*SAMPLING, "--group-size", "8", "--reward", f"{HERE}/digits.py:share"), 2),
     "ppo": Workload(workloads.prompts, 4, (*SAMPLING, "--ppo-epochs", "1"), allocator=0),
 }
 
