@@ -122,13 +122,17 @@ class Watched:
     updates: list = field(default_factory=list)
     """Before each: the weights and the gradient."""
     notices: list = field(default_factory=list)
+    mapped_engines: int = 0
+    """How many ran a pass without gradients."""
 
 
 def watched(world, command, settings, edit=None):
     """`edit(groups)` may change what the sampler returned."""
-    seen = Watched()
+    seen, mapped = Watched(), set()
 
     def note_update(phase, step, engine):
+        if phase == "map":
+            mapped.add(id(engine))
         if phase == "update" and engine.strategy == "replicate":
             weights = {name: p.detach().cpu().clone() for name, p in engine.parameters().items()}
             seen.updates.append((weights, gradients(engine.parameters())))
@@ -137,7 +141,7 @@ def watched(world, command, settings, edit=None):
         outcome = attempt(world, settings, command=command)
     if outcome.error:
         raise outcome.error
-    seen.notices = outcome.notices
+    seen.notices, seen.mapped_engines = outcome.notices, len(mapped)
     return seen
 
 

@@ -165,6 +165,21 @@ def test_a_ppo_step_equals_a_plain_loop(ppo):
     assert {name: lines[1][name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
 
+def test_a_single_ppo_update_equals_the_first_of_two_without_a_pass_for_the_values(ppo):
+    settings = {"steps": 1, "minibatches": 1, "micro_tokens": 100, "eval_data": (), "gamma": 0.9}
+    settings["reward"] = save_reward_model(ppo.folder / "scorer"), ppo.reward("spread")
+    twice, (expected,) = ppo.watch("twice", **settings)
+    for size, device in [(1, "cpu"), (3, "cpu"), (1, "sim")]:
+        once, (line,) = ppo.watch(f"{device}{size}", size, device, ppo_epochs=1, **settings)
+        for own, other in zip(once.updates, (twice.updates[1], twice.updates[0]), strict=True):
+            assert gradient_error(own[1], other[1]) < 1e-5
+        assert line["explained_variance"] == pytest.approx(expected["explained_variance"], rel=1e-4, abs=1e-5)
+        assert once.mapped_engines == twice.mapped_engines - 1
+    (sharded,) = ppo.finish("sharded", 2, ppo_epochs=1, strategy="shard", **settings | {"micro_tokens": 40})
+    for key in ("grad_norm", "critic_grad_norm", "value_loss", "explained_variance"):
+        assert sharded[key] == pytest.approx(line[key], rel=1e-4, abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("kl_weight", "epochs", "scale", "mask"), [(0.2, 2, True, False), (0.0, 1, False, True)], ids=["kl", "one update"]
 )

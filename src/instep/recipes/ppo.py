@@ -1,5 +1,6 @@
 """PPO for language models (Schulman et al. 2017; Ziegler et al. 2019): an actor, a critic, a reference and a reward."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -30,6 +31,9 @@ from instep.seeds import derive_seed
 from instep.training.loop import Observer
 from instep.training.order import batches
 
+_Reports = tuple[StepReport, StepReport]
+"""Of the actor's update on a minibatch, and of the critic's."""
+
 
 def ppo(config: PpoConfig, world: World, observer: Observer | None = None) -> Finished:
     return run_recipe(ALGORITHM, config, world, observer)
@@ -56,17 +60,8 @@ class Ppo(rollouts.RolloutRecipe):
         minibatches = self.minibatches(episodes)
         self.note_old_log_probs(rollout, minibatches)
         self.compare_with_reference(rollout)
-        with rollout.timing("values"):
-            for episode, values in measure(self._critic, episodes, self._critic.forward.values):
-                episode.values = values
-            self._estimate_advantages(episodes)
-
-        actor_reports, critic_reports = [], []
-        for minibatch in minibatches:
-            with rollout.timing("update"):
-                actor_reports.append(self._update_actor(minibatch))
-            with rollout.timing("critic"):
-                critic_reports.append(update(self._critic, minibatch, self._critic_loss))
+        learn = self._learn_at_once if len(minibatches) == 1 else partial(self._learn_in_turns, minibatches)
+        actor_reports, critic_reports = zip(*learn(rollout), strict=True)
 
         line = self.conclude(rollout, episodes, actor_reports)
         return line | {
@@ -76,17 +71,53 @@ class Ppo(rollouts.RolloutRecipe):
             "skipped": line["skipped"] + sum(report.skipped for report in critic_reports),
         }
 
-    def _estimate_advantages(self, episodes: list[Episode]) -> None:
-        config, limit = self._config, self._config.score_clip or float("inf")
+    def _learn_in_turns(self, minibatches: list[list[Episode]], rollout: rollouts.Rollout) -> list[_Reports]:
+        with rollout.timing("values"):
+            self._estimate_advantages(dict(measure(self._critic, rollout.rewarded, self._critic.forward.values)))
+        reports = []
+        for minibatch in minibatches:
+            with rollout.timing("update"):
+                actor_report = self._update_actor(minibatch)
+            with rollout.timing("critic"):
+                reports.append((actor_report, update(self._critic, minibatch, self._critic_loss)))
+        return reports
+
+    def _learn_at_once(self, rollout: rollouts.Rollout) -> list[_Reports]:
+        """In a single update the critic's own values are the old ones. So it goes first, which saves it a pass."""
+        episodes, own_values = rollout.rewarded, dict[int, Tensor]()
+        places = {episode: place for place, episode in enumerate(episodes)}
+
+        def loss(model: Any, batch: Pass) -> dict[str, Tensor]:
+            values = self._critic.forward.values(model, batch.micro)
+            parts = values.detach().cpu().split([episode.length for episode in batch.episodes])
+            for episode, part in zip(batch.episodes, parts, strict=True):
+                own_values[places[episode]] = part.clone()
+                self._estimate_returns(episode, part)
+            return self._value_sums(values, batch)
+
+        with rollout.timing("critic"):
+            critic_report = update(self._critic, episodes, loss)
+        with rollout.timing("values"):
+            values = ChainMap(*self._setup.world.all_gather_object(own_values))
+            self._estimate_advantages({episode: values[place] for episode, place in places.items()})
+        with rollout.timing("update"):
+            return [(self._update_actor(episodes), critic_report)]
+
+    def _estimate_advantages(self, values: Mapping[Episode, Tensor]) -> None:
+        episodes = list(values)
         for episode in episodes:
-            # The penalty comes after the clip, so that it also tells on a reply whose reward is at the limit.
-            score = max(-limit, min(limit, episode.reward)) - (0.0 if episode.ended else config.unended_penalty)
-            rewards = rl_losses.token_rewards(score, episode.log_ratios, config.kl_weight)
-            advantages = rl_losses.generalised_advantages(rewards, episode.values, config.gamma, config.gae_lambda)
-            episode.advantages, episode.returns = advantages, advantages + episode.values
+            self._estimate_returns(episode, values[episode])
         whitened = rl_losses.whitened(_all(episodes, "advantages")).split([episode.length for episode in episodes])
         for episode, advantages in zip(episodes, whitened, strict=True):
             episode.advantages = advantages
+
+    def _estimate_returns(self, episode: Episode, values: Tensor) -> None:
+        config, limit = self._config, self._config.score_clip or float("inf")
+        # The penalty comes after the clip, so that it also tells on a reply whose reward is at the limit.
+        score = max(-limit, min(limit, episode.reward)) - (0.0 if episode.ended else config.unended_penalty)
+        rewards = rl_losses.token_rewards(score, episode.log_ratios, config.kl_weight)
+        advantages = rl_losses.generalised_advantages(rewards, values, config.gamma, config.gae_lambda)
+        episode.values, episode.advantages, episode.returns = values, advantages, advantages + values
 
     def _update_actor(self, minibatch: list[Episode]) -> StepReport:
         config, rows = self._config, self._supervised
@@ -108,7 +139,9 @@ class Ppo(rollouts.RolloutRecipe):
         return sums
 
     def _critic_loss(self, model: Any, batch: Pass) -> dict[str, Tensor]:
-        values = self._critic.forward.values(model, batch.micro)
+        return self._value_sums(self._critic.forward.values(model, batch.micro), batch)
+
+    def _value_sums(self, values: Tensor, batch: Pass) -> dict[str, Tensor]:
         old, returns = batch.tokens("values"), batch.tokens("returns")
         return {"loss": rl_losses.clipped_value_losses(values, old, returns, self._config.value_clip).sum()}
 
