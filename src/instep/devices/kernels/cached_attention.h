@@ -69,6 +69,6 @@ static long cached_attention_scratch(const void *job) {
 /* Rows follow each other within a head, so a group finds its prompt's keys in the processor's cache. */
 static void attend_cached(const void *job, Part part) {
     const CachedAttention *a = job;
-    for (long task; (task = (*part.next_task)++) < a->heads * a->rows;)
+    for (long task; (task = part.tasks->next++) < a->heads * a->rows;)
         attend_cached_head(a, task % a->rows, task / a->rows, (float *)part.scratch);
 }

@@ -9,11 +9,16 @@
 
 enum { LINE_BYTES = 64 };
 
+/* How many tasks have been taken. It starts at 0, and has a line of the cache to itself. */
+typedef struct {
+    _Alignas(LINE_BYTES) atomic_long next;
+} Tasks;
+
 /* One thread's part of a job. A result never depends on which thread takes which part. */
 typedef struct {
     long index, count;
     char *scratch;
-    atomic_long *next_task; /* for jobs that deal their own tasks; it starts at 0 */
+    Tasks *tasks; /* one for each part, for jobs that deal their own tasks */
 } Part;
 
 typedef struct {

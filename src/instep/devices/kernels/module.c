@@ -20,7 +20,8 @@ typedef struct {
     union { long whole; double real; } job[MOST_FIELDS];
     long parts, scratch_bytes;
     Memory scratch;
-    atomic_long next_part, next_task;
+    Tasks *tasks; /* after the parts' scratch */
+    atomic_long next_part;
 } Team;
 
 /* Kept between calls, so that it stays in the processor's cache. The interpreter's lock guards it. */
@@ -30,19 +31,22 @@ static void take_parts(void *argument) {
     Team *team = argument;
     for (long index; (index = team->next_part++) < team->parts;)
         team->kernel->work(
-            team->job, (Part){index, team->parts, team->scratch.start + index * team->scratch_bytes, &team->next_task});
+            team->job, (Part){index, team->parts, team->scratch.start + index * team->scratch_bytes, team->tasks});
 }
 
 static int borrow_scratch(Team *team) {
     const long bytes = team->kernel->scratch_bytes ? team->kernel->scratch_bytes(team->job) : 0;
     team->scratch_bytes = (bytes / LINE_BYTES + 1) * LINE_BYTES;
     team->scratch = spare, spare = (Memory){0};
-    if (team->scratch.bytes < team->parts * team->scratch_bytes) {
+    const long needed = team->parts * (team->scratch_bytes + sizeof(Tasks));
+    if (team->scratch.bytes < needed) {
         free(team->scratch.start);
-        team->scratch.bytes = team->parts * team->scratch_bytes;
-        team->scratch.start = aligned_alloc(LINE_BYTES, team->scratch.bytes);
+        team->scratch = (Memory){aligned_alloc(LINE_BYTES, needed), needed};
     }
-    return team->scratch.start != NULL;
+    if (!team->scratch.start) return 0;
+    team->tasks = (Tasks *)(team->scratch.start + team->parts * team->scratch_bytes);
+    for (long index = 0; index < team->parts; index++) atomic_init(&team->tasks[index].next, 0);
+    return 1;
 }
 
 /* run(kernel, parallel, parts, *fields) */

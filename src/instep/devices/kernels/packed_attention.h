@@ -115,7 +115,7 @@ INLINE void clear_unseen(Element *weights, Query query, long seen) {
 INLINE void multiply_into(const Room *room, float *out, long stride, int adds, Matrix left, Matrix right, long rows,
                           long columns, long depth) {
     multiply(&(Product){out, stride, 1, adds ? out : NULL, stride, left, right, rows, columns, depth},
-             room->for_products, 1);
+             room->for_products, &(atomic_long){0}, 1);
 }
 
 static void attend_block(const PackedAttention *a, const Room *room, Block block, long head) {
@@ -151,7 +151,7 @@ static void attend_block(const PackedAttention *a, const Room *room, Block block
 static void attend(const void *job, Part part) {
     const PackedAttention *a = job;
     const Room room = room_in(&(uintptr_t){(uintptr_t)part.scratch}, a);
-    for (long task; (task = (*part.next_task)++) < a->piece_count * a->heads;) {
+    for (long task; (task = part.tasks->next++) < a->piece_count * a->heads;) {
         const Piece piece = a->pieces[task / a->heads];
         gather_context(a, &room, piece, task % a->heads);
         for (long token = 0; token < piece.length; token += block_tokens(a))
@@ -207,7 +207,7 @@ static void attend_backward(const void *job, Part part) {
     const AttentionBackward *b = job;
     const PackedAttention *a = &b->forward;
     const Room room = room_in(&(uintptr_t){(uintptr_t)part.scratch}, a);
-    for (long task; (task = (*part.next_task)++) < a->piece_count * a->heads;) {
+    for (long task; (task = part.tasks->next++) < a->piece_count * a->heads;) {
         const long head = task % a->heads, width = a->width;
         const Piece piece = a->pieces[task / a->heads];
         gather_context(a, &room, piece, head);

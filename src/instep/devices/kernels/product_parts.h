@@ -43,6 +43,10 @@ static void multiply_part(const void *job, Part part) {
         const long cost = (rows + COPYING) * (columns + COPYING * copies_left(whole));
         if (part.count % count == 0 && cost < lowest) lowest = cost, down = count, height = rows, width = columns;
     }
-    const Product own = part_of(whole, part.index % down * height, height, part.index / down * width, width);
-    if (own.rows > 0 && own.columns > 0) multiply(&own, part.scratch, 0);
+    /* Cores differ in speed, above all in a virtual machine. So after its own part, a thread helps with the others. */
+    for (long turn = 0; turn < part.count; turn++) {
+        const long index = (part.index + turn) % part.count;
+        const Product own = part_of(whole, index % down * height, height, index / down * width, width);
+        if (own.rows > 0 && own.columns > 0) multiply(&own, part.scratch, &part.tasks[index].next, 0);
+    }
 }

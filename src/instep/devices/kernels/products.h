@@ -177,28 +177,38 @@ INLINE long tallest_block(const Product *p) {
 
 static long product_scratch(const void *job) { return (PANEL * DEEPEST / IN_WORD + BLOCK_WORDS) * sizeof(Word); }
 
-/* On one thread. `kept` says that the right factor is in the cache already. */
-static void multiply(const Product *whole, char *scratch, int kept) {
+/* Takes tasks until there are none left: each is some columns of a block of rows, through the whole depth. Several
+ * threads may draw on one count. `kept` says that the right factor is in the cache already. */
+static void multiply(const Product *whole, char *scratch, atomic_long *next_task, int kept) {
     Word *panel = (Word *)scratch, *copy = panel + PANEL * DEEPEST / IN_WORD;
-    const long stretch = stretch_of(whole->depth), tallest = tallest_block(whole);
-    const long height = rounded_up(pieces(whole->rows, pieces(whole->rows, tallest)), ROWS);
-    for (long row = 0; row < whole->rows; row += height)
+    const long stretch = stretch_of(whole->depth), stretches = pieces(whole->depth, stretch);
+    const long height = rounded_up(pieces(whole->rows, pieces(whole->rows, tallest_block(whole))), ROWS);
+    /* A single panel, unless the block would then have to be copied or fetched again for each. */
+    const long width = stretches <= (copies_left(whole) ? 1 : 2) ? PANEL : whole->columns;
+    const long across = pieces(whole->columns, width), tasks = across * pieces(whole->rows, height);
+    for (long task, copied = -1; (task = (*next_task)++) < tasks;) {
+        const long row = task / across * height, first = task % across * width;
+        const long end = least(first + width, whole->columns);
         for (long k = 0; k < whole->depth; k += stretch) {
             Product block = part_of(whole, row, height, 0, whole->columns);
             block.left = moved(block.left, 0, k), block.right = moved(block.right, k, 0);
             block.depth = least(stretch, whole->depth - k);
             if (k) block.addend = block.out, block.addend_stride = block.out_stride;
             if (copies_left(whole)) {
-                copy_by_rows(copy, copy_stride(stretch), block.left, block.rows, block.depth);
+                if (copied != row * whole->depth + k)
+                    copy_by_rows(copy, copy_stride(stretch), block.left, block.rows, block.depth);
+                copied = row * whole->depth + k;
                 block.left = (Matrix){(Element *)copy, copy_stride(stretch) * IN_WORD, 1};
             }
-            for (long column = 0; column < block.columns; column += PANEL) {
+            for (long column = first; column < end; column += PANEL) {
                 const Product p = part_of(&block, 0, block.rows, column, PANEL);
-                const long next = column + PANEL < block.columns ? column + PANEL : 0;
-                const long next_k = next ? k : k + stretch < whole->depth ? k + stretch : 0;
+                long next = column + PANEL, next_k = k;
+                if (next >= end && k + stretch < whole->depth) next = first, next_k += stretch;
+                else if (next >= end) next = end % whole->columns, next_k = 0;
                 const long depth = kept ? 0 : least(stretch, whole->depth - next_k);
                 const long columns = least(PANEL, whole->columns - next);
                 multiply_panel(&p, panel, panel_ahead(moved(whole->right, next_k, next), depth, columns));
             }
         }
+    }
 }
