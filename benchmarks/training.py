@@ -81,6 +81,10 @@ class Result:
     rate: float | None = None
     """The machine's matrix rate, just before the run and just after, whichever is higher."""
     operations: int | None = None
+    parts: dict[str, float] | None = None
+    """instep's seconds, by what took them."""
+    phases: dict[str, float] | None = None
+    """The same seconds, by the phase of a step that samples."""
 
 
 def run(setting: Setting | None, options: argparse.Namespace, folder: Path) -> Result:
@@ -103,7 +107,9 @@ def run(setting: Setting | None, options: argparse.Namespace, folder: Path) -> R
             allocator = PEER_ALLOCATOR if setting.allocator else None
             measured = measure([python, *launcher, HERE / "training_peer.py", *common, *flags], allocator)
     found = json.loads(measured.stdout.splitlines()[-1])
-    result = Result(found["seconds"], measured.peak_bytes / 1e9, rate, found.get("operations"))
+    result = Result(
+        found["seconds"], measured.peak_bytes / 1e9, rate, *map(found.get, ("operations", "parts", "phases"))
+    )
     print(
         f"{setting or 'instep'!s:36} {result.seconds:6.1f} s {result.gigabytes:5.2f} GB  {found['tokens']:,} tokens, "
         f"mean loss {statistics.mean(found['losses']):.3f}",
@@ -175,6 +181,13 @@ def main() -> None:
         cells.append(spread([theirs.seconds / ours.seconds for theirs, ours in pairs], 2) if setting else "")
         cells.append(spread([ours.gigabytes / theirs.gigabytes for theirs, ours in pairs], 2) if setting else "")
         print(f"| {setting or 'instep'} | {' | '.join(cells)} |")
+    for split in ([r.parts for r in results[None]], [r.phases for r in results[None]]):
+        percent = {
+            name: spread([100 * own[name] / r.seconds for own, r in zip(split, results[None], strict=True)], 0)
+            for name in split[0]
+        }
+        if percent:
+            print("\nPercent of instep's time: " + ", ".join(f"{name} {share}" for name, share in percent.items()))
     if operations := results[None][0].operations:
         rates, shares = zip(
             *((r.rate / 1e9, 100 * operations / r.rate / r.seconds) for r in results[None]), strict=True

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from benchmarks.arithmetic import necessary_operations
+from benchmarks.parts import watch_steps
 from instep.cli.main import run
 from instep.engine.engine import Engine
 from instep.lm import reward_model
@@ -61,9 +62,14 @@ def main() -> None:
 
     algorithm.build_model = reward_model.build_model = timed_load
     metrics.append, Engine._run, Forward._calls = append_and_read_the_clock, run_as_a_batch, noted_calls
+    parts = watch_steps()
     run([sys.argv[1], "--device", "cpu", "--lr", "1e-5", "--eval-share", "0", *sys.argv[2:]])
+    seconds = lines[-1]["clock"] - loads[0][0] - sum(end - began for began, end in loads)
+    in_steps = sum(line["seconds"] for line in lines)
     found = {
-        "seconds": lines[-1]["clock"] - loads[0][0] - sum(end - began for began, end in loads),
+        "seconds": seconds,
+        "parts": {**parts, "rest of the steps": in_steps - parts.total(), "before the steps": seconds - in_steps},
+        "phases": {key: sum(line[key] for line in lines) for key in lines[0] if key.startswith("seconds_")},
         "tokens": sum(line["sampled_tokens" if "reward" in line else "tokens"] for line in lines),
         "losses": [line["loss"] for line in lines],
         "resident": [line["resident"] for line in lines],
