@@ -29,6 +29,7 @@ VARIANTS = {
     "avx2_bf16": (torch.bfloat16, 32),
     "avx512_fp32": (torch.float32, 64),
     "avx512_bf16": (torch.bfloat16, 64),
+    "amx_bf16": (torch.bfloat16, 64),
 }
 
 

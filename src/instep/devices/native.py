@@ -67,14 +67,14 @@ def for_this_chip() -> Native | None:
         return None
     tables = {
         torch.float32: _kernels.avx512_fp32 or _kernels.avx2_fp32,
-        torch.bfloat16: _kernels.avx512_bf16 or _kernels.avx2_bf16,
+        torch.bfloat16: _kernels.amx_bf16 or _kernels.avx512_bf16 or _kernels.avx2_bf16,
     }
     chip = torch.cpu.get_capabilities()
-    # MKL is near the peak on Intel's chips and far from it on AMD's, and no vector instructions can match AMX.
-    # The kernels for AVX2 can't match torch's in bf16 either, if those have AVX-512.
+    # MKL is near the peak on Intel's chips and far from it on AMD's.
+    # In bf16, the kernels for AVX2 can't match torch's for AVX-512.
     faster = {
         torch.float32: "AMD" in str(chip.get("cpu_name")),
-        torch.bfloat16: not chip.get("amx_bf16") and bool(_kernels.avx512_bf16 or not _kernels.avx512_fp32),
+        torch.bfloat16: bool(_kernels.avx512_bf16 or not _kernels.avx512_fp32),
     }
     return Native(
         tables,

@@ -29,4 +29,4 @@ typedef struct {
 } Kernel;
 
 /* The kernels for one set of instructions and one type of element. Each list ends in a kernel without a name. */
-extern const Kernel avx2_fp32[], avx2_bf16[], avx512_fp32[], avx512_bf16[];
+extern const Kernel avx2_fp32[], avx2_bf16[], avx512_fp32[], avx512_bf16[], amx_bf16[];

@@ -1,7 +1,10 @@
 /* The CPU's kernels on x86-64, as a Python module. They know addresses, not tensors: native.py's callers check them. */
 
 #include <Python.h>
+#include <cpuid.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "jobs.h"
 
@@ -89,6 +92,14 @@ static int offer(PyObject *module, const char *name, const Kernel *kernels, int 
     return failed;
 }
 
+/* Linux lets a process use AMX's registers only once it has asked. */
+static int may_use_amx(void) {
+    enum { HAS_AMX_BF16 = 1 << 22, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    unsigned a, b, c, features;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &features) && features & HAS_AMX_BF16 &&
+           !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+}
+
 static PyMethodDef methods[] = {{"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL}, {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = methods};
 
@@ -98,13 +109,14 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     const int avx512 = HAS("avx512f") && HAS("avx512bw") && HAS("avx512vl");
 #if COMPILES_BF16
     const Kernel *bf16 = avx512 && HAS("avx512bf16") ? avx512_bf16 : NULL;
+    const Kernel *amx = bf16 && may_use_amx() ? amx_bf16 : NULL;
 #else
-    const Kernel *bf16 = NULL;
+    const Kernel *bf16 = NULL, *amx = NULL;
 #endif
     PyObject *module = PyModule_Create(&definition);
     if (module && (offer(module, "avx2_fp32", avx2_fp32, avx2) || offer(module, "avx2_bf16", avx2_bf16, avx2) ||
                    offer(module, "avx512_fp32", avx512_fp32, avx512) ||
-                   offer(module, "avx512_bf16", bf16, bf16 != NULL)))
+                   offer(module, "avx512_bf16", bf16, bf16 != NULL) || offer(module, "amx_bf16", amx, amx != NULL)))
         Py_CLEAR(module);
     return module;
 }

@@ -1,6 +1,6 @@
 /* Divide a product among threads, and choose the way to compute each part. */
 
-enum { MOST_FEW_ROWS = 8, FEW_COLUMNS_AT_A_TIME = 960 };
+enum { MOST_FEW_ROWS = AMX ? 2 : 8, FEW_COLUMNS_AT_A_TIME = 960 };
 _Static_assert(MOST_UPRIGHT_ROWS * FEW_COLUMNS_AT_A_TIME * sizeof(float) <= BLOCK_WORDS * sizeof(Word),
                "the sums of a short product must fit in its scratch");
 
@@ -35,7 +35,6 @@ static void multiply_short_part(const Product *whole, Part part) {
 static void multiply_part(const void *job, Part part) {
     const Product *whole = job;
     if (is_short(whole)) return multiply_short_part(whole, part);
-    enum { COPYING = 12 }; /* rows or columns that take as long to multiply as the other factor takes to copy */
     long down = 0, height = 0, width = 0, lowest = INT64_MAX;
     for (long count = 1; count <= part.count; count++) {
         const long rows = rounded_up(pieces(whole->rows, count), ROWS);

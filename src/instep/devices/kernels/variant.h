@@ -8,6 +8,10 @@
 
 #include "jobs.h"
 
+#ifndef AMX
+#define AMX 0
+#endif
+
 #define PRAGMA(...) _Pragma(#__VA_ARGS__)
 #ifdef __clang__
 #define USE(instructions) PRAGMA(clang attribute push(__attribute__((target(instructions))), apply_to = function))
@@ -17,6 +21,13 @@
 USE(INSTRUCTIONS)
 
 #include "vectors.h"
+
+#include "factors.h"
+#if AMX
+#include "amx_panels.h"
+#else
+#include "vector_panels.h"
+#endif
 
 #include "few_rows.h"
 #include "products.h"
