@@ -120,7 +120,7 @@ def test_products_of_any_shape_and_layout(variant, rows, columns, depth, left_tr
     check_product(variant, rows, columns, depth, left_transposed, right_transposed)
 
 
-@pytest.mark.parametrize("rows", [1, 8, 9, 16, 23, 40, 49, 64, 65])
+@pytest.mark.parametrize("rows", [1, 2, 3, 8, 9, 16, 23, 40, 49, 64, 65])
 def test_products_of_as_few_rows_as_decoding_has(variant, rows):
     check_product(variant, rows, 331, 96, False, True)
 
@@ -131,6 +131,15 @@ def test_products_of_as_few_rows_as_decoding_has(variant, rows):
 def test_products_beyond_a_block(variant, shape):
     for left_transposed, right_transposed in ((False, True), (False, False), (True, False)):
         check_product(variant, *shape, left_transposed, right_transposed)
+
+
+def test_products_can_take_turns_with_torchs(variant):
+    """With AMX, each gives the same registers its own shapes."""
+    for rows in (20, 70, 20):
+        x, weight = variant.random(rows, 64), variant.random(72, 64)
+        expected = x.double() @ weight.double().T
+        variant.check(x @ weight.T, expected)
+        variant.check(variant.layers.multiply(x, weight.T), expected)
 
 
 def test_results_are_rounded_as_torch_rounds_them(variant):

@@ -7,7 +7,7 @@ enum {
     COPYING = 96,             /* rows or columns that take as long to multiply as the other factor takes to copy */
 };
 
-/* Tiles are read whole, and at half the speed from anywhere but whole lines of the cache. */
+/* Tiles are read whole, and would reach past the edges of a factor that stayed in place. */
 INLINE int copies_left(const Product *p) { return 1; }
 
 /* torch uses the tiles too, in other shapes. The barrier is there because gcc does not know that loading one reads. */
@@ -69,20 +69,24 @@ static void multiply_panel(const Product *given, Word *panel, Ahead ahead) {
     const long out_bytes = p.out_is_fp32 ? sizeof(float) : sizeof(Element), rows_a_turn = pieces(ROWS, turns);
     float sums[ROWS * ROWS] __attribute__((aligned(LINE_BYTES)));
     Unfinished last = {0};
-    copy_by_steps(panel, PANEL, p.right, p.depth, p.columns);
-    memset(panel + steps * PANEL, 0, (turns * LANES - steps) * PANEL * sizeof(Word));
+    for (long column = 0; column < p.columns; column += ROWS) { /* so that a square reads straight through its own */
+        Word *right = panel + column * turns * LANES;
+        copy_by_steps(right, ROWS, moved(p.right, 0, column), p.depth, least(ROWS, p.columns - column));
+        memset(right + steps * ROWS, 0, (turns * LANES - steps) * ROWS * sizeof(Word));
+    }
     ahead.pace = pieces(ahead.lines_left, pieces(p.rows, ROWS) * pieces(p.columns, ROWS) * turns);
     use_tiles();
     for (long row = 0; row < p.rows; row += ROWS)
         for (long column = 0; column < p.columns; column += ROWS) {
-            const Word *left = (const Word *)p.left.data + row * stride;
+            const Word *left = (const Word *)p.left.data + row * stride, *right = panel + column * turns * LANES;
             const int wide = column + LANES < p.columns;
             const long rows = least(ROWS, p.rows - row), out_stride = p.out_stride * out_bytes;
             Ahead out = {(const char *)p.out + row * out_stride + column * out_bytes, 0, ROWS * out_bytes, out_stride,
                          rows * ROWS * out_bytes / LINE_BYTES, rows_a_turn * ROWS * out_bytes / LINE_BYTES};
             clear_square();
-            for (long step = 0; step < steps; step += LANES) {
-                add_to_square(left + step, stride, panel + step * PANEL + column, PANEL, wide);
+            for (long step = 0; step < steps; step += LANES, right += LANES * ROWS) {
+                add_to_square(left + step, stride, right, ROWS, wide);
+                UNROLLED for (int line = 0; line < ROWS; line++) __builtin_prefetch(right + (2 * ROWS + line) * LANES);
                 fetch_some(&ahead);
                 fetch_some(&out);
                 finish_rows(&p, &last, rows_a_turn);

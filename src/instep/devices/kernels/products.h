@@ -1,7 +1,7 @@
 /* Matrix products of any shape, with either factor transposed, summed in fp32.
  *
  * The right factor is copied a panel of columns at a time into the order in which a tile reads it, and stays in the
- * second cache while all rows of the left one pass. The left one is read in place unless it is transposed.
+ * second cache while all rows of the left one pass. The left one is read in place unless `copies_left`.
  */
 
 enum {

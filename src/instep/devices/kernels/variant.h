@@ -1,4 +1,4 @@
-/* All kernels, for the INSTRUCTIONS, the LANES of a vector and the element (BF16 or not) that the file names. */
+/* All kernels, for the INSTRUCTIONS, LANES of a vector, element (BF16 or not) and use of AMX that the file names. */
 
 #include <immintrin.h>
 #include <math.h>
