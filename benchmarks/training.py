@@ -59,18 +59,21 @@ class Setting:
     processes: int = 1
     allocator: int = 1
     """Whether it gets PEER_ALLOCATOR."""
+    fp32: int = 0
+    """Whether it stays in fp32 on a chip with bf16, where each new shape costs torch a compilation."""
 
     def __str__(self) -> str:
         name = "Trainer" if self.trainer == "trainer" else "TRL"
         processes = f", {self.processes} processes" if self.processes > 1 else ""
-        return f"{name}, {self.micro} a pass{processes}{', pages kept' * self.allocator}"
+        return f"{name}, {self.micro} a pass{processes}{', pages kept' * self.allocator}{', fp32' * self.fp32}"
 
     def changed(self, words: list[str]) -> "Setting":
         return replace(self, **{name: int(value) for name, value in (word.split("=") for word in words)})
 
     def neighbours(self) -> list["Setting"]:
         sizes = sorted({max(1, self.micro // 2), self.micro, min(BATCH, self.micro * 2)})
-        others = replace(self, allocator=1 - self.allocator), replace(self, micro=sizes[0], processes=2)
+        others = [replace(self, allocator=1 - self.allocator), replace(self, micro=sizes[0], processes=2)]
+        others += [replace(self, fp32=1 - self.fp32)] if Cpu().fastest_precision() == "bf16" else []
         return [*(replace(self, micro=size) for size in sizes), *others]
 
 
@@ -103,7 +106,8 @@ def run(setting: Setting | None, options: argparse.Namespace, folder: Path) -> R
             python = peer_python("trl-ppo", *TRL_WITH_PPO) if setting.trainer == "ppo" else peer_python("trl", *TRL)
             launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
             launcher = [*launcher, "--nproc-per-node", str(setting.processes)] if setting.processes > 1 else []
-            flags = ["--trainer", setting.trainer, "--micro", setting.micro, "--precision", Cpu().fastest_precision()]
+            precision = "fp32" if setting.fp32 else Cpu().fastest_precision()
+            flags = ["--trainer", setting.trainer, "--micro", setting.micro, "--precision", precision]
             allocator = PEER_ALLOCATOR if setting.allocator else None
             measured = measure([python, *launcher, HERE / "training_peer.py", *common, *flags], allocator)
     found = json.loads(measured.stdout.splitlines()[-1])
@@ -139,7 +143,7 @@ def main() -> None:
     parser.add_argument("--no-trainer", action="store_true", help="leave transformers' Trainer out")
     parser.add_argument("--search", action="store_true", help="find each peer's fastest setting first")
     parser.add_argument(
-        "--trl", nargs="+", default=[], metavar="NAME=N", help="micro, processes and allocator (0 or 1)"
+        "--trl", nargs="+", default=[], metavar="NAME=N", help="micro, processes, allocator and fp32 (0 or 1)"
     )
     parser.add_argument("--trainer", nargs="+", default=[], metavar="NAME=N")
     options = parser.parse_args()
