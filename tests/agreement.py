@@ -28,7 +28,8 @@ def assert_same_run(found, expected):
     """Each is the lines of a metrics.jsonl."""
     for key in ("step", "tokens", "trained_tokens", "lr", "epoch"):
         assert [line[key] for line in found] == [line[key] for line in expected], key
-    assert [line["loss"] for line in found[:5]] == pytest.approx([line["loss"] for line in expected[:5]], rel=1e-4)
+    for key in ("loss", "grad_norm"):
+        assert [line[key] for line in found[:5]] == pytest.approx([line[key] for line in expected[:5]], rel=1e-4), key
     assert [line["loss"] for line in found] == pytest.approx([line["loss"] for line in expected], rel=2e-3)
     evaluated = [{line["step"]: line["eval_loss"] for line in run if "eval_loss" in line} for run in (found, expected)]
     assert evaluated[0] == pytest.approx(evaluated[1], rel=1e-3)

@@ -1,0 +1,113 @@
+lora_rank: null
+lora_alpha: null
+lora_targets: []
+quantize: null
+merge: true
+device: auto
+processes: null
+precision: fp32
+strategy: auto
+offload: null
+activation_checkpointing: null
+micro_tokens: null
+max_memory: null
+max_restarts: 0
+timeout: 1800
+profile: false
+out: pipeline/ppo
+eval_every: 100
+save_every: 0
+save_minutes: 15
+keep_checkpoints: 2
+keep_best: null
+patience: null
+log_to: []
+from: null
+steps: 5
+epochs: null
+batch_size: 4
+lr: 0.002
+schedule: cosine
+warmup: 0.05
+betas:
+- 0.9
+- 0.95
+weight_decay: 0.0
+max_grad_norm: 1.0
+seed: 0
+model: pipeline/sft
+data:
+- pipeline/data/ppo.jsonl
+mix: []
+eval_data:
+- pipeline/data/held-out.jsonl
+eval_share: 0
+columns: {}
+text_rows: line
+skip_bad_rows: false
+train_on: assistant
+max_length: 512
+overlong: cut
+system_prompt: null
+chat_template: null
+template_args: {}
+add_tokens: []
+eos_token: null
+reward:
+- pipeline/reward
+reward_weights: []
+reward_timeout: 30.0
+reward_workers: 1
+minibatches: 1
+max_new_tokens: 6
+temperature: 1.0
+top_k: 0
+top_p: 1.0
+log_kl: false
+eval_replies: null
+ppo_epochs: 1
+kl_weight: 0.1
+gamma: 1.0
+gae_lambda: 0.95
+ratio_clip: 0.2
+value_clip: 0.2
+score_clip: 5.0
+unended_penalty: 1.0
+critic: null
+critic_lr: null
+sft_data: []
+sft_columns: {}
+sft_weight: 0.1
+sft_batch_size: null
+average_decay: null
+resolved:
+  format: 1
+  command: ppo
+  steps: 5
+  origin:
+    run: null
+    step: 0
+    rows_seen: 0
+  contents:
+    model: 99f0a49798663749deca56a5eeb7b540dad1d19b2063a03f857de3a25d24ce47
+    data: ec2f5b17c2dcb1b72d22a8513178e99a6fd392a486ee625b226ca34cf9ce4023
+    eval_data: 235f44532984b31ffe55d3479c823e268468787b3cb9e1423f5801600d55c8de
+    chat_template: 7832b153ff3a4b447fe79d135e1f4c2e8d7d8050ee4e295f1bf4358c5290b7f6
+    reward: d12f7d1440bdc77c9cb830e0c2d58ece423e5f710f5821cf4049728c270a0981
+    critic: ''
+    sft_data: ''
+  model: /tmp/stopped-0.1.0/pipeline/sft/model
+  revision: null
+  head: lm
+  rows: 14f8cf0e74781623b347064f30f6076341e28f1d6163799f6fdaa86a04d61872
+  date: '2026-12-29'
+  stop_ids:
+  - 0
+  vocabulary: 0
+  trained_tokens: []
+  versions:
+    python: 3.11.7
+    instep: 0.1.0
+    torch: 2.13.0+cpu
+    transformers: 5.27.1
+  precision: fp32
