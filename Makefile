@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
-BUILD_FILES := pyproject.toml setup.py $(wildcard src/instep/*/*.[ch] src/instep/*/*/*.[ch])
+BUILD_FILES := pyproject.toml setup.py $(shell find src -name '*.[ch]')
 
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_ASK := printf '%s\n' 'What is the capital of Italy?' /clear 'What is a dolphin?' | $(BIN)/instep chat --temperature 0 --max-new-tokens 40

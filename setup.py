@@ -9,16 +9,16 @@ from setuptools import Extension, setup
 OPTIONAL = {"define_macros": [("Py_LIMITED_API", "0x030B0000")], "py_limited_api": True, "optional": True}
 
 shared_memory = Extension(
-    "instep.distributed._channel",
-    ["src/instep/distributed/_channel.c"],
-    depends=["src/instep/distributed/_reducers.h"],
+    "instep.distributed.transport._channel",
+    ["src/instep/distributed/transport/_channel.c"],
+    depends=["src/instep/distributed/transport/_reducers.h"],
     extra_compile_args=["-std=gnu11", "-O3", "-fwrapv"],
     **OPTIONAL,
 )
 kernels = Extension(
-    "instep.devices._kernels",
-    sorted(glob("src/instep/devices/kernels/*.c")),
-    depends=sorted(glob("src/instep/devices/kernels/*.h")),
+    "instep.devices.cpu._kernels",
+    sorted(glob("src/instep/devices/cpu/csrc/*.c")),
+    depends=sorted(glob("src/instep/devices/cpu/csrc/*.h")),
     extra_compile_args=["-std=gnu11", "-O3", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno"],
     libraries=["m"],
     **OPTIONAL,

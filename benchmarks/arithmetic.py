@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from instep.devices.contract import DTYPES
-from instep.devices.cpu import Cpu
+from instep.devices.cpu.accelerator import Cpu
 
 
 def necessary_operations(config: Any, rows: Iterable[tuple[Sequence[int], Sequence[int]]], *, outputs: int) -> int:

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from benchmarks import collectives_rank
 from benchmarks.collectives_rank import KIB, MIB, SIZES
 from benchmarks.peers import peer_python
-from instep.devices.cpu import Cpu
+from instep.devices.cpu.accelerator import Cpu
 
 CONTENDERS = ("instep", "backend", "gloo", "mpich")
 

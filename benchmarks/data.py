@@ -51,9 +51,9 @@ def write_rows(path: Path, count: int) -> None:
 
 
 def prepare_with_instep(path: str) -> None:
+    from instep.data.chat.tokenizer import load_tokenizer
     from instep.data.config import DataConfig
     from instep.data.prepare import prepare
-    from instep.data.tokenizer import load_tokenizer
     from instep.model_source import find_model
 
     config = DataConfig(model=MODEL, data=(path,))

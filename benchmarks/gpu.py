@@ -18,9 +18,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import instep
 from benchmarks.measure import measure
+from instep.data.chat.tokenizer import load_tokenizer
 from instep.data.config import DataConfig
 from instep.data.prepare import prepare
-from instep.data.tokenizer import load_tokenizer
 from instep.model_source import find_model
 
 # Vocabulary, width, MLP width, layers, heads, key heads, and the median tokens of a turn.

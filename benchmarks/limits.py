@@ -23,7 +23,7 @@ from benchmarks import workloads
 from benchmarks.arithmetic import necessary_operations
 from benchmarks.measure import measure, spread
 from benchmarks.savings import timed_step, trainable
-from instep.data.rows import Sequence
+from instep.data.tokenized.sequence import Sequence
 
 LOAD = (
     "import sys, torch, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]); print('loaded')"

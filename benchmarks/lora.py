@@ -37,9 +37,9 @@ def check(arguments: argparse.Namespace) -> None:
     import transformers
     import yaml
 
+    from instep.data.chat.tokenizer import load_tokenizer
     from instep.data.config import DataConfig
     from instep.data.prepare import prepare
-    from instep.data.tokenizer import load_tokenizer
     from instep.model_source import find_model
 
     run = Path(arguments.run)

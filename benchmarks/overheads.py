@@ -16,11 +16,11 @@ import numpy as np
 import torch
 
 import instep
-from instep.data.rows import Sequence
-from instep.distributed.supervisor import Supervisor
+from instep.data.tokenized.sequence import Sequence
+from instep.distributed.launch.supervisor import Supervisor
 from instep.engine import phases
-from instep.lm.loading import load_model
-from instep.lm.policy import make_policy
+from instep.lm.hf.loading import load_model
+from instep.lm.model import make_policy
 from instep.model_source import find_model
 
 ROW_TOKENS = 128

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from instep.devices.native import Native
+from instep.devices.cpu.native import Native
 from instep.training.loop import Loop
 
 PARTS = {"multiply": "products", "attend": "attention"}

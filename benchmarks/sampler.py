@@ -19,7 +19,7 @@ import instep
 from instep.devices.contract import DTYPES
 from instep.engine.engine import choose_precision
 from instep.lm.building import ModelSpec, build_model
-from instep.lm.policy import make_policy
+from instep.lm.model import make_policy
 from instep.lm.sampling import Request, Sampling, make_sampler
 from instep.model_source import find_model
 

@@ -20,14 +20,15 @@ import transformers
 import instep
 from benchmarks import workloads
 from benchmarks.measure import spread
-from instep.data.rows import Sequence
-from instep.devices import cpu_products, gradient_sums
+from instep.data.tokenized.sequence import Sequence
 from instep.devices.contract import Accelerator
-from instep.devices.cpu import Cpu
-from instep.devices.cpu_layers import CompiledLayers
-from instep.devices.layers import LayerKernels
+from instep.devices.cpu import matmul
+from instep.devices.cpu.accelerator import Cpu
+from instep.devices.cpu.layers import CompiledLayers
+from instep.devices.ops import grad_accumulation
+from instep.devices.ops.layers import LayerKernels
 from instep.lm.building import ModelSpec, build_model
-from instep.lm.policy import Policy, make_policy
+from instep.lm.model import Policy, make_policy
 from instep.model_source import find_model
 
 BATCH = 8
@@ -87,8 +88,8 @@ def savings(policy: Policy) -> dict[str, Callable[[], AbstractContextManager[Any
             forward, "route", replace(forward.route, chunked_head=False)
         ),
         "fused AdamW": unfused_optimizer,
-        "compiled products": lambda: patch.object(cpu_products, "_is_faster", lambda *_: False),
-        "gradients added straight to their sums": lambda: patch.object(gradient_sums, "take", lambda _: None),
+        "compiled products": lambda: patch.object(matmul, "_is_faster", lambda *_: False),
+        "gradients added straight to their sums": lambda: patch.object(grad_accumulation, "take", lambda _: None),
         "compiled attention": lambda: patch.object(Cpu, "attention", Accelerator.attention),
         "compiled norms, rotation and gates": lambda: torchs("rms_norm", "rotate", "gate"),
         "compiled softmax of the logits": lambda: torchs("read_logits"),

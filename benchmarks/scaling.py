@@ -6,9 +6,9 @@ from pathlib import Path
 
 import transformers
 
-from instep.lm.layout import Layout, fastest_fitting
-from instep.recipes.plan_config import SftPlan
-from instep.workflows.plan import option, plan
+from instep.lm.memory.planner import Layout, fastest_fitting
+from instep.workflows.plan.config import SftPlan
+from instep.workflows.plan.run import option, plan
 
 COMMON = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 8192}
 MODELS = {

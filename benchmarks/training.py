@@ -21,7 +21,7 @@ from benchmarks import workloads
 from benchmarks.arithmetic import matrix_rate
 from benchmarks.measure import measure, spread
 from benchmarks.peers import TRL, TRL_WITH_PPO, peer_python
-from instep.devices.cpu import Cpu
+from instep.devices.cpu.accelerator import Cpu
 
 BATCH = 16
 HERE = Path(__file__).resolve().parent

@@ -13,11 +13,11 @@ from benchmarks.arithmetic import necessary_operations
 from benchmarks.parts import watch_steps
 from instep.cli.main import run
 from instep.engine.engine import Engine
-from instep.lm import reward_model
-from instep.lm.forward import Forward
-from instep.lm.scorer import is_scorer
-from instep.recipes import algorithm
-from instep.training import metrics
+from instep.lm.forward.logprobs import Forward
+from instep.lm.hf.score_head import is_scorer
+from instep.recipes.harness import algorithm
+from instep.rl.rewards import model as reward_model
+from instep.training.run import metrics
 
 
 @dataclass

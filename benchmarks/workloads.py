@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from instep.data.columns import ColumnMap
-from instep.data.messages import Conversation
 from instep.data.readers.files import DataFile
-from instep.data.shapes import Example, ExampleReader
+from instep.data.schema.columns import ColumnMap
+from instep.data.schema.formats import Example, ExampleReader
+from instep.data.schema.messages import Conversation
 
 LONGEST_ROW = 1500
 Turns = list[dict[str, str]]

@@ -21,7 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests/compatibility/format-1/base"
-BUILT_PARTS = ("instep/py.typed", "instep/distributed/_channel.abi3.so", "licenses/LICENSE")
+BUILT_PARTS = ("instep/py.typed", "instep/distributed/transport/_channel.abi3.so", "licenses/LICENSE")
 
 
 def call(*words, cwd, stdin=""):

@@ -19,8 +19,8 @@ from unittest.mock import patch
 import torch
 
 import instep
-from instep.cli import options
 from instep.cli.main import COMMANDS, run
+from instep.config import parser
 from tests.tiny import conversations, pairs, save_tiny_model, write_rows
 
 ROOT = Path(__file__).parent.parent
@@ -92,7 +92,7 @@ class Workspace:
 
 def run_page(world, page, shared, folder):
     """Gives what was printed, and how many commands and snippets ran."""
-    workspace, layered, ran = Workspace(shared), options._layered, 0
+    workspace, layered, ran = Workspace(shared), parser._layered, 0
     for path in shared.glob("*.jsonl"):
         shutil.copy(path, folder)
     shutil.copy(shared / "tiny/config.json", folder)
@@ -109,7 +109,7 @@ def run_page(world, page, shared, folder):
     with chdir(folder), redirect_stdout(io.StringIO()) as printed:
         for block in BLOCK.finditer(text):
             try:
-                with patch.object(options, "_layered", shrinking):
+                with patch.object(parser, "_layered", shrinking):
                     ran += _run_block(block, workspace, names, check=lambda words: _check(words, layered))
             except (Exception, SystemExit) as error:
                 raise AssertionError(f"{page.name}: {error!r}, in:\n{block[0]}") from error
@@ -143,7 +143,7 @@ def _run_block(block, workspace, names, check):
 
 
 def _check(words, layered):
-    with patch.object(options, "_layered", layered):
+    with patch.object(parser, "_layered", layered):
         _call([*words, "--print-config"])
 
 

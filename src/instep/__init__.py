@@ -4,23 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from instep.api.fit import fit
+    from instep.api.recipes import dpo, grpo, pipeline, ppo, reward, sft
     from instep.distributed.batchnorm import SyncBatchNorm
     from instep.distributed.startup import start
     from instep.distributed.world import World
     from instep.engine.engine import Engine
     from instep.engine.report import StepReport
     from instep.errors import InputError, InstepError, StoppedError
-    from instep.library.fitting import fit
-    from instep.library.recipes import dpo, grpo, pipeline, ppo, reward, sft
-    from instep.training.checkpoints import Checkpoints
-    from instep.training.fit import Fitted
+    from instep.training.checkpoint.manager import Checkpoints
+    from instep.training.fit.run import Fitted
     from instep.training.order import batches
 
 # Each name is imported on first use, so that `import instep` and the supervisor load no torch.
 _HOMES = {
-    "Checkpoints": "training.checkpoints",
+    "Checkpoints": "training.checkpoint.manager",
     "Engine": "engine.engine",
-    "Fitted": "training.fit",
+    "Fitted": "training.fit.run",
     "InputError": "errors",
     "InstepError": "errors",
     "StepReport": "engine.report",
@@ -28,13 +28,13 @@ _HOMES = {
     "SyncBatchNorm": "distributed.batchnorm",
     "World": "distributed.world",
     "batches": "training.order",
-    "dpo": "library.recipes",
-    "fit": "library.fitting",
-    "grpo": "library.recipes",
-    "pipeline": "library.recipes",
-    "ppo": "library.recipes",
-    "reward": "library.recipes",
-    "sft": "library.recipes",
+    "dpo": "api.recipes",
+    "fit": "api.fit",
+    "grpo": "api.recipes",
+    "pipeline": "api.recipes",
+    "ppo": "api.recipes",
+    "reward": "api.recipes",
+    "sft": "api.recipes",
     "start": "distributed.startup",
 }
 

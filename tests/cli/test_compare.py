@@ -9,9 +9,9 @@ from transformers import LlamaForSequenceClassification
 import instep
 from instep.cli.main import run
 from instep.data.prompts import Prompt
-from instep.workflows.compare import compare
-from instep.workflows.compare_config import CompareConfig
-from instep.workflows.comparison import Answer, Comparison
+from instep.workflows.compare.config import CompareConfig
+from instep.workflows.compare.results import Answer, Comparison
+from instep.workflows.compare.run import compare
 from instep.workflows.intervals import mean_of, share_of
 from tests.hearing import notices
 from tests.tiny import TEMPLATE, save_tiny_model, tiny_model, tiny_tokenizer, write_rows

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from instep import InputError
-from instep.cli import options
 from instep.cli.main import COMMANDS, run
+from instep.config import parser
 from instep.recipes.config import SftConfig
 from instep.text import flag
 from tests.commands import INSTEP
@@ -16,12 +16,12 @@ NEEDED = ["--model", "m", "--data", "d", "--out", "o"]
 
 
 def parse(*argv):
-    return options.parse(SftConfig, list(map(str, argv)), command="sft")
+    return parser.parse(SftConfig, list(map(str, argv)), command="sft")
 
 
 @pytest.fixture(autouse=True)
 def untuned(monkeypatch):
-    monkeypatch.setattr("instep.devices.cpu.Cpu.tune", lambda self: None)
+    monkeypatch.setattr("instep.devices.cpu.accelerator.Cpu.tune", lambda self: None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from instep.cli.main import run
-from instep.training.checkpoint_format import saved_steps
+from instep.training.checkpoint.format import saved_steps
 from tests.agreement import assert_same_run
 from tests.commands import Command
 from tests.kill_loop import kill_loop
@@ -20,7 +20,7 @@ ENDLESS = ["--steps", "100000"]
 
 @pytest.fixture
 def calm(sft, tmp_path, monkeypatch):
-    monkeypatch.setattr("instep.devices.cpu.Cpu.tune", lambda self: None)
+    monkeypatch.setattr("instep.devices.cpu.accelerator.Cpu.tune", lambda self: None)
     assert run([*sft, "--out", str(tmp_path / "calm")]) == 0
     return read_metrics(tmp_path / "calm")
 

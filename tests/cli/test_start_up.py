@@ -3,7 +3,7 @@ import gc
 import torch
 
 import instep
-from instep.cli.start_up import collecting_rarely
+from instep.jobs.gc_tuning import collecting_rarely
 
 
 def test_garbage_is_collected_as_usual_from_the_first_pass_on():

@@ -8,10 +8,10 @@ from unittest import mock
 
 import pytest
 
+from instep.distributed.rank_zero import on_each_host
 from instep.errors import InputError
 from instep.recipes.config import SftConfig
-from instep.training import hosts
-from instep.training.first_rank import on_each_host
+from instep.training.run import host_checks
 from tests.distributed.worlds import caught
 from tests.recipes.runs import attempt
 from tests.tiny import conversations, write_rows
@@ -22,7 +22,7 @@ def as_hosts(world):
     with (
         mock.patch.multiple(world, local_rank=0, local_size=1),
         mock.patch("socket.gethostname", lambda: f"host-{'ab'[world.rank]}"),
-        mock.patch.object(hosts, "SHARING_PATIENCE_SECONDS", 0.2),
+        mock.patch.object(host_checks, "SHARING_PATIENCE_SECONDS", 0.2),
     ):
         yield
 
@@ -59,7 +59,7 @@ def test_different_data(train, tmp_path):
 def test_a_file_for_each_rank_of_one_host(ranks):
     def work(world):
         config = SftConfig(model="m", data=f"part{world.rank}.jsonl", out="run")
-        return str(caught(hosts.require_same_settings, world, "sft", config))
+        return str(caught(host_checks.require_same_settings, world, "sft", config))
 
     assert all("--data is part0.jsonl on" in refusal for refusal in ranks(2).run(work))
 

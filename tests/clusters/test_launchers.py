@@ -9,10 +9,10 @@ import pytest
 
 import instep
 from instep.cli.main import run
-from instep.distributed import launchers
 from instep.distributed.errors import MissingRankError
-from instep.distributed.ray_workers import refuse_wrong_places, share_out
-from instep.distributed.roll_call import Arrival, choose_interface
+from instep.distributed.launch import environment as launchers
+from instep.distributed.launch.ray.workers import refuse_wrong_places, share_out
+from instep.distributed.launch.rendezvous import Arrival, choose_interface
 from instep.errors import InputError, InstepError
 from tests.distributed.worlds import caught
 from tests.ranks import Pool
@@ -187,6 +187,6 @@ def test_a_run_is_not_put_where_ray_deletes_it(environment, tmp_path, monkeypatc
 def test_ray_refuses_what_it_cannot_run(monkeypatch):
     with pytest.raises(InputError, match="Did you mean sft"):
         run(["ray", "sfft"])
-    monkeypatch.setitem(sys.modules, "instep.distributed.ray_train", None)
+    monkeypatch.setitem(sys.modules, "instep.distributed.launch.ray.train", None)
     with pytest.raises(InputError, match=r"instep\[ray\]"):
         run(["ray", "sft", "--model", "m", "--data", "d", "--out", "o"])

@@ -65,8 +65,8 @@ def test_no_weights_are_needed_and_the_device_at_hand_is_the_default(ranks, tiny
     shutil.copy(Path(tiny) / "config.json", tmp_path)
 
     def work(world):
-        from instep.recipes.plan_config import PLANS
-        from instep.workflows.plan import plan
+        from instep.workflows.plan.config import PLANS
+        from instep.workflows.plan.run import plan
 
         made = plan(recipe, PLANS[recipe](model=str(tmp_path), device="sim"))
         return made.device, made.machine.memory, made.chosen.strategy
@@ -88,8 +88,8 @@ def test_a_training_command_is_planned_as_it_stands(plan, tiny, tmp_path, capsys
 
 def test_what_is_offloaded_must_fit_in_the_host(ranks, llama):
     def work(world, free):
-        from instep.recipes.plan_config import SftPlan
-        from instep.workflows.plan import plan
+        from instep.workflows.plan.config import SftPlan
+        from instep.workflows.plan.run import plan
 
         with mock.patch("instep.devices.host_memory.free_bytes", lambda: free):
             made = plan("sft", SftPlan(model=str(llama), device="sim", precision="bf16", lora_rank=8, max_length=64))

@@ -6,11 +6,11 @@ from itertools import groupby
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from instep.data.columns import ColumnMap
+from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.config import DataConfig
 from instep.data.prepare import prepare
 from instep.data.readers.files import DataFile
-from instep.data.tokenizer import ChatTokenizer
+from instep.data.schema.columns import ColumnMap
 
 SPECIAL = "<s> </s> <|head|> <|/head|> <|eot|> <|im_start|> <|im_end|> <start_of_turn> <end_of_turn> [INST] [/INST]"
 SWALLOWING = ("<|system|>", "<|user|>", "<|assistant|>", "<|end|>")

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from instep.cli.main import run as instep
+from instep.data.chat.tokenizer import ChatTokenizer, load_tokenizer
 from instep.data.config import DataConfig
 from instep.data.prepare import prepare, tokenise
-from instep.data.tokenizer import ChatTokenizer, load_tokenizer
 from instep.errors import InputError
 from instep.model_source import find_model
 from tests.data import templates as t

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from instep.data import encoder
-from instep.data.encoder import Encoder
+from instep.data.chat import word_cache
+from instep.data.chat.word_cache import Encoder
 
 PIECES = [
     *" \n\t\r.,'猫é\u0301\xa0\x1c\u3000",
@@ -55,7 +55,7 @@ def test_only_tokenizers_that_treat_words_alone_are_asked_word_by_word():
 def test_ids_and_offsets_are_the_librarys(kind, texts):
     backend, ours = make(kind)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(encoder, "_MOST_BYTES_REMEMBERED", 2000)
+        patch.setattr(word_cache, "_MOST_BYTES_REMEMBERED", 2000)
         results = [ours.encode([text])[0] for text in texts]
     for text, tokens in zip(texts, results, strict=True):
         expected = backend.encode(text)

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pytest
 
-from instep.data.build import Builder
 from instep.data.config import DataConfig
-from instep.data.store import StoreWriter
+from instep.data.tokenized.build import Builder
+from instep.data.tokenized.store import StoreWriter
 from instep.errors import InputError
 from tests.data import templates as t
 from tests.data.kit import Run, write_rows
@@ -238,8 +238,8 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(tmp_path, builds, mo
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr("instep.data.build._BATCH_BYTES", 500)
-    monkeypatch.setattr("instep.data.workers.worker_count", lambda: 3)
+    monkeypatch.setattr("instep.data.tokenized.build._BATCH_BYTES", 500)
+    monkeypatch.setattr("instep.data.tokenized.workers.worker_count", lambda: 3)
 
 
 def test_workers_give_the_result_of_one_process(tmp_path, monkeypatch, small_batches):
@@ -247,7 +247,7 @@ def test_workers_give_the_result_of_one_process(tmp_path, monkeypatch, small_bat
     path.write_text(path.read_text() + '{broken\n{"prompt": "Q", "completion": 1.10}\n{"text": ""}\n' * 20)
     results = []
     for count in (1, 3):
-        monkeypatch.setattr("instep.data.workers.worker_count", lambda count=count: count)
+        monkeypatch.setattr("instep.data.tokenized.workers.worker_count", lambda count=count: count)
         monkeypatch.setenv("INSTEP_CACHE", str(tmp_path / f"cache{count}"))
         with pytest.raises(InputError, match=r"line 301: this is not valid JSON \(.*\)\. Fix the row, or [^.]*\.$"):
             Run(path)

@@ -14,12 +14,12 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from instep.data.columns import ColumnMap
-from instep.data.encoding import read_text
-from instep.data.messages import as_text
+from instep.charset import read_text
 from instep.data.readers import json_rows
 from instep.data.readers.files import DataFile
-from instep.data.records import MAX_DEPTH, MAX_ROW_CHARACTERS, UnreadableFileError
+from instep.data.schema.columns import ColumnMap
+from instep.data.schema.messages import as_text
+from instep.data.schema.records import MAX_DEPTH, MAX_ROW_CHARACTERS, UnreadableFileError
 from instep.errors import InputError
 from tests.data.kit import Run, assistant, records, user
 

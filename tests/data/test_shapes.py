@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from instep.data.columns import ColumnMap
-from instep.data.records import BadRowError
-from instep.data.shapes import ExampleReader
+from instep.data.schema.columns import ColumnMap
+from instep.data.schema.formats import ExampleReader
+from instep.data.schema.records import BadRowError
 from instep.errors import InputError
 from tests.data import templates as t
 from tests.data.kit import assistant, system, user

@@ -3,9 +3,9 @@ import json
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from instep.data.chat.tokenizer import ChatTokenizer, load_tokenizer, open_tokenizer
 from instep.data.config import DataConfig
 from instep.data.prepare import prepare
-from instep.data.tokenizer import ChatTokenizer, load_tokenizer, open_tokenizer
 from instep.errors import InputError
 from instep.model_source import find_model
 from tests.data import templates as t

@@ -27,6 +27,6 @@ psutil.Process.memory_info = lambda self: SimpleNamespace(rss=_memory_info(self)
 resource.getrusage = lambda who: SimpleNamespace(ru_maxrss=_getrusage(who).ru_maxrss * 1024)
 sys.addaudithook(_hide_files)
 sys.__class__ = _Sys
-sys.modules["instep.distributed._channel"] = None
+sys.modules["instep.distributed.transport._channel"] = None
 for _name in ("sched_getaffinity", "sched_setaffinity", "memfd_create", "posix_fallocate", "fdatasync", "pidfd_open"):
     vars(os).pop(_name, None)

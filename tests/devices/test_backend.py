@@ -10,7 +10,7 @@ import instep
 from instep.devices.registry import find_accelerator
 from instep.devices.vendors import Gaudi
 from instep.testing.sim import Simulated
-from instep.training.checkpoint_format import damage
+from instep.training.checkpoint.format import damage
 from tests.agreement import assert_same_run
 from tests.devices import standins
 from tests.gpu.checks import train

@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.nn.attention import varlen as torch_varlen
 
-from instep.devices import varlen
-from instep.devices.attention import SegmentAttention
-from instep.devices.cuda import Cuda
+from instep.devices.cuda import varlen_attention
+from instep.devices.cuda.accelerator import Cuda
+from instep.devices.ops.attention import SegmentAttention
 from tests.gpu import checks
 
 CPU = torch.device("cpu")
@@ -39,9 +39,9 @@ def kernel_that_ignores_windows(*args, scale, window_size, enable_gqa):
 
 @pytest.fixture
 def notices(monkeypatch):
-    caches = (varlen.varlen_works, varlen._takes_grouped_heads, varlen._note_unfit)
+    caches = (varlen_attention.varlen_works, varlen_attention._takes_grouped_heads, varlen_attention._note_unfit)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    monkeypatch.setattr(varlen, "notice", (given := []).append)
+    monkeypatch.setattr(varlen_attention, "notice", (given := []).append)
     yield given
     for cached in caches:
         cached.cache_clear()
@@ -51,7 +51,7 @@ def notices(monkeypatch):
 @pytest.mark.parametrize("window", [None, 6])
 def test_variable_length_attention_agrees_with_separate_rows(kernel, window, notices, monkeypatch):
     monkeypatch.setattr(torch_varlen, "varlen_attn", kernel)
-    assert isinstance(Cuda().attention(checks.PACKING, CPU), varlen.VarlenAttention)
+    assert isinstance(Cuda().attention(checks.PACKING, CPU), varlen_attention.VarlenAttention)
     checks.attention_agrees_with_separate_rows(Cuda(), CPU, torch.bfloat16, window=window)
     assert notices == []
 
@@ -62,7 +62,7 @@ def test_variable_length_attention_agrees_with_separate_rows(kernel, window, not
 )
 def test_what_the_kernel_cannot_do_goes_a_segment_at_a_time(dtype, options, noted, notices, monkeypatch):
     monkeypatch.setattr(torch_varlen, "varlen_attn", flash_kernel)
-    assert varlen.varlen_works(CPU)
+    assert varlen_attention.varlen_works(CPU)
     monkeypatch.setattr(torch_varlen, "varlen_attn", None)
     checks.attention_agrees_with_separate_rows(Cuda(), CPU, dtype, **options)
     assert len(notices) == noted

@@ -14,7 +14,7 @@ from instep.cli.main import run
 from instep.devices.contract import Memory
 from instep.errors import InstepError
 from instep.testing.sim import Simulated, collectives
-from instep.workflows import doctor_collectives
+from instep.workflows.doctor import collectives as doctor_collectives
 from tests.devices import standins
 from tests.gpu.checks import doctor_passes
 from tests.ranks import Pool

@@ -11,14 +11,15 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from instep.devices import gradient_sums, native
-from instep.devices.attention import Packing, SegmentAttention
-from instep.devices.cpu import Cpu
-from instep.devices.cpu_attention import CompiledAttention
-from instep.devices.cpu_decoding import CompiledDecoding
-from instep.devices.cpu_layers import CompiledLayers
-from instep.devices.decoding import MaskedCachedAttention, Places
-from instep.devices.layers import SILU, TANH_GELU, LayerKernels
+from instep.devices.cpu import native
+from instep.devices.cpu.accelerator import Cpu
+from instep.devices.cpu.attention import CompiledAttention
+from instep.devices.cpu.decoding import CompiledDecoding
+from instep.devices.cpu.layers import CompiledLayers
+from instep.devices.ops import grad_accumulation
+from instep.devices.ops.attention import Packing, SegmentAttention
+from instep.devices.ops.decoding import MaskedCachedAttention, Places
+from instep.devices.ops.layers import SILU, TANH_GELU, LayerKernels
 from instep.errors import InputError
 
 pytestmark = pytest.mark.skipif(
@@ -206,9 +207,9 @@ def test_gradients_go_straight_to_a_sum_that_is_on_offer(variant):
     weight, ids, uses = variant.random(9, 20).requires_grad_(), torch.tensor([3, 1, 1]), []
     exact, total = weight.detach().double().requires_grad_(), torch.ones(9, 20)
     F.linear(F.embedding(ids, exact), exact).sum().backward()
-    with gradient_sums.offering({id(weight): gradient_sums.Offer(total, lambda: uses.append(1))}):
+    with grad_accumulation.offering({id(weight): grad_accumulation.Offer(total, lambda: uses.append(1))}):
         variant.layers.linear(variant.layers.embed(ids, weight, None), weight, None).sum().backward()
-    assert (weight.grad, len(uses), gradient_sums.take(id(weight))) == (None, 2, None)
+    assert (weight.grad, len(uses), grad_accumulation.take(id(weight))) == (None, 2, None)
     variant.check(total.to(variant.dtype), exact.grad + 1)
 
 

@@ -5,8 +5,9 @@ import warnings
 import pytest
 import torch
 
-from instep.devices import cuda, host_memory
+from instep.devices import host_memory
 from instep.devices.contract import Memory
+from instep.devices.cuda import accelerator as cuda
 from instep.devices.registry import find_accelerator, survey
 from instep.errors import InputError
 from tests.devices import standins

@@ -22,7 +22,7 @@ def two(ranks, transport):
 def test_importing_torch_is_enough_to_register_it():
     program = """
 import sys, torch, torch.distributed as dist
-assert "instep.distributed.backend" not in sys.modules
+assert "instep.distributed.collectives.process_group" not in sys.modules
 dist.init_process_group("instep", store=dist.HashStore(), rank=0, world_size=1)
 dist.all_reduce(one := torch.ones(1))
 print(dist.get_backend(), one.item())

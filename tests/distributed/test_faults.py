@@ -206,7 +206,7 @@ def test_closing_waits_until_gloos_threads_have_freed_their_tensors(ranks):
     def work(world):
         from unittest import mock
 
-        from instep.distributed.primitives import Primitives
+        from instep.distributed.transport.primitives import Primitives
 
         held, original = [], Primitives.all_to_all
 
@@ -252,7 +252,7 @@ def without_room():
 
 def without_the_extension():
     if os.environ["RANK"] == "1":
-        sys.modules["instep.distributed._channel"] = None
+        sys.modules["instep.distributed.transport._channel"] = None
 
 
 def without_locks():

@@ -231,7 +231,7 @@ def test_what_a_devices_backend_lacks_goes_through_the_host(ranks):
     def work(world):
         from unittest import mock
 
-        from instep.distributed.primitives import Primitives
+        from instep.distributed.transport.primitives import Primitives
 
         lacking = mock.Mock(side_effect=RuntimeError("Backend simccl does not support alltoall_base"))
         with world.subgroup([0, 1]) as group, mock.patch.object(Primitives, "all_to_all", lacking):

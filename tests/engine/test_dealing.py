@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep.engine.dealing import cost_of, deal, split
+from instep.engine.microbatch.partition import cost_of, deal, split
 
 costs_lists = st.lists(st.integers(0, 500), max_size=40)
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import instep
 from instep import Engine, InputError
-from instep.engine import rows
-from instep.engine.memory_plan import MemoryPlan
+from instep.engine.microbatch.budget import MemoryPlan
+from instep.engine.parallel import shards as rows
 from instep.engine.report import ItemTooLargeError
 from instep.testing.faults import Fault, inject
 from instep.testing.sim import simulate

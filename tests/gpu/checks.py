@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import instep
-from instep.devices.attention import Packing
+from instep.devices.ops.attention import Packing
 from instep.engine import phases
 from instep.recipes.config import SftConfig
 from instep.recipes.sft import sft
-from instep.workflows.doctor import run_checks
+from instep.workflows.doctor.run import run_checks
 from tests.tiny import read_metrics
 
 # A prompt, two answers that share it, and a row of its own.

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from instep.devices.varlen import varlen_works
+from instep.devices.cuda.varlen_attention import varlen_works
 from tests.agreement import assert_same_run
 from tests.gpu import checks
 from tests.ranks import Pool

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import instep
-from instep.lm.policy import make_policy
+from instep.lm.model import make_policy
 from instep.lm.sampling import Sampling, make_sampler
 from tests.hearing import notices
 from tests.lm.sampled import WARM, assert_log_probs, ids_of, requests, sampler_for

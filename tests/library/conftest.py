@@ -11,4 +11,4 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def cpu_alone(monkeypatch):
     """For commands that run in the test's own process, which should not be tuned."""
-    monkeypatch.setattr("instep.devices.cpu.Cpu.tune", lambda self: None)
+    monkeypatch.setattr("instep.devices.cpu.accelerator.Cpu.tune", lambda self: None)

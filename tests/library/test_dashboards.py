@@ -82,7 +82,7 @@ def test_a_dashboard_that_fails_does_not_end_the_run(tmp_path):
 
 
 def test_a_missing_package_is_named_before_anything_is_written(tmp_path, monkeypatch):
-    monkeypatch.setattr("instep.training.trackers.find_spec", lambda name: None)
+    monkeypatch.setattr("instep.training.run.trackers.find_spec", lambda name: None)
     with pytest.raises(instep.InputError, match="pip install wandb"):
         fit(tmp_path / "run", log_to="wandb")
     assert not (tmp_path / "run").exists()

@@ -17,9 +17,9 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import instep
-from instep.library import processes
+from instep.jobs import call
 from instep.testing.faults import Fault
-from instep.training.fit_passes import is_mean
+from instep.training.fit.objective import is_mean
 from tests.hearing import notices
 from tests.library.toys import (
     BATCH,
@@ -142,9 +142,9 @@ def test_ranks_that_each_pass_a_part_of_the_data_are_refused(tmp_path, ranks):
 
 def test_rows_that_are_views_of_one_tensor_are_sent_to_the_ranks_once(tmp_path):
     rows = list(torch.randn(500, 100))
-    processes._write_job(tmp_path, lambda world: rows, None)
+    call._write_job(tmp_path, lambda world: rows, None)
     assert (tmp_path / "job").stat().st_size < 2 * 500 * 100 * 4
-    torch.testing.assert_close(processes.read_job(tmp_path)[0](None), rows)
+    torch.testing.assert_close(call.read_job(tmp_path)[0](None), rows)
 
 
 def with_norm():

@@ -5,11 +5,11 @@ import sys
 import pytest
 
 import instep
-from instep.cli import options
-from instep.cli.console import console
 from instep.cli.main import run
+from instep.config import parser
+from instep.console.messages import console
 from instep.recipes.config import SftConfig
-from instep.workflows.pipeline_config import PipelineConfig
+from instep.workflows.pipeline.config import PipelineConfig
 
 EVERY_HELP = """
 import contextlib, io, sys
@@ -44,23 +44,21 @@ def printed_config(capsys, *words):
 def test_a_printed_config_gives_the_same_settings_back(tmp_path, capsys, command, config_class, more):
     words = ["--model", "m", "--data", "d", "--out", "007", "--lr", "1e-5", "--system-prompt", "Sé: #1\nnull", *more]
     (tmp_path / "all.yaml").write_text(printed_config(capsys, command, *words))
-    again = options.parse(config_class, ["--config", str(tmp_path / "all.yaml")], command=command)
-    assert again == options.parse(config_class, words, command=command)
+    again = parser.parse(config_class, ["--config", str(tmp_path / "all.yaml")], command=command)
+    assert again == parser.parse(config_class, words, command=command)
     assert "# model: (required)" in printed_config(capsys, command)
 
 
 def test_a_stages_settings_merge_key_by_key_from_file_flags_and_keywords(tmp_path):
     (file := tmp_path / "all.yaml").write_text("model: m\nout: o\ndata: d\nsft:\n  epochs: 2\n  lr: 1e-5\nreward:\n")
-    by_flags = options.parse(PipelineConfig, ["--config", str(file), "--sft", "steps=3", "data=x"], command="pipeline")
+    by_flags = parser.parse(PipelineConfig, ["--config", str(file), "--sft", "steps=3", "data=x"], command="pipeline")
     assert by_flags.sft == {"lr": 1e-5, "steps": 3, "data": ("x",)}
-    assert (
-        options.from_keywords(PipelineConfig, {"config": file, "sft": {"steps": 3, "data": "x"}}, call="") == by_flags
-    )
+    assert parser.from_keywords(PipelineConfig, {"config": file, "sft": {"steps": 3, "data": "x"}}, call="") == by_flags
     with pytest.raises(instep.InputError, match=r"--sft can't set 'epoch'\. Did you mean epochs\?"):
-        options.parse(PipelineConfig, ["--sft", "epoch=3"], command="pipeline")
+        parser.parse(PipelineConfig, ["--sft", "epoch=3"], command="pipeline")
     file.write_text("sft:\n  steps: many\n")
     with pytest.raises(instep.InputError, match="line 2: steps takes a whole number"):
-        options.parse(PipelineConfig, ["--config", str(file)], command="pipeline")
+        parser.parse(PipelineConfig, ["--config", str(file)], command="pipeline")
 
 
 @pytest.mark.parametrize("no_color", ["", "1"])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from instep.lm.policy import make_policy
+from instep.lm.model import make_policy
 from instep.lm.sampling import Request, Sampling, make_sampler
 from tests.tiny import VOCABULARY, tiny_model
 

@@ -7,10 +7,10 @@ import torch
 from transformers.models.llama import modeling_llama
 
 import instep
-from instep.devices import native
-from instep.devices.cpu_layers import CompiledLayers
-from instep.lm.fusing import is_fused
-from instep.lm.policy import make_policy
+from instep.devices.cpu import native
+from instep.devices.cpu.layers import CompiledLayers
+from instep.lm.forward.patch_layers import is_fused
+from instep.lm.model import make_policy
 from tests.lm.test_same_step import BATCHES, FAST, assert_agrees, tuned_steps
 from tests.tiny import tiny_model
 

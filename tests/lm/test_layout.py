@@ -9,11 +9,11 @@ import pytest
 import torch
 import transformers
 
-from instep.data.rows import Sequence
+from instep.data.tokenized.sequence import Sequence
 from instep.devices import host_memory
 from instep.errors import InputError
-from instep.lm.layout import Count, Layout, Machine, ModelNeed, estimate, fastest_fitting
-from instep.lm.policy import make_policy
+from instep.lm.memory.planner import Count, Layout, Machine, ModelNeed, estimate, fastest_fitting
+from instep.lm.model import make_policy
 from instep.testing.sim import simulate
 from tests.tiny import tiny_model
 

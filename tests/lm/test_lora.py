@@ -14,14 +14,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from instep.data.tokenizer import open_tokenizer
+from instep.data.chat.tokenizer import open_tokenizer
 from instep.errors import InputError
-from instep.lm import saving
 from instep.lm.building import Lora, ModelSpec, build_model, build_skeleton
-from instep.lm.forward import Route
-from instep.lm.loading import fingerprint
-from instep.lm.lora_files import write_adapter
-from instep.lm.rounding import rounded
+from instep.lm.forward.logprobs import Route
+from instep.lm.hf import saving
+from instep.lm.hf.loading import fingerprint
+from instep.lm.hf.stochastic_rounding import rounded
+from instep.lm.lora.files import write_adapter
 from instep.model_source import find_model
 from tests.adapters import assert_same_model, base_model, loaded_by_peft, logits, save_adapter
 from tests.agreement import assert_same_step, gradient_error
@@ -193,7 +193,7 @@ def test_a_step_in_4_bits_is_that_of_peft_with_bitsandbytes(ranks, tmp_path, arc
 
 def test_4_bit_layers_keep_no_whole_matrix_for_backward():
     bitsandbytes = pytest.importorskip("bitsandbytes")
-    from instep.lm.quantization import Nf4Linear
+    from instep.lm.hf.nf4 import Nf4Linear
 
     plain, inputs = torch.nn.Linear(128, 24), torch.randn(3, 128, requires_grad=True)
     layer, kept = Nf4Linear(plain), []

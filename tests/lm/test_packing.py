@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 import instep
-from instep.data.rows import Sequence
-from instep.lm.attention import PACKED, current_attention
-from instep.lm.head import Head, LogitTransform
-from instep.lm.lora_rows import HeadParts
-from instep.lm.packing import pack
-from instep.lm.probe import choose_route
+from instep.data.tokenized.sequence import Sequence
+from instep.lm.forward.attention import PACKED, current_attention
+from instep.lm.forward.chunked_head import Head, LogitTransform
+from instep.lm.forward.packing import pack
+from instep.lm.forward.probe import choose_route
+from instep.lm.lora.trainable_tokens import HeadParts
 from tests.lm.test_same_step import sequences
 from tests.tiny import ARCHITECTURES, tiny_model
 

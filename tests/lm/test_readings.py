@@ -6,10 +6,10 @@ import torch
 import transformers
 
 from instep.lm.building import ModelSpec, build_model
-from instep.lm.head import Head, LogitTransform
-from instep.lm.lora_rows import HeadParts
-from instep.lm.packing import pack, packed_length
-from instep.lm.policy import make_policy
+from instep.lm.forward.chunked_head import Head, LogitTransform
+from instep.lm.forward.packing import pack, packed_length
+from instep.lm.lora.trainable_tokens import HeadParts
+from instep.lm.model import make_policy
 from instep.model_source import find_model
 from tests.lm.test_same_step import sequences
 from tests.tiny import _SMALL, ARCHITECTURES, tiny_model

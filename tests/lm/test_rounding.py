@@ -2,8 +2,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from instep.lm.rounding import rounded
-from instep.training.checkpoint_format import folder_of
+from instep.lm.hf.stochastic_rounding import rounded
+from instep.training.checkpoint.format import folder_of
 from tests.recipes.runs import Runs
 from tests.tiny import save_tiny_model
 

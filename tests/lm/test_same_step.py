@@ -7,10 +7,10 @@ import torch.nn.functional as F
 import transformers
 
 import instep
-from instep.data.rows import Sequence
-from instep.lm.forward import Route
-from instep.lm.layout import Layout
-from instep.lm.policy import make_policy
+from instep.data.tokenized.sequence import Sequence
+from instep.lm.forward.logprobs import Route
+from instep.lm.memory.planner import Layout
+from instep.lm.model import make_policy
 from instep.testing.faults import Fault, inject
 from tests.agreement import assert_same_step, gradient_error, gradients
 from tests.tiny import ARCHITECTURES, VOCABULARY, tiny_model

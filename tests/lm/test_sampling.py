@@ -9,15 +9,15 @@ import torch
 import transformers
 
 import instep
-from instep.data.rows import Sequence
-from instep.engine import sharded
+from instep.data.tokenized.sequence import Sequence
+from instep.engine.parallel import fsdp
 from instep.engine.report import NonFiniteError, WorkDroppedError
 from instep.lm.building import Lora, ModelSpec, build_model
-from instep.lm.layout import Layout
-from instep.lm.policy import make_policy
-from instep.lm.sampling import Request, Sampling, cache, make_sampler
-from instep.lm.sampling.choice import Chooser
-from instep.lm.sampling.rows import make_rows
+from instep.lm.memory.planner import Layout
+from instep.lm.model import make_policy
+from instep.lm.sampling import Request, Sampling, kv_cache, make_sampler
+from instep.lm.sampling.next_token import Chooser
+from instep.lm.sampling.state import make_rows
 from instep.model_source import find_model
 from instep.testing.faults import Fault, inject
 from instep.testing.sim.hardware import ALL_LIMITS, simulate
@@ -136,7 +136,7 @@ def test_sharded_weights_sample_the_same_replies_also_after_memory_ran_out(ranks
         policy = make_policy(tiny_model(), torch.optim.SGD, world, layout=Layout("shard"))
         with pytest.MonkeyPatch.context() as patch, notices() as said:
             if not room_for_whole:
-                patch.setattr(sharded, "_SHARE_FOR_WHOLE_WEIGHTS", 0)
+                patch.setattr(fsdp, "_SHARE_FOR_WHOLE_WEIGHTS", 0)
             sampler = make_sampler(policy)
             first = ids_of(sampler.sample(requests(), WARM))
             hybrid = sampler_for(world, "qwen3_5", layout=Layout("shard")).sample(requests()[:2], WARM)
@@ -152,7 +152,7 @@ def test_sharded_weights_sample_the_same_replies_also_after_memory_ran_out(ranks
 
 def fail_above(patch, world, *, rows):
     """Memory runs out in the middle of a pass with more rows, once the replies are under way."""
-    attend, calls = cache.TokenAttention.__call__, Counter()
+    attend, calls = kv_cache.TokenAttention.__call__, Counter()
 
     def failing(self, query, *args, **options):
         calls["all"] += 1
@@ -160,7 +160,7 @@ def fail_above(patch, world, *, rows):
             raise world.accelerator.out_of_memory_error()
         return attend(self, query, *args, **options)
 
-    patch.setattr(cache.TokenAttention, "__call__", failing)
+    patch.setattr(kv_cache.TokenAttention, "__call__", failing)
 
 
 def test_after_running_out_of_memory_replies_go_on_where_they_were(world, alone, monkeypatch):
@@ -227,8 +227,8 @@ def test_the_cache_is_sized_by_the_memory_that_is_free(ranks):
 def test_a_model_that_the_cache_gets_wrong_falls_back_and_says_so(world, alone, monkeypatch):
     policy = make_policy(tiny_model("mistral"), None, world)
     policy.model.config.sliding_window = 100  # longer than the probe, which must shorten it to see the fault
-    attend = cache.TokenAttention.__call__
-    monkeypatch.setattr(cache.TokenAttention, "__call__", lambda *a, window, **k: attend(*a, window=None, **k))
+    attend = kv_cache.TokenAttention.__call__
+    monkeypatch.setattr(kv_cache.TokenAttention, "__call__", lambda *a, window, **k: attend(*a, window=None, **k))
     with notices() as said:
         sampler = make_sampler(policy)
     assert len(said) == 1 and "through its own cache, which is slower: the faster way changed" in said[0]

@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 import instep
+from instep.recipes.registry import MODULES
 from instep.testing.faults import inject
-from instep.training.checkpoint_format import folder_of, saved_steps
+from instep.training.checkpoint.format import folder_of, saved_steps
 from tests.hearing import notices
 from tests.tiny import conversations, read_metrics, save_tiny_model, write_rows
 
@@ -23,7 +24,7 @@ class Outcome:
 
 
 def attempt(world, settings, faults=(), command="sft"):
-    module = import_module(f"instep.recipes.{command}")
+    module = import_module(MODULES[command])
     recipe, config_class = getattr(module, command), getattr(module, f"{command.title()}Config")
     with notices() as said, inject(world, *faults):
         try:

@@ -6,14 +6,14 @@ import pytest
 import torch
 import transformers
 
+from instep.data.chat.tokenizer import load_tokenizer
 from instep.data.prepare import prepare
-from instep.data.tokenizer import load_tokenizer
 from instep.lm.building import ModelSpec
-from instep.lm.layout import Layout
+from instep.lm.memory.planner import Layout
 from instep.model_source import find_model
-from instep.recipes import dpo, reward
-from instep.recipes.algorithm import Setup
 from instep.recipes.config import DpoConfig, RewardConfig
+from instep.recipes.harness.algorithm import Setup
+from instep.recipes.preference import dpo, reward_model
 from tests.agreement import assert_same_step, gradient_error, gradients
 from tests.tiny import pairs, save_tiny_model, tiny_model, tiny_tokenizer, write_rows
 
@@ -86,7 +86,9 @@ def test_the_reward_step_agrees_with_separate_rows(ranks, settings, margin, cent
         return finished(model, losses.mean(), chosen, rejected)
 
     settings = settings | {"margin": margin, "centring": centring}
-    check_layouts(ranks, reward.ALGORITHM, RewardConfig, settings, model, plain_step, LAYOUTS[: 4 if margin else 1])
+    check_layouts(
+        ranks, reward_model.ALGORITHM, RewardConfig, settings, model, plain_step, LAYOUTS[: 4 if margin else 1]
+    )
 
 
 @pytest.mark.parametrize(

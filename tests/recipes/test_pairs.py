@@ -10,9 +10,9 @@ import transformers
 
 from instep.engine import phases
 from instep.errors import InputError
-from instep.lm.reward_model import RewardModel
-from instep.lm.scorer import choose_pad_token
-from instep.recipes import reference
+from instep.lm.hf.score_head import choose_pad_token
+from instep.recipes.preference import reference
+from instep.rl.rewards.model import RewardModel
 from tests.agreement import assert_same_run
 from tests.commands import in_process
 from tests.recipes.runs import Runs, attempt

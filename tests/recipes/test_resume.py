@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from instep import InputError
 from instep.errors import StoppedError
 from instep.testing.faults import Fault
-from instep.training.run_folder import RunFolder
+from instep.training.run.folder import RunFolder
 from instep.workflows.export import export
 from tests.agreement import assert_same_run
 from tests.recipes.runs import contents

@@ -9,7 +9,7 @@ import yaml
 from safetensors.torch import load_file
 
 from instep import batches
-from instep.lm.loading import load_model
+from instep.lm.hf.loading import load_model
 from instep.model_source import find_model
 from instep.testing.faults import Fault
 from tests.agreement import assert_same_run

@@ -72,9 +72,9 @@ def test_the_strategies_agree(ranks, tmp_path, command, lora_rank):
 
 def test_ppo_agrees_on_a_device_when_offloaded_and_decoding_in_lockstep(ranks, tmp_path):
     def without_room(world, share):
-        from instep.engine import sharded
+        from instep.engine.parallel import fsdp
 
-        before, sharded._SHARE_FOR_WHOLE_WEIGHTS = sharded._SHARE_FOR_WHOLE_WEIGHTS, share
+        before, fsdp._SHARE_FOR_WHOLE_WEIGHTS = fsdp._SHARE_FOR_WHOLE_WEIGHTS, share
         return before
 
     runs = runs_of("ppo", tmp_path, ranks)

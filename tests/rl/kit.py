@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from instep.engine import phases
-from instep.recipes import rollouts
+from instep.recipes.online import base as rollouts
 from tests.agreement import gradients
 from tests.recipes.runs import Runs, attempt
 from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer

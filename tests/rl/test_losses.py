@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from instep.recipes import rl_losses as losses
-from instep.recipes import rollouts
+from instep.recipes.online import base
+from instep.rl import losses
 from tests.agreement import gradient_error
 from tests.rl.kit import save_reward_model, watched
 from tests.tiny import tiny_tokenizer, write_rows
@@ -53,7 +53,7 @@ def test_values_advantages_and_kl_by_hand():
 
 def test_the_standard_error_counts_prompts_and_not_replies():
     rewards, prompts = T([1.0, 1, 2, 2, 6, 6, math.nan]).double().numpy(), T([7, 7, 8, 8, 9, 9, 5]).numpy()
-    assert rollouts._standard_error(rewards, prompts) == pytest.approx(statistics.stdev([1, 2, 6]) / math.sqrt(3))
+    assert base._standard_error(rewards, prompts) == pytest.approx(statistics.stdev([1, 2, 6]) / math.sqrt(3))
 
 
 def loaded(kind, folder, weights=None):
@@ -227,7 +227,7 @@ def test_before_a_rollouts_first_update_every_ratio_is_one(runs, temperature):
     """Within 1e-4, both against the trainer's old log-probabilities and against the sampler's."""
 
     def body(world, command, settings):
-        gaps, sums = {}, rollouts.RolloutRecipe.policy_sums
+        gaps, sums = {}, base.RolloutRecipe.policy_sums
 
         def spy(recipe, model, batch, low, high):
             found = sums(recipe, model, batch, low, high)
@@ -236,7 +236,7 @@ def test_before_a_rollouts_first_update_every_ratio_is_one(runs, temperature):
                 gaps.setdefault(recipe.policy.engine.steps, []).append(gap)
             return found
 
-        with patch.object(rollouts.RolloutRecipe, "policy_sums", spy):
+        with patch.object(base.RolloutRecipe, "policy_sums", spy):
             watched(world, command, settings)
         return [max(gaps[update]) for update in range(8)]
 

@@ -12,7 +12,7 @@ from instep.engine import phases
 from instep.engine.report import WorkDroppedError
 from instep.errors import InstepError, StoppedError
 from instep.model_source import find_model
-from instep.workflows.pipeline_config import PipelineConfig
+from instep.workflows.pipeline.config import PipelineConfig
 from tests.recipes.runs import contents
 from tests.rl.kit import REWARDS, prompts, save_policy
 from tests.tiny import conversations, read_metrics, write_rows
@@ -25,13 +25,13 @@ def command(world, argv, stop_in=None):
         if stop_in and phase == "forward" and step == 2 and (stop_in / "metrics.jsonl").exists():
             raise WorkDroppedError
 
-    from instep.cli import options
-    from instep.workflows.pipeline import pipeline
+    from instep.config import parser
+    from instep.workflows.pipeline.run import pipeline
 
     with redirect_stdout(io.StringIO()) as output, phases.listening(stop):
         try:
             if world.size > 1:
-                return pipeline(options.parse(PipelineConfig, list(map(str, argv)), command="pipeline"), world)
+                return pipeline(parser.parse(PipelineConfig, list(map(str, argv)), command="pipeline"), world)
             assert run(["pipeline", *map(str, argv)]) == 0
         except InstepError as error:
             return error

@@ -10,14 +10,14 @@ import pytest
 import torch
 
 from instep import InputError
-from instep.data.originals import as_json
 from instep.data.prompts import Prompt, read_prompts
-from instep.recipes.reward_checks import final_number, same_number, same_text
-from instep.recipes.reward_config import RewardsConfig
-from instep.recipes.rewards import Rewards
-from instep.recipes.rl_config import GrpoConfig
-from instep.recipes.samples import Samples
-from instep.training.run_folder import RunFolder
+from instep.data.schema.raw_row import as_json
+from instep.recipes.online.config import GrpoConfig
+from instep.rl.rewards.combined import Rewards
+from instep.rl.rewards.config import RewardsConfig
+from instep.rl.rewards.verifiers import final_number, same_number, same_text
+from instep.rl.sample_log import Samples
+from instep.training.run.folder import RunFolder
 from tests.data import kit
 from tests.data import templates as t
 from tests.data.kit import assistant, user

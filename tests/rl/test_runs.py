@@ -176,7 +176,7 @@ def test_a_single_update_makes_no_pass_that_it_does_not_need(grpo):
 
             def stepped(self, line): ...
 
-        from instep.recipes.grpo import GrpoConfig, grpo
+        from instep.recipes.online.grpo import GrpoConfig, grpo
 
         started = []
         with torch.nn.modules.module.register_module_forward_pre_hook(note):

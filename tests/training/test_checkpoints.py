@@ -18,8 +18,8 @@ import instep
 from instep import Checkpoints, Engine, InputError
 from instep.engine import phases
 from instep.testing.faults import Fault, inject
-from instep.training import checkpoint_format as stored
-from instep.training.checkpoints import SaveFailedError
+from instep.training.checkpoint import format as stored
+from instep.training.checkpoint.manager import SaveFailedError
 from tests.engine.toy import Toy, toy_engine, toy_rows, toy_step, weights_of
 from tests.hearing import notices
 from tests.ranks import Pool
@@ -350,7 +350,7 @@ def test_a_rank_that_cannot_write_its_rows_fails_the_save_on_all(ranks, tmp_path
 
 def test_draining_gives_up_on_a_rank_that_never_delivers(ranks, tmp_path):
     def drain(world):
-        from instep.training import checkpoints as module
+        from instep.training.checkpoint import manager as module
 
         checkpoints = Checkpoints(tmp_path, toy_engine(world, strategy="shard-optimizer"))
         with mock.patch.object(module, "_PATIENCE_SECONDS", 0.1), inject(world, Fault("error", rank=1, phase="save")):

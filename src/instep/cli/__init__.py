@@ -1,1 +1,1 @@
-"""Flags and output."""
+"""The command line: one module for each command's flags and output."""

@@ -6,10 +6,10 @@ import re
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Literal
 
-from instep.cli.console import console
-from instep.cli.options import parse
-from instep.cli.ranks import run_on_ranks
+from instep.config.parser import parse
+from instep.console.messages import console
 from instep.errors import InputError
+from instep.jobs.command import run_on_ranks
 from instep.units import format_bytes, parse_bytes
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from instep.cli import options
-from instep.cli.console import say
+from instep.config import parser
+from instep.config.checks import require
+from instep.console.messages import say
 from instep.errors import InputError
 from instep.text import printable
-from instep.training.config import require
 
 if TYPE_CHECKING:
     from instep.workflows.chat import Chat
@@ -50,7 +50,7 @@ class ChatConfig:
 
 
 def main(argv: list[str]) -> int:
-    config = options.parse(ChatConfig, argv, command="chat", positional=("model",))
+    config = parser.parse(ChatConfig, argv, command="chat", positional=("model",))
     from instep.distributed.startup import start
     from instep.lm.sampling import Sampling
     from instep.workflows.chat import Chat

@@ -4,15 +4,15 @@ import json
 import time
 from typing import TYPE_CHECKING
 
-from instep.cli import options
-from instep.cli.console import console, say
-from instep.cli.ranks import run_on_ranks
+from instep.config import parser
+from instep.console.messages import console, say
+from instep.jobs.command import run_on_ranks
 from instep.text import counted, printable
-from instep.workflows.compare_config import CompareConfig
+from instep.workflows.compare.config import CompareConfig
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
-    from instep.workflows.comparison import Answer, Comparison
+    from instep.workflows.compare.results import Answer, Comparison
     from instep.workflows.intervals import Estimate
 
 _SHOWN_BESIDE_FIGURES = 5
@@ -38,10 +38,10 @@ class _Progress:
 
 
 def main(argv: list[str]) -> int:
-    config = options.parse(CompareConfig, argv, command="compare", positional=("models",))
+    config = parser.parse(CompareConfig, argv, command="compare", positional=("models",))
 
     def job(world: "World") -> None:
-        from instep.workflows.compare import compare
+        from instep.workflows.compare.run import compare
 
         progress = _Progress(world.size)
         if world.rank:

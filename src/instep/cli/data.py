@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from instep.cli import options
-from instep.cli.console import console
+from instep.config import parser
+from instep.console.messages import console
 from instep.data.config import DataConfig
 from instep.text import counted, printable
 
@@ -35,7 +35,7 @@ class DataCommand(DataConfig):
 def main(argv: list[str]) -> int:
     # The training commands take --data, so a line copied from one of them works here too.
     flagged = any(word.partition("=")[0] == "--data" for word in argv)
-    config = options.parse(DataCommand, argv, command="data", positional=() if flagged else ("data",))
+    config = parser.parse(DataCommand, argv, command="data", positional=() if flagged else ("data",))
     if sys.argv[1:] == ["data", *argv]:
         _do_without_torch()
     from instep.workflows.inspect_data import inspect_data

@@ -7,16 +7,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from instep.cli import options
-from instep.cli.console import console
-from instep.cli.ranks import run_on_ranks
+from instep.config import parser
+from instep.console.messages import console
 from instep.errors import InputError, InstepError
+from instep.jobs.command import run_on_ranks
 from instep.text import counted, printable
 from instep.units import format_bytes
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
-    from instep.workflows.doctor import Result
+    from instep.workflows.doctor.run import Result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,23 +42,23 @@ class DoctorConfig:
 
 
 def main(argv: list[str]) -> int:
-    config = options.parse(DoctorConfig, argv, command="doctor")
+    config = parser.parse(DoctorConfig, argv, command="doctor")
     from instep.devices.registry import find_accelerator
-    from instep.workflows import doctor
+    from instep.workflows.doctor import run
 
     try:
         accelerator = find_accelerator(config.device)
     except InputError:  # What was found matters most when the device was not.
         if os.environ.get("RANK", "0") == "0":
-            _show(config, doctor.describe_machine(None), [])
+            _show(config, run.describe_machine(None), [])
         raise
 
     def job(world: "World") -> None:
-        facts = doctor.describe_machine(accelerator) | {"chosen": doctor.describe_world(world)}
-        checks = doctor.run_checks(world, config.scratch)
+        facts = run.describe_machine(accelerator) | {"chosen": run.describe_world(world)}
+        checks = run.run_checks(world, config.scratch)
         results = _show(config, facts, checks) if world.rank == 0 else list(checks)
         if failed := [result.name for result in results if result.status == "failed"]:
-            doctor.wait_for_report(world)
+            run.wait_for_report(world)
             raise InstepError(f"{counted(len(failed), 'check')} of {len(results)} failed: {', '.join(failed)}.")
 
     return run_on_ranks(job, device=config.device, processes=config.processes, timeout=config.timeout)

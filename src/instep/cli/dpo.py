@@ -7,7 +7,7 @@ from instep.recipes.config import DpoConfig
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
-    from instep.recipes.running import Finished
+    from instep.recipes.harness.run import Finished
     from instep.training.loop import Observer
 
 
@@ -16,6 +16,6 @@ def main(argv: list[str]) -> int:
 
 
 def _run(config: DpoConfig, world: "World", observer: "Observer") -> "Finished":
-    from instep.recipes.dpo import dpo
+    from instep.recipes.preference.dpo import dpo
 
     return dpo(config, world, observer)

@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Literal
 
-from instep.cli import options
 from instep.cli.hardware import InferenceHardware
+from instep.config import parser
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
@@ -45,7 +45,7 @@ class EvalConfig(InferenceHardware):
 
 
 def main(argv: list[str]) -> int:
-    config = options.parse(EvalConfig, argv, command="eval", positional=("model",))
+    config = parser.parse(EvalConfig, argv, command="eval", positional=("model",))
     given = {setting.name: getattr(config, setting.name) for setting in fields(config)}
     given = {name: value for name, value in given.items() if name not in _NOT_SETTINGS and value not in (None, (), {})}
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from instep.cli import options
+from instep.config import parser
 from instep.text import printable
 
 
@@ -25,7 +25,7 @@ class ExportConfig:
 
 
 def main(argv: list[str]) -> int:
-    config = options.parse(ExportConfig, argv, command="export", positional=("run",))
+    config = parser.parse(ExportConfig, argv, command="export", positional=("run",))
     from instep.workflows.export import export
 
     step, folder = export(

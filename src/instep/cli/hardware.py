@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from instep.cli.ranks import Job, run_on_ranks
-from instep.training.config import require
+from instep.config.checks import require
+from instep.jobs.command import Job, run_on_ranks
 from instep.units import parse_bytes
 
 

@@ -1,15 +1,10 @@
 """The `instep` command."""
 
-import io
-import os
-import sys
-from collections.abc import Callable
 from importlib import import_module
 from typing import NoReturn
 
-from instep.cli import console, endings
-from instep.cli.start_up import collecting_rarely
 from instep.errors import InputError
+from instep.jobs.entry import run_as_process
 from instep.text import suggestion
 
 # Each has a module in this package with `main(argv) -> int`, imported only when it is asked for.
@@ -34,22 +29,8 @@ COMMANDS = {
 }
 
 
-def main(work: Callable[[list[str]], int] | None = None) -> NoReturn:
-    endings.install()
-    console.show_notices()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply or a path may hold what the terminal's encoding lacks
-        sys.stdout.reconfigure(errors="backslashreplace")
-    # transformers' own bars and advice would repeat on every rank; what matters of them is reported as a notice.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    # Each device's entry imports its own plug-in. Left to torch, a broken one would fail every `import torch`.
-    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-    try:
-        endings.accept_signals()
-        with collecting_rarely():
-            status = (work or run)(sys.argv[1:])
-    except (Exception, KeyboardInterrupt) as error:
-        status = endings.report(error)
-    endings.leave(status)
+def main() -> NoReturn:
+    run_as_process(run)
 
 
 def run(argv: list[str]) -> int:

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from instep.cli import options
 from instep.cli.training import launch
+from instep.config import parser
 from instep.text import printable
-from instep.workflows.pipeline_config import PipelineConfig
+from instep.workflows.pipeline.config import PipelineConfig
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
@@ -14,12 +14,12 @@ _SHOWN_PROMPTS = 3
 
 
 def main(argv: list[str]) -> int:
-    config = options.parse(PipelineConfig, argv, command="pipeline")
+    config = parser.parse(PipelineConfig, argv, command="pipeline")
 
     def job(world: "World") -> None:
         from instep.cli.compare import show
-        from instep.cli.progress import showing_progress
-        from instep.workflows.pipeline import pipeline
+        from instep.console.progress import showing_progress
+        from instep.workflows.pipeline.run import pipeline
 
         def say(text: str) -> None:
             if world.rank == 0:

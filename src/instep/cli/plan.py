@@ -4,15 +4,15 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from instep.cli import options
+from instep.config import parser
 from instep.errors import InputError
-from instep.recipes.plan_config import PLANS
 from instep.text import counted, printable, suggestion
 from instep.units import format_bytes
+from instep.workflows.plan.config import PLANS
 
 if TYPE_CHECKING:
-    from instep.lm.layout import Layout
-    from instep.workflows.plan import Plan
+    from instep.lm.memory.planner import Layout
+    from instep.workflows.plan.run import Plan
 
 _COLUMNS = ("strategy", "weights", "gradients", "optimizer", "a pass", "total", "on host", "sent", "fits")
 _LEGEND = """\
@@ -25,8 +25,8 @@ def main(argv: list[str]) -> int:
     if recipe not in PLANS:
         hint = suggestion(recipe, PLANS) or f" The recipes are {', '.join(PLANS)}; a model goes after --model."
         raise InputError(f"There is no recipe {recipe!r} to plan for.{hint}")
-    config = options.parse(PLANS[recipe], flags, command=f"plan {recipe}")
-    from instep.workflows.plan import plan
+    config = parser.parse(PLANS[recipe], flags, command=f"plan {recipe}")
+    from instep.workflows.plan.run import plan
 
     made = plan(recipe, config)
     print(json.dumps(_as_object(recipe, made), indent=2) if config.json else printable(_as_text(config.model, made)))

@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 from instep.cli.training import train
-from instep.recipes.rl_config import PpoConfig
+from instep.recipes.online.config import PpoConfig
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
-    from instep.recipes.running import Finished
+    from instep.recipes.harness.run import Finished
     from instep.training.loop import Observer
 
 
@@ -16,6 +16,6 @@ def main(argv: list[str]) -> int:
 
 
 def _run(config: PpoConfig, world: "World", observer: "Observer") -> "Finished":
-    from instep.recipes.ppo import ppo
+    from instep.recipes.online.ppo import ppo
 
     return ppo(config, world, observer)

@@ -1,7 +1,7 @@
 """`instep ray`."""
 
-from instep.cli import ranks
 from instep.errors import InputError
+from instep.jobs import command
 from instep.text import suggestion
 
 _COMMANDS = ("sft", "reward", "dpo", "ppo", "grpo", "pipeline", "score", "eval", "compare", "doctor", "bench")
@@ -25,5 +25,5 @@ def main(argv: list[str]) -> int:
         raise InputError(f"instep ray can't run {argv[0]!r}.{hint}")
     from instep.cli.main import run
 
-    with ranks.on_ray(argv):
+    with command.on_ray(argv):
         return run(argv)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from instep import files
-from instep.cli import options
+from instep.config import parser
 from instep.errors import InputError
 from instep.text import printable
 
@@ -22,7 +22,7 @@ class ReportConfig:
 
 
 def main(argv: list[str]) -> int:
-    config = options.parse(ReportConfig, argv, command="report", positional=("runs",))
+    config = parser.parse(ReportConfig, argv, command="report", positional=("runs",))
     out = Path(config.out).expanduser()
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {config.out} is no name for a web page. Let it end in .html.")

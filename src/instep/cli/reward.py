@@ -7,7 +7,7 @@ from instep.recipes.config import RewardConfig
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
-    from instep.recipes.running import Finished
+    from instep.recipes.harness.run import Finished
     from instep.training.loop import Observer
 
 
@@ -16,6 +16,6 @@ def main(argv: list[str]) -> int:
 
 
 def _run(config: RewardConfig, world: "World", observer: "Observer") -> "Finished":
-    from instep.recipes.reward import reward
+    from instep.recipes.preference.reward_model import reward
 
     return reward(config, world, observer)

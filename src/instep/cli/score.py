@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
-from instep.cli import options
 from instep.cli.hardware import InferenceHardware
+from instep.config import parser
 from instep.data.config import DataConfig
 from instep.errors import InputError
 from instep.text import counted, printable
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
-    from instep.lm.reward_model import RewardModel
+    from instep.rl.rewards.model import RewardModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,10 +48,10 @@ class ScoreConfig(InferenceHardware):
 
 
 def main(argv: list[str]) -> int:
-    config = options.parse(ScoreConfig, argv, command="score", positional=("model",))
+    config = parser.parse(ScoreConfig, argv, command="score", positional=("model",))
 
     def job(world: "World") -> None:
-        from instep.lm.reward_model import RewardModel
+        from instep.rl.rewards.model import RewardModel
 
         model = RewardModel.open(config.model, world, precision=config.precision, micro_tokens=config.micro_tokens)
         lines = list(_of_pairs(model, config) if config.data else _of_replies(model, config))

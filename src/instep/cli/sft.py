@@ -7,7 +7,7 @@ from instep.recipes.config import SftConfig
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
-    from instep.recipes.running import Finished
+    from instep.recipes.harness.run import Finished
     from instep.training.loop import Observer
 
 

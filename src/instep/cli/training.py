@@ -1,21 +1,19 @@
 """What all training commands share."""
 
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
-from instep.cli import options
-from instep.cli.ranks import Job, run_on_ranks
-from instep.errors import InputError
+from instep.config import parser
+from instep.jobs.command import Job, run_on_ranks
 from instep.recipes.config import RecipeConfig
 from instep.text import printable
-from instep.training.config import split_branch_point
+from instep.training.run.branch import branched_config
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
-    from instep.recipes.running import Finished
+    from instep.recipes.harness.run import Finished
     from instep.training.loop import Observer
-    from instep.workflows.pipeline_config import PipelineConfig
+    from instep.workflows.pipeline.config import PipelineConfig
 
 Config = TypeVar("Config", bound=RecipeConfig)
 
@@ -26,10 +24,10 @@ def train(
     recipe: Callable[[Config, "World", "Observer"], "Finished"],
     argv: list[str],
 ) -> int:
-    config = options.parse(config_class, argv, command=command, inherited=branched_config)
+    config = parser.parse(config_class, argv, command=command, inherited=branched_config)
 
     def job(world: "World") -> None:
-        from instep.cli.progress import showing_progress
+        from instep.console.progress import showing_progress
 
         with showing_progress() as observer:
             finished = recipe(config, world, observer)
@@ -49,15 +47,6 @@ def launch(job: Job, config: "RecipeConfig | PipelineConfig") -> int:
         max_restarts=config.max_restarts,
         out=config.out,
     )
-
-
-def branched_config(settings: Mapping[str, Any]) -> Path | None:
-    if not settings.get("from_"):
-        return None
-    run, _ = split_branch_point(settings["from_"])
-    if not (file := Path(run).expanduser() / "config.yaml").is_file():
-        raise InputError(f"--from names {run}, which is not a run folder.")
-    return file
 
 
 def _closing_words(finished: "Finished") -> str:

@@ -1,1 +1,1 @@
-"""Files, to conversations, to token ids with trained spans. Needs no torch."""
+"""From files to token ids with a loss mask: readers, schema, chat, tokenized. Needs no torch."""

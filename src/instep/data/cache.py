@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from instep.data.store import Store
+from instep.data.tokenized.store import Store
 from instep.notices import notice
 
 

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from instep.data.build import Builder
 from instep.data.cache import cache_key, cached_store
-from instep.data.columns import ColumnMap
+from instep.data.chat.render import Kind
+from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.config import DataConfig
-from instep.data.drafting import Kind
 from instep.data.readers.files import format_hint
-from instep.data.rows import Rows
+from instep.data.schema.columns import ColumnMap
 from instep.data.selection import held_out_target, hold_out, mix
 from instep.data.sources import Source, find_source
-from instep.data.store import Store
-from instep.data.tokenizer import ChatTokenizer
+from instep.data.tokenized.build import Builder
+from instep.data.tokenized.dataset import Rows
+from instep.data.tokenized.store import Store
 from instep.errors import InputError
 from instep.text import counted, printable
 from instep.units import format_bytes

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-from instep.data.columns import ColumnMap
-from instep.data.messages import Conversation, Message
-from instep.data.originals import as_json
 from instep.data.readers.files import DataFile
-from instep.data.records import BadRowError, UnreadableFileError, UnusableRowError
-from instep.data.shapes import Example, ExampleReader
+from instep.data.schema.columns import ColumnMap
+from instep.data.schema.formats import Example, ExampleReader
+from instep.data.schema.messages import Conversation, Message
+from instep.data.schema.raw_row import as_json
+from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError
 from instep.data.sources import Source, find_source
 from instep.errors import InputError
 from instep.notices import notice

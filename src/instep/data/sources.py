@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from instep.data.readers.files import format_hint
-from instep.data.records import listed
+from instep.data.schema.records import listed
 from instep.errors import InputError
 from instep.text import counted, printable, suggestion
 

@@ -14,9 +14,9 @@ from typing import Any, Literal
 
 import torch
 
-from instep.devices.attention import Attention, MaskedAttention, Packing, SegmentAttention
-from instep.devices.decoding import Decoding
-from instep.devices.layers import LayerKernels
+from instep.devices.ops.attention import Attention, MaskedAttention, Packing, SegmentAttention
+from instep.devices.ops.decoding import Decoding
+from instep.devices.ops.layers import LayerKernels
 from instep.errors import InputError
 from instep.text import counted
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 
 from instep.devices.contract import Accelerator, Finding
-from instep.devices.cpu import Cpu
-from instep.devices.cuda import Cuda, Kunlun, Rocm
+from instep.devices.cpu.accelerator import Cpu
+from instep.devices.cuda.accelerator import Cuda, Kunlun, Rocm
 from instep.devices.vendors import Apple, Ascend, Cambricon, Gaudi, IntelGpu, MooreThreads
 from instep.errors import InputError
 from instep.text import suggestion

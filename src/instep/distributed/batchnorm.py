@@ -11,8 +11,8 @@ from torch.autograd.function import once_differentiable
 
 from instep.devices.contract import Limits
 from instep.distributed import internals
-from instep.distributed.adoption import adopt
-from instep.distributed.collectives import Collectives
+from instep.distributed.collectives.adoption import adopt
+from instep.distributed.collectives.api import Collectives
 from instep.distributed.startup import DEFAULT_TIMEOUT
 from instep.distributed.world import World, live_world
 from instep.notices import notice

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-BACKEND = "instep"
+from instep.distributed.collectives import BACKEND
 
 
 def register_backend() -> None:
@@ -13,6 +13,6 @@ def register_backend() -> None:
 
 
 def _create(options: Any, _backend_options: Any) -> Any:
-    from instep.distributed.backend import ProcessGroup
+    from instep.distributed.collectives.process_group import ProcessGroup
 
     return ProcessGroup(options)

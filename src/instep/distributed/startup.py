@@ -11,16 +11,16 @@ import torch
 import torch.distributed as dist
 
 from instep.devices.contract import Accelerator, Limits
-from instep.devices.launching import first_card
 from instep.devices.registry import find_accelerator
-from instep.distributed import launchers, roll_call
-from instep.distributed.adoption import adopt
-from instep.distributed.collectives import Collectives
+from instep.devices.visible_cards import first_card
+from instep.distributed.collectives.adoption import adopt
+from instep.distributed.collectives.api import Collectives
 from instep.distributed.errors import PeerDiedError
-from instep.distributed.members import Members
+from instep.distributed.launch import environment, rendezvous
+from instep.distributed.launch.rendezvous import Arrival
+from instep.distributed.launch.store import open_store
 from instep.distributed.registration import register_backend
-from instep.distributed.roll_call import Arrival
-from instep.distributed.store import open_store
+from instep.distributed.transport.members import Members
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.notices import notice
@@ -41,7 +41,7 @@ def start(device: str = "auto", *, timeout: float = DEFAULT_TIMEOUT, max_memory:
     accelerator = find_accelerator(device)
     adopted = dist.is_available() and dist.is_initialized()
     if not adopted:
-        launchers.adopt_slurm()
+        environment.adopt_slurm()
     rank, size = (dist.get_rank(), dist.get_world_size()) if adopted else _place("RANK", "WORLD_SIZE", 0, 1)
     arrivals, store = [_arrival(accelerator)], None
     with _joining(rank):
@@ -49,8 +49,8 @@ def start(device: str = "auto", *, timeout: float = DEFAULT_TIMEOUT, max_memory:
             arrivals = _gather_arrivals(arrivals[0], timeout)
         elif size > 1:
             store, arrivals = _call_roll(arrivals[0], rank, size, timeout)
-        roll_call.require_one_kind_of_device(arrivals)
-        launchers.note_agents(each.agent for each in arrivals)
+        rendezvous.require_one_kind_of_device(arrivals)
+        environment.note_agents(each.agent for each in arrivals)
 
         hosts = [each.host for each in arrivals]
         counted_place = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
@@ -86,14 +86,14 @@ def _arrival(accelerator: Accelerator) -> Arrival:
     sharing = os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", "1"))
     in_doubt = sharing.isdecimal() and int(sharing) > accelerator.count()
     card = first_card(accelerator) if in_doubt else None
-    return Arrival(socket.gethostname(), accelerator.name, card, launchers.agent())
+    return Arrival(socket.gethostname(), accelerator.name, card, environment.agent())
 
 
 def _call_roll(own: Arrival, rank: int, size: int, timeout: float) -> tuple[dist.Store, list[Arrival]]:
     store, way = open_store(rank, size, timeout)
     own = Arrival(**asdict(own) | (asdict(way) if way else {}))
-    store, arrivals = roll_call.call_roll(Members(rank, tuple(range(size)), timeout), store, own)
-    roll_call.choose_interface(arrivals, rank)
+    store, arrivals = rendezvous.call_roll(Members(rank, tuple(range(size)), timeout), store, own)
+    rendezvous.choose_interface(arrivals, rank)
     return store, arrivals
 
 
@@ -107,10 +107,10 @@ def _gather_arrivals(own: Arrival, timeout: float) -> list[Arrival]:
 def _select(
     accelerator: Accelerator, local_rank: int, local_size: int, arrivals: Sequence[Arrival], rank: int
 ) -> torch.device:
-    if roll_call.has_own_card(arrivals, rank):
+    if rendezvous.has_own_card(arrivals, rank):
         return accelerator.select(0, 1)
     selected = accelerator.select(local_rank, local_size)
-    if os.environ.get(launchers.LAUNCHER) == "srun" and (devices := accelerator.default_processes()) > local_size:
+    if os.environ.get(environment.LAUNCHER) == "srun" and (devices := accelerator.default_processes()) > local_size:
         notice(
             f"srun started {counted(local_size, 'task')} on a node with {devices} devices, and a task uses one. "
             f"Pass it --ntasks-per-node={devices} to use them all."

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from instep.devices.contract import Accelerator
-from instep.distributed import differentiable
-from instep.distributed.adoption import adopt, backend_of
-from instep.distributed.collectives import Collectives
+from instep.distributed.collectives import autograd
+from instep.distributed.collectives.adoption import adopt, backend_of
+from instep.distributed.collectives.api import Collectives
 from instep.distributed.errors import MismatchError
 from instep.errors import InputError
 
@@ -72,11 +72,11 @@ class World(Collectives):
 
     def differentiable_all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks, in a new tensor. Every rank must run the backward pass."""
-        return differentiable.AllReduce.apply(tensor, self, self.filling)
+        return autograd.AllReduce.apply(tensor, self, self.filling)
 
     def differentiable_all_gather(self, rows: Tensor) -> Tensor:
         """All ranks' rows, however many each has, joined in rank order. Every rank must run the backward pass."""
-        return differentiable.AllGather.apply(torch.atleast_1d(rows), self, self.filling)
+        return autograd.AllGather.apply(torch.atleast_1d(rows), self, self.filling)
 
     def subgroup(self, ranks: Iterable[int], *, timeout: float | None = None) -> "World | None":
         """A world of these ranks, numbered from 0 in their order here, or None on the others. All ranks call it."""

@@ -1,1 +1,1 @@
-"""One global batch: deal it, size micro-batches, accumulate, agree, reduce, update."""
+"""The training step: partition a global batch, accumulate micro-batches, agree, reduce, update."""

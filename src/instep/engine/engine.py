@@ -13,15 +13,17 @@ from torch.optim import Optimizer
 from instep.devices.contract import DTYPES, Precision
 from instep.distributed.batchnorm import SyncBatchNorm
 from instep.distributed.world import World
-from instep.engine import optimizer_state, phases, rows, work
+from instep.engine import optimizer_state, phases
 from instep.engine.loss_scale import LossScale
-from instep.engine.memory_plan import MemoryPlan
-from instep.engine.passes import Passes
-from instep.engine.placing import can_shard
+from instep.engine.microbatch import work
+from instep.engine.microbatch.budget import MemoryPlan
+from instep.engine.microbatch.loss_sums import LOSS, LossResult, Totals, Weight, trained_names
+from instep.engine.microbatch.retry import Passes
+from instep.engine.parallel import shards
+from instep.engine.parallel.placement import can_shard
+from instep.engine.parallel.strategy import STRATEGIES, Strategy
+from instep.engine.parallel.weights import Snapshot, Weights
 from instep.engine.report import NonFiniteError, StepReport, UpdateFailedError
-from instep.engine.strategy import STRATEGIES, Strategy
-from instep.engine.sums import LOSS, LossResult, Totals, Weight, trained_names
-from instep.engine.weights import Snapshot, Weights
 from instep.errors import InputError
 from instep.notices import notice
 
@@ -243,7 +245,7 @@ class Engine:
         copies = {
             name: m.grad if m.grad is None else m.grad.to("cpu", copy=True) for name, m in self.parameters().items()
         }
-        return rows.joined(self._parts(copies), self.world)
+        return shards.joined(self._parts(copies), self.world)
 
     @property
     def memory_plan(self) -> MemoryPlan:
@@ -259,7 +261,7 @@ class Engine:
 
         What the ranks divide is gathered into copies on the host, so all must call it. `Checkpoints` gathers nothing.
         """
-        return rows.joined(self.own_state(frozen=frozen), self.world)
+        return shards.joined(self.own_state(frozen=frozen), self.world)
 
     def own_state(self, *, frozen: bool = True) -> dict[str, Any]:
         """As `state_dict`, but with a `Part` in place of each tensor that the ranks divide."""
@@ -314,7 +316,7 @@ class Engine:
         """Of a plain value, a tensor, or a checkpoint's tensor, which is read only as far as it is indexed."""
         if not hasattr(saved, "shape"):
             return saved
-        return rows.own_rows(saved, self.world) if name in self._weights.divided and saved.shape else saved[...]
+        return shards.own_rows(saved, self.world) if name in self._weights.divided and saved.shape else saved[...]
 
     @contextmanager
     def _inside(self, context: str) -> Iterator[None]:

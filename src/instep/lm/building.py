@@ -9,11 +9,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from instep.errors import InputError
-from instep.lm.loading import grow_vocabulary, load_config, load_model, load_skeleton, other_towers
-from instep.lm.lora_targets import expert_weights, linear_layers
-from instep.lm.quantization import quantize
-from instep.lm.rounding import rounded
-from instep.lm.scorer import draw_head, has_trained_head
+from instep.lm.hf.loading import grow_vocabulary, load_config, load_model, load_skeleton, other_towers
+from instep.lm.hf.nf4 import quantize
+from instep.lm.hf.score_head import draw_head, has_trained_head
+from instep.lm.hf.stochastic_rounding import rounded
+from instep.lm.lora.targets import expert_weights, linear_layers
 from instep.model_source import ModelSource
 from instep.notices import notice
 
@@ -62,7 +62,7 @@ def build_model(
     linear, experts = (linear_layers(model).values(), expert_weights(model)) if spec.quantize else ((), [])
     _complete(model, spec)
     if spec.source.base and not spec.lora:
-        from instep.lm.lora import merge_gradually
+        from instep.lm.lora.inject import merge_gradually
 
         for name, parameter in merge_gradually(model):
             if parameter.requires_grad_().dtype == torch.float32:
@@ -111,8 +111,8 @@ def _complete(model: PreTrainedModel, spec: ModelSpec) -> None:
     if not spec.has_adapters:
         grow_vocabulary(model, spec.vocabulary, spec.seed)
         return
-    from instep.lm.lora import add_adapters, train_rows
-    from instep.lm.lora_files import SavedAdapter
+    from instep.lm.lora.files import SavedAdapter
+    from instep.lm.lora.inject import add_adapters, train_rows
 
     saved = SavedAdapter.open(spec.source) if spec.source.base else None
     tokens = {*spec.trained_tokens, *(saved.tokens() if saved else ())}

@@ -1,1 +1,1 @@
-"""One file per algorithm: its config, its data and its loss."""
+"""The training algorithms: each is a config, a row format and a loss."""

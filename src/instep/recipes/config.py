@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from instep.config.checks import require
 from instep.data.config import DataConfig
 from instep.errors import InputError
 from instep.recipes.lora_config import LoraConfig
-from instep.training.config import LoopConfig, require
+from instep.training.config import LoopConfig
 
 
 @dataclass(frozen=True, kw_only=True)

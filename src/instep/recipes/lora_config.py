@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
+from instep.config.checks import require
 from instep.errors import InputError
 from instep.model_source import ModelSource
 from instep.notices import notice
 from instep.text import flag
-from instep.training.config import require
 
 _ALPHA_PER_RANK = 2
 _ALL_LINEAR = "all-linear"

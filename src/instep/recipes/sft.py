@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep.data.rows import Rows
+from instep.data.tokenized.dataset import Rows
 from instep.distributed.world import World
 from instep.engine.engine import Engine
-from instep.lm.forward import MicroBatch
-from instep.recipes.algorithm import Algorithm, Setup
+from instep.lm.forward.logprobs import MicroBatch
 from instep.recipes.config import SftConfig
-from instep.recipes.rows import naming_the_row, step_metrics
-from instep.recipes.running import Finished, run_recipe
+from instep.recipes.harness.algorithm import Algorithm, Setup
+from instep.recipes.harness.run import Finished, run_recipe
+from instep.recipes.harness.step_metrics import naming_the_row, step_metrics
 from instep.training.loop import Observer
 
 

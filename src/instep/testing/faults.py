@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from instep.distributed.supervisor import restart_count
+from instep.distributed.launch.supervisor import restart_count
 from instep.engine import phases
 from instep.errors import InputError
 

@@ -3,24 +3,9 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from instep.config.checks import above_zero, at_least, require
 from instep.errors import InputError
-from instep.text import flag
 from instep.units import parse_bytes
-
-
-def require(config: Any, name: str, holds: bool, expectation: str) -> None:
-    if not holds:
-        raise InputError(f"{flag(name)} is {getattr(config, name)}, but it must be {expectation}.")
-
-
-def _at_least(config: Any, lowest: int, *names: str) -> None:
-    for name in names:
-        require(config, name, getattr(config, name) is None or getattr(config, name) >= lowest, f"at least {lowest}")
-
-
-def _above_zero(config: Any, *names: str) -> None:
-    for name in names:
-        require(config, name, getattr(config, name) is None or getattr(config, name) > 0, "above 0")
 
 
 def _own(default: Any) -> Any:
@@ -56,9 +41,9 @@ class TrainingConfig:
     def __post_init__(self) -> None:
         if self.steps is not None and self.epochs is not None:
             raise InputError("--steps and --epochs both set the length of the run. Pass one of them.")
-        _at_least(self, 1, "steps", "batch_size")
-        _at_least(self, 0, "lr", "warmup", "weight_decay", "max_grad_norm", "seed")
-        _above_zero(self, "epochs")
+        at_least(self, 1, "steps", "batch_size")
+        at_least(self, 0, "lr", "warmup", "weight_decay", "max_grad_norm", "seed")
+        above_zero(self, "epochs")
         require(self, "betas", len(self.betas) == 2 and all(0 <= b < 1 for b in self.betas), "two numbers in [0, 1)")
 
 
@@ -90,8 +75,8 @@ class FolderConfig:
     def __post_init__(self) -> None:
         object.__setattr__(self, "out", str(self.out))
         require(self, "out", bool(self.out), "a folder's name")
-        _at_least(self, 0, "eval_every", "save_every", "save_minutes")
-        _at_least(self, 1, "keep_checkpoints", "patience")
+        at_least(self, 0, "eval_every", "save_every", "save_minutes")
+        at_least(self, 1, "keep_checkpoints", "patience")
         if self.patience is not None and self.keep_best is None:
             raise InputError("--patience needs a metric to watch. Add --keep-best eval_loss.")
 
@@ -124,9 +109,9 @@ class HardwareConfig:
     """Write a torch profiler trace of three steps into the run's folder."""
 
     def __post_init__(self) -> None:
-        _at_least(self, 1, "processes", "micro_tokens")
-        _at_least(self, 0, "max_restarts")
-        _above_zero(self, "timeout")
+        at_least(self, 1, "processes", "micro_tokens")
+        at_least(self, 0, "max_restarts")
+        above_zero(self, "timeout")
         if self.max_memory is not None:
             parse_bytes(self.max_memory)
 
@@ -143,10 +128,3 @@ class LoopConfig(TrainingConfig, FolderConfig, HardwareConfig):
 _FREE_IN_RECIPES = frozenset({"merge", "reward_workers", "reward_timeout", "log_kl"})
 FREE_SETTINGS = _FREE_IN_RECIPES | {setting.name for part in (FolderConfig, HardwareConfig) for setting in fields(part)}
 """These don't define a run."""
-
-
-def split_branch_point(text: str) -> tuple[str, str]:
-    run, _, step = text.rpartition("@")
-    if not run:
-        raise InputError(f"--from takes a run and a step, as in runs/sft@100 or runs/sft@best, not {text!r}.")
-    return run, step

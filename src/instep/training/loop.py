@@ -10,26 +10,26 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from instep import files
+from instep.distributed.rank_zero import on_first_rank
 from instep.distributed.world import World
 from instep.engine import phases
 from instep.engine.engine import Engine
-from instep.engine.memory_plan import MemoryPlan
+from instep.engine.microbatch.budget import MemoryPlan
 from instep.engine.report import WorkDroppedError
 from instep.errors import InputError, InstepError, StoppedError
 from instep.notices import notice
 from instep.seeds import derive_seed
-from instep.training import metrics
 from instep.training.best import Best
-from instep.training.checkpoints import Checkpoints
+from instep.training.checkpoint.manager import Checkpoints
 from instep.training.config import LoopConfig
-from instep.training.first_rank import on_first_rank
 from instep.training.order import Order
 from instep.training.profiling import profiling
-from instep.training.run_folder import RunFolder
-from instep.training.run_start import Start
+from instep.training.run import metrics
+from instep.training.run.folder import RunFolder
+from instep.training.run.resume import Start
+from instep.training.run.trackers import Trackers
 from instep.training.schedule import Schedule
 from instep.training.signals import StopRequest, stop_requests
-from instep.training.trackers import Trackers
 
 
 class Recipe(Protocol):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from instep.distributed.supervisor import EXIT_INTERRUPTED, STOP_SIGNALS
+from instep.distributed.launch.supervisor import EXIT_INTERRUPTED, STOP_SIGNALS
 from instep.engine import phases
 from instep.engine.report import WorkDroppedError
 

@@ -8,7 +8,7 @@ from instep.errors import InputError
 from instep.lm.sampling import Request, Sampling
 from instep.notices import notice
 from instep.text import counted
-from instep.workflows.speaker import Speaker
+from instep.workflows.chat_model import Speaker
 
 _INCOMPLETE_CHARACTER = "\ufffd"
 

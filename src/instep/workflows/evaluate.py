@@ -6,23 +6,24 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from instep.data.chat.tokenizer import load_tokenizer
 from instep.data.prepare import prepare
-from instep.data.tokenizer import load_tokenizer
+from instep.distributed.rank_zero import on_first_rank
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, is_reward_model
-from instep.lm.layout import Layout
-from instep.lm.loading import fingerprint
-from instep.lm.reward_model import require_trained_head
+from instep.lm.hf.loading import fingerprint
+from instep.lm.memory.planner import Layout
 from instep.model_source import find_model
 from instep.notices import notice
-from instep.recipes.algorithm import Setup
+from instep.recipes.harness.algorithm import Setup
+from instep.recipes.harness.run import made_recipe
 from instep.recipes.lora_config import LoraConfig
-from instep.recipes.running import made_recipe
+from instep.recipes.registry import MODULES
+from instep.rl.rewards.model import require_trained_head
 from instep.text import flag, printable
 from instep.training.config import FREE_SETTINGS
-from instep.training.first_rank import on_first_rank
-from instep.training.run_folder import record_behind
+from instep.training.run.folder import record_behind
 
 # A saved model has taken these in.
 _APPLIED = {"chat_template", "add_tokens", "eos_token", *(setting.name for setting in fields(LoraConfig))}
@@ -40,7 +41,7 @@ def evaluate(
     record = on_first_rank(world, partial(record_behind, source))
     name = recipe or (record and record["resolved"]["command"]) or ("reward" if is_reward_model(source) else "sft")
     record = record if record and record["resolved"]["command"] == name else None
-    module = import_module(f"instep.recipes.{name}")
+    module = import_module(MODULES[name])
     algorithm, config = (
         module.ALGORITHM,
         _config(getattr(module, f"{name.title()}Config"), name, model, record, changes),

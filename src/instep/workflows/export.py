@@ -4,8 +4,8 @@ import tempfile
 from pathlib import Path
 
 from instep.errors import InputError
-from instep.recipes.exporting import export_checkpoint
-from instep.training.run_folder import RunFolder
+from instep.recipes.harness.export import export_checkpoint
+from instep.training.run.folder import RunFolder
 
 
 def export(

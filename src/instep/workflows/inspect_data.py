@@ -6,10 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from instep.data.chat.tokenizer import ChatTokenizer, load_tokenizer
 from instep.data.config import DataConfig
 from instep.data.prepare import Tokenised, select, tokenise
-from instep.data.rows import Rows, Sequence
-from instep.data.tokenizer import ChatTokenizer, load_tokenizer
+from instep.data.tokenized.dataset import Rows
+from instep.data.tokenized.sequence import Sequence
 from instep.model_source import find_model
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from instep.data.chat.tokenizer import load_tokenizer
 from instep.data.config import DataConfig
 from instep.data.prepare import prepare
-from instep.data.tokenizer import load_tokenizer
-from instep.lm.reward_model import RewardModel
 from instep.notices import notice
-from instep.recipes.pairs import longer_wins, sides, wins
+from instep.recipes.preference.pairs import longer_wins, sides, wins
+from instep.rl.rewards.model import RewardModel
 
 
 @dataclass(frozen=True)

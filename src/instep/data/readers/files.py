@@ -11,12 +11,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import IO, Any
 
-from instep.data.columns import ColumnMap
-from instep.data.encoding import WINDOWS, decode, detect_encoding
+from instep.charset import WINDOWS, decode, detect_encoding
 from instep.data.readers.json_rows import read_json
 from instep.data.readers.tables import TableReader
 from instep.data.readers.wrapped import unwrapped
-from instep.data.records import (
+from instep.data.schema.columns import ColumnMap
+from instep.data.schema.records import (
     MAX_ROW_CHARACTERS,
     Place,
     Record,

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from instep.data.messages import is_message
-from instep.data.records import (
+from instep.data.schema.messages import is_message
+from instep.data.schema.records import (
     JSON,
     MAX_DEPTH,
     MAX_ROW_CHARACTERS,

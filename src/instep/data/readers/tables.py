@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import IO, NamedTuple
 
-from instep.data.columns import ColumnMap
-from instep.data.records import MAX_ROW_CHARACTERS, BadRowError, Place, Record, lines, too_large, within_limits
-from instep.data.vocabulary import FIELDS, plain_name
+from instep.data.schema.aliases import FIELDS, plain_name
+from instep.data.schema.columns import ColumnMap
+from instep.data.schema.records import MAX_ROW_CHARACTERS, BadRowError, Place, Record, lines, too_large, within_limits
 from instep.text import counted
 
 _SEPARATORS = ",\t;|"

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from instep.data.columns import ColumnMap
-from instep.data.messages import is_message
-from instep.data.records import Place, Record, listed, within_limits
-from instep.data.vocabulary import FIELDS, plain_name
+from instep.data.schema.aliases import FIELDS, plain_name
+from instep.data.schema.columns import ColumnMap
+from instep.data.schema.messages import is_message
+from instep.data.schema.records import Place, Record, listed, within_limits
 
 
 def unwrapped(records: Iterator[Record], columns: ColumnMap, notes: list[str]) -> Iterator[Record]:

@@ -13,7 +13,7 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from instep.data.readers.tables import Cells, TableReader, trimmed
-from instep.data.records import BadRowError, Place, Record, UnreadableFileError, check_expansion, listed, quoted
+from instep.data.schema.records import BadRowError, Place, Record, UnreadableFileError, check_expansion, listed, quoted
 
 _LAYOUT = re.compile(r"[_*].|\[[A-Za-z]+\]")  # Padding and colours.
 _LITERALS = r"""(?:"[^"]*"|\\.|\[\$[^\]]*\]|[$€£¥() +-])*+"""

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import yaml
 
-from instep.data.records import (
+from instep.data.schema.records import (
     JSON,
     MAX_DEPTH,
     TOO_DEEP,

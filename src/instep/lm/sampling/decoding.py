@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from instep.devices.attention import Attention
-from instep.devices.decoding import Layer, Places
+from instep.devices.ops.attention import Attention
+from instep.devices.ops.decoding import Layer, Places
 from instep.distributed.world import World
-from instep.lm.packing import pack
-from instep.lm.rotary import RotarySwitch
-from instep.lm.sampling.cache import Cache, PromptAttention, TokenAttention
-from instep.lm.sampling.choice import Chooser
-from instep.lm.sampling.rows import Room, Row
+from instep.lm.forward.packing import pack
+from instep.lm.forward.rope import RotarySwitch
+from instep.lm.sampling.kv_cache import Cache, PromptAttention, TokenAttention
+from instep.lm.sampling.next_token import Chooser
+from instep.lm.sampling.state import Room, Row
 
 # A pass over prompts holds up all the rows, so it waits until this share of the slots is free.
 _REFILL_SHARE = 1 / 8

@@ -9,17 +9,17 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from instep.data.rows import Sequence as TokenSequence
+from instep.data.tokenized.sequence import Sequence as TokenSequence
 from instep.engine import phases
 from instep.engine.report import ItemTooLargeError, NonFiniteError
 from instep.errors import InputError, InstepError
-from instep.lm.policy import Policy
-from instep.lm.probe import short_window
-from instep.lm.sampling.choice import Chooser
+from instep.lm.forward.probe import short_window
+from instep.lm.model import Policy
 from instep.lm.sampling.decoding import CachedDecoder
-from instep.lm.sampling.fallback import GeneratingDecoder
+from instep.lm.sampling.hf_generate import GeneratingDecoder
 from instep.lm.sampling.interface import Reply, Request, Sampler, Sampling
-from instep.lm.sampling.rows import Room, Row, make_rows
+from instep.lm.sampling.next_token import Chooser
+from instep.lm.sampling.state import Room, Row, make_rows
 from instep.notices import notice
 from instep.text import counted
 

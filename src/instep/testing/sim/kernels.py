@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from instep.devices.cpu import Cpu
+from instep.devices.cpu.accelerator import Cpu
 from instep.testing.sim import internals
 from instep.testing.sim.hardware import SimulatedOutOfMemory, hardware
 from instep.testing.sim.internals import device_type

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from instep.errors import InputError
-from instep.training import metrics
-from instep.training.run_folder import RunFolder
-from instep.workflows.pipeline_folder import REPLIES
+from instep.training.run import metrics
+from instep.training.run.folder import RunFolder
+from instep.workflows.pipeline.folder import REPLIES
 
 Curve = list[tuple[int, float]]
 _STAGE_ORDER = ("sft", "reward")

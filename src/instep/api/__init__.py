@@ -1,0 +1,1 @@
+"""The Python calls: `fit`, and one for each recipe."""

@@ -1,0 +1,127 @@
+"""Each training command as one call. Its flags are the keywords, as in `batch_size=32` and `from_="runs/a@100"`."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+from instep import files
+from instep.config import parser
+from instep.console.throttle import observing
+from instep.data.cache import cache_folder
+from instep.distributed.world import World
+from instep.errors import InputError
+from instep.jobs import call
+from instep.recipes.config import DpoConfig, RewardConfig, SftConfig
+from instep.recipes.online.config import GrpoConfig, PpoConfig
+from instep.training.run.branch import branched_config
+from instep.workflows.pipeline.config import STAGES, PipelineConfig
+
+if TYPE_CHECKING:
+    from instep.recipes.harness.run import Finished
+    from instep.workflows.pipeline.run import PipelineResult
+
+_ROW_SETTINGS = ("data", "eval_data", "sft_data")
+
+
+def sft(*, progress: bool = True, **settings: Any) -> "Finished":
+    """Fine-tune `model` on `data`, in the folder `out`. `instep sft --help` lists the settings."""
+    from instep.recipes import sft as recipe
+
+    return _call(recipe.sft, _config("sft", SftConfig, settings), progress)
+
+
+def reward(*, progress: bool = True, **settings: Any) -> "Finished":
+    """Train a reward model from `model` on the pairs in `data`. `instep reward --help` lists the settings."""
+    from instep.recipes.preference import reward_model as recipe
+
+    return _call(recipe.reward, _config("reward", RewardConfig, settings), progress)
+
+
+def dpo(*, progress: bool = True, **settings: Any) -> "Finished":
+    """Tune `model` directly on the pairs in `data`. `instep dpo --help` lists the settings.
+
+    `loss` may be a function of `(log_probs, reference, lengths)`, each (pairs, 2), that gives a loss for each pair.
+    """
+    from instep.recipes.preference import dpo as recipe
+    from instep.recipes.preference.custom_loss import dpo_with
+
+    run = partial(dpo_with, settings.pop("loss")) if callable(settings.get("loss")) else recipe.dpo
+    return _call(run, _config("dpo", DpoConfig, settings), progress)
+
+
+def ppo(*, progress: bool = True, **settings: Any) -> "Finished":
+    """Raise `reward`, which may be a function, on the prompts in `data`. `instep ppo --help` lists the settings."""
+    from instep.recipes.online import ppo as recipe
+
+    return _call(recipe.ppo, _config("ppo", PpoConfig, settings), progress)
+
+
+def grpo(*, progress: bool = True, **settings: Any) -> "Finished":
+    """Raise `reward`, which may be a function, on the prompts in `data`. `instep grpo --help` lists the settings."""
+    from instep.recipes.online import grpo as recipe
+
+    return _call(recipe.grpo, _config("grpo", GrpoConfig, settings), progress)
+
+
+def pipeline(*, progress: bool = True, **settings: Any) -> "PipelineResult":
+    """Run all stages. Each one's own settings are a dict, as in `sft={"epochs": 2}`. See `instep pipeline --help`."""
+    from instep.workflows.pipeline import run as workflow
+
+    return _call(workflow.pipeline, _config("pipeline", PipelineConfig, settings), progress)
+
+
+def _config(name: str, config_class: type, settings: Mapping[str, Any]) -> Any:
+    keywords = _with_rows_in_files(settings)
+    keywords |= {key: _with_rows_in_files(keywords[key]) for key in STAGES if isinstance(keywords.get(key), Mapping)}
+    return parser.from_keywords(config_class, keywords, call=f"instep.{name}", inherited=branched_config)
+
+
+def _call(run: Callable[..., Any], config: Any, progress: bool) -> Any:
+    job = partial(_job, run, config, progress)
+    if count := call.ranks_to_start(config):
+        return call.run_in_ranks(job, config, count)
+    return call.run_here(job, config)
+
+
+def _job(run: Callable[..., Any], config: Any, progress: bool, world: World) -> Any:
+    with observing("tokens", shown=progress) as observer:
+        return run(config, world, observer)
+
+
+def _with_rows_in_files(settings: Mapping[str, Any]) -> dict[str, Any]:
+    paths = {key: _as_files(settings[key], key) for key in _ROW_SETTINGS if settings.get(key) is not None}
+    return {**settings, **paths}
+
+
+def _as_files(data: Any, setting: str) -> Any:
+    """Rows in memory become a file in the cache that is named by its contents, so the same call resumes."""
+    if isinstance(data, str | PathLike):
+        return data
+    if hasattr(data, "to_records"):  # a data frame, whose iterator gives its columns' names
+        data = data.to_dict("records")
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise InputError(f"{setting} takes paths or rows, but is a {type(data).__name__}. Of several splits, pass one.")
+    rows = list(data)
+    if all(isinstance(row, str | PathLike) for row in rows):
+        return rows
+    try:
+        text = "".join(json.dumps(row, default=_listed) + "\n" for row in rows)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The rows of {setting} must hold what JSON can: {error}.") from error
+    path = cache_folder() / "rows" / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.jsonl"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial_file = files.aside(path, uuid.uuid4().hex)  # each rank of a job may be writing it
+        partial_file.write_text(text, encoding="utf-8")
+        partial_file.replace(path)
+    return path
+
+
+def _listed(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"one holds a {type(value).__name__}")
+    return value.tolist()

@@ -1,0 +1,265 @@
+"""Flags, help and YAML, all from one frozen dataclass."""
+
+import argparse
+import ast
+import dataclasses
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from instep.config import values
+from instep.errors import InputError
+from instep.text import flag, suggestion
+
+if TYPE_CHECKING:
+    import yaml
+
+Config = TypeVar("Config")
+Inherited = Callable[[Mapping[str, Any]], Path | None]
+_REQUIRED = dataclasses.MISSING
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+
+
+def parse(
+    config_class: type[Config],
+    argv: Sequence[str],
+    *,
+    command: str,
+    positional: Sequence[str] = (),
+    inherited: Inherited | None = None,
+) -> Config:
+    """Flags win over `--config`, which wins over the file that `inherited` names, which wins over the defaults."""
+    fields, types = _declared(config_class)
+    parser = _parser(config_class, fields, types, command, positional)
+    namespace, unknown = parser.parse_known_args(argv)
+    if unknown:
+        word = unknown[0].split("=")[0]
+        hint = (
+            suggestion(word, [*map(flag, fields), "--config", "--print-config", "--help"])
+            or f" See instep {command} --help."
+        )
+        raise InputError(f"instep {command} has no {'flag' if word.startswith('-') else 'use for'} {word}.{hint}")
+
+    prints_config = vars(namespace).pop("print_config")
+    given = {name: text for name, text in vars(namespace).items() if text not in (None, [])}
+    file = given.pop("config", None)
+    flags = {
+        name: _section_from_pairs(section, text, flag(name))
+        if (section := fields[name].metadata.get("section"))
+        else values.convert(text, types[name], flag(name))
+        for name, text in given.items()
+    }
+    settings, missing = _layered(config_class, flags, file, inherited)
+    if prints_config:
+        _print_config(config_class, fields, settings, missing)
+        parser.exit()
+    if missing:
+        names = " and ".join(name.upper() if name in positional else flag(name) for name in missing)
+        raise InputError(f"instep {command} needs {names}. See instep {command} --help.")
+    return config_class(**settings)
+
+
+def from_keywords(
+    config_class: type[Config], keywords: Mapping[str, Any], *, call: str, inherited: Inherited | None = None
+) -> Config:
+    """The same for a Python call, whose keyword `config` names the file."""
+    given = _from_python(config_class, {name: value for name, value in keywords.items() if name != "config"}, call)
+    settings, missing = _layered(config_class, given, keywords.get("config"), inherited)
+    if missing:
+        raise InputError(f"{call} was called without {' and '.join(f'{name}=' for name in missing)}.")
+    return config_class(**settings)
+
+
+def _from_python(config_class: type, keywords: Mapping[str, Any], call: str) -> dict[str, Any]:
+    fields, types = _declared(config_class)
+    given = {}
+    for name, value in keywords.items():
+        if name not in fields:
+            raise InputError(f"{call} has no setting {name!r}.{suggestion(name, fields)}")
+        if (section := fields[name].metadata.get("section")) and isinstance(value, Mapping):
+            given[name] = _from_python(section, value, f"{call}'s {name}")
+        else:
+            given[name] = values.from_python(value, types[name], name)
+    return given
+
+
+def _section_from_pairs(section: type, pairs: Sequence[str], where: str) -> dict[str, Any]:
+    """A section is a field that holds settings of another class, as in: --sft epochs=2 data=a.jsonl data=b.jsonl"""
+    _, types = _declared(section)
+    texts: dict[str, list[str]] = {}
+    for pair in pairs:
+        key, separator, text = pair.partition("=")
+        if not separator:
+            raise InputError(f"{where} takes settings as NAME=VALUE, not {pair!r}. Repeat a name for several values.")
+        if (name := key.replace("-", "_")) not in types:
+            raise InputError(f"{where} can't set {key!r}.{suggestion(name, types)}")
+        texts.setdefault(name, []).append(text)
+    return {
+        name: values.convert(given if len(given) > 1 else given[0], types[name], f"{where} {name}")
+        for name, given in texts.items()
+    }
+
+
+def _declared(config_class: type) -> tuple[dict[str, dataclasses.Field], dict[str, Any]]:
+    fields = {field.name: field for field in dataclasses.fields(config_class) if field.init}
+    hints = typing.get_type_hints(config_class)
+    return fields, {name: hints[name] for name in fields}
+
+
+def _layered(
+    config_class: type, given: dict[str, Any], file: str | None, inherited: Inherited | None
+) -> tuple[dict[str, Any], list[str]]:
+    """The settings from all sources, and the required ones that none of them has."""
+    fields, _ = _declared(config_class)
+    settings = _overridden(_read_yaml(Path(file), config_class) if file else {}, given, fields)
+    if inherited and (parent := inherited(settings)):
+        recorded = {
+            name: value
+            for name, value in _read_yaml(parent, config_class).items()
+            if fields[name].metadata.get("inherited", True)
+        }
+        settings = _overridden(recorded, settings, fields)
+    return settings, [name for name, field in fields.items() if name not in settings and _default(field) is _REQUIRED]
+
+
+def _print_config(
+    config_class: type, fields: Mapping[str, dataclasses.Field], settings: Mapping[str, Any], missing: Sequence[str]
+) -> None:
+    """As YAML that `--config` reads. What is required and not given yet is left as a comment."""
+    import json
+
+    import yaml
+
+    if not missing:
+        config_class(**settings)  # for its checks
+    for name, field in fields.items():
+        if name in missing:
+            print(f"# {name.rstrip('_')}: (required)")
+        else:
+            value = json.loads(json.dumps(settings.get(name, _default(field)), default=str))
+            print(yaml.safe_dump({name.rstrip("_"): value}, allow_unicode=True, sort_keys=False), end="")
+
+
+def _overridden(
+    lower: dict[str, Any], higher: dict[str, Any], fields: Mapping[str, dataclasses.Field]
+) -> dict[str, Any]:
+    """Setting one of two alternatives, such as steps and epochs, also unsets the other."""
+    displaced = {fields[name].metadata.get("instead_of") for name in higher}
+    sections = {
+        name: _overridden(lower[name], higher[name], _declared(section)[0])
+        for name in lower.keys() & higher.keys()
+        if (section := fields[name].metadata.get("section"))
+    }
+    return {name: value for name, value in lower.items() if name not in displaced} | higher | sections
+
+
+def _default(field: dataclasses.Field) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def _parser(
+    config_class: type,
+    fields: Mapping[str, dataclasses.Field],
+    types: Mapping[str, Any],
+    command: str,
+    positional: Sequence[str],
+) -> _Parser:
+    description = inspect.getdoc(config_class)
+    parser = _Parser(prog=f"instep {command}", description=description, allow_abbrev=False)
+    parser.usage = " ".join(["%(prog)s", *(name.upper() for name in positional), "[options]"])
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings. Flags override it.")
+    parser.add_argument("--print-config", action="store_true", help="Print the settings as such a file, and stop.")
+    pending = dict(fields)
+    for owner in filter(dataclasses.is_dataclass, config_class.__mro__):
+        title = "settings" if owner is config_class else (inspect.getdoc(owner) or "").splitlines()[0].rstrip(".")
+        group = parser.add_argument_group(title)
+        for name, words in _field_docs(owner).items():
+            if (field := pending.pop(name, None)) is None:
+                continue
+            options: dict[str, Any] = {"help": _help(words, _default(field)), "default": None}
+            several = values.takes_several(types[name])
+            if name in positional:
+                group.add_argument(name, nargs="*" if several else "?", metavar=name.upper(), **options)
+            elif types[name] in (bool, bool | None):
+                group.add_argument(flag(name), dest=name, action=argparse.BooleanOptionalAction, **options)
+            else:
+                options |= {"nargs": "+", "action": "extend"} if several else {}
+                group.add_argument(flag(name), dest=name, metavar=values.placeholder(types[name]), **options)
+    return parser
+
+
+def _help(words: str, default: Any) -> str:
+    if default is _REQUIRED:
+        words += " (required)"
+    elif default is not False and default not in (None, (), {}, ""):
+        words += f" (default: {' '.join(map(str, default)) if isinstance(default, tuple) else default})"
+    return words.replace("%", "%%")
+
+
+def _field_docs(owner: type) -> dict[str, str]:
+    """The string under each field that this class itself declares. Python keeps those only in the source."""
+    docs = dict.fromkeys(inspect.get_annotations(owner), "")
+    for statement, following in pairwise(_classes_in(owner.__module__)[owner.__name__].body):
+        match statement, following:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(words))):
+                docs[name] = " ".join(words.split())
+    return docs
+
+
+@cache
+def _classes_in(module: str) -> dict[str, ast.ClassDef]:
+    """`inspect` would parse the file again for each class, which the help has no time for."""
+    tree = ast.parse(inspect.getsource(sys.modules[module]))
+    return {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
+
+
+def _read_yaml(path: Path, config_class: type) -> dict[str, Any]:
+    import yaml
+
+    from instep.charset import read_text
+
+    try:
+        # Nodes keep each scalar as text, so `1e-5`, `007` and `no` mean here what they mean as flags.
+        document = yaml.compose(read_text(path), Loader=yaml.SafeLoader)
+    except OSError as error:
+        raise InputError(f"Can't read the config {path}: {error.strerror}.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise InputError(f"{where}: the config is not valid YAML ({getattr(error, 'problem', error)}).") from error
+    if document is None:
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise InputError(f"{path}: a config is a list of `name: value` lines, such as `batch_size: 32`.")
+    return _from_yaml(document, config_class, path)
+
+
+def _from_yaml(document: "yaml.MappingNode", config_class: type, path: Path) -> dict[str, Any]:
+    fields, types = _declared(config_class)
+    names = {name.rstrip("_"): name for name in types}
+    settings: dict[str, Any] = {}
+    for key, node in document.value:
+        where, spelling = f"{path}, line {key.start_mark.line + 1}", str(key.value).strip().replace("-", "_")
+        if spelling == "resolved":  # what a run recorded about itself, so that its config.yaml can be used again
+            continue
+        if spelling not in names:
+            raise InputError(f"{where}: there is no setting {key.value!r}.{suggestion(spelling, names)}")
+        name = names[spelling]
+        if name in settings:
+            raise InputError(f"{where}: {key.value} is set a second time. Keep one of the two.")
+        if not (section := fields[name].metadata.get("section")):
+            settings[name] = values.from_node(node, types[name], f"{where}: {key.value}")
+        elif node.id == "mapping":
+            settings[name] = _from_yaml(node, section, path)
+        elif not node.tag.endswith(":null"):
+            raise InputError(f"{where}: {key.value} holds settings of its own, each on an indented line below it.")
+    return settings

@@ -1,0 +1,1 @@
+"""What the user sees while a job runs: messages, notices and progress."""

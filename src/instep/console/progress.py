@@ -1,0 +1,74 @@
+"""A run's summary and progress: a bar on a terminal, and a plain line a step anywhere else."""
+
+import datetime
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from instep.console.messages import console
+from instep.text import printable
+
+_RECENT_STEPS = 20
+_SHOWN = ("loss", "accuracy", "reward", "kl")
+
+
+class _Display:
+    def __init__(self, unit: str) -> None:
+        self._console, self._unit = console(), unit
+        self._bar: Progress | None = None
+        self._steps = 0
+        self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT_STEPS)
+
+    def started(self, summary: Mapping[str, str], step: int, steps: int) -> None:
+        self.close()
+        self._steps = steps
+        for name, value in {**summary, **({"resuming": f"after step {step:,}"} if step else {})}.items():
+            self._print(f"{name:15} {value}")
+        if self._console.is_interactive:
+            columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
+            # Drawn when a step ends, not by a thread, which would take time from the cores that train.
+            self._bar = Progress(*columns, console=self._console, auto_refresh=False)
+            self._bar.add_task("", total=steps, completed=step)
+            self._bar.start()
+
+    def stepped(self, line: Mapping[str, Any]) -> None:
+        step = line["step"]
+        if at_start := _evaluation(line, "eval_start_"):
+            self._print(f"before training  {at_start}")
+        self._recent.append((line[self._unit], line["seconds"]))
+        done, seconds = map(sum, zip(*self._recent, strict=True))
+        left = datetime.timedelta(seconds=round(seconds / len(self._recent) * (self._steps - step)))
+        figures = "  ".join(f"{name} {line[name]:.4f}" for name in _SHOWN if line.get(name) is not None)
+        status = f"{figures}  {done / max(seconds, 1e-6):,.0f} {self._unit}/s  {left} left"
+        if self._bar is None:
+            self._print(f"step {step}/{self._steps}  {status}")
+        else:
+            self._bar.update(self._bar.task_ids[0], completed=step, description=status, refresh=True)
+        if evaluation := _evaluation(line, "eval_"):
+            self._print(f"after step {step}  {evaluation}")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def _print(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)
+
+
+def _evaluation(line: Mapping[str, Any], prefix: str) -> str:
+    names = [name for name in line if name.startswith(prefix) and not name.removeprefix(prefix).startswith("start_")]
+    figures = "  ".join(f"{name.removeprefix(prefix)} {line[name]:.5g}" for name in names if line[name] is not None)
+    return figures and f"held-out {figures}"
+
+
+@contextmanager
+def showing_progress(unit: str = "tokens") -> Iterator[_Display]:
+    display = _Display(unit)
+    try:
+        yield display
+    finally:
+        display.close()

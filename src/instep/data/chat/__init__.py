@@ -1,0 +1,1 @@
+"""From conversations to token ids and loss masks: the chat template and the tokenizer."""

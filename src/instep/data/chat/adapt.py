@@ -1,0 +1,163 @@
+"""A conversation in the form that one template needs, and an account of what that template drops."""
+
+import json
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from instep.data.chat.template import Template, TemplateRefusalError
+from instep.data.chat.template_traits import PROBE_TOOLS, Habits, any_of
+from instep.data.schema.messages import Conversation, Message
+
+BREAK = "\ufdd0"
+"""A non-character. Put inside a special token's spelling, it keeps the tokenizer from matching the token."""
+
+Notes = set[str]
+"""What happened to a row, each as a sentence in which "{rows}" stands for the count."""
+
+_Outline = tuple[tuple[str, bool, bool, int], ...]
+"""For each turn: its role, whether it has text, whether it has reasoning, and its number of tool calls."""
+
+
+class Adapter:
+    def __init__(self, template: Template, habits: Habits, special: Collection[str], meant: Collection[str]) -> None:
+        """`special` are the tokenizer's special tokens, and `meant` those that the user wants read from the data."""
+        self._template, self._habits = template, habits
+        self._ends = tuple(
+            end for end in (habits.reply_end, habits.call_end, template.variables.get("eos_token")) if end
+        )
+        self.guarded = {token for token in {*special, *habits.frame_tokens, *self._ends} if len(token) > 1} - {*meant}
+        self._in_prompts = any_of(self.guarded)
+        # Replies may use the template's ordinary added tokens, such as <think>.
+        self._in_replies = any_of(self.guarded & {*special, *self._ends})
+        self._dropped = lru_cache(maxsize=4096)(self._find_dropped)
+
+    def special_in(self, text: str) -> str | None:
+        found = self._in_replies.search(text)
+        return found[0] if found else None
+
+    def adapt(self, conversation: Conversation, notes: Notes) -> Conversation:
+        messages = [self._message(message, notes) for message in conversation.messages]
+        if not self._habits.keeps_system and any(message["role"] == "system" for message in messages):
+            notes.add("Moved the system prompt into the user's turn in {rows}: the chat template has no system role")
+            messages = _merged(messages, lambda first, second: first["role"] == "system" and second["role"] == "user")
+        if self._habits.needs_nine_character_ids and any("tool_calls" in message for message in messages):
+            notes.add("Renumbered the tool calls of {rows}: the chat template needs ids of nine characters")
+            messages = _renumbered(messages)
+        tools = conversation.tools and self._as_text(conversation.tools, self._in_prompts, notes)
+        return Conversation(messages, tools, conversation.template_args)
+
+    def _message(self, message: Message, notes: Notes) -> Message:
+        pattern = self._in_prompts
+        if message["role"] == "assistant":
+            pattern = self._in_replies
+            if (content := message["content"].rstrip()).endswith(self._ends):
+                notes.add("Removed an end token typed at the end of a reply in {rows}: the chat template adds it")
+                end = next(end for end in self._ends if content.endswith(end))
+                message = message | {"content": content.removesuffix(end)}
+        if len(message) == 2 and not pattern.search(message["content"]):
+            return message
+        message = self._as_text(message, pattern, notes)
+        if message.get("weight") and message["role"] != "assistant":
+            notes.add("Ignored the weight of a turn that is not the assistant's in {rows}")
+        if "reasoning_content" in message:
+            message["thinking"] = message["reasoning_content"]  # Templates read it under either name.
+        if self._habits.arguments_as_text:
+            for call in message.get("tool_calls", ()):
+                call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return message
+
+    def _as_text(self, value: Any, pattern: Any, notes: Notes) -> Any:
+        """A copy in which no special token's spelling will be read as that token."""
+        if isinstance(value, dict):
+            return {self._as_text(k, pattern, notes): self._as_text(item, pattern, notes) for k, item in value.items()}
+        if isinstance(value, list):
+            return [self._as_text(item, pattern, notes) for item in value]
+        if not isinstance(value, str):
+            return value if isinstance(value, int | float | None) else str(value)
+        if found := pattern.search(value):
+            notes.add(f"Kept {found[0]} as ordinary text in {{rows}}; --add-tokens would have it read as the token")
+            return pattern.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
+        return value
+
+    def dropped(self, conversation: Conversation, turn: int) -> frozenset[str]:
+        """What the template leaves out of this turn, or out of the prompt that leads to it."""
+        outline = tuple(
+            (message["role"], bool(message["content"]), "thinking" in message, len(message.get("tool_calls", ())))
+            for message in conversation.messages[: turn + 1]
+        )
+        arguments = json.dumps(conversation.template_args, default=str) if conversation.template_args else "{}"
+        return self._dropped(outline, bool(conversation.tools), arguments)
+
+    def _find_dropped(self, outline: _Outline, has_tools: bool, arguments: str) -> frozenset[str]:
+        """Render a conversation of this outline with a word of its own in every field, and look for each word."""
+        words: dict[str, str] = {}
+
+        def word(kind: str) -> str:
+            words[spelling := f"Probe{len(words)}Word"] = kind
+            return spelling
+
+        messages: list[Message] = []
+        for number, (role, has_text, has_reasoning, calls) in enumerate(outline, 1):
+            kind = (
+                "text beside a tool call" if calls else "a tool result" if role == "tool" else f"a turn by the {role}"
+            )
+            message: Message = {"role": role, "content": word(kind) if has_text else ""}
+            if has_reasoning:  # Dropping it from earlier turns is what the template does at inference too.
+                thought = word("the reasoning") if number == len(outline) else "Thought"
+                message |= {"reasoning_content": thought, "thinking": thought}
+            if calls:
+                functions = [{"name": word("a tool call"), "arguments": {"key": "value"}} for _ in range(calls)]
+                message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
+            messages.append(self._message(message, set()))
+        probe = Conversation(_renumbered(messages), PROBE_TOOLS if has_tools else None, json.loads(arguments))
+        if has_tools:
+            words["ProbeTool"] = "the list of tools"
+        try:
+            text = self._template.render(probe.messages, probe)
+            if len(messages) > 1:
+                text += self._template.render(probe.messages[:-1], probe, prompt=True)
+        except TemplateRefusalError:
+            return frozenset()  # The row's own rendering will say why.
+        return frozenset(kind for spelling, kind in words.items() if spelling not in text)
+
+
+def alternating(conversation: Conversation) -> Conversation:
+    """For templates that insist on strict turns: neighbours by one speaker become one turn."""
+
+    def one_speaker(first: Message, second: Message) -> bool:
+        if "tool_calls" in first or "thinking" in second or first.get("weight", 1) != second.get("weight", 1):
+            return False
+        return first["role"] == second["role"] != "tool"
+
+    later = [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in conversation.messages[1:]]
+    return replace(conversation, messages=_merged(conversation.messages[:1] + later, one_speaker))
+
+
+def _merged(messages: list[Message], belong_together: Callable[[Message, Message], bool]) -> list[Message]:
+    merged: list[Message] = []
+    for message in messages:
+        if merged and belong_together(merged[-1], message):
+            first = merged.pop()
+            message = first | message | {"content": "\n\n".join(filter(None, (first["content"], message["content"])))}
+        merged.append(message)
+    return merged
+
+
+def _renumbered(messages: list[Message]) -> list[Message]:
+    """Give each call an id of nine letters and digits, and each result the id of its call."""
+    waiting: list[tuple[str | None, str]] = []
+    count, renumbered = 0, []
+    for message in messages:
+        if "tool_calls" in message:
+            calls = message["tool_calls"]
+            waiting = [(call.get("id"), f"call{count + n:05}") for n, call in enumerate(calls, 1)]
+            count += len(calls)
+            message = message | {"tool_calls": [c | {"id": new} for c, (_, new) in zip(calls, waiting, strict=True)]}
+        elif message["role"] == "tool" and waiting:
+            answered = next((ids for ids in waiting if ids[0] == message.get("tool_call_id")), waiting[0])
+            waiting.remove(answered)
+            message = message | {"tool_call_id": answered[1]}
+        renumbered.append(message)
+    return renumbered

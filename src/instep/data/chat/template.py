@@ -1,0 +1,107 @@
+"""A chat template, compiled as transformers compiles it, with its date frozen."""
+
+import datetime
+from collections.abc import Mapping
+from typing import Any
+
+from instep.data.schema.messages import Conversation, Message
+from instep.errors import InputError
+
+# Role markers are ordinary text, which a base model already reads, so it has only the end token to learn.
+PLAIN_TEMPLATE = """\
+{%- if tools %}
+    {{- '### Tools:\\n' }}
+    {%- for tool in tools %}{{- tool | tojson }}{{- '\\n' }}{%- endfor %}
+    {{- '\\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {{- '### ' + message['role'] | capitalize + ':\\n' }}
+    {%- if message['reasoning_content'] %}
+        {{- '<think>\\n' + message['reasoning_content'] + '\\n</think>\\n\\n' }}
+    {%- endif %}
+    {{- message['content'] or '' }}
+    {%- for call in message['tool_calls'] or [] %}
+        {%- if message['content'] or not loop.first %}{{- '\\n' }}{%- endif %}
+        {{- '<tool_call>{"name": ' + call['function']['name'] | tojson + ', "arguments": ' }}
+        {%- set arguments = call['function']['arguments'] %}
+        {{- arguments if arguments is string else arguments | tojson }}
+        {{- '}</tool_call>' }}
+    {%- endfor %}
+    {%- if message['role'] == 'assistant' %}{{- eos_token }}{%- endif %}
+    {{- '\\n\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{- '### Assistant:\\n' }}{%- endif %}"""
+
+
+class TemplateRefusalError(Exception):
+    """The template raised an error on a conversation."""
+
+
+class Template:
+    def __init__(self, source: str | Mapping[str, str], variables: Mapping[str, Any], date: str) -> None:
+        """`source` is one template, or several by name, of which "tool_use" serves conversations with tools."""
+        self.sources = {"default": source} if isinstance(source, str) else dict(source)
+        if "default" not in self.sources:
+            raise InputError(
+                f"The model has several chat templates ({', '.join(self.sources)}) and no default. "
+                "Name one with --chat-template."
+            )
+        self.variables = dict(variables)
+        self.date = date if any("strftime_now" in text for text in self.sources.values()) else None
+        self._default = _compile(self.sources["default"])
+        self._for_tools = _compile(self.sources["tool_use"]) if "tool_use" in self.sources else self._default
+        today = datetime.datetime.fromisoformat(date)
+        self._context = {**self._default.globals, "documents": None, **variables}
+        self._context["strftime_now"] = lambda pattern: today.strftime(pattern)
+        # The templates of some models that also see images read only content that comes as a list of parts.
+        self._needs_parts = False
+        if not self._shows_content():
+            self._needs_parts = True
+            self._needs_parts = self._shows_content()
+
+    def _shows_content(self) -> bool:
+        try:
+            return "Probe" in self.render([{"role": "user", "content": "Probe"}])
+        except TemplateRefusalError:
+            return False
+
+    def render(self, messages: list[Message], within: Conversation | None = None, *, prompt: bool = False) -> str:
+        """Render `messages` with the tools and arguments of `within`. With `prompt`, the assistant speaks next."""
+        tools, arguments = (within.tools, within.template_args) if within else (None, {})
+        if self._needs_parts:
+            messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+        compiled = self._for_tools if tools else self._default
+        context = {**self._context, **arguments, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        try:
+            # As `render` does, but without merging the globals in again, which is a third of its time.
+            return "".join(compiled.root_render_func(compiled.new_context(context, shared=True)))
+        except Exception as error:  # A template is a program, and fails as programs do.
+            raise TemplateRefusalError(str(error).strip().rstrip(".") or type(error).__name__) from error
+
+
+def _compile(source: str) -> Any:
+    from jinja2 import TemplateSyntaxError
+
+    # The public way to render checks and copies every message on each call, and can't be given a date.
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    try:
+        environment = _compile_jinja_template(source).environment.overlay()
+    except TemplateSyntaxError as error:
+        raise InputError(
+            f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message}"
+        ) from error
+
+    # The sandbox judges an attribute by its name and its owner's type, at length, on every use.
+    verdicts: dict[tuple[type, str], bool] = {}
+    judge = environment.is_safe_attribute
+
+    def is_safe_attribute(owner: Any, name: str, value: Any) -> bool:
+        if (key := (type(owner), name)) not in verdicts:
+            verdicts[key] = judge(owner, name, value)
+        return verdicts[key]
+
+    environment.is_safe_attribute = is_safe_attribute
+    compiled = environment.from_string(source)
+    compiled.globals = dict(compiled.globals)  # Each rendering lists them, which is slow for a ChainMap.
+    return compiled

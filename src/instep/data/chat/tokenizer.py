@@ -1,0 +1,237 @@
+"""A model's tokenizer and chat template, as a run sets them up."""
+
+import datetime
+import json
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from instep.charset import read_text
+from instep.data.chat.adapt import BREAK, Adapter
+from instep.data.chat.template import PLAIN_TEMPLATE, Template, TemplateRefusalError
+from instep.data.chat.template_traits import find_habits
+from instep.data.chat.word_cache import Encoder, Tokens
+from instep.data.config import DataConfig
+from instep.data.schema.messages import Conversation, Message
+from instep.errors import InputError
+from instep.model_source import ModelSource
+from instep.text import printable
+
+DEFAULT_MAX_LENGTH = 2048
+_NEVER_CLIPPED = 100_000
+_POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+@dataclass(frozen=True)
+class _Prompting:
+    """Stands in for a DataConfig where there is no data."""
+
+    system_prompt: str | None
+    template_args: Mapping[str, Any]
+    max_length = chat_template = eos_token = None
+    add_tokens = ()
+
+
+class ChatTokenizer:
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        config: DataConfig | _Prompting,
+        date: str | None = None,
+        declared_stop_ids: Collection[int] = (),
+        position_limit: int | None = None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        """transformers' tokenizer, with the added tokens, the end token and the final template."""
+        self.date = date or datetime.date.today().isoformat()
+        self.position_limit = position_limit
+        self.max_length = config.max_length or min(DEFAULT_MAX_LENGTH, position_limit or DEFAULT_MAX_LENGTH)
+        """The most tokens in a training sequence, with the default resolved."""
+        self.system_prompt = config.system_prompt
+        self.start_text = _start_text(tokenizer)
+        """The start token, if the tokenizer puts one before plain text."""
+        self.own_template = str(tokenizer.chat_template or "")
+        """The text of the template, or templates, that the model came with."""
+        self.own_stop_ids = frozenset([*declared_stop_ids, *[tokenizer.eos_token_id] * (not config.eos_token)])
+        """Where the model stopped before this run set it up."""
+        self.template_origin = _choose_template(tokenizer, config.chat_template, self.start_text)
+
+        variables = tokenizer.special_tokens_map | dict(config.template_args)
+        self.template = Template(tokenizer.chat_template, variables, self.date)
+        added = tokenizer.added_tokens_decoder
+        self.added_ids = frozenset(added)
+        self.special_tokens = frozenset(token.content for token in added.values() if token.special)
+        declared = [tokenizer.eos_token, *(added[stop].content for stop in declared_stop_ids if stop in added)]
+        self.habits = find_habits(self.template, [token.content for token in added.values()], declared)
+        self.adapter = Adapter(self.template, self.habits, self.special_tokens, config.add_tokens)
+        stops = dict.fromkeys(filter(None, (self.habits.reply_end, self.habits.call_end, *declared)))
+        self.stop_ids: tuple[int, ...] = tuple(tokenizer.convert_tokens_to_ids(list(stops)))
+        """Where generation stops. The token that ends a turn comes first."""
+
+    def encode_prompt(self, messages: list[Message]) -> list[int]:
+        """The tokens after which the assistant replies, exactly as in training."""
+        if self.system_prompt and not (messages and messages[0]["role"] == "system"):
+            messages = [{"role": "system", "content": self.system_prompt}, *messages]
+        conversation = self.adapter.adapt(Conversation(messages), set())
+        try:
+            text = self.template.render(conversation.messages, prompt=True)
+        except TemplateRefusalError as error:
+            raise InputError(f"The chat template refuses this conversation: {printable(str(error))}.") from error
+        return self.encode([text.encode(errors="replace").decode()])[0].ids.tolist()
+
+    def encode(self, texts: list[str]) -> list[Tokens]:
+        """Nothing is added to the texts."""
+        tokens = self._encoder.encode(texts)
+        for index, text in enumerate(texts):
+            if BREAK in text:
+                [tokens[index]] = self._encoder_for_breaks.encode([text])
+        return tokens
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+
+    def overflows(self, text: str) -> bool:
+        """Whether the text is longer than a training sequence."""
+        return len(self.encode([self.clip(text).encode(errors="replace").decode()])[0].ids) > self.max_length
+
+    def clip(self, text: str) -> str:
+        """Enough of the text to show that it overflows, so that a huge row costs no more than a long one."""
+        if len(text) <= _NEVER_CLIPPED:
+            return text
+        return text[: max(_NEVER_CLIPPED, (self.max_length + 2) * self._longest_token)]
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._encoder.backend.get_vocab()))
+
+    @cached_property
+    def definition(self) -> str:
+        """The JSON that defines how text becomes tokens."""
+        return self.tokenizer.backend_tokenizer.to_str()
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.definition)
+
+    @cached_property
+    def _encoder_for_breaks(self) -> Encoder:
+        """Matches special tokens first and removes the breaks after, so that a broken spelling is plain text."""
+        definition = json.loads(self.definition)
+        steps = [{"type": "Replace", "pattern": {"String": BREAK}, "content": ""}, definition["normalizer"]]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+        for token in definition["added_tokens"]:
+            token["normalized"] &= token["content"] not in self.adapter.guarded
+        return Encoder(json.dumps(definition))
+
+
+def load_tokenizer(source: ModelSource, config: DataConfig, *, date: str | None = None) -> ChatTokenizer:
+    """The tokenizer for training: with the config's tokens and template, checked against the model."""
+    chat = _open(source, config, date)
+    if chat.position_limit and chat.max_length > chat.position_limit:
+        raise InputError(
+            f"--max-length is {chat.max_length}, but {source.name} has only {chat.position_limit} positions."
+        )
+    if config.eos_token and chat.habits.reply_end not in (None, config.eos_token):
+        raise InputError(
+            f"--eos-token is {config.eos_token}, but the chat template ends turns with {chat.habits.reply_end}, so "
+            "the model would not learn to stop at it. Leave --eos-token out, or pass --chat-template with a template "
+            "that ends turns with {{ eos_token }}, such as --chat-template plain."
+        )
+    return chat
+
+
+def open_tokenizer(
+    source: ModelSource,
+    *,
+    system_prompt: str | None = None,
+    template_args: Mapping[str, Any] | None = None,
+    date: str | None = None,
+) -> ChatTokenizer:
+    """The tokenizer as the model has it, for prompts."""
+    return _open(source, _Prompting(system_prompt=system_prompt, template_args=template_args or {}), date)
+
+
+def _open(source: ModelSource, config: DataConfig | _Prompting, date: str | None) -> ChatTokenizer:
+    from transformers import AddedToken, AutoTokenizer
+
+    # An adapter brings a tokenizer only if its training may have changed the base's.
+    owner = source if source.base is None or _find_file(source, "tokenizer_config.json") else source.base
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(owner.location, revision=owner.revision, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises plain Exception for a damaged file.
+        reason = printable(" ".join(str(error).split())[:300])
+        raise InputError(f"Can't load the tokenizer of {source.name}: {reason}") from error
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise InputError(f"{source.name} has no tokenizer.json, which instep needs to find tokens in the text.")
+    known = tokenizer.get_added_vocab()
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in config.add_tokens if text not in known])
+    if config.eos_token:
+        tokenizer.add_special_tokens({"eos_token": config.eos_token})
+
+    model = _model_file(source.whole, "config.json")
+    model |= model.get("text_config") or {}
+    generation = _model_file(source, "generation_config.json") or _model_file(source.whole, "generation_config.json")
+    stops = generation.get("eos_token_id")
+    return ChatTokenizer(
+        tokenizer,
+        config=config,
+        date=date,
+        declared_stop_ids=stops if isinstance(stops, list) else [stops] if isinstance(stops, int) else [],
+        position_limit=_position_limit(model),
+    )
+
+
+def _find_file(source: ModelSource, name: str) -> str | None:
+    from transformers.utils import cached_file
+
+    try:
+        return cached_file(source.location, name, revision=source.revision)
+    except OSError:
+        return None
+
+
+def _model_file(source: ModelSource, name: str) -> dict[str, Any]:
+    path = _find_file(source, name)
+    try:
+        return dict(json.loads(read_text(path))) if path else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The {name} of {source.name} is not a JSON object: {error}") from error
+
+
+def _position_limit(model: dict[str, Any]) -> int | None:
+    limit = next((model[key] for key in _POSITION_KEYS if isinstance(model.get(key), int) and model[key] > 0), None)
+    rope = model.get("rope_parameters") or model.get("rope_scaling") or {}
+    if limit and rope.get("rope_type", rope.get("type")) in ("yarn", "linear", "dynamic"):
+        # These stretch the positions, and configs often keep the length from before.
+        return max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))
+    return limit
+
+
+def _start_text(tokenizer: Any) -> str:
+    bare, framed = (tokenizer.encode("a", add_special_tokens=framing) for framing in (False, True))
+    return tokenizer.bos_token if framed[:1] == [tokenizer.bos_token_id] != bare[:1] else ""
+
+
+def _choose_template(tokenizer: Any, choice: str | None, start_text: str) -> str:
+    """Give the tokenizer its final template, and say where that came from."""
+    own = tokenizer.chat_template
+    if choice is None and own:
+        return "the model's own"
+    if choice is None or choice == "plain":
+        if not tokenizer.eos_token:
+            raise InputError("The tokenizer has no end token for the plain chat template. Name one with --eos-token.")
+        tokenizer.chat_template = ("{{- bos_token }}\n" if start_text else "") + PLAIN_TEMPLATE
+        return "plain" if choice else "plain, since the model has none"
+    if "{{" in choice or "{%" in choice:
+        tokenizer.chat_template = choice
+        return "given by --chat-template"
+    if isinstance(own, dict) and choice in own:
+        tokenizer.chat_template = own[choice]
+    elif os.path.isfile(os.path.expanduser(choice)):
+        tokenizer.chat_template = read_text(choice)
+    else:
+        raise InputError(f'--chat-template is {choice!r}, which is not a file, a Jinja template or "plain".')
+    return choice

@@ -1,0 +1,1 @@
+"""Tokenized rows: building them, their store on disk, and random access."""

@@ -1,0 +1,156 @@
+"""Reads, renders and tokenises one source into a store, a batch at a time."""
+
+import pickle
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from pathlib import Path
+
+from instep.data.chat.adapt import Notes
+from instep.data.chat.loss_mask import Aligner, Draft
+from instep.data.chat.render import DraftedRow, Kind, draft_row, natural_kind
+from instep.data.chat.tokenizer import ChatTokenizer
+from instep.data.chat.word_cache import Tokens
+from instep.data.config import DataConfig
+from instep.data.readers.files import DataFile
+from instep.data.schema.columns import ColumnMap
+from instep.data.schema.formats import ExampleReader
+from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError
+from instep.data.sources import Source
+from instep.data.tokenized.store import UNREAD, Encoded, Part, StoreWriter, Summary, Where
+from instep.data.tokenized.workers import map_in_order
+
+_BATCH_BYTES = 250_000
+_BATCHES_BEFORE_WORKERS = 8
+
+_Batch = list[tuple[Where, bytes]]
+"""Rows packed for the way to a worker, which also measures them. They never touch a disk."""
+
+
+class Builder:
+    def __init__(self, config: DataConfig, tokenizer: ChatTokenizer, kind: Kind | None) -> None:
+        """With no `kind`, the first row decides it."""
+        self._config, self._tokenizer, self._kind = config, tokenizer, kind
+        self._columns = ColumnMap.parse(config.columns)
+        examples = ExampleReader(self._columns, config.system_prompt)
+        self._read = examples.read_prompt if kind == "prompts" else examples.read
+        self._aligner = Aligner(tokenizer)
+        self._reply_room = config.reply_room(tokenizer.max_length) if kind == "prompts" else 0
+
+    def build(self, source: Source, folder: Path) -> None:
+        writer, summary = StoreWriter(folder), Summary()
+        with closing(self._parts(self._batches(source, summary))) as parts:
+            for part in parts:
+                writer.add(part)
+                summary.absorb(part.summary)
+                if summary.refusal:
+                    break
+        summary.kind = self._kind
+        writer.finish(summary)
+
+    def _parts(self, batches: Iterator[_Batch]) -> Generator[Part, None, None]:
+        # Small data needs no workers. Large data hands them its kind, and a tokenizer that knows the common words.
+        for count, batch in enumerate(batches, 1):
+            yield self._part(batch)
+            if count >= _BATCHES_BEFORE_WORKERS and self._kind:
+                break
+        yield from map_in_order(self._part, batches)
+
+    def _batches(self, source: Source, summary: Summary) -> Iterator[_Batch]:
+        batch: _Batch = []
+        size = 0
+        for number, path in enumerate(source.files):
+            file = DataFile(path, self._columns, self._config.text_rows)
+            try:
+                for place, value in file.records():
+                    batch.append(((number, *place), packed := pickle.dumps(value)))
+                    if (size := size + len(packed)) > _BATCH_BYTES:
+                        yield batch
+                        batch, size = [], 0
+            except UnreadableFileError as error:
+                batch.append(((number, *error.place), pickle.dumps(error)))  # After the rows before it, in its turn.
+                break
+            if file.format not in summary.formats:
+                summary.formats.append(file.format)
+            for note in file.notes:
+                summary.count(note, (number, 0, 0))
+        yield batch
+
+    def _part(self, batch: _Batch) -> Part:
+        part = Part()
+        rows = list(self._drafted(batch, part.summary))
+        texts = [self._tokenizer.clip(draft.text + draft.tail) for _, row in rows for draft in row.drafts]
+        encodings = iter(self._tokenizer.encode(texts))
+        for where, row in rows:
+            sequences = [self._sequence(draft, next(encodings), row.notes) for draft in row.drafts]
+            uncut = max([len(ids) for ids, _ in sequences])
+            try:
+                if self._reply_room and uncut + self._reply_room > self._tokenizer.max_length:
+                    raise UnusableRowError(
+                        f"whose prompt leaves no room for --max-new-tokens {self._reply_room} "
+                        f"within --max-length {self._tokenizer.max_length}"
+                    )
+                if uncut > self._tokenizer.max_length:
+                    sequences = self._shorten(sequences, row.notes)
+                if self._kind != "prompts" and not all(spans for _, spans in sequences):
+                    raise UnusableRowError("with no token to train")
+                if self._kind == "pairs" and sequences[0][0] == sequences[1][0]:
+                    raise UnusableRowError("whose two sides come to the same tokens within --max-length")
+            except UnusableRowError as error:
+                part.summary.count(f"Skipped {{rows}} {error}", where)
+                continue
+            part.add(sequences, (uncut, row.prompt_hash, row.content_hash, *where), row.prompt)
+            for note in row.notes:
+                part.summary.count(note, where)
+        return part
+
+    def _drafted(self, batch: _Batch, summary: Summary) -> Iterator[tuple[Where, DraftedRow]]:
+        for where, packed in batch:
+            summary.rows += 1
+            try:
+                example = self._read(pickle.loads(packed))
+                layout = example.layout
+                summary.shapes[layout.shape] = summary.shapes.get(layout.shape, 0) + 1
+                if layout.unread:
+                    summary.count(UNREAD + layout.unread + " into the prompt" * bool(example.columns), where)
+                self._kind = self._kind or natural_kind(example)
+                yield where, draft_row(example, self._kind, self._config.train_on, self._aligner)
+            except UnusableRowError as error:
+                summary.count(f"Skipped {{rows}} {error}", where)
+            except (BadRowError, UnreadableFileError) as error:
+                if isinstance(error, UnreadableFileError) or not self._config.skip_bad_rows:
+                    summary.refusal = where, str(error)
+                    return
+                summary.count("Skipped {rows} as malformed", where, error.reason)
+
+    def _sequence(self, draft: Draft, tokens: Tokens, notes: Notes) -> Encoded:
+        """Turn spans of characters into spans of tokens. A token is trained if any of its characters is."""
+        ids, spans, previous = tokens.ids, [], 1
+        for start, end, weight in draft.spans:
+            first, begun = tokens.around(start)
+            last = tokens.around(end)[1]
+            if previous <= first < begun:
+                if ids[first] in self._tokenizer.added_ids:
+                    first += 1  # A role marker that swallows the white space after it still belongs to the prompt.
+                elif self._config.train_on != "everything":
+                    notes.add("Trained a token that joins the end of the prompt to the start of the reply in {rows}")
+            first = max(first, previous)
+            if first < last and weight > 0:
+                spans.append((first, last, weight))
+            previous = max(previous, last)
+        if draft.tail and previous <= self._tokenizer.max_length < len(ids):
+            ids = ids[: self._tokenizer.max_length]  # Only the tail is too long, and losing it is no cut.
+        return ids, spans
+
+    def _shorten(self, sequences: list[Encoded], notes: Notes) -> list[Encoded]:
+        """Keep the first tokens. Nothing is added, so a reply that was cut does not teach the model to stop there."""
+        limit = self._tokenizer.max_length
+        if self._config.overlong == "drop" or self._kind == "prompts":
+            raise UnusableRowError(f"longer than --max-length {limit}")
+        kept = []
+        for ids, spans in sequences:
+            if spans := [(start, min(end, limit), weight) for start, end, weight in spans if start < limit]:
+                kept.append((ids[: spans[-1][1]], spans))
+        if len(kept) < (2 if self._kind == "pairs" else 1):
+            raise UnusableRowError(f"whose prompt alone fills --max-length {limit}")
+        notes.add(f"Cut {{rows}} to --max-length {limit}")
+        return kept

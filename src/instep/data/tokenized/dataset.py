@@ -1,0 +1,55 @@
+"""Tokenised rows, with random access."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from instep.data.tokenized.sequence import Sequence
+
+if TYPE_CHECKING:
+    from instep.data.prompts import Prompt
+    from instep.data.tokenized.store import Store
+
+
+class Rows:
+    """A selection from the rows of several stores, which are numbered through as if they were one."""
+
+    def __init__(self, stores: "list[Store]", selection: NDArray[np.int64] | None = None) -> None:
+        self._stores = stores
+        self._starts = np.cumsum([0, *map(len, stores)])
+        self._selection = np.arange(self._starts[-1]) if selection is None else selection
+        self.lengths = self.column("length")
+        """The tokens in each row, over all its sequences."""
+        self.trained_counts = self.column("trained")
+
+    def __len__(self) -> int:
+        return len(self._selection)
+
+    def __getitem__(self, index: int) -> tuple[Sequence, ...]:
+        """Usually one sequence; several where a row was split; (chosen, rejected) for a pair."""
+        store, row = self._locate(index)
+        return store.sequences(row)
+
+    def prompt(self, index: int) -> "Prompt":
+        """The row's conversation, answer and columns. Only rows that were read as prompts have them."""
+        store, row = self._locate(index)
+        return store.prompt(row)
+
+    def origin(self, index: int) -> str:
+        """Where the row came from, as in "chats.jsonl, line 12"."""
+        store, row = self._locate(index)
+        return store.origin(row)
+
+    def column(self, name: str) -> NDArray[np.int64]:
+        """One of the store's figures for each row."""
+        columns = [store.column(name) for store in self._stores]
+        return np.concatenate([np.empty(0, np.int64), *columns])[self._selection]
+
+    def take(self, indices: NDArray[np.int64]) -> "Rows":
+        return Rows(self._stores, self._selection[indices])
+
+    def _locate(self, index: int) -> "tuple[Store, int]":
+        number = self._selection[index]
+        store = int(np.searchsorted(self._starts, number, side="right")) - 1
+        return self._stores[store], int(number - self._starts[store])

@@ -1,0 +1,180 @@
+"""The tokens of one source on disk: flat arrays that are appended to once and then memory-mapped."""
+
+import json
+import os
+from array import array
+from collections.abc import Sequence as Listing
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from instep.data.chat.loss_mask import Span
+from instep.data.chat.render import Kind
+from instep.data.prompts import Prompt
+from instep.data.schema.records import Place
+from instep.data.tokenized.sequence import Sequence
+from instep.text import counted, printable
+
+_ROW_COLUMNS = ("sequences_end", "length", "trained", "uncut", "prompt_hash", "content_hash", "file", "line", "row")
+# Each table's type code and width. A sequence is the end of its tokens and the end of its spans.
+_TABLES = {"ids": ("i", 1), "spans": ("d", 3), "sequences": ("q", 2), "rows": ("q", len(_ROW_COLUMNS))}
+# These two are empty unless the rows were read for their prompts.
+_TABLES |= {"prompts": ("B", 1), "prompt_ends": ("q", 1)}
+
+_MOST_SHAPES = 8
+UNREAD = "In {rows}, did not read "
+
+Encoded = tuple["array[int]", list[Span]]
+"""A sequence's ids, and its trained spans in tokens."""
+
+Where = tuple[int, int, int]
+"""A file's number within its source, and the place in that file. The cache holds no paths."""
+
+
+@dataclass
+class Summary:
+    """What became of a source's rows."""
+
+    kind: Kind | None = None
+    rows: int = 0
+    shapes: dict[str, int] = field(default_factory=dict)
+    formats: list[str] = field(default_factory=list)
+    notes: dict[str, list[Any]] = field(default_factory=dict)
+    """For each note, how many rows it concerns, where the first is, and a detail of that one."""
+    refusal: tuple[Where, str] | None = None
+    """Kept like a result, so that ranks that waited for it don't each read up to the bad row again."""
+    sizes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def shape_names(self) -> set[str]:
+        return {shape.partition(" (")[0] for shape in self.shapes}
+
+    def count(self, note: str, where: Where, detail: str = "", rows: int = 1) -> None:
+        entry = self.notes.setdefault(note, [0, where, detail])
+        entry[0] += rows
+        if where < entry[1]:
+            entry[1:] = where, detail
+
+    def absorb(self, later: "Summary") -> None:
+        """Rows that each have columns of their own must not make a summary as large as the data."""
+        self.rows += later.rows
+        self.refusal = later.refusal
+        for shape, rows in later.shapes.items():
+            if shape not in self.shapes and len(self.shapes) >= _MOST_SHAPES:
+                shape = shape.partition(" (")[0] + " (other columns)"
+            self.shapes[shape] = self.shapes.get(shape, 0) + rows
+        for note, (rows, where, detail) in later.notes.items():
+            if note.startswith(UNREAD) and note not in self.notes:
+                crowded = sum(known.startswith(UNREAD) for known in self.notes) >= _MOST_SHAPES
+                note = UNREAD + "other columns" if crowded else note
+            self.count(note, where, detail, rows)
+
+
+class Part:
+    """A batch of finished rows, numbered as if it were the whole store."""
+
+    def __init__(self) -> None:
+        self.summary = Summary()
+        self.tables: dict[str, array[Any]] = {name: array(code) for name, (code, _) in _TABLES.items()}
+
+    def add(self, sequences: list[Encoded], figures: tuple[int, ...], prompt: bytes) -> None:
+        """`figures` are the row's columns from "uncut" on."""
+        tables, length, trained = self.tables, 0, 0
+        for ids, spans in sequences:
+            tables["ids"].extend(ids)
+            length += len(ids)
+            for span in spans:
+                tables["spans"].extend(span)
+                trained += span[1] - span[0]
+            tables["sequences"].extend((len(tables["ids"]), len(tables["spans"]) // 3))
+        tables["rows"].extend((len(tables["sequences"]) // 2, length, trained, *figures))
+        if prompt:
+            tables["prompts"].frombytes(prompt)
+            tables["prompt_ends"].append(len(tables["prompts"]))
+
+
+class StoreWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._written = dict.fromkeys(_TABLES, 0)
+
+    def add(self, part: Part) -> None:
+        tables = {name: np.array(part.tables[name], code).reshape(-1, width) for name, (code, width) in _TABLES.items()}
+        tables["sequences"] += (self._written["ids"], self._written["spans"])
+        tables["rows"][:, 0] += self._written["sequences"]
+        tables["prompt_ends"] += self._written["prompts"]
+        for name, table in tables.items():
+            _append(self._folder / name, table.tobytes(), sync=False)
+            self._written[name] += len(table)
+
+    def finish(self, summary: Summary) -> None:
+        for name in _TABLES:
+            _append(self._folder / name, b"", sync=True)
+        summary.sizes = {name: (self._folder / name).stat().st_size for name in _TABLES}
+        _append(self._folder / "summary.json", json.dumps(asdict(summary)).encode(), sync=True)
+
+
+def _append(path: Path, content: bytes, sync: bool) -> None:
+    with path.open("ab") as file:
+        file.write(content)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+class Store:
+    def __init__(self, folder: Path, file_names: Listing[str]) -> None:
+        """Raises OSError or ValueError unless the folder holds a whole store."""
+        self._file_names = file_names
+        try:
+            self.summary = Summary(**json.loads((folder / "summary.json").read_bytes()))
+        except TypeError as error:
+            raise ValueError("not a store's summary") from error
+        self._tables: dict[str, NDArray[Any]] = {}
+        for name, (code, width) in _TABLES.items():
+            size = (folder / name).stat().st_size
+            if size != self.summary.sizes.get(name):
+                raise ValueError(f"{name} has the wrong size")
+            values = np.memmap(folder / name, dtype=code, mode="r") if size else np.empty(0, code)
+            self._tables[name] = np.asarray(values).reshape(-1, width)
+
+    def __len__(self) -> int:
+        return len(self._tables["rows"])
+
+    def column(self, name: str) -> NDArray[np.int64]:
+        return self._tables["rows"][:, _ROW_COLUMNS.index(name)]
+
+    def sequences(self, row: int) -> tuple[Sequence, ...]:
+        ends = self.column("sequences_end")
+        return tuple(self._sequence(index) for index in range(ends[row - 1] if row else 0, ends[row]))
+
+    def _sequence(self, index: int) -> Sequence:
+        ends = self._tables["sequences"]
+        (first_token, first_span), (last_token, last_span) = ends[index - 1] if index else (0, 0), ends[index]
+        ids = self._tables["ids"][first_token:last_token, 0].astype(np.int64)
+        weights = np.zeros(len(ids), np.float32)
+        for start, end, weight in self._tables["spans"][first_span:last_span].tolist():
+            weights[int(start) : int(end)] = weight
+        return Sequence(ids, weights)
+
+    def prompt(self, row: int) -> Prompt:
+        ends = self._tables["prompt_ends"][:, 0]
+        packed = self._tables["prompts"][ends[row - 1] if row else 0 : ends[row]]
+        return Prompt.unpack(packed.tobytes(), self.origin(row))
+
+    def origin(self, row: int) -> str:
+        return self.name(self._tables["rows"][row, -3:].tolist())
+
+    def name(self, where: Listing[int]) -> str:
+        file, line, row = where
+        return Place(line, row).within(self._file_names[file])
+
+    def notices(self) -> list[str]:
+        notices = []
+        for note, (count, where, detail) in sorted(self.summary.notes.items(), key=lambda entry: entry[1][1:]):
+            first = f"{'first: ' if count > 1 else ''}{self.name(where)}{detail and ': ' + detail}"
+            notices.append(printable(f"{note.replace('{rows}', counted(count, 'row'), 1)} ({first})."))
+        return notices

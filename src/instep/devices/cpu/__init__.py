@@ -1,0 +1,1 @@
+"""The CPU, with its compiled kernels."""

@@ -1,0 +1,1 @@
+"""NVIDIA and AMD GPUs, and the devices that present themselves as CUDA."""

@@ -1,0 +1,110 @@
+"""The devices that torch calls `cuda`: NVIDIA's, AMD's and Kunlun's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from instep.devices.contract import Accelerator, Finding, Limits, Precision, is_installed
+from instep.devices.cuda.graphs import GraphDecoding
+from instep.devices.ops.attention import Attention, Packing
+from instep.devices.ops.decoding import Decoding
+from instep.notices import notice
+
+DEVICE_FILES = Path("/dev")
+
+
+class Kunlun(Accelerator):
+    """Its plug-in puts its own kernels behind `cuda` and BKCL behind `nccl`, so none of CUDA's fast paths is used."""
+
+    name = "kunlun"
+    device_type = "cuda"
+    backend = "nccl"
+    plugins = ("torch_xmlir",)
+    visibility_variables = ("CUDA_VISIBLE_DEVICES",)
+    limits = Limits(no_float64=True, no_average_collective=True)
+    out_of_memory_signs = ("out of memory",)
+
+
+class Cuda(Accelerator):
+    name = "cuda"
+    device_type = "cuda"
+    backend = "nccl"
+    visibility_variables: tuple[str, ...] = ("CUDA_VISIBLE_DEVICES",)
+    # The libraries' own workspaces are allocated outside torch's allocator.
+    out_of_memory_signs = ("CUDA error: out of memory", "HIP error: out of memory", "STATUS_ALLOC_FAILED")
+
+    def detect(self) -> Finding:
+        if is_installed(Kunlun.plugins[0]):
+            return Finding("absent", f"{Kunlun.plugins[0]} is installed, so what torch calls cuda is --device kunlun")
+        if not torch.backends.cuda.is_built() and (file := _nvidia_file()):
+            notice(f"This machine has an NVIDIA GPU ({file}), but torch {torch.__version__} is built without CUDA.")
+        return super().detect()
+
+    def evidence(self) -> str | None:
+        """torch's usual build has CUDA, so only the hardware counts."""
+        file = _nvidia_file()
+        return f"{file} exists" if file and torch.backends.cuda.is_built() else None
+
+    def tune(self) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new shape, and rows' shapes all differ.
+
+    def send(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """A copy from pageable memory would wait for all queued work. torch keeps the pinned one until it is read."""
+        return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
+
+    def out_of_memory_error(self) -> BaseException:
+        return torch.OutOfMemoryError("CUDA out of memory (injected)")
+
+    def precisions(self) -> tuple[Precision, ...]:
+        native = self.module.is_bf16_supported(including_emulation=False)
+        return ("fp32", "bf16", "fp16") if native else ("fp32", "fp16")
+
+    def has_fused_optimizer(self) -> bool:
+        return True
+
+    @contextmanager
+    def matrix_route(self, precision: Precision) -> Iterator[None]:
+        """TF32 keeps ten bits, as fp16 does. So it serves mixed precision, and fp32 stays equal to the CPU's."""
+        # The older switches, because setting the newer ones makes torch refuse models that read the older.
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        try:
+            before = (torch.get_float32_matmul_precision(), cudnn.allow_tf32)
+        except RuntimeError:  # the user has set the newer ones, and that choice stands
+            before = None
+        if before is not None:
+            matmul.allow_tf32 = cudnn.allow_tf32 = precision != "fp32"
+        try:
+            yield
+        finally:
+            if before is not None:
+                torch.set_float32_matmul_precision(before[0])
+                cudnn.allow_tf32 = before[1]
+
+    def attention(self, packing: Packing, device: torch.device) -> Attention:
+        from instep.devices.cuda.varlen_attention import VarlenAttention, varlen_works
+
+        fallback = super().attention(packing, device)
+        if not varlen_works(device):
+            return fallback
+        return VarlenAttention(packing, partial(self.send, device=device), fallback)
+
+    def decoding(self) -> Decoding:
+        return GraphDecoding()
+
+
+class Rocm(Cuda):
+    name = "rocm"
+    visibility_variables = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
+    def detect(self) -> Finding:
+        return super().detect() if torch.version.hip else Finding("absent", "this torch is not built for ROCm")
+
+    def evidence(self) -> str | None:
+        return "this torch is built for ROCm"
+
+
+def _nvidia_file() -> Path | None:
+    return min(DEVICE_FILES.glob("nvidia[0-9]*"), default=None)

@@ -1,0 +1,124 @@
+"""The collectives, under torch's names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from instep.distributed.collectives import operations
+from instep.distributed.collectives.buffers import Parts, is_plain_on_host
+from instep.distributed.collectives.group import Group
+from instep.distributed.transport.base import NATIVE_REDUCTIONS
+from instep.distributed.transport.signature import Account, Disagreement, call_site, describe
+
+
+class Collectives:
+    """Each call returns its result. With `async_op=True` it returns a handle whose `wait()` does, and raises there.
+
+    Ranks compare their calls before anything moves. If they differ, all raise MismatchError and the group stays usable.
+    Buffers need the right number of elements and may have any shape and layout. A buffer with a part for each rank may
+    be a list of tensors or one tensor.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self.rank, self.size, self.transport = group.rank, group.size, group.transport
+        # Small messages in shared memory take less time than preparing their buffers would, so plain ones skip that.
+        self._direct = group.host.reducible if group.transport.name == "shared memory" else frozenset()
+
+    def all_reduce(self, tensor: Tensor, op: str = "sum", async_op: bool = False, check: bool = True) -> Any:
+        """Reduce in place, by sum, avg, product, min, max, band, bor or bxor.
+
+        `check=False`, on all ranks, saves the comparison where it costs a message: for calls already known to agree.
+        """
+        group = self._group
+        if async_op:
+            return group.run_async(operations.all_reduce, tensor, op, check)
+        if group.lane.in_use or not (
+            is_plain_on_host(tensor)
+            and (dtype := tensor.dtype) in self._direct
+            and type(op) is str
+            and op in NATIVE_REDUCTIONS
+        ):
+            return group.run(operations.all_reduce, tensor, op, check)
+        try:
+            group.host.all_reduce(describe("all_reduce", dtype, tensor.numel(), op), tensor, op)
+        except Disagreement as disagreement:
+            raise group.explain(Account(disagreement.call, call_site())) from None
+        return tensor
+
+    def all_gather(self, tensor: Tensor, out: Parts | None = None, async_op: bool = False) -> Any:
+        """Every rank's tensor, in `out` or stacked in a new tensor of shape (size, *tensor.shape)."""
+        group = self._group
+        if async_op:
+            return group.run_async(operations.all_gather, tensor, out)
+        if group.lane.in_use or not (is_plain_on_host(tensor) and (dtype := tensor.dtype) in self._direct):
+            return group.run(operations.all_gather, tensor, out)
+        count = tensor.numel()
+        if out is None:
+            out = tensor.new_empty((self.size, *tensor.shape))
+        elif not (is_plain_on_host(out) and out.dtype is dtype and out.numel() == self.size * count):
+            return group.run(operations.all_gather, tensor, out)
+        try:
+            group.host.all_gather(describe("all_gather", dtype, count), tensor, out)
+        except Disagreement as disagreement:
+            raise group.explain(Account(disagreement.call, call_site())) from None
+        return out
+
+    def all_gather_uneven(self, tensor: Tensor, out: Sequence[Tensor] | None = None, async_op: bool = False) -> Any:
+        """A list of every rank's tensor, each in its own shape. They may differ in length, and be empty."""
+        return self._run(async_op, operations.all_gather_uneven, tensor, out)
+
+    def reduce(self, tensor: Tensor, dst: int = 0, op: str = "sum", async_op: bool = False) -> Any:
+        """Reduce in place on `dst`. The other ranks keep their tensors as they are, and get None."""
+        return self._run(async_op, operations.reduce, tensor, dst, op)
+
+    def reduce_scatter(self, source: Parts, op: str = "sum", out: Tensor | None = None, async_op: bool = False) -> Any:
+        """This rank's part of the reduction. A tensor is divided along its first dimension."""
+        return self._run(async_op, operations.reduce_scatter, source, op, out)
+
+    def broadcast(self, tensor: Tensor, src: int = 0, async_op: bool = False, check: bool = True) -> Any:
+        """Overwrite `tensor` with that of `src`."""
+        return self._run(async_op, operations.broadcast, tensor, src, check)
+
+    def gather(self, tensor: Tensor, dst: int = 0, out: Parts | None = None, async_op: bool = False) -> Any:
+        """As `all_gather` on `dst`. The other ranks get None."""
+        return self._run(async_op, operations.gather, tensor, dst, out)
+
+    def scatter(self, out: Tensor, source: Parts | None = None, src: int = 0, async_op: bool = False) -> Any:
+        """Fill `out` with this rank's part of the `source` of `src`."""
+        return self._run(async_op, operations.scatter, out, source, src)
+
+    def all_to_all(self, source: Parts, out: Parts | None = None, async_op: bool = False) -> Any:
+        """Send part r of `source` to rank r. A list may have parts of any length, and gives a list."""
+        return self._run(async_op, operations.all_to_all, source, out)
+
+    def barrier(self, async_op: bool = False) -> Any:
+        """Wait until every rank's program has got here. Work queued on a device is not waited for."""
+        return self._run(async_op, operations.barrier)
+
+    def send(self, tensor: Tensor, dst: int, tag: int = 0, async_op: bool = False) -> Any:
+        pending = self._group.pairs.send(tensor, dst, tag)
+        return pending if async_op else pending.wait()
+
+    def recv(self, tensor: Tensor, src: int | None, tag: int = 0, async_op: bool = False) -> Any:
+        """Fill `tensor` from `src`, or from any rank if that is None."""
+        pending = self._group.pairs.recv(tensor, src, tag)
+        return pending if async_op else pending.wait()
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """A copy of every rank's value. Objects are pickled, and travel on the host."""
+        return self._group.run(operations.all_gather_object, value)
+
+    def broadcast_object(self, value: Any, src: int = 0) -> Any:
+        return self._group.run(operations.broadcast_object, value, src)
+
+    def mark_failed(self, reason: str) -> dict[int, str]:
+        """Take the place of this rank's next collective, which then raises WorkFailedError on the other ranks.
+
+        Returns the reasons of all ranks that marked in that round. Afterwards the ranks are in step again.
+        """
+        return self._group.mark_failed(reason)
+
+    def _run(self, async_op: bool, operation: Any, *args: Any) -> Any:
+        return (self._group.run_async if async_op else self._group.run)(operation, *args)

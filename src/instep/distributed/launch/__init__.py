@@ -1,0 +1,1 @@
+"""Starting ranks and their rendezvous: instep's supervisor, torchrun and Slurm."""

@@ -1,0 +1,1 @@
+"""Launching on a Ray cluster, through Ray Train."""

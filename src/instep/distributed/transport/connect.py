@@ -1,0 +1,143 @@
+"""How the members of a new group find each other, and choose what carries their messages on the host."""
+
+import os
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch.distributed as dist
+
+from instep.distributed.transport.base import Route, exchange
+from instep.distributed.transport.gloo import Gloo
+from instep.distributed.transport.members import SLICE, Members
+from instep.distributed.transport.signature import describe
+from instep.errors import InputError
+from instep.notices import notice
+
+try:
+    from instep.distributed.transport import shared_memory
+except ImportError as error:
+    SHARED_MEMORY_OBSTACLE: str | None = (
+        f"instep's compiled part did not load ({error}); install a C compiler and then instep again"
+        if sys.platform == "linux"
+        else "instep's shared-memory transport is for Linux only"
+    )
+else:
+    SHARED_MEMORY_OBSTACLE = None
+
+_JOINING = "joining the group"
+
+
+@dataclass(frozen=True)
+class Transport:
+    """What carries a group's CPU tensors, its objects and its checks."""
+
+    name: str
+    """"shared memory", "gloo", or "none" for one process."""
+    reason: str
+
+
+def meet(members: Members, store: dist.Store) -> Gloo:
+    return Gloo(members, fresh_store(members, store, "group"))
+
+
+def fresh_store(members: Members, store: dist.Store, purpose: str) -> dist.Store:
+    """Agree on a prefix that is new, since a store may hold the keys of an earlier group or attempt."""
+    store = dist.PrefixStore(f"instep/{purpose}", store)
+
+    def absent() -> list[int]:
+        return [rank for rank in range(1, members.size) if not store.check([f"{token}/joined/{rank}"])]
+
+    def welcome() -> list[int]:
+        for rank in (waiting := absent()):
+            if store.check([f"hello/{rank}"]):
+                store.set(f"welcome/{store.get(f'hello/{rank}').decode()}", token)
+        return waiting
+
+    token = secrets.token_hex(8)
+    if members.rank == 0:
+        await_ranks(members, welcome)
+        store.set(f"{token}/complete", "")
+    else:
+        store.set(f"hello/{members.rank}", token)
+        await_ranks(members, lambda: [] if store.check([f"welcome/{token}"]) else [0])
+        token = store.get(f"welcome/{token}").decode()
+        store.set(f"{token}/joined/{members.rank}", "")
+        await_ranks(members, lambda: [] if store.check([f"{token}/complete"]) else [0], culprits=absent)
+    return dist.PrefixStore(token, store)
+
+
+def await_ranks(members: Members, awaited: Callable[[], list[int]], culprits: Callable[[], list[int]] = list) -> None:
+    waited = 0.0
+    while ranks := awaited():
+        if waited > members.timeout:
+            raise members.missing(_JOINING, culprits() or ranks)
+        pause = min(SLICE, 0.001 + waited / 10)
+        time.sleep(pause)
+        waited += pause
+
+
+def choose_transport(members: Members, gloo: Gloo) -> tuple[Route, Transport]:
+    """Shared memory if every member can use it, and gloo otherwise."""
+
+    def tell(value: Any) -> list[Any]:
+        return exchange(gloo, members.size, describe(_JOINING), value)
+
+    def instead(problem: str) -> tuple[Route, Transport]:
+        if members.rank == 0:
+            notice_once(f"Collectives use gloo, which is slower than shared memory: {problem}.")
+        return gloo, Transport("gloo", problem)
+
+    wishes, hosts, obstacles = zip(
+        *tell((os.environ.get("INSTEP_TRANSPORT", ""), _host(), SHARED_MEMORY_OBSTACLE)), strict=True
+    )
+    if unknown := set(wishes) - {"", "auto", "gloo"}:
+        raise InputError(f"INSTEP_TRANSPORT is {min(unknown)!r}. It can be auto or gloo.")
+    if "gloo" in wishes:
+        return gloo, Transport("gloo", "INSTEP_TRANSPORT asks for it")
+    if len(set(hosts)) > 1:
+        return gloo, Transport("gloo", f"the ranks are on {len(set(hosts))} hosts")
+    if problem := next(filter(None, obstacles), None):
+        return instead(problem)
+
+    descriptor = path = route = None
+    try:
+        if members.rank == 0:
+            descriptor = shared_memory.create_segment(members.size)
+            path = f"/proc/{os.getpid()}/fd/{descriptor}"
+    except OSError as error:
+        problem = f"no shared memory could be had ({error})"
+    paths, problems, cores = zip(*tell((path, problem, os.sched_getaffinity(0))), strict=True)
+    if problems[0]:
+        return instead(problems[0])
+
+    try:
+        if descriptor is None:
+            descriptor = os.open(paths[0], os.O_RDWR)
+        route = shared_memory.SharedMemory(members, descriptor, crowded=members.size > len(set().union(*cores)))
+    except OSError as error:
+        problem = f"rank {members.job_ranks[members.rank]} could not attach to the shared memory ({error})"
+    problem = next(filter(None, tell(problem)), None)
+    if route is None or problem:
+        if route is not None:
+            route.close()
+        return instead(str(problem))
+    members.on_leaving.append(route.close)
+    return route, Transport("shared memory", "all ranks are on one host")
+
+
+def _host() -> tuple[str, ...]:
+    """Equal on processes that can reach each other's descriptors. Containers of one machine count as hosts."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read(), os.readlink("/proc/self/ns/pid"), os.readlink("/proc/self/ns/net")
+    except OSError:
+        return (socket.gethostname(),)
+
+
+notice_once = cache(notice)

@@ -1,0 +1,62 @@
+"""The route of an accelerator: calls are compared on the host, and then the device's own backend moves the data."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from instep.devices.contract import Limits
+from instep.distributed.transport.base import Route, Sizes
+from instep.distributed.transport.primitives import Primitives
+from instep.distributed.transport.signature import Call
+from instep.notices import notice
+
+
+class DeviceRoute:
+    on_host = False
+
+    def __init__(self, host: Route, group: dist.ProcessGroup, limits: Limits) -> None:
+        self.agree = host.agree
+        self._host, self._primitives = host, Primitives(group)
+        self._lacking: set[str] = set()
+        self.reducible = frozenset(
+            {torch.float32, torch.float64, torch.bfloat16, torch.int32}
+            | (set() if limits.no_int64_collectives else {torch.int64})
+        )
+
+    def all_reduce(self, call: Call, data: Tensor, reduction: str) -> dist.Work | None:
+        self.agree(call)
+        return self._primitives.all_reduce(data, reduction) if data.numel() else None
+
+    def broadcast(self, call: Call, data: Tensor, root: int) -> dist.Work | None:
+        self.agree(call)
+        return self._primitives.broadcast(data, root) if data.numel() else None
+
+    def all_gather(self, call: Call, source: Tensor, out: Tensor) -> dist.Work | None:
+        return self._move("all_gather", call, source.numel(), source, out)
+
+    def reduce_scatter(self, call: Call, source: Tensor, out: Tensor, reduction: str) -> dist.Work | None:
+        return self._move("reduce_scatter", call, source.numel(), source, out, reduction)
+
+    def all_to_all(self, call: Call, source: Tensor, out: Tensor, sizes: Sizes) -> dist.Work | None:
+        return self._move("all_to_all", call, max(map(max, sizes)), source, out, sizes)
+
+    def _move(self, name: str, call: Call, amount: int, source: Tensor, out: Tensor, *args: object) -> dist.Work | None:
+        """One of the primitives that a backend need not have."""
+        self.agree(call)
+        if not amount:
+            return None
+        if name not in self._lacking:
+            native: Callable[..., dist.Work] = getattr(self._primitives, name)
+            try:
+                return native(source, out, *args)
+            except RuntimeError as error:
+                if not isinstance(error, NotImplementedError) and "does not support" not in str(error):
+                    raise
+            self._lacking.add(name)
+            notice(f"This device's backend has no {name}, so that goes through the host, which is slower.")
+        staged = torch.empty_like(out, device="cpu")
+        getattr(self._host, name)(call, source.cpu(), staged, *args)
+        out.copy_(staged)
+        return None

@@ -1,0 +1,194 @@
+"""Run each rank's share of a batch in passes that fit, until all ranks have succeeded or all know why not."""
+
+import gc
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from typing import Any, Protocol
+
+from torch import nn
+
+from instep.distributed.errors import MismatchError, MissingRankError, PeerDiedError, WorkFailedError
+from instep.distributed.world import World
+from instep.engine import phases
+from instep.engine.microbatch import partition
+from instep.engine.microbatch.budget import MemoryPlan, Verb, recompute_in_backward
+from instep.engine.report import ItemTooLargeError, RankFailedError, WorkDroppedError
+from instep.errors import InputError
+from instep.notices import notice
+
+
+class Work(Protocol):
+    """What one of the engine's verbs does with a share."""
+
+    verb: Verb
+
+    def begin(self) -> None:
+        """Start afresh, undoing whatever an earlier attempt did."""
+
+    def run(self, indices: Sequence[int], *, filler: bool) -> None:
+        """One pass over these items of the batch. A filler must leave no trace."""
+
+    def result(self) -> Any:
+        """What the other ranks need of this one, on the host."""
+
+
+@dataclass
+class _Outcome:
+    """What a rank tells the others of its attempts."""
+
+    batch: tuple[int, float]
+    """Its idea of the batch's size and cost, to catch ranks that were given different ones."""
+    done: bool = False
+    result: Any = None
+    retries: int = 0
+    notices: list[str] = field(default_factory=list)
+    error: str | None = None
+    too_large: int | None = None
+    dropped: bool = False
+
+    @property
+    def hopeless(self) -> bool:
+        return self.error is not None or self.too_large is not None or self.dropped
+
+
+class Passes:
+    def __init__(self, world: World, plan: MemoryPlan, blocks: Sequence[nn.Module]) -> None:
+        self._world, self._blocks = world, blocks
+        self.plan = plan
+
+    def run(
+        self, work: Work, costs: Sequence[float], *, step: int, coupled: bool, communicates: bool
+    ) -> tuple[list[Any], int]:
+        """Each rank's result, and the retries of all ranks. What raises here raises on every rank.
+
+        Passes run in lockstep if the ranks' rows are `coupled`, or if getting at the weights `communicates`.
+        """
+        attempts = _Attempts(
+            self, self._world, self._blocks, work, costs, step=step, coupled=coupled, lockstep=coupled or communicates
+        )
+        while True:
+            outcomes = attempts.attempt_and_agree()
+            for text in (text for outcome in outcomes for text in outcome.notices):
+                notice(text)
+            _raise_failures(outcomes, costs, attempts.error)
+            if all(outcome.done for outcome in outcomes):
+                return [outcome.result for outcome in outcomes], sum(outcome.retries for outcome in outcomes)
+
+
+class _Attempts:
+    """One rank's side of one batch."""
+
+    def __init__(
+        self,
+        owner: Passes,
+        world: World,
+        blocks: Sequence[nn.Module],
+        work: Work,
+        costs: Sequence[float],
+        *,
+        step: int,
+        coupled: bool,
+        lockstep: bool,
+    ) -> None:
+        self._owner, self._world, self._blocks, self._work = owner, world, blocks, work
+        self._costs, self._step, self._coupled = costs, step, coupled
+        self._lockstep = lockstep and world.size > 1
+        self._share = partition.deal(range(len(costs)), costs, world.size)[world.rank]
+        self._outcome = _Outcome(batch=(len(costs), sum(costs)))
+        self._in_hand: Sequence[int] = ()
+        self._tried_unchanged = False
+        self.error: Exception | None = None
+
+    def attempt_and_agree(self) -> list[_Outcome]:
+        """Alone, a rank retries until it is done. In lockstep it makes one attempt, and all retry together."""
+        outcome = self._outcome
+        outcome.done, outcome.notices = False, []
+        try:
+            self._attempt()
+            while not (self._lockstep or outcome.done or outcome.hopeless):
+                self._attempt()
+            if self._lockstep and not outcome.done:
+                self._world.mark_failed(outcome.error or "its pass did not finish")
+            return self._world.all_gather_object(outcome)
+        except WorkFailedError:
+            if not self._lockstep:
+                raise
+        outcome.done = False
+        return self._world.all_gather_object(outcome)
+
+    def _attempt(self) -> None:
+        accelerator, outcome = self._world.accelerator, self._outcome
+        passes = partition.split(self._share, self._costs, self._owner.plan.budget(self._work.verb))
+        count = max(self._world.all_gather_object(len(passes))) if self._lockstep else len(passes)
+        if self._owner.plan.recompute:
+            recompute_in_backward(self._blocks)
+        self._in_hand = ()
+        try:
+            self._work.begin()
+            with accelerator.guard_memory():
+                for _, indices in zip_longest(range(count), passes):
+                    self._in_hand = indices or [min(range(len(self._costs)), key=self._costs.__getitem__)]
+                    with nullcontext() if indices else self._world.filler():
+                        self._work.run(self._in_hand, filler=not indices)
+                    accelerator.end_step()
+                outcome.result, outcome.done = self._work.result(), True
+        except (WorkFailedError, MissingRankError, PeerDiedError):
+            raise
+        except WorkDroppedError:
+            outcome.dropped = True
+        except Exception as error:
+            if not accelerator.is_out_of_memory(error):
+                if not isinstance(error, MismatchError):
+                    phases.enter("error", self._step, error)
+                self.error, outcome.error = error, f"{type(error).__name__}: {error}"
+        if not outcome.done and not outcome.hopeless:
+            # Only here, outside the handler, has the traceback let go of the failed pass's activations.
+            gc.collect()
+            accelerator.release_memory()
+            self._give_way()
+
+    def _give_way(self) -> None:
+        """After running out of memory: smaller passes, then recomputation, then one last try."""
+        plan, verb, outcome = self._owner.plan, self._work.verb, self._outcome
+        cost = partition.cost_of(self._in_hand, self._costs)
+        can_split = len(self._in_hand) > 1 and cost > 0
+        # Splitting changes the result where rows are coupled, so there the same size gets a second chance first.
+        if can_split and (self._tried_unchanged or not self._coupled):
+            self._owner.plan = plan.halved(verb, cost)
+            remedy = f"Its passes now hold a cost of at most {self._owner.plan.budget(verb):,.0f}."
+            if self._coupled:
+                remedy += " Batch statistics and gathered rows now cover a pass, not the whole batch."
+        elif not can_split and verb == "step" and self._blocks and plan.may_recompute and not plan.recompute:
+            self._owner.plan = replace(plan, recompute=True)
+            remedy = "That was a single row, so activation checkpointing is now on, which is slower."
+        elif not self._tried_unchanged:
+            self._tried_unchanged = True
+            remedy = "It tries once more with its memory freed."
+        else:
+            outcome.too_large = self._in_hand[0] if self._in_hand else 0
+            return
+        outcome.retries += 1
+        where = f"in step {self._step}" if verb == "step" else "in a pass without gradients"
+        outcome.notices.append(f"Rank {self._world.rank} ran out of memory {where}, at a cost of {cost:,.0f}. {remedy}")
+
+
+def _raise_failures(outcomes: Sequence[_Outcome], costs: Sequence[float], own_error: Exception | None) -> None:
+    if own_error is not None:
+        raise own_error
+    for rank, outcome in enumerate(outcomes):
+        if outcome.error is not None:
+            raise RankFailedError(f"Rank {rank} raised {outcome.error}")
+    if len({outcome.batch for outcome in outcomes}) > 1:
+        found = "; ".join(f"rank {rank} has {o.batch[0]} costing {o.batch[1]:g}" for rank, o in enumerate(outcomes))
+        raise InputError(f"Every rank must pass the engine the same global batch, but of its items {found}.")
+    for rank, outcome in enumerate(outcomes):
+        if (index := outcome.too_large) is not None:
+            raise ItemTooLargeError(
+                f"Item {index} of the batch, with a cost of {costs[index]:,.0f}, does not fit in rank {rank}'s memory "
+                "even alone. Shorten it, or give the process more memory.",
+                index,
+            )
+    if any(outcome.dropped for outcome in outcomes):
+        raise WorkDroppedError("The work in hand was dropped on request.")

@@ -1,0 +1,1 @@
+"""Data parallelism: replicated weights (DDP), ZeRO-1 and FSDP (ZeRO-3)."""

@@ -1,0 +1,216 @@
+"""Weights of which each rank holds only its rows. FSDP2 gathers a block's as it runs, and reduces its gradients."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from instep.distributed.collectives import BACKEND
+from instep.distributed.errors import WorkFailedError
+from instep.distributed.registration import register_backend
+from instep.distributed.world import World
+from instep.engine.parallel import fsdp_internals
+from instep.engine.parallel.fsdp_schedule import Turns, Unit
+from instep.engine.parallel.grad_buffer import Gradients, sum_of_squares
+from instep.engine.parallel.placement import HOST, Holders, compute_dtype, is_quantized, master_dtype, move_buffers
+from instep.engine.parallel.shards import Part, joined
+
+# Whole weights may take this much of the free memory. The rest is for the passes, and for a sampler's cache.
+_SHARE_FOR_WHOLE_WEIGHTS = 0.75
+
+
+class Sharded:
+    divided = True
+    copies: Mapping[str, torch.dtype] = {}
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        world: World,
+        used: set[str],
+        *,
+        trains: bool,
+        working_dtype: torch.dtype | None,
+        offload: bool,
+    ) -> None:
+        """Takes the model from the host a block at a time. What FSDP2 can't divide is only moved to the device."""
+        self._world, self._used, self._trains, self._working_dtype = world, used, trains, working_dtype
+        self._holders = holders = Holders(model)
+        self.parameters: dict[str, nn.Parameter] = {}
+        """The divided parameters, trained or not."""
+        self._emptied: dict[str, nn.Parameter] = {}
+        self._whole_bytes = 0
+        inner, outer = holders.by_block(list(blocks))
+        move_buffers(model, world)
+        with _mesh_of(world) as mesh:
+            units = [self._shard(block, names, mesh, offload) for block, names in zip(blocks, inner, strict=True)]
+            self._root = self._shard(model, outer, mesh, offload, units)
+        self._units: list[Any] = [self._root, *units]
+        self.turns = Turns(world, self._root, units)
+
+        trained = {name: p for name, p in self.parameters.items() if trains and p.requires_grad}
+        self.masters = {name: nn.Parameter(self.rows(name)) for name in trained}
+        self._sums = Gradients(self.masters, HOST if offload else world.device)
+        for name, parameter in trained.items():  # FSDP2 adds to a gradient that is there
+            parameter.grad = fsdp_internals.divided_like(parameter, self._sums.views[name])
+        with self.one_pass():
+            self.turns.rehearse()
+
+    def _shard(
+        self, module: nn.Module, names: list[str], mesh: DeviceMesh, offload: bool, inner: Sequence[Unit] = ()
+    ) -> Unit:
+        holders, world = self._holders, self._world
+        taken = [name for name in names if self._prepare(name)]
+        trained = [name for name in taken if holders.get(name).requires_grad]
+        unit: Any = Unit(module, trained, holders, self._used)
+        unit.inner = nn.ModuleList(inner)
+        reduced = self._working_dtype if self._working_dtype != torch.float32 else None
+        fully_shard(
+            unit,
+            mesh=mesh,
+            mp_policy=MixedPrecisionPolicy(reduced, reduced and torch.float32, cast_forward_inputs=False),
+            # Pinned blocks are rounded up to powers of two, which can double what the host needs.
+            offload_policy=CPUOffloadPolicy(pin_memory=False) if offload else OffloadPolicy(),
+            ignored_params=set(module.parameters()) - {holders.get(name) for name in taken},
+        )
+        if world.size > 1:  # alone, FSDP2 would copy the gradients once more to divide them by one
+            unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+        unit.set_custom_all_gather(_Message(lambda out, own: world.all_gather(own, out=out)))
+        unit.set_custom_reduce_scatter(_Message(lambda own, source: world.reduce_scatter(source, out=own)))
+        self.parameters |= {name: holders.get(name) for name in taken}
+        return unit
+
+    def _prepare(self, name: str) -> bool:
+        """Put a parameter on the device, and tell whether FSDP2 is to have it. It then has rank 0's values."""
+        own = self._holders.get(name)
+        trained = self._trains and own.requires_grad
+        dtype = master_dtype(own) if trained else compute_dtype(own, self._working_dtype)
+        is_plain = own.is_floating_point() and not is_quantized(own) and dtype != torch.float64
+        if not (is_plain and own.dim() and own.numel()):
+            self._holders.move(name, self._world)
+            return False
+        # A copy, because receiving into a mapped file's pages would give each rank its own copy of the whole file.
+        whole = own.detach().to(self._world.device, copy=True).contiguous()
+        if self._world.size > 1:
+            self._world.broadcast(whole)
+        self._holders.set(name, nn.Parameter(whole.to(dtype), trained))
+        self._emptied[name], own.data, own.grad = own, own.new_empty(0), None
+        self._whole_bytes += whole.numel() * (self._working_dtype or dtype).itemsize
+        return True
+
+    def rows(self, name: str) -> Tensor:
+        return fsdp_internals.local_rows(self.parameters[name])
+
+    def release(self) -> None:
+        for name, own in self._emptied.items():
+            whole = joined(Part(self.rows(name), tuple(self.parameters[name].shape)), self._world)
+            values = whole.to(compute_dtype(whole, self._working_dtype))
+            if own.is_cpu:  # the caller may still refer to it, as an optimizer does
+                own.data = values
+            self._holders.set(name, own if own.is_cpu else nn.Parameter(values, own.requires_grad))
+        self.turns.release()
+        fsdp_internals.remove_hooks(self._root)
+
+    def clear(self) -> None:
+        self._sums.zero()
+        for name, master in self.masters.items():
+            master.grad = self._sums.views[name]
+
+    def reduce(self) -> None:
+        """Each pass has done so."""
+
+    def sum_of_squares(self) -> float:
+        return sum_of_squares(self._sums.flats)
+
+    def hand_over(self, factor: float) -> None:
+        self._sums.scale(factor)
+
+    def publish(self, values: Mapping[str, Tensor]) -> None:
+        """Each pass gathers the masters themselves."""
+
+    @contextmanager
+    def one_pass(self) -> Iterator[None]:
+        """However the pass ends, nothing of it stays gathered and no gradient of it waits to be counted twice."""
+        try:
+            yield
+        except BaseException:
+            self._world.accelerator.synchronize()
+            raise
+        finally:
+            if not self.turns.gathered:
+                self._reset()
+
+    @contextmanager
+    def gathered(self) -> Iterator[bool]:
+        if self.turns.gathered:
+            yield True
+            return
+        room = _SHARE_FOR_WHOLE_WEIGHTS * self._world.accelerator.memory().available
+        try:
+            fits = all(self._world.all_gather_object(self._whole_bytes <= room))
+            self.turns.gathered = fits and self._try_to_gather()
+            yield self.turns.gathered
+        finally:
+            self.turns.gathered = False
+            self._reset()
+
+    def _try_to_gather(self) -> bool:
+        accelerator = self._world.accelerator
+        try:
+            with accelerator.guard_memory():
+                for unit in self._units:
+                    unit.unshard()
+            self._world.barrier()
+            return True
+        except WorkFailedError:
+            pass
+        except Exception as error:
+            if not accelerator.is_out_of_memory(error):
+                raise
+            if self._world.size > 1:
+                self._world.mark_failed("the whole weights did not fit")
+        accelerator.synchronize()
+        self._reset()
+        return False
+
+    def _reset(self) -> None:
+        self.turns.forget_pass()
+        fsdp_internals.reset(self._root)
+
+
+class _Message:
+    """One of FSDP2's collectives, sent through the world's checked ones, from which a failing rank can release all."""
+
+    def __init__(self, send: Callable[[Tensor, Tensor], Any]) -> None:
+        self._send = send
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        self._send(output_tensor, input_tensor)
+
+
+@contextmanager
+def _mesh_of(world: World) -> Iterator[DeviceMesh]:
+    """FSDP2 asks a process group for its size and rank, so a process that runs alone makes one for the moment."""
+    if world.process_group is not None:
+        yield DeviceMesh.from_group(world.process_group, world.device.type)
+        return
+    if dist.is_initialized():
+        group = dist.new_group([dist.get_rank()], use_local_synchronization=True)
+    else:
+        register_backend()
+        dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=1)
+        group = dist.group.WORLD
+    try:
+        yield DeviceMesh.from_group(group, world.device.type)
+    finally:
+        dist.destroy_process_group(group)

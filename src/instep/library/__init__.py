@@ -1,1 +1,0 @@
-"""The calls that scripts and notebooks make: `fit`, and one for each recipe."""

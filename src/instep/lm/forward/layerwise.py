@@ -1,0 +1,48 @@
+"""Run a model that is on the host in another dtype on the device, with one block there at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from instep.distributed.world import World
+from instep.engine.parallel.placement import Holders, compute_dtype, is_quantized, move_buffers
+from instep.lm.hf.loading import repeated_blocks
+
+
+@contextmanager
+def streamed(model: PreTrainedModel, world: World, dtype: torch.dtype) -> Iterator[None]:
+    """For forward passes only. Buffers and quantized weights stay on the device afterwards."""
+    holders, blocks = Holders(model), repeated_blocks(model)
+    inner, outer = holders.by_block(blocks)
+    move_buffers(model, world)
+    for name in [name for name, parameter in model.named_parameters() if is_quantized(parameter)]:
+        holders.move(name, world)
+    originals: dict[str, nn.Parameter] = {}
+
+    def bring(names: Sequence[str], *_: Any) -> None:
+        for name in names:
+            own = holders.get(name)
+            if is_quantized(own):
+                continue
+            copy = own.detach().to(world.device).to(compute_dtype(own, dtype))
+            originals[name] = own
+            holders.set(name, nn.Parameter(copy, own.requires_grad))
+
+    def drop(names: Sequence[str], *_: Any) -> None:
+        for name in originals.keys() & set(names):
+            copy = holders.get(name)
+            holders.set(name, originals.pop(name))
+            copy.data = copy.data.new_empty(0)  # a graph may still refer to it
+
+    with ExitStack() as hooks:
+        hooks.callback(lambda: drop(list(originals)))
+        bring(outer)
+        for block, names in zip(blocks, inner, strict=True):
+            hooks.enter_context(block.register_forward_pre_hook(partial(bring, names), prepend=True))
+            hooks.enter_context(block.register_forward_hook(partial(drop, names), always_call=True))
+        yield

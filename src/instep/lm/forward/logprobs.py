@@ -1,0 +1,230 @@
+"""From token sequences to log-probabilities and scores, by the fastest route that gives this model's own numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from instep.data.tokenized.sequence import Sequence as TokenSequence
+from instep.distributed.world import World
+from instep.lm.forward.chunked_head import Head, LogitTransform
+from instep.lm.forward.packing import pack, packed_length
+from instep.lm.forward.rope import RotarySwitch
+from instep.lm.lora.trainable_tokens import head_parts
+
+# Logits held at a time, for each token of the device's fastest pass.
+_LOGITS_PER_FASTEST_TOKEN = 2**15
+_WORTH_KEEPING_TOGETHER = 0.75
+
+
+@dataclass(frozen=True)
+class Route:
+    """Which savings are on. Each has a slower path that works for any model."""
+
+    packing: bool = False
+    sharing: bool = False
+    chunked_head: bool = False
+
+    def describe(self) -> str:
+        names = {"packed rows": self.packing, "shared prompts": self.sharing, "chunked output layer": self.chunked_head}
+        return ", ".join(name for name, on in names.items() if on) or "the model's own forward, a row at a time"
+
+
+@dataclass(frozen=True)
+class TokenValues:
+    """Each (tokens,): the trained tokens of all sequences, in order."""
+
+    log_probs: Tensor
+    entropy: Tensor | None = None
+    """It carries no gradient."""
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What is wanted of one sequence."""
+
+    ids: np.ndarray
+    positions: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One call of the model."""
+
+    inputs: dict[str, Any]
+    places: Tensor
+    """Where in the row the trained tokens are predicted."""
+    targets: Tensor
+    weights: Tensor
+    counts: dict[int, int]
+    """Whose targets these are, in order: each sequence's index in the micro-batch, and how many it has."""
+
+
+MicroBatch = list[_Call]
+
+
+class Forward:
+    def __init__(self, model: PreTrainedModel, world: World, route: Route) -> None:
+        self.route = route
+        self._accelerator, self._device = world.accelerator, world.device
+        self._kernels = world.accelerator.layer_kernels()
+        config = model.config.get_text_config()
+        self._transform = LogitTransform.of(config)
+        self._rotary = RotarySwitch.of(config)
+        logits = world.accelerator.fastest_micro_tokens * _LOGITS_PER_FASTEST_TOKEN
+        self._chunk = 1 << max(6, (logits // model.get_input_embeddings().num_embeddings).bit_length() - 1)
+
+    def cost(self, sequences: Sequence[np.ndarray]) -> int:
+        """The tokens that a pass computes for these sequences of ids."""
+        return packed_length(sequences, share=self.route.sharing)
+
+    def sharing_groups(self, sequences: Sequence[np.ndarray], budget: float) -> list[list[int]]:
+        """Runs of neighbours, by index, that cost much less together than apart and fit in one pass."""
+        groups: list[list[int]] = []
+        cost = 0
+        for index, ids in enumerate(sequences):
+            added = self.cost([sequences[index - 1], ids]) - len(sequences[index - 1]) if index else len(ids)
+            if added <= _WORTH_KEEPING_TOGETHER * len(ids) and cost + added <= budget / 2:
+                groups[-1].append(index)
+                cost += added
+            else:
+                groups.append([index])
+                cost = len(ids)
+        return groups
+
+    def load(self, sequences: Sequence[TokenSequence]) -> MicroBatch:
+        """To read where the trained tokens are predicted. Each sequence must have one."""
+        trained = [np.flatnonzero(sequence.weights) for sequence in sequences]
+        pairs = zip(sequences, trained, strict=True)
+        return self._calls([_Reading(s.ids, at - 1, s.ids[at], s.weights[at]) for s, at in pairs])
+
+    def load_whole(self, sequences: Sequence[np.ndarray]) -> MicroBatch:
+        """To read at the last token of each sequence of ids."""
+        return self._calls([_Reading(ids, np.array([len(ids) - 1]), np.zeros(1), np.ones(1)) for ids in sequences])
+
+    def loss(self, model: PreTrainedModel, micro: MicroBatch) -> Tensor:
+        """The sum of -weight * log p over all trained tokens."""
+        return sum((self._loss(model, call)[0] for call in micro), torch.zeros((), device=self._device))
+
+    def log_probs(self, model: PreTrainedModel, micro: MicroBatch) -> list[Tensor]:
+        """For each sequence, the log-probabilities of its trained tokens. They carry no gradient."""
+        return _by_sequence(micro, [self._loss(model, call)[1] for call in micro])
+
+    def sequence_losses(self, model: PreTrainedModel, micro: MicroBatch) -> Tensor:
+        """Each sequence's part of `loss`. It takes any further loss; where there is none, `loss` is cheaper."""
+        losses = _by_sequence(micro, [-self._log_probs(model, call)[0] * call.weights for call in micro])
+        return torch.stack([tokens.sum() for tokens in losses])
+
+    def token_log_probs(
+        self, model: PreTrainedModel, micro: MicroBatch, *, temperature: float = 1.0, entropy: bool = False
+    ) -> TokenValues:
+        log_probs, entropies = zip(*(self._log_probs(model, call, temperature, entropy) for call in micro), strict=True)
+        found = [each for each in entropies if each is not None]
+        return TokenValues(_flat(micro, log_probs), _flat(micro, found) if entropy else None)
+
+    def values(self, model: PreTrainedModel, micro: MicroBatch) -> Tensor:
+        """A scorer's number in fp32 at each place that was loaded, in order."""
+        return _flat(micro, [self._values(model, call) for call in micro])
+
+    scores = values
+
+    def _calls(self, readings: Sequence[_Reading]) -> MicroBatch:
+        groups: dict[object, dict[int, _Reading]] = {}
+        for index, reading in enumerate(readings):
+            company = self._rotary.frequencies(len(reading.ids)) if self.route.packing else index
+            groups.setdefault(company, {})[index] = reading
+        return [self._call(group) for group in groups.values()]
+
+    def _call(self, group: dict[int, _Reading]) -> _Call:
+        readings = list(group.values())
+        # What follows the last reading changes nothing, unless the row's length chooses the rotary frequencies.
+        inputs = [r.ids if len(r.ids) > self._rotary.length else r.ids[: r.positions[-1] + 1] for r in readings]
+        row = pack(inputs, share=self.route.sharing, round_size=self._accelerator.round_size)
+        arguments: dict[str, Any] = {"input_ids": self._send(row.ids[None]), "use_cache": False}
+        if self.route.packing or len(row.ids) > len(inputs[0]):
+            arguments["position_ids"] = self._send(row.positions[None])
+        if self.route.packing:
+            arguments["packed_attention"] = self._accelerator.attention(row.packing, self._device)
+
+        def joined(arrays: Sequence[np.ndarray], dtype: type) -> Tensor:
+            values: np.ndarray = np.concatenate(arrays).astype(dtype)
+            return self._send(np.pad(values, (0, self._accelerator.round_size(len(values)) - len(values))))
+
+        return _Call(
+            arguments,
+            places=joined([places[r.positions] for places, r in zip(row.places, readings, strict=True)], np.int64),
+            targets=joined([reading.targets for reading in readings], np.int64),
+            weights=joined([reading.weights for reading in readings], np.float32),
+            counts={index: len(reading.positions) for index, reading in group.items()},
+        )
+
+    def _send(self, array: np.ndarray) -> Tensor:
+        return self._accelerator.send(torch.from_numpy(array), self._device)
+
+    def _loss(self, model: PreTrainedModel, call: _Call) -> tuple[Tensor, Tensor]:
+        if self.route.chunked_head:
+            hidden = self._hidden(model, call)
+            return self._head(model, 1.0).weighted_loss(hidden, call.targets, call.weights)
+        log_probs, _ = self._log_probs(model, call)
+        return -(log_probs * call.weights).sum(), log_probs.detach()
+
+    def _log_probs(
+        self, model: PreTrainedModel, call: _Call, temperature: float = 1.0, entropy: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.route.chunked_head:
+            hidden = self._hidden(model, call)
+            return self._head(model, temperature).log_probs(hidden, call.targets, entropy=entropy)
+        logits = self._run(model, model, call).logits[0].index_select(0, call.places)
+        everything = (logits.float() / temperature).log_softmax(1)
+        entropies = torch.special.entr(everything.detach().exp()).sum(1) if entropy else None
+        return everything.gather(1, call.targets[:, None])[:, 0], entropies
+
+    def _values(self, model: PreTrainedModel, call: _Call) -> Tensor:
+        hidden = self._run(model, model.base_model, call)[0][0].index_select(0, call.places)
+        # In fp32, since bf16 would leave a score under three digits, and training reads differences of scores.
+        head = model.score
+        return F.linear(hidden.float(), head.weight.float(), None if head.bias is None else head.bias.float())[:, 0]
+
+    def _head(self, model: PreTrainedModel, temperature: float) -> Head:
+        parts = head_parts(model.get_output_embeddings())
+        if parts is None:
+            raise TypeError("the output layer is not a linear one")
+        return Head(parts, self._transform.at(temperature), self._chunk, self._kernels)
+
+    def _hidden(self, model: PreTrainedModel, call: _Call) -> Tensor:
+        """Run the whole model, whatever it wraps and projects, but give its output layer a single token."""
+        captured = []
+
+        def capture(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
+            captured.append(arguments[0])
+            return (arguments[0].detach()[:, :1],)
+
+        with model.get_output_embeddings().register_forward_pre_hook(capture):
+            self._run(model, model, call)
+        return captured[0][0].index_select(0, call.places)
+
+    def _run(self, model: PreTrainedModel, part: nn.Module, call: _Call) -> Any:
+        if self._rotary.dynamic:
+            self._rotary.forget(model)
+        return part(**call.inputs)
+
+
+def _by_sequence(micro: MicroBatch, values: Sequence[Tensor]) -> list[Tensor]:
+    found: dict[int, Tensor] = {}
+    for call, tokens in zip(micro, values, strict=True):
+        counts = list(call.counts.values())
+        found |= zip(call.counts, tokens[: sum(counts)].split(counts), strict=True)
+    return [found[index] for index in range(len(found))]
+
+
+def _flat(micro: MicroBatch, values: Sequence[Tensor]) -> Tensor:
+    if len(micro) == 1:
+        return values[0][: sum(micro[0].counts.values())]
+    return torch.cat(_by_sequence(micro, values))

@@ -1,0 +1,142 @@
+"""Find which savings leave this model's outputs as they are, by trying each against the model itself."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from instep.data.tokenized.sequence import Sequence as TokenSequence
+from instep.distributed.world import World
+from instep.lm.forward.attention import PACKED, current_attention, unpackable_layers
+from instep.lm.forward.layerwise import streamed
+from instep.lm.forward.logprobs import Forward, Route
+from instep.lm.forward.patch_layers import fuse, unfuse
+from instep.lm.forward.rope import RotarySwitch
+from instep.lm.hf.score_head import is_scorer
+from instep.lm.lora.trainable_tokens import head_parts
+from instep.notices import notice
+
+_LENGTHS = (14, 9, 12)
+_SHARED = 9
+_WINDOW = 4
+# Relative to the spread of the log-probabilities, which in an untrained model is tiny. Rounding gives about 1e-5.
+_TOLERANCE = 5e-4
+_FALLBACKS = {
+    "chunked_head": "This model's logits are computed at every position",
+    "packing": "This model's rows are run one at a time",
+    "sharing": "This model computes a shared prompt once for each row",
+}
+
+
+def choose_route(model: PreTrainedModel, world: World) -> Forward:
+    """The model is tried in fp32, a block at a time. It is left with the attention and the layers that it takes."""
+    kernels = world.accelerator.layer_kernels()
+    unfuse(model)
+    with torch.no_grad(), streamed(model, world, torch.float32), short_window(model.config.get_text_config()):
+        probe = _Probe(model, world)
+        route = Route(packing=True, sharing=True, chunked_head=not is_scorer(model))
+        fuse(model, kernels)
+        if probe.obstacle(route):
+            unfuse(model)
+            route = _savings_that_work(model, probe)
+            fuse(model, kernels)
+            if any(world.all_gather_object(kernels.fuses)) and (obstacle := probe.obstacle(route)):
+                notice(f"This model's layers run on torch's own kernels, which is slower: {obstacle}.")
+                unfuse(model)
+        probe.set_attention(route)
+    return Forward(model, world, route)
+
+
+def _savings_that_work(model: PreTrainedModel, probe: "_Probe") -> Route:
+    route = Route()
+    for saving, fallback in _FALLBACKS.items():
+        if (saving == "sharing" and not route.packing) or (saving == "chunked_head" and is_scorer(model)):
+            continue
+        candidate = replace(route, **{saving: True})
+        if obstacle := probe.obstacle(candidate):
+            notice(f"{fallback}, which is slower: {obstacle}.")
+        else:
+            route = candidate
+    return route
+
+
+class _Probe:
+    """Three rows of random tokens, of unequal length, two of which begin alike."""
+
+    def __init__(self, model: PreTrainedModel, world: World) -> None:
+        self._model, self._world, self._own_attention = model, world, current_attention(model)
+        width = min(max(_LENGTHS), RotarySwitch.of(model.config.get_text_config()).length)
+        vocabulary = model.get_input_embeddings().weight.shape[0]
+        ids = np.random.RandomState(0).randint(vocabulary // 8, vocabulary // 2, (len(_LENGTHS), width))
+        ids[2, :_SHARED] = ids[0, :_SHARED]
+        weights = (np.arange(width) > 0).astype(np.float32)
+        self._sequences = [TokenSequence(row[:n], weights[:n]) for row, n in zip(ids, _LENGTHS, strict=True)]
+
+        tokens = torch.from_numpy(ids).long()
+        inputs = {"input_ids": world.accelerator.send(tokens, world.device), "use_cache": False}
+        if is_scorer(model):
+            outputs = _scores_everywhere(model, inputs)
+        else:
+            outputs = model(**inputs).logits.cpu().float().log_softmax(2)[:, :-1].gather(2, tokens[:, 1:, None])
+        self._expected = torch.cat([row[: min(n, width) - 1, 0] for row, n in zip(outputs, _LENGTHS, strict=True)])
+
+    def set_attention(self, route: Route) -> None:
+        wanted = PACKED if route.packing else self._own_attention
+        if current_attention(self._model) != wanted:
+            self._model.set_attn_implementation(wanted)
+
+    def obstacle(self, route: Route) -> str | None:
+        """Why any rank can't take the route."""
+        return next(filter(None, self._world.all_gather_object(self._own_obstacle(route))), None)
+
+    def _own_obstacle(self, route: Route) -> str | None:
+        if route.chunked_head and head_parts(self._model.get_output_embeddings()) is None:
+            return "its output layer is not a plain linear one"
+        if route.packing and (layers := unpackable_layers(self._model)):
+            return f"its {' and '.join(sorted(layers))} layers can't tell packed rows apart"
+        forward = Forward(self._model, self._world, route)
+        try:
+            self.set_attention(route)
+            model, micro = self._model, forward.load(self._sequences)
+            found = forward.values(model, micro) if is_scorer(model) else torch.cat(forward.log_probs(model, micro))
+            difference = float((found.cpu() - self._expected).abs().max())
+        except Exception as error:  # whatever a model makes of a call that it was not written for
+            if self._world.accelerator.is_out_of_memory(error):
+                raise
+            return f"the faster way raised {type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
+        if difference <= _TOLERANCE * float(self._expected.std()) + 1e-5:
+            return None
+        return f"the faster way changed its {'scores' if is_scorer(model) else 'log-probabilities'} by {difference:.1g}"
+
+
+def _scores_everywhere(model: PreTrainedModel, inputs: dict[str, Any]) -> Tensor:
+    """The head's output at every position, of which the model itself returns one a row."""
+    outputs: list[Tensor] = []
+    config = model.config.get_text_config()
+    # Without a pad token, transformers refuses a batch.
+    pad, config.pad_token_id = getattr(config, "pad_token_id", None), 0
+    try:
+        with model.score.register_forward_hook(lambda layer, arguments, output: outputs.append(output)):
+            model(**inputs)
+    finally:
+        config.pad_token_id = pad
+    return outputs[0].cpu().float()
+
+
+@contextmanager
+def short_window(config: Any) -> Iterator[None]:
+    """A real window is longer than the probe, and would go untested."""
+    window = getattr(config, "sliding_window", None)
+    if not window:
+        yield
+        return
+    config.sliding_window = min(window, _WINDOW)
+    try:
+        yield
+    finally:
+        config.sliding_window = window

@@ -1,0 +1,299 @@
+"""Load a transformers model without running its code or unpickling it."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers.utils.hub import cached_files
+
+from instep.errors import InputError
+from instep.lm.hf.score_head import HEAD, has_trained_head, is_scorer, scorer_class
+from instep.model_source import ADAPTER_CONFIG, ModelSource
+from instep.notices import notice
+from instep.seeds import derive_seed
+from instep.text import counted
+
+_STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DEFINING_FILES = ("*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt")
+_RANDOMNESS = ("dropout", "pdrop", "layerdrop", "jitter_noise", "aux_loss_coef")
+
+
+def load_config(source: ModelSource) -> Any:
+    """An adapter's is its base's, made a scorer's if the adapter brings a score head."""
+    whole = source.whole
+    with _loading(whole):
+        config = AutoConfig.from_pretrained(whole.location, revision=whole.revision, trust_remote_code=False)
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{whole.name} is quantized, which instep can't load. Use its unquantized release.")
+    _model_class(whole, config)
+    if source.is_reward_adapter and not has_trained_head(config):
+        config.architectures, config.num_labels = [scorer_class(config).__name__], 1
+    return config
+
+
+def load_model(
+    source: ModelSource, dtype: torch.dtype | str = torch.float32, *, scorer: bool = False
+) -> PreTrainedModel:
+    """A whole model on the host, in evaluation mode, as the class that its publisher saved or as a `scorer`.
+
+    With "auto" each weight has the dtype of its file, and stays mapped to it unless transformers rearranges it.
+    A scorer made from a language model has a head that is yet to be drawn.
+    """
+    config = _config_for(source, scorer)
+    is_new_head = scorer and not has_trained_head(config)
+    with _loading(source), _quietly():
+        stored = _stored(source) if dtype == "auto" else {}
+        model, found = (scorer_class(config) if scorer else _model_class(source, config)).from_pretrained(
+            source.location,
+            revision=source.revision,
+            config=config,
+            dtype=_usual(stored) if stored else dtype,
+            attn_implementation=_attention(config),
+            trust_remote_code=False,
+            use_kernels=False,  # by default, transformers fetches compiled layers from the Hub and runs them
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # refused below, in one sentence
+        )
+    if scorer and not is_scorer(model):
+        raise InputError(f"{source.name} can't be a reward model: {type(model).__name__} has no plain `score` layer.")
+    if missing := sorted(set(found["missing_keys"]) - ({HEAD} if is_new_head else set())):
+        raise InputError(
+            f"{source.name} lacks {counted(len(missing), 'weight')} that {type(model).__name__} needs, such as "
+            f"{missing[0]}. Is it a complete causal language model?"
+        )
+    if mismatched := sorted(found["mismatched_keys"]):
+        name, found_shape, shape = mismatched[0]
+        raise InputError(f"{source.name} holds {name} as {list(found_shape)}, but its config calls for {list(shape)}.")
+    # Seen from a scorer, the output layer is the one part that lies outside the base model.
+    inside = f"{model.base_model_prefix}." if is_new_head else ""
+    if unused := sorted(name for name in found["unexpected_keys"] if name.startswith(inside)):
+        notice(f"{source.name} holds {counted(len(unused), 'tensor')} that the model has no use for ({unused[0]}).")
+    if stored:
+        _undo_rounding(model, source, stored)
+    return model.eval()
+
+
+def load_skeleton(source: ModelSource, *, scorer: bool = False) -> PreTrainedModel:
+    """The model's shapes, on the meta device. Only its config is read."""
+    config = _config_for(source, scorer)
+    with torch.device("meta"):
+        if scorer:
+            return scorer_class(config)(config).eval()
+        return _model_class(source, config).from_config(config, dtype=torch.float32).eval()
+
+
+def _config_for(source: ModelSource, scorer: bool) -> Any:
+    config = load_config(source)
+    if scorer and has_trained_head(config) and config.num_labels != 1:
+        raise InputError(f"{source.name} is a classifier with {config.num_labels} labels. A reward model has one.")
+    if scorer:
+        config.num_labels = 1
+    return config
+
+
+def _attention(config: Any) -> str | None:
+    """Eager attention is the only kernel on every device that applies a soft cap."""
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+@torch.no_grad()
+def _undo_rounding(model: PreTrainedModel, source: ModelSource, stored: Mapping[str, "_Stored"]) -> None:
+    """transformers gives one dtype to all weights, and to constants that the model computes, such as Gemma's scale."""
+    saved = model.state_dict(keep_vars=True)
+    for name, tensor in saved.items():
+        if name in stored and stored[name].shape == tensor.shape and stored[name].dtype not in (None, tensor.dtype):
+            tensor.data = stored[name].read()
+    rounded = [
+        name for name, b in model.named_buffers() if name not in saved and b.dtype in (torch.half, torch.bfloat16)
+    ]
+    if rounded:
+        from accelerate import init_empty_weights
+
+        config = load_config(source)
+        for part in filter(None, (config, *(getattr(config, name, None) for name in config.sub_configs))):
+            part.dtype = torch.float32
+        with init_empty_weights(include_buffers=False):
+            exact = type(model)(config)
+        for name in rounded:
+            model.get_buffer(name).data = exact.get_buffer(name)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers would print a table of what is missing or unused, which instep words itself."""
+    transformers.logging.disable_progress_bar()
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
+
+
+@contextmanager
+def _loading(source: ModelSource) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).strip().split("\n")[0]
+        if "safetensors" in reason and isinstance(error, OSError):
+            reason += " Weights in other formats are pickles, which instep never opens."
+        raise InputError(f"Can't load the model {source.name}: {reason}") from error
+
+
+def _model_class(source: ModelSource, config: Any) -> Any:
+    """A multimodal model is loaded whole, so that its export has the same architecture."""
+    wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None) if config.sub_configs else None
+    if config.is_encoder_decoder or (wrapper is None and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        raise InputError(f"{source.name} is a {config.model_type} model, which is not a causal language model.")
+    # BERT's family has causal classes too, but they attend both ways unless the model was made as a decoder.
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        raise InputError(
+            f"{source.name} is a {config.model_type} encoder. instep takes only causal models, also as reward models; "
+            "a Python function given as --reward can call any other."
+        )
+    if wrapper is not None and wrapper.__name__ in (config.architectures or [wrapper.__name__]):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def model_folder(source: ModelSource) -> Path:
+    """Where the files are. A hub model's weights are there once it has been loaded."""
+    if source.revision is None:
+        return Path(source.location)
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(source.location, "config.json", revision=source.revision)).parent
+
+
+def fingerprint(source: ModelSource) -> str:
+    """Changes when the model does, or an adapter's base, but not when it is moved."""
+    base = f" on {fingerprint(source.base)}" if source.base else ""
+    if source.revision is not None:
+        return source.revision + base
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in _DEFINING_FILES for path in model_folder(source).glob(pattern)):
+        if path.name == ADAPTER_CONFIG:  # it says where the base is
+            settings = {**source.adapter, "base_model_name_or_path": None}
+            digest.update(json.dumps(settings, sort_keys=True).encode())
+            continue
+        with path.open("rb") as file:
+            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest() + base
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A tensor in a model's files."""
+
+    path: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None
+    """None if it holds no ordinary floating-point numbers."""
+
+    def read(self) -> Tensor:
+        with safe_open(self.path, "pt") as file:
+            return file.get_tensor(self.name)
+
+
+def _stored(source: ModelSource) -> dict[str, _Stored]:
+    """Fetches a hub model's weights."""
+    fetch = partial(cached_files, source.location, revision=source.revision)
+    try:
+        paths = fetch([_WEIGHTS])
+    except OSError as error:
+        try:
+            (index,) = fetch([_INDEX])
+        except OSError:
+            raise error from None
+        paths = fetch(sorted(set(json.loads(Path(index).read_text()).get("weight_map", {}).values())))
+    found = {}
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                header = file.get_slice(name)
+                found[name] = _Stored(path, name, tuple(header.get_shape()), _STORED_DTYPES.get(header.get_dtype()))
+    return found
+
+
+def _usual(stored: Mapping[str, _Stored]) -> torch.dtype:
+    counts = Counter(tensor.dtype for tensor in stored.values() if tensor.dtype)
+    return max(counts, key=counts.__getitem__, default=torch.float32)
+
+
+def stored_dtypes(source: ModelSource) -> Callable[[str], torch.dtype]:
+    """Gives a parameter's dtype in the source's files. One that is new, or was renamed, gets the most common."""
+    stored = _stored(source)
+    usual = _usual(stored)
+    return lambda name: (stored[name].dtype if name in stored else None) or usual
+
+
+def stored_tensors(source: ModelSource, has_shape: Callable[[tuple[int, ...]], bool]) -> list[Tensor]:
+    """Straight from the files, and mapped to them."""
+    with _loading(source):
+        return [tensor.read() for tensor in _stored(source).values() if has_shape(tensor.shape)]
+
+
+def other_towers(model: PreTrainedModel) -> list[nn.Parameter]:
+    """The parameters of a multimodal model that text does not reach."""
+    if model.config.get_text_config() is model.config:
+        return []
+    parts = (model.get_decoder(), model.get_output_embeddings(), getattr(model, "score", None))
+    reached = {id(parameter) for part in parts if part is not None for parameter in part.parameters()}
+    return [parameter for parameter in model.parameters() if id(parameter) not in reached]
+
+
+def freeze_other_towers(model: PreTrainedModel) -> None:
+    """Text gives a vision or audio tower no gradient, and weight decay must not wear it down."""
+    if parameters := other_towers(model):
+        for parameter in parameters:
+            parameter.requires_grad_(False)
+        notice("Only the language model is trained. The model's other towers stay as they are.")
+
+
+def report_randomness(model: PreTrainedModel) -> None:
+    settings = model.config.get_text_config().to_dict()
+    active = [
+        name
+        for name, value in settings.items()
+        if name.endswith(_RANDOMNESS) and not name.startswith(("summary", "classifier")) and value
+    ]
+    if active:
+        notice(f"The model's {', '.join(active)} stay off: they would make a step depend on how it is divided.")
+
+
+def repeated_blocks(model: PreTrainedModel) -> list[nn.Module]:
+    """The language model's layers: the list of modules that holds most of its parameters."""
+    lists = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
+
+
+@torch.no_grad()
+def grow_vocabulary(model: PreTrainedModel, size: int, seed: int) -> None:
+    """New rows start near the mean of the old ones, so that they disturb no prediction. The layers become fp32."""
+    old_size = model.get_input_embeddings().num_embeddings
+    if size <= old_size:
+        return
+    model.resize_token_embeddings(size, mean_resizing=False)
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    grown = {id(parameter) for layer in layers if layer is not None for parameter in layer.parameters()}
+    for name, parameter in model.named_parameters():
+        if id(parameter) in grown and not parameter.is_meta:
+            parameter.data = parameter.data.float()
+            old, new = parameter[:old_size], parameter[old_size:]
+            noise = torch.randn(new.shape, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
+            new.copy_(old.mean(0) + 0.1 * old.std(0) * noise)

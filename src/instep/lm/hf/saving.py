@@ -1,0 +1,103 @@
+"""Write a trained model as the kind of transformers folder that it came from, a few layers at a time."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from instep.lm.hf.loading import model_folder, stored_dtypes
+from instep.lm.hf.stochastic_rounding import rounded
+from instep.model_source import ModelSource
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_WEIGHTS = "model.safetensors"
+_FILE_BYTES = 2 * 10**9
+
+
+def save_model(
+    folder: Path, model: PreTrainedModel, parameters: Iterable[tuple[str, nn.Parameter]], source: ModelSource
+) -> None:
+    """`parameters` are the model's, and need their values only once they are given. The model is used up.
+
+    Each takes its dtype in the source's files, and no more than one file's worth is held at a time.
+    """
+    dtype_of = stored_dtypes(source)
+    for name in model.config.sub_configs:
+        if (part := getattr(model.config, name, None)) is not None:
+            part.dtype = dtype_of("")
+
+    def converted() -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in parameters:
+            parameter.data = rounded(parameter.data, dtype_of(name), name)
+            yield name, parameter
+        saved = model.state_dict().keys()
+        yield from ((name, buffer) for name, buffer in model.named_buffers() if name in saved)
+
+    parts: list[Path] = []
+    for group in _in_files(converted()):
+        # transformers knows how to give weights the names and layout that they had in the source's files.
+        model.save_pretrained(folder, state_dict={name: tensor.detach() for name, tensor in group.items()})
+        parts.append((folder / _WEIGHTS).rename(folder / f"part-{len(parts)}"))
+        for tensor in group.values():
+            tensor.data = torch.empty(0, dtype=tensor.dtype)
+    _name_files(folder, parts)
+    for path in _processor_files(source) if model.config.get_text_config() is not model.config else []:
+        shutil.copyfile(path, folder / path.name)
+
+
+def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """A layer is never divided, since several of its weights may be one in the file."""
+    group: dict[str, Tensor] = {}
+    size, last_layer = 0, None
+    for name, tensor in tensors:
+        layer = re.match(r".*?\.\d+\.|.*", name)[0]  # type: ignore[index]
+        if size >= _FILE_BYTES and layer != last_layer:
+            yield group
+            group, size = {}, 0
+        group[name], size, last_layer = tensor, size + tensor.nbytes, layer
+    yield group
+
+
+def _name_files(folder: Path, parts: Sequence[Path]) -> None:
+    if len(parts) == 1:
+        parts[0].rename(folder / _WEIGHTS)
+        return
+    files: dict[str, str] = {}
+    size = 0
+    for number, part in enumerate(parts, 1):
+        path = part.rename(folder / f"model-{number:05d}-of-{len(parts):05d}.safetensors")
+        with safe_open(path, "pt") as file:
+            files |= dict.fromkeys(file.keys(), path.name)
+            size += sum(file.get_tensor(name).nbytes for name in file.keys())  # noqa: SIM118
+    index = {"metadata": {"total_size": size}, "weight_map": files}
+    (folder / f"{_WEIGHTS}.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def set_stop_tokens(model: PreTrainedModel, stop_ids: Sequence[int]) -> Any:
+    """Gives the model's settings for generation, or None for a scorer."""
+    model.config.get_text_config().eos_token_id = stop_ids[0]
+    if not model.can_generate():
+        return None
+    generation = model.generation_config
+    generation.eos_token_id = list(stop_ids) if len(stop_ids) > 1 else stop_ids[0]
+    if generation.pad_token_id is None:
+        generation.pad_token_id = stop_ids[0]
+    if not generation.do_sample:  # publishers leave these set, and transformers then refuses to save them
+        generation.temperature = generation.top_p = generation.top_k = None
+    return generation
+
+
+def _processor_files(source: ModelSource) -> list[Path]:
+    """A multimodal model's export should take images as its source did."""
+    if source.revision is not None:
+        from huggingface_hub import snapshot_download
+
+        snapshot_download(source.location, revision=source.revision, allow_patterns=list(_PROCESSOR_FILES))
+    return [path for name in _PROCESSOR_FILES if (path := model_folder(source) / name).is_file()]

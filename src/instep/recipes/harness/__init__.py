@@ -1,0 +1,1 @@
+"""What every recipe does around its steps: read the inputs, load the models, run the loop and export."""

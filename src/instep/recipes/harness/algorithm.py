@@ -1,0 +1,99 @@
+"""What a recipe says about itself, and what it is given to work with."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic, Literal, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from instep.data.chat.render import Kind
+from instep.data.chat.tokenizer import ChatTokenizer
+from instep.data.prepare import Prepared
+from instep.devices.contract import DTYPES
+from instep.distributed.world import World
+from instep.engine.engine import choose_precision
+from instep.lm.building import ModelSpec, build_model
+from instep.lm.memory.planner import Layout, ModelNeed
+from instep.lm.model import Policy, make_policy
+from instep.recipes.config import RecipeConfig
+from instep.training.loop import Recipe
+from instep.training.run.folder import RunFolder
+
+Config = TypeVar("Config", bound=RecipeConfig)
+
+
+@dataclass
+class Setup(Generic[Config]):
+    """A recipe is made from this before any checkpoint is loaded, so `policy` is then the model as the run found it."""
+
+    config: Config
+    """With its defaults resolved."""
+    world: World
+    tokenizer: ChatTokenizer
+    data: Prepared
+    spec: ModelSpec
+    layout: Layout
+    run: RunFolder | None = None
+    """None where a saved model is only evaluated. The policy is then frozen."""
+    identity: str = ""
+    """A digest of all that defines the run but its length."""
+    planned_rows: Callable[[], np.ndarray] = lambda: np.empty(0, np.int64)
+    """The training rows that the run will draw, each once."""
+    open_folder: Callable[[], object] = lambda: None
+    """A recipe that writes while it is made calls this first. Until then, an error leaves the folder as it was."""
+    reference: Policy | None = None
+    """Outside a run, the model that the policy is compared with."""
+    models: list[Policy] = field(default_factory=list)
+
+    @property
+    def policy(self) -> Policy:
+        return self.models[0]
+
+    def add_model(self, spec: ModelSpec, *, lr: float | None = None) -> Policy:
+        """A further model in the run's precision and layout. It trains if it has a learning rate."""
+        config = self.config
+        merged = DTYPES[choose_precision(self.world, config.precision) if lr is None else "fp32"]
+        policy = make_policy(
+            build_model(spec, "auto", merged=merged),
+            None if lr is None else partial(_adamw, config, self.world, lr),
+            self.world,
+            precision=config.precision,
+            micro_tokens=config.micro_tokens,
+            max_grad_norm=config.max_grad_norm,
+            layout=self.layout,
+        )
+        self.models.append(policy)
+        return policy
+
+
+def _one_model(config: Any, spec: ModelSpec) -> Sequence[ModelNeed]:
+    return [ModelNeed.of(spec)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Algorithm(Generic[Config]):
+    command: str
+    make: Callable[[Setup[Config]], Recipe]
+    evaluation_metrics: Sequence[str]
+    """Those that --keep-best may watch."""
+    kind: Kind = "sft"
+    head: Literal["lm", "score"] = "lm"
+    rate_times_width: float = 0.06
+    """The best learning rate falls roughly in proportion to a model's width."""
+    rows_per_step: Callable[[Config], int] = lambda config: config.batch_size
+    contents: Callable[[Config], Mapping[str, str]] = lambda config: {}
+    """A digest for each further setting that names files. It is asked before any model loads, so it may refuse them."""
+    needs: Callable[[Config, ModelSpec], Sequence[ModelNeed]] = _one_model
+    """All models that the recipe will hold, the policy first."""
+
+
+def _adamw(config: RecipeConfig, world: World, lr: float, parameters: list[nn.Parameter]) -> torch.optim.AdamW:
+    groups = [
+        {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
+        {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    fused = world.accelerator.has_fused_optimizer() or None
+    return torch.optim.AdamW(groups, lr=lr, betas=(config.betas[0], config.betas[1]), fused=fused)

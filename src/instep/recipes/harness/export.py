@@ -1,0 +1,156 @@
+"""From a run's checkpoint to a transformers folder or a peft adapter, in one process and with no device."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from torch import nn
+
+from instep import files
+from instep.errors import InputError, InstepError
+from instep.lm.building import build_model
+from instep.lm.hf.loading import fingerprint, stored_dtypes
+from instep.lm.hf.saving import save_model, set_stop_tokens
+from instep.model_source import ADAPTER_ORIGIN, ModelSource, describe_base, find_model
+from instep.recipes.harness.model_card import write_model_card
+from instep.recipes.harness.model_spec import spec_of
+from instep.training.checkpoint import format as stored
+from instep.training.run.folder import RunFolder
+
+
+def export_run(run: RunFolder, step: int) -> None:
+    """Into the run's own folder: the model, a LoRA run's adapter, and the same of the moving average if it has one."""
+    record = run.require_record()
+    has_adapter, merges = bool(record.get("lora_rank")), record.get("merge", True)
+    with _opened(run, step) as saved:
+        source = _source(record, None)
+        for ending, kind in (("-average", "average"), ("", "weights")):
+            adapter, model = run.path / f"adapter{ending}", run.path / f"model{ending}"
+            if not (saved[kind] and merges):
+                files.remove_folder(model)  # it would be that of an earlier end of the run
+            if saved[kind]:
+                export = _Export(run, step, source, {**saved["weights"], **saved[kind], **saved["buffers"]})
+                if has_adapter:
+                    with _writing(adapter) as folder:
+                        export.write_adapter(folder)
+                if merges:
+                    with _writing(model) as folder:
+                        export.write_model(folder)
+
+
+def export_checkpoint(
+    run: RunFolder, step: int, target: Path, *, model: str | None = None, merge: bool = True, average: bool = False
+) -> None:
+    """`model` names the run's source model, if it has moved.
+
+    A LoRA run's adapter goes into the target's `adapter` folder, or without `merge` into the target itself.
+    """
+    record = run.require_record()
+    has_adapter = bool(record.get("lora_rank"))
+    if not merge and not has_adapter:
+        raise InputError(f"--no-merge leaves only the adapter, but the run in {run.path} trained all weights.")
+    with _opened(run, step) as saved:
+        if average and not saved["average"]:
+            raise InputError(f"The run in {run.path} keeps no moving average of its weights. Leave --average out.")
+        trained = {**saved["weights"], **(saved["average"] if average else {}), **saved["buffers"]}
+        export = _Export(run, step, _source(record, model), trained)
+        with _writing(target) as folder:
+            if has_adapter:
+                export.write_adapter(folder / "adapter" if merge else folder)
+            if merge:
+                export.write_model(folder)
+
+
+@contextmanager
+def _opened(run: RunFolder, step: int) -> Iterator[Mapping[str, Mapping[str, Any]]]:
+    checkpoint = stored.folder_of(run.checkpoints, step)
+    with ExitStack() as stack:
+        try:
+            if problem := stored.damage(checkpoint, only=(".weights.safetensors", ".average.safetensors")):
+                raise InputError(f"Can't export {checkpoint}, which is damaged or was just pruned: {problem}.")
+            stored.read_state(checkpoint)
+            # Once open, the files stay readable even if the running job prunes them.
+            saved = stack.enter_context(stored.open_weights(checkpoint, "model"))
+        except FileNotFoundError as error:
+            raise InputError(f"The running job has just pruned step {step}. Export a newer one.") from error
+        yield saved
+
+
+def _source(record: Mapping[str, Any], moved_to: str | None) -> ModelSource:
+    resolved = record["resolved"]
+    source = find_model(moved_to or resolved["model"], resolved["revision"])
+    if fingerprint(source) != resolved["contents"]["model"]:
+        raise InputError(f"{source.name} is no longer the model that this run began with. Name a copy with --model.")
+    return source
+
+
+@contextmanager
+def _writing(target: Path) -> Iterator[Path]:
+    try:
+        with files.replacing_folder(target) as folder:
+            yield folder
+            for path in folder.rglob("*.safetensors"):  # the library writes them for their owner only
+                shutil.copymode(path.with_name("README.md"), path)
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InstepError(f"Could not write the model to {target}: {reason}. The checkpoint is whole.") from error
+
+
+class _Export:
+    """The run's model as its files have it, and the trained tensors, which are read when their turn comes."""
+
+    def __init__(self, run: RunFolder, step: int, source: ModelSource, trained: Mapping[str, Any]) -> None:
+        self._run, self._step, self._source, self._trained = run, step, source, trained
+        self._record = run.require_record()
+        # An adapter that was trained on 4-bit weights goes on the whole ones, as it does when peft loads it.
+        self._spec = replace(spec_of(self._record, source), quantize=None)
+        self._model = model = build_model(self._spec, "auto", merged=stored_dtypes(source.whole)(""))
+        parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
+        if strangers := trained.keys() - parameters.keys() - buffers.keys():
+            raise InputError(
+                f"This transformers release has no place in the model for the checkpoint's {min(strangers)}."
+            )
+        for name in trained.keys() & buffers.keys():
+            buffers[name].data = trained[name].read()
+        if self._spec.lora:
+            for name in trained.keys() & parameters.keys():
+                parameters[name].data = trained[name].read()
+        if self._spec.head == "score":
+            pad = self._record["resolved"]["pad_token_id"]
+            model.config.pad_token_id = model.config.get_text_config().pad_token_id = pad
+        self._generation = set_stop_tokens(model, self._record["resolved"]["stop_ids"])
+
+    def write_adapter(self, folder: Path) -> None:
+        from instep.lm.lora.files import write_adapter
+
+        self._describe(folder, adapter=True)
+        write_adapter(folder, self._model, self._source)
+        origin = describe_base(self._source.whole, folder) | {"quantize": self._record.get("quantize")}
+        (folder / ADAPTER_ORIGIN).write_text(json.dumps(origin, indent=2) + "\n")
+        if self._generation is not None:
+            self._generation.save_pretrained(folder)
+
+    def write_model(self, folder: Path) -> None:
+        """The model is used up."""
+        self._describe(folder, adapter=False)
+        save_model(folder, self._model, self._parameters(), self._source.whole)
+
+    def _parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        if self._spec.lora:
+            from instep.lm.lora.inject import merge_gradually
+
+            yield from merge_gradually(self._model)
+            return
+        for name, parameter in self._model.named_parameters():
+            if name in self._trained:
+                parameter.data = self._trained[name].read()
+            yield name, parameter
+
+    def _describe(self, folder: Path, *, adapter: bool) -> None:
+        shutil.copytree(self._run.tokenizer, folder, dirs_exist_ok=True)
+        write_model_card(folder, self._record, self._run.metrics, self._step, adapter=adapter)

@@ -1,0 +1,122 @@
+"""Read and check a training command's input. All that can be wrong, short of the weights, is found before any write."""
+
+import datetime
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from instep.data.chat.tokenizer import ChatTokenizer, load_tokenizer
+from instep.data.prepare import Prepared, prepare
+from instep.distributed.rank_zero import on_first_rank
+from instep.distributed.world import World
+from instep.errors import InputError
+from instep.lm.hf.loading import fingerprint, load_config
+from instep.lm.hf.score_head import choose_pad_token
+from instep.model_source import ModelSource, find_model
+from instep.recipes.config import RecipeConfig
+from instep.recipes.harness.algorithm import Algorithm
+from instep.recipes.harness.model_spec import tokens_to_train
+from instep.recipes.lora_config import resolve_lora
+from instep.training.run import host_checks, resume
+from instep.training.run.folder import RunFolder
+from instep.training.run.trackers import require_trackers
+
+# Adapters start at zero and are few, and do best at about ten times the rate of whole weights.
+_LORA_RATE_FACTOR = 10
+_HIGHEST_DEFAULT_RATE = 1e-3
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: RecipeConfig
+    """With its defaults resolved."""
+    source: ModelSource
+    tokenizer: ChatTokenizer
+    data: Prepared
+    start: resume.Start
+
+
+def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder, world: World) -> Inputs:
+    require_trackers(config.log_to)
+    earlier = on_first_rank(world, partial(resume.earlier_findings, run, config)) or {"resolved": {}}
+    found = earlier["resolved"]
+    # A run keeps the revision and the date that it began with, whatever the Hub and the calendar say now.
+    revision = found.get("revision") if earlier.get("model") == config.model else None
+    source = on_first_rank(world, partial(find_model, config.model, revision))
+    if source.lies_in(run.path):
+        raise InputError(f"--model {config.model} lies in --out, where the run would replace it. Name another --out.")
+    config = resolve_lora(config, source)
+    width = load_config(source).get_text_config().hidden_size
+    date = world.broadcast_object(found.get("date") or datetime.date.today().isoformat())
+    tokenizer = load_tokenizer(source, config, date=date)
+    data = prepare(config, tokenizer, seed=config.seed, kind=algorithm.kind)
+
+    config = replace(
+        config,
+        lr=_default_rate(algorithm, config, width) if config.lr is None else config.lr,
+        epochs=config.epochs or (None if config.steps else 1),
+        max_length=tokenizer.max_length,
+        keep_best=_watched_metric(config.keep_best, algorithm.evaluation_metrics, data),
+    )
+    findings = {
+        "model": source.location if source.revision else str(Path(source.location).resolve()),
+        "revision": source.revision,
+        "head": algorithm.head,
+        "rows": hashlib.sha256(data.train.lengths.tobytes() + data.train.trained_counts.tobytes()).hexdigest(),
+        "date": tokenizer.date,
+        "stop_ids": list(tokenizer.stop_ids),
+        "vocabulary": _vocabulary_needed(config, tokenizer),
+        "trained_tokens": on_first_rank(world, partial(tokens_to_train, config, source, tokenizer)),
+        "versions": {"transformers": version("transformers")},
+    }
+    if algorithm.head == "score":
+        findings["pad_token_id"] = _set_pad_token(tokenizer)
+
+    def digests() -> dict[str, str]:
+        template = hashlib.sha256(str(tokenizer.tokenizer.chat_template).encode()).hexdigest()
+        return {"model": fingerprint(source), **data.digests, "chat_template": template, **algorithm.contents(config)}
+
+    plan = partial(
+        resume.plan_start,
+        run,
+        config,
+        command=algorithm.command,
+        rows=len(data.train),
+        rows_per_step=algorithm.rows_per_step(config),
+        contents=host_checks.agreed_contents(world, digests),
+        findings=findings,
+    )
+    return Inputs(config, source, tokenizer, data, on_first_rank(world, plan))
+
+
+def _default_rate(algorithm: Algorithm[Any], config: RecipeConfig, width: int) -> float:
+    rate = algorithm.rate_times_width / max(width, 64) * (_LORA_RATE_FACTOR if config.lora_rank else 1)
+    return float(f"{min(rate, _HIGHEST_DEFAULT_RATE):.1e}")
+
+
+def _watched_metric(name: str | None, known: Sequence[str], data: Prepared) -> str | None:
+    if name is None:
+        return None
+    metric = name if name.startswith("eval_") else f"eval_{name}"
+    if metric not in known:
+        raise InputError(f"--keep-best takes {' or '.join(known)}, not {name!r}.")
+    if not len(data.held_out):
+        raise InputError("--keep-best needs something to evaluate on. Pass --eval-data or --eval-share.")
+    return metric
+
+
+def _vocabulary_needed(config: RecipeConfig, tokenizer: ChatTokenizer) -> int:
+    """Only the user's tokens grow the embeddings. Some tokenizers list unused ones beyond them."""
+    tokens = [*config.add_tokens, *filter(None, [config.eos_token])]
+    return max(tokenizer.tokenizer.convert_tokens_to_ids(tokens), default=-1) + 1
+
+
+def _set_pad_token(tokenizer: ChatTokenizer) -> int | None:
+    endings = {*tokenizer.stop_ids, *tokenizer.encode([tokenizer.habits.after_reply])[0].ids[-1:]}
+    pad = choose_pad_token(tokenizer.tokenizer, endings)
+    tokenizer.tokenizer.pad_token = None if pad is None else tokenizer.tokenizer.convert_ids_to_tokens(pad)
+    return pad

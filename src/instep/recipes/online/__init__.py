@@ -1,0 +1,1 @@
+"""Recipes that train on their own samples: PPO and GRPO."""

@@ -1,0 +1,146 @@
+"""The settings of PPO and GRPO. They stand apart from the recipes so that the help loads no torch."""
+
+from dataclasses import dataclass, field
+from os import PathLike
+
+from instep.config.checks import require
+from instep.errors import InputError
+from instep.recipes.config import RecipeConfig
+from instep.rl.rewards.config import RewardsConfig
+
+_DEFAULT_NEW_TOKENS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutConfig(RewardsConfig, RecipeConfig):
+    """Rollouts (a step samples one, and makes all its updates)."""
+
+    batch_size: int = 32
+    """Replies sampled in a step, over all processes."""
+    lr: float | None = None
+    """AdamW's highest learning rate. By default 0.006 divided by the model's width: 1e-5 at 135M, 1.5e-6 at 8B."""
+    minibatches: int = 1
+    """Divide a rollout among this many updates."""
+    max_new_tokens: int | None = None
+    """The most tokens in a reply. By default 256, or half of --max-length if that is less. Prompts that leave less
+    room than this within --max-length are skipped and counted."""
+    temperature: float = 1.0
+    """The policy is trained and evaluated at this temperature."""
+    top_k: int = 0
+    """Sample from this many of the likeliest tokens; 0 for all."""
+    top_p: float = 1.0
+    """Sample from the likeliest tokens that together have this probability."""
+    log_kl: bool = False
+    """Keep the starting model to measure the KL from it, even at a --kl-weight of 0."""
+    eval_replies: int | None = None
+    """Replies to each held-out prompt. By default one, or a whole group if a reward is your own function."""
+
+    def __post_init__(self) -> None:
+        RecipeConfig.__post_init__(self)
+        RewardsConfig.__post_init__(self)
+        for name in ("minibatches", "max_new_tokens", "eval_replies"):
+            require(self, name, getattr(self, name) is None or getattr(self, name) >= 1, "at least 1")
+        require(self, "temperature", self.temperature > 0, "above 0, since the policy learns from replies that differ")
+        require(self, "top_k", self.top_k >= 0, "at least 0")
+        require(self, "top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
+        prompts = self.prompts_per_step
+        require(self, "minibatches", self.minibatches <= prompts, f"at most the number of prompts in a step, {prompts}")
+
+    @property
+    def prompts_per_step(self) -> int:
+        return self.batch_size
+
+    def reply_room(self, max_length: int) -> int:
+        if self.max_new_tokens is not None and self.max_new_tokens >= max_length:
+            raise InputError(
+                f"--max-new-tokens {self.max_new_tokens} leaves no room for a prompt: --max-length is {max_length}, "
+                "and counts prompt and reply together. Lower the one or raise the other."
+            )
+        return self.max_new_tokens or min(_DEFAULT_NEW_TOKENS, max_length // 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PpoConfig(RolloutConfig):
+    """Raise a reward with PPO, staying near the model as it starts. Run again, the same command resumes."""
+
+    ppo_epochs: int = 1
+    """How often to go through each rollout."""
+    kl_weight: float = 0.1
+    """What each nat of KL from the starting model costs in reward. At 0 that model is not kept."""
+    gamma: float = 1.0
+    """The discount from one token to the next."""
+    gae_lambda: float = 0.95
+    """Advantages go from the critic's one-step estimate, at 0, to the whole return, at 1."""
+    ratio_clip: float = 0.2
+    """How far a token's probability ratio may leave 1 and still be pushed on."""
+    value_clip: float = 0.2
+    """How far a value may move within a rollout and still be pushed on; 0 does not clip."""
+    score_clip: float = 5.0
+    """Rewards are cut to this size; 0 does not clip."""
+    unended_penalty: float = 1.0
+    """Taken from the reward of a reply that reaches --max-new-tokens without ending."""
+    critic: str | None = None
+    """The model that the critic starts from. By default the first reward model, if it has the policy's tokenizer,
+    and otherwise the policy with a new head."""
+    critic_lr: float | None = None
+    """The critic's highest learning rate. By default --lr."""
+    sft_data: tuple[str, ...] = ()
+    """Conversations or text whose supervised loss is mixed into each update."""
+    sft_columns: dict[str, str] = field(default_factory=dict)
+    """As --columns, for --sft-data."""
+    sft_weight: float = 0.1
+    """The weight of that loss."""
+    sft_batch_size: int | None = None
+    """Its rows in an update. By default as many as the update has replies."""
+    average_decay: float | None = None
+    """Keep a moving average of the weights with this decay an update, such as 0.992, and export it too."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        several = [self.sft_data] if isinstance(self.sft_data, str | PathLike) else self.sft_data
+        object.__setattr__(self, "sft_data", tuple(map(str, several)))
+        object.__setattr__(self, "critic", self.critic and str(self.critic))
+        for name in ("kl_weight", "value_clip", "score_clip", "unended_penalty", "sft_weight", "critic_lr"):
+            require(self, name, (getattr(self, name) or 0) >= 0, "at least 0")
+        for name in ("gamma", "gae_lambda"):
+            require(self, name, 0 <= getattr(self, name) <= 1, "from 0 to 1")
+        require(self, "ppo_epochs", self.ppo_epochs >= 1, "at least 1")
+        require(self, "sft_batch_size", self.sft_batch_size is None or self.sft_batch_size >= 1, "at least 1")
+        require(self, "ratio_clip", self.ratio_clip > 0, "above 0")
+        require(self, "average_decay", self.average_decay is None or 0 < self.average_decay < 1, "between 0 and 1")
+        if not self.sft_data and (self.sft_columns or self.sft_batch_size or self.sft_weight != PpoConfig.sft_weight):
+            raise InputError("The supervised loss has settings but nothing to train on. Add --sft-data.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrpoConfig(RolloutConfig):
+    """Raise a reward with GRPO, which compares the replies to one prompt. Run again, the same command resumes."""
+
+    group_size: int = 8
+    """Replies to each prompt."""
+    grpo_epochs: int = 1
+    """How often to go through each rollout."""
+    scale_advantages: bool = True
+    """Divide a group's advantages by the standard deviation of its rewards."""
+    clip_low: float = 0.2
+    """How far a token's probability ratio may fall below 1 and still be pushed down."""
+    clip_high: float = 0.28
+    """How far it may rise above 1 and still be pushed up."""
+    kl_weight: float = 0.0
+    """The weight of the KL from the starting model in the loss. At 0 that model is not kept."""
+    mask_unended: bool = False
+    """Leave replies that reach --max-new-tokens out of the loss. Their rewards still count in their group's mean."""
+
+    def __post_init__(self) -> None:
+        require(self, "group_size", self.group_size >= 2, "at least 2, so that replies can be compared")
+        whole_groups = self.batch_size % self.group_size == 0
+        require(self, "batch_size", whole_groups, f"a multiple of --group-size {self.group_size}, as it counts replies")
+        super().__post_init__()
+        require(self, "grpo_epochs", self.grpo_epochs >= 1, "at least 1")
+        require(self, "clip_low", 0 < self.clip_low <= 1, "above 0 and at most 1")
+        require(self, "clip_high", self.clip_high > 0, "above 0")
+        require(self, "kl_weight", self.kl_weight >= 0, "at least 0")
+
+    @property
+    def prompts_per_step(self) -> int:
+        return self.batch_size // self.group_size

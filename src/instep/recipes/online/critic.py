@@ -1,0 +1,55 @@
+"""Which model PPO's critic starts from. It reads the policy's tokens, so it must have the policy's tokenizer."""
+
+from dataclasses import replace
+
+from instep.data.chat.tokenizer import ChatTokenizer, open_tokenizer
+from instep.errors import InputError
+from instep.lm.building import ModelSpec
+from instep.lm.hf.loading import load_config
+from instep.model_source import ModelSource, find_model
+from instep.notices import notice
+from instep.recipes.online.config import PpoConfig
+from instep.rl.rewards.combined import find_reward_model
+
+
+def starting_point(config: PpoConfig, policy: ModelSpec, tokenizer: ChatTokenizer, vocabulary: int) -> ModelSpec:
+    """`vocabulary` counts the policy's embeddings: it can sample those that pad them out, too."""
+    source = _candidate(config)
+    if source and (problem := _mismatch(open_tokenizer(source), tokenizer)):
+        if config.critic:
+            raise InputError(f"--critic {config.critic} can't read the policy's replies: it has {problem}.")
+        notice(f"The critic starts from the policy, with a new head, because {source.name} has {problem}.")
+        source = None
+    return replace(_scorer(policy, source), vocabulary=vocabulary)
+
+
+def likely_starting_point(config: PpoConfig, policy: ModelSpec) -> ModelSpec:
+    """From the models' configs alone, which is close enough to estimate memory."""
+    source = _candidate(config)
+    if source and not config.critic and _vocabulary(source) != _vocabulary(policy.source):
+        source = None
+    return _scorer(policy, source)
+
+
+def _candidate(config: PpoConfig) -> ModelSource | None:
+    if config.critic:
+        return find_model(config.critic)
+    return next((find_reward_model(term) for term in config.reward_terms() if term.kind == "model"), None)
+
+
+def _scorer(policy: ModelSpec, source: ModelSource | None) -> ModelSpec:
+    """With the policy's LoRA and quantization."""
+    scorer = replace(policy, head="score", trained_tokens=())
+    return scorer if source is None else replace(scorer, source=source)
+
+
+def _mismatch(own: ChatTokenizer, policy: ChatTokenizer) -> str | None:
+    if not policy.tokenizer.get_vocab().items() <= own.tokenizer.get_vocab().items():
+        return "another tokenizer"
+    if own.position_limit and own.position_limit < policy.max_length:
+        return f"only {own.position_limit:,} positions, while --max-length is {policy.max_length:,}"
+    return None
+
+
+def _vocabulary(source: ModelSource) -> int:
+    return load_config(source).get_text_config().vocab_size

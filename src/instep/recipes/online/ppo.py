@@ -1,0 +1,186 @@
+"""PPO for language models (Schulman et al. 2017; Ziegler et al. 2019): an actor, a critic, a reference and a reward."""
+
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from instep.data.chat.tokenizer import ChatTokenizer
+from instep.data.prepare import prepare
+from instep.data.sources import find_source
+from instep.data.tokenized.dataset import Rows
+from instep.distributed.world import World
+from instep.engine.engine import Engine
+from instep.engine.report import StepReport
+from instep.lm.building import ModelSpec
+from instep.lm.hf.loading import fingerprint
+from instep.lm.memory.planner import ModelNeed
+from instep.model_source import find_model
+from instep.notices import notice
+from instep.recipes.harness.algorithm import Algorithm, Setup
+from instep.recipes.harness.run import Finished, run_recipe
+from instep.recipes.online import base, critic
+from instep.recipes.online.config import PpoConfig
+from instep.rl import losses
+from instep.rl.episodes import Episode, Pass, measure, token_count, update
+from instep.seeds import derive_seed
+from instep.training.loop import Observer
+from instep.training.order import batches
+
+_Reports = tuple[StepReport, StepReport]
+"""Of the actor's update on a minibatch, and of the critic's."""
+
+
+def ppo(config: PpoConfig, world: World, observer: Observer | None = None) -> Finished:
+    return run_recipe(ALGORITHM, config, world, observer)
+
+
+class Ppo(base.RolloutRecipe):
+    def __init__(self, setup: Setup[PpoConfig]) -> None:
+        config = self._config = setup.config
+        super().__init__(setup, group_size=1, epochs=config.ppo_epochs)
+        self.engines: Mapping[str, Engine] = {}
+        if setup.run is None:
+            return
+        rate = config.lr if config.critic_lr is None else config.critic_lr
+        vocabulary = self.policy.model.get_input_embeddings().num_embeddings
+        self._critic = setup.add_model(critic.starting_point(config, setup.spec, setup.tokenizer, vocabulary), lr=rate)
+        self._supervised = _supervised_rows(config, setup.tokenizer) if config.sft_data else None
+        self.engines = {"model": self.policy.engine, "critic": self._critic.engine}
+        if config.average_decay:
+            self.policy.engine.keep_average(config.average_decay)
+
+    def step(self, items: list[int]) -> dict[str, Any]:
+        rollout = self.roll_out(items)
+        episodes = rollout.rewarded
+        minibatches = self.minibatches(episodes)
+        self.note_old_log_probs(rollout, minibatches)
+        self.compare_with_reference(rollout)
+        learn = self._learn_at_once if len(minibatches) == 1 else partial(self._learn_in_turns, minibatches)
+        actor_reports, critic_reports = zip(*learn(rollout), strict=True)
+
+        line = self.conclude(rollout, episodes, actor_reports)
+        return line | {
+            "value_loss": fmean(report.loss for report in critic_reports),
+            "critic_grad_norm": fmean(report.grad_norm for report in critic_reports),
+            "explained_variance": losses.explained_variance(_all(episodes, "values"), _all(episodes, "returns")),
+            "skipped": line["skipped"] + sum(report.skipped for report in critic_reports),
+        }
+
+    def _learn_in_turns(self, minibatches: list[list[Episode]], rollout: base.Rollout) -> list[_Reports]:
+        with rollout.timing("values"):
+            self._estimate_advantages(dict(measure(self._critic, rollout.rewarded, self._critic.forward.values)))
+        reports = []
+        for minibatch in minibatches:
+            with rollout.timing("update"):
+                actor_report = self._update_actor(minibatch)
+            with rollout.timing("critic"):
+                reports.append((actor_report, update(self._critic, minibatch, self._critic_loss)))
+        return reports
+
+    def _learn_at_once(self, rollout: base.Rollout) -> list[_Reports]:
+        """In a single update the critic's own values are the old ones. So it goes first, which saves it a pass."""
+        episodes, own_values = rollout.rewarded, dict[int, Tensor]()
+        places = {episode: place for place, episode in enumerate(episodes)}
+
+        def loss(model: Any, batch: Pass) -> dict[str, Tensor]:
+            values = self._critic.forward.values(model, batch.micro)
+            parts = values.detach().cpu().split([episode.length for episode in batch.episodes])
+            for episode, part in zip(batch.episodes, parts, strict=True):
+                own_values[places[episode]] = part.clone()
+                self._estimate_returns(episode, part)
+            return self._value_sums(values, batch)
+
+        with rollout.timing("critic"):
+            critic_report = update(self._critic, episodes, loss)
+        with rollout.timing("values"):
+            values = ChainMap(*self._setup.world.all_gather_object(own_values))
+            self._estimate_advantages({episode: values[place] for episode, place in places.items()})
+        with rollout.timing("update"):
+            return [(self._update_actor(episodes), critic_report)]
+
+    def _estimate_advantages(self, values: Mapping[Episode, Tensor]) -> None:
+        episodes = list(values)
+        for episode in episodes:
+            self._estimate_returns(episode, values[episode])
+        whitened = losses.whitened(_all(episodes, "advantages")).split([episode.length for episode in episodes])
+        for episode, advantages in zip(episodes, whitened, strict=True):
+            episode.advantages = advantages
+
+    def _estimate_returns(self, episode: Episode, values: Tensor) -> None:
+        config, limit = self._config, self._config.score_clip or float("inf")
+        # The penalty comes after the clip, so that it also tells on a reply whose reward is at the limit.
+        score = max(-limit, min(limit, episode.reward)) - (0.0 if episode.ended else config.unended_penalty)
+        rewards = losses.token_rewards(score, episode.log_ratios, config.kl_weight)
+        advantages = losses.generalised_advantages(rewards, values, config.gamma, config.gae_lambda)
+        episode.values, episode.advantages, episode.returns = values, advantages, advantages + values
+
+    def _update_actor(self, minibatch: list[Episode]) -> StepReport:
+        config, rows = self._config, self._supervised
+        if rows is None or not minibatch:
+            return update(self.policy, minibatch, partial(self._actor_loss, 0.0))
+        size, seed = config.sft_batch_size or config.batch_size // config.minibatches, derive_seed(config.seed, "sft")
+        drawn = next(batches(range(len(rows)), size, seed, epochs=None, start=self.policy.engine.steps))
+        # Every sum is divided by the number of reply tokens, while this one is a mean over tokens of its own.
+        scale = token_count(minibatch) / int(rows.trained_counts[drawn].sum())
+        supervised = [(rows.origin(row), rows[row]) for row in drawn]
+        return update(self.policy, minibatch, partial(self._actor_loss, scale), supervised)
+
+    def _actor_loss(self, supervised_scale: float, model: Any, batch: Pass) -> dict[str, Tensor]:
+        clip = self._config.ratio_clip
+        sums = self.policy_sums(model, batch, clip, clip)[0] if batch.episodes else {}
+        if batch.supervised:
+            sums["sft_loss"] = self.policy.forward.loss(model, batch.supervised) * supervised_scale
+            sums["loss"] = self._config.sft_weight * sums["sft_loss"] + sums.get("loss", 0.0)
+        return sums
+
+    def _critic_loss(self, model: Any, batch: Pass) -> dict[str, Tensor]:
+        return self._value_sums(self._critic.forward.values(model, batch.micro), batch)
+
+    def _value_sums(self, values: Tensor, batch: Pass) -> dict[str, Tensor]:
+        old, returns = batch.tokens("values"), batch.tokens("returns")
+        return {"loss": losses.clipped_value_losses(values, old, returns, self._config.value_clip).sum()}
+
+
+def _all(episodes: list[Episode], name: str) -> Tensor:
+    return torch.cat([torch.empty(0), *(getattr(episode, name) for episode in episodes)])
+
+
+def _supervised_rows(config: PpoConfig, tokenizer: ChatTokenizer) -> Rows:
+    whole = replace(config, data=config.sft_data, columns=config.sft_columns, mix=(), eval_data=(), eval_share=0)
+    data = prepare(whole, tokenizer, seed=config.seed)
+    for text in data.notices:
+        notice(text)
+    return data.train
+
+
+def _contents(config: PpoConfig) -> dict[str, str]:
+    source = find_model(config.critic) if config.critic else None
+    if source:
+        base.require_outside_the_run(source, "--critic", config)
+    return {
+        **base.contents(config),
+        "critic": fingerprint(source) if source else "",
+        "sft_data": ",".join(find_source(name).digest for name in config.sft_data),
+    }
+
+
+def _needs(config: PpoConfig, spec: ModelSpec) -> list[ModelNeed]:
+    others = base.needs(config, spec, average=bool(config.average_decay))
+    return [*others, ModelNeed.of(critic.likely_starting_point(config, spec))]
+
+
+ALGORITHM = Algorithm[PpoConfig](
+    command="ppo",
+    make=Ppo,
+    kind="prompts",
+    evaluation_metrics=base.EVALUATION_METRICS,
+    rate_times_width=base.RATE_TIMES_WIDTH,
+    contents=_contents,
+    needs=_needs,
+)

@@ -1,0 +1,79 @@
+"""Each pair's log-probabilities under the model that a run starts as: computed once, and kept in the run's folder."""
+
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+from torch import Tensor
+
+from instep import files
+from instep.data.tokenized.dataset import Rows
+from instep.distributed.rank_zero import on_first_rank
+from instep.errors import InstepError
+from instep.lm.model import Policy
+from instep.notices import notice
+from instep.recipes.harness.algorithm import Setup
+from instep.recipes.preference.pairs import map_pairs, sides
+from instep.text import counted
+
+_PAIRS_AT_A_TIME = 256
+_SECONDS_BETWEEN_SAVES = 60
+
+_Tables = dict[str, np.ndarray]
+"""`train` and `held_out`, each (rows, 2), with NaN for what has not been computed."""
+
+
+def reply_log_probs(policy: Policy, rows: Rows, model: Any, items: list[int]) -> Tensor:
+    """The log-probability of each side's reply: (2 * pairs,)."""
+    return -policy.forward.sequence_losses(model, policy.forward.load(sides(rows, items)))
+
+
+def reference_log_probs(setup: Setup[Any]) -> tuple[Tensor, Tensor]:
+    """Of the training rows that the run will draw, and of the held-out rows. Each is (rows, 2), on the host."""
+    policy, world, file = setup.reference or setup.policy, setup.world, setup.run and setup.run.reference
+    parts = {"train": setup.data.train, "held_out": setup.data.held_out}
+    wanted = {"train": setup.planned_rows(), "held_out": np.arange(len(setup.data.held_out))}
+    setup.open_folder()
+    tables = on_first_rank(world, lambda: _read(file, setup.identity)) if file else None
+    tables = tables or {name: np.full((len(rows), 2), np.nan, np.float32) for name, rows in parts.items()}
+    missing = {name: wanted[name][np.isnan(tables[name][wanted[name]]).any(1)] for name in parts}
+
+    total, done, saved_at = sum(map(len, missing.values())), 0, time.monotonic()
+    if file and total > _PAIRS_AT_A_TIME:
+        notice(f"Computing the reference log-probabilities of {counted(total, 'pair')}, once for the whole run.")
+    for name, rows in parts.items():
+        for start in range(0, len(missing[name]), _PAIRS_AT_A_TIME):
+            items = missing[name][start : start + _PAIRS_AT_A_TIME].tolist()
+            found = map_pairs(policy, rows, items, lambda *call, rows=rows: reply_log_probs(policy, rows, *call))
+            tables[name][items], done = found.numpy(), done + len(items)
+            if file and world.broadcast_object(done == total or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES):
+                on_first_rank(world, lambda: _write(file, setup.identity, tables))
+                saved_at = time.monotonic()
+                if done < total:
+                    notice(f"The reference is computed for {done:,} of {total:,} pairs.")
+    return torch.from_numpy(tables["train"]), torch.from_numpy(tables["held_out"])
+
+
+def _read(file: Path, identity: str) -> _Tables | None:
+    try:
+        with safe_open(file, "np") as saved:
+            tables = {name: saved.get_tensor(name) for name in ("train", "held_out")}
+            return tables if saved.metadata() == _seal(identity, tables) else None
+    except (OSError, SafetensorError):  # It can always be computed again.
+        return None
+
+
+def _write(file: Path, identity: str, tables: _Tables) -> None:
+    try:
+        files.write_bytes(file, save(tables, _seal(identity, tables)))
+    except OSError as error:
+        raise InstepError(f"Could not keep the reference log-probabilities in {file}: {error.strerror}.") from error
+
+
+def _seal(identity: str, tables: _Tables) -> dict[str, str]:
+    return {"run": identity, **{name: str(zlib.crc32(table.tobytes())) for name, table in tables.items()}}

@@ -1,0 +1,1 @@
+"""The parts of reinforcement learning that recipes share: episodes, losses and rewards."""

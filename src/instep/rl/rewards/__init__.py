@@ -1,0 +1,1 @@
+"""Rewards: built-in verifiers, users' functions and reward models."""

@@ -1,0 +1,106 @@
+"""What --reward names, and the settings around it. Needs no torch."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from instep.config.checks import require
+from instep.errors import InputError
+
+RewardKind = Literal["model", "number", "exact", "regex", "file", "python"]
+_FILE_AND_FUNCTION = re.compile(r"(?P<file>.+\.py)(?::(?P<function>.*))?", re.DOTALL)
+
+
+class FunctionName(str):
+    """How a run's record names a function that was passed from Python. It carries the function along."""
+
+    function: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class RewardTerm:
+    """One term of the weighted sum."""
+
+    given: str
+    kind: RewardKind
+    name: str
+    """In the metrics, after `reward/`."""
+    weight: float
+    target: str = ""
+    """The model, the pattern or the file."""
+    function: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardsConfig:
+    """Rewards."""
+
+    reward: tuple[str, ...]
+    """A reward model; a check of the reply: number or exact (against the row's answer), or regex:PATTERN; or your
+    function, as file.py:name. Several are added up."""
+    reward_weights: tuple[float, ...] = ()
+    """One weight for each --reward value. By default each counts once."""
+    reward_timeout: float = 30.0
+    """Seconds that a function may take over one prompt's replies. It is then ended, and they are skipped."""
+    reward_workers: int = 1
+    """How many calls of a function may run at once for each process."""
+
+    def __post_init__(self) -> None:
+        given: Any = self.reward if isinstance(self.reward, tuple | list) else [self.reward]
+        object.__setattr__(self, "reward", tuple(map(_named, given)))
+        weights: Any = self.reward_weights
+        object.__setattr__(self, "reward_weights", (weights,) if isinstance(weights, int | float) else tuple(weights))
+        if not self.reward or "" in self.reward:
+            raise InputError("--reward is empty. Name a reward model, number, exact, regex:PATTERN or file.py:name.")
+        if len(self.reward_weights) not in (0, len(self.reward)):
+            raise InputError(
+                f"--reward-weights needs one weight for each --reward value: {len(self.reward)}, "
+                f"not {len(self.reward_weights)}."
+            )
+        require(self, "reward_timeout", self.reward_timeout > 0, "above 0")
+        require(self, "reward_workers", self.reward_workers >= 1, "at least 1")
+        self.reward_terms()
+
+    def reward_terms(self) -> list[RewardTerm]:
+        terms, taken = [], Counter[str]()
+        for given, weight in zip(self.reward, self.reward_weights or [1.0] * len(self.reward), strict=True):
+            kind, target, function = _parse(given)
+            taken[name := function or kind] += 1
+            name += f"_{taken[name]}" if taken[name] > 1 else ""
+            terms.append(RewardTerm(given, kind, name, weight, target, function))
+        return terms
+
+
+def _named(reward: Any) -> str:
+    if not callable(reward):
+        return reward if isinstance(reward, str) else str(reward)
+    name = FunctionName("python:" + getattr(reward, "__name__", type(reward).__name__).strip("<>"))
+    name.function = reward
+    return name
+
+
+def _parse(given: str) -> tuple[RewardKind, str, str]:
+    prefix, _, rest = given.partition(":")
+    if given in ("number", "exact"):
+        return "number" if given == "number" else "exact", "", ""
+    if prefix == "regex":
+        try:
+            if not re.compile(rest).pattern:
+                raise re.error("it is empty")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise InputError(f"--reward {given!r} has no valid pattern after regex: ({error}).") from error
+        return "regex", rest, ""
+    if isinstance(given, FunctionName):
+        return "python", "", rest
+    if prefix == "python":
+        raise InputError(
+            f"The reward {rest} was passed from Python. Pass it again there, or name it as file.py:{rest}."
+        )
+    if found := _FILE_AND_FUNCTION.fullmatch(given):
+        if not (found["function"] or "").isidentifier():
+            raise InputError(f"--reward {given} names a file but no function in it. Write {found['file']}:NAME.")
+        return "file", str(Path(found["file"]).expanduser()), found["function"]
+    return "model", given, ""

@@ -1,0 +1,120 @@
+"""A trained reward model, ready to score conversations with its own tokenizer and template."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from instep.data.chat.loss_mask import Aligner
+from instep.data.chat.template import TemplateRefusalError
+from instep.data.chat.tokenizer import ChatTokenizer, open_tokenizer
+from instep.data.schema.messages import Conversation, Message
+from instep.data.schema.records import BadRowError, UnusableRowError
+from instep.devices.contract import DTYPES
+from instep.distributed.rank_zero import on_first_rank
+from instep.distributed.world import World
+from instep.engine.engine import choose_precision
+from instep.engine.report import ItemTooLargeError
+from instep.errors import InputError
+from instep.lm.building import ModelSpec, build_model, is_reward_model
+from instep.lm.memory.planner import Layout
+from instep.lm.model import Policy, make_policy
+from instep.model_source import ModelSource, find_model
+from instep.notices import notice
+from instep.text import counted, printable
+from instep.training.run.folder import record_behind
+
+
+def require_trained_head(source: ModelSource) -> None:
+    if not is_reward_model(source):
+        raise InputError(
+            f"{source.name} has no trained reward head, so its scores would be random. "
+            f"Train one with `instep reward --model {source.name}`."
+        )
+
+
+@dataclass(frozen=True)
+class RewardModel:
+    source: ModelSource
+    policy: Policy
+    tokenizer: ChatTokenizer
+    """With the system prompt, template arguments and date of the model's training, if a run holds it."""
+    template_args: dict[str, Any]
+
+    @classmethod
+    def open(
+        cls,
+        name: str,
+        world: World,
+        *,
+        precision: str = "fp32",
+        micro_tokens: int | None = None,
+        layout: Layout | None = None,
+    ) -> "RewardModel":
+        source = on_first_rank(world, lambda: find_model(name))
+        require_trained_head(source)
+        trained_with = on_first_rank(world, lambda: record_behind(source)) or {"resolved": {}}
+        tokenizer = open_tokenizer(
+            source,
+            system_prompt=trained_with.get("system_prompt"),
+            template_args=trained_with.get("template_args"),
+            date=trained_with["resolved"].get("date"),
+        )
+        model = build_model(ModelSpec(source, head="score"), "auto", merged=DTYPES[choose_precision(world, precision)])
+        policy = make_policy(
+            model, None, world, precision=precision, micro_tokens=micro_tokens, layout=layout or Layout()
+        )
+        return cls(source, policy, tokenizer, trained_with.get("template_args") or {})
+
+    def score(self, conversations: Sequence[Sequence[Message]]) -> list[float]:
+        """Each conversation ends with the reply to score. Every rank passes them all, and gets all scores."""
+        texts = [self._rendered(list(messages)).encode(errors="replace").decode() for messages in conversations]
+        return self.score_ids([np.array(tokens.ids, np.int64) for tokens in self.tokenizer.encode(texts)])
+
+    def score_ids(self, sequences: Sequence[np.ndarray]) -> list[float]:
+        limit, forward = self.tokenizer.position_limit, self.policy.forward
+        if limit and (overlong := sum(len(ids) > limit for ids in sequences)):
+            notice(f"{self.source.name} saw only the last {limit:,} tokens of {counted(overlong, 'conversation')}.")
+            sequences = [ids[-limit:] for ids in sequences]
+        # Neighbours that share a prompt stay together, so that it is computed once. All ranks must group alike.
+        engine = self.policy.engine
+        budget = min(engine.world.all_gather_object(engine.memory_plan.map_cost or 0))
+        with suppress(ItemTooLargeError):
+            return self._score_groups(sequences, forward.sharing_groups(sequences, budget))
+        try:
+            return self._score_groups(sequences, [[index] for index in range(len(sequences))])
+        except ItemTooLargeError as error:
+            raise InputError(
+                f"{self.source.name} has no room to score a conversation of {len(sequences[error.index]):,} tokens. "
+                "Give each process more memory, or lower --max-length."
+            ) from None
+
+    def _score_groups(self, sequences: Sequence[np.ndarray], groups: list[list[int]]) -> list[float]:
+        forward = self.policy.forward
+
+        def scores(model: Any, part: list[list[int]]) -> Sequence[Tensor]:
+            found = forward.scores(model, forward.load_whole([sequences[index] for group in part for index in group]))
+            return found.split(list(map(len, part)))
+
+        results = self.policy.engine.map(groups, scores, cost=lambda group: forward.cost([sequences[i] for i in group]))
+        return [score for group in results for score in group.tolist()]
+
+    def _rendered(self, messages: list[Message]) -> str:
+        """As in training. What training would have skipped is rendered as it comes."""
+        if self.tokenizer.system_prompt and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.tokenizer.system_prompt}, *messages]
+        conversation = Conversation(messages)
+        with suppress(UnusableRowError, BadRowError):
+            draft = Aligner(self.tokenizer).conversation(conversation, "last", set())[-1]
+            if messages[-1]["content"].strip():
+                return draft.text + draft.tail
+        adapted = self.tokenizer.adapter.adapt(conversation, set())
+        try:
+            return self.tokenizer.template.render(adapted.messages, adapted)
+        except TemplateRefusalError as error:
+            raise InputError(
+                f"The chat template of {self.source.name} refuses a conversation to score: {printable(str(error))}."
+            ) from error

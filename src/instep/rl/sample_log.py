@@ -1,0 +1,48 @@
+"""samples.jsonl: a few replies of each step and evaluation, for people to read."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from instep import files
+from instep.distributed.world import World
+from instep.notices import notice
+from instep.text import printable
+from instep.training.run.folder import RunFolder
+
+
+class Samples:
+    def __init__(self, run: RunFolder | None, world: World) -> None:
+        self._path = run.samples if run and world.rank == 0 else None
+        self._rewound = False
+
+    def write(self, step: int, samples: Sequence[Mapping[str, Any]], *, held_out: bool) -> None:
+        if self._path is None:
+            return
+        try:
+            if not self._rewound and self._path.exists():
+                lines = self._path.read_text(encoding="utf-8", errors="replace").split("\n")
+                files.write_text(self._path, "".join(f"{line}\n" for line in lines if _precedes(line, step, held_out)))
+            self._rewound = True
+            with self._path.open("a", encoding="utf-8") as file:
+                file.writelines(_line({"step": step, "held_out": held_out, **sample}) for sample in samples)
+        except OSError as error:
+            notice(f"Can't write {self._path} ({error.strerror}), so this run shows no more of its replies.")
+            self._path = None
+
+
+def _precedes(line: str, step: int, held_out: bool) -> bool:
+    """What a stopped run wrote after its checkpoint is about to be written again, and may end in half a line."""
+    with suppress(ValueError, KeyError, TypeError):
+        sample = json.loads(line)
+        return (sample["step"], sample["held_out"]) < (step, held_out)
+    return False
+
+
+def _line(sample: Mapping[str, Any]) -> str:
+    """Letters of any alphabet stay readable, while all that a terminal or an editor would obey is escaped."""
+    finite = {key: None if isinstance(v, float) and math.isnan(v) else v for key, v in sample.items()}
+    text = json.dumps(finite, ensure_ascii=False)
+    return "".join(c if c == printable(c) and c not in "\u2028\u2029" else json.dumps(c)[1:-1] for c in text) + "\n"

@@ -1,0 +1,199 @@
+"""One checkpoint on disk: safetensors files and JSON, under a manifest of sizes and checksums. Nothing is pickled.
+
+step-000120/
+  ENGINE.weights.safetensors     weights/NAME and buffers/NAME, by the plain model's names, tied weights once
+  ENGINE.optimizer.safetensors   NAME/KEY
+  ENGINE.average.safetensors     average/NAME, if the engine keeps one
+  state.json                     the format's version, the step, and all that is no tensor
+  manifest.json                  written last
+
+That is format 1. Format 2 is for tensors that the ranks divide: each rank writes its rows of them into files of its
+own, such as ENGINE.rank-3.weights.safetensors, and what is not divided is in those of rank 0.
+"""
+
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from instep.engine.parallel.shards import Part
+from instep.errors import InputError
+from instep.training.checkpoint import tensor_files
+from instep.training.checkpoint.tensor_files import StoredTensor
+
+FORMAT = 2
+_STATE, _MANIFEST = "state.json", "manifest.json"
+_BLOCK = 1 << 22
+# More files than this are opened for each read, to stay below the usual limit on open ones.
+_MOST_OPEN_FILES = 200
+
+Manifest = dict[str, list[int]]
+
+
+def folder_of(checkpoints: Path, step: int) -> Path:
+    return checkpoints / f"step-{step:06d}"
+
+
+def saved_steps(checkpoints: Path) -> list[int]:
+    names = (re.fullmatch(r"step-(\d+)", path.name) for path in checkpoints.glob("step-*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def _file_name(engine: str, kind: str, rank: int, writers: int) -> str:
+    return f"{engine}{f'.rank-{rank}' * (writers > 1)}.{kind}.safetensors"
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What one rank will write of a checkpoint, with its tensors still where they are."""
+
+    tensors: dict[str, dict[str, Tensor]]
+    """By file."""
+    state: str | None
+    """The first rank writes it."""
+    writers: int
+
+    @classmethod
+    def of(
+        cls, step: int, engines: Mapping[str, dict[str, Any]], state: Any, protects: int | None, rank: int, size: int
+    ) -> "Contents":
+        """`engines` has each engine's `own_state`."""
+        groups: dict[tuple[str, str], dict[str, Tensor | Part]] = {}
+        plain = {}
+        for engine, saved in engines.items():
+            plain[engine] = {key: value for key, value in saved.items() if key not in ("weights", "buffers", "average")}
+            slots = {f"{name}/{key}": value for name, own in saved["optimizer"].items() for key, value in own.items()}
+            groups[engine, "optimizer"] = {key: v for key, v in slots.items() if isinstance(v, Tensor | Part)}
+            plain[engine]["optimizer"] = {key: v for key, v in slots.items() if not isinstance(v, Tensor | Part)}
+            for kind, file in (("weights", "weights"), ("buffers", "weights"), ("average", "average")):
+                if kind in saved:
+                    groups.setdefault((engine, file), {}).update({f"{kind}/{key}": v for key, v in saved[kind].items()})
+        writers = size if any(isinstance(value, Part) for group in groups.values() for value in group.values()) else 1
+        record = {"step": step, "protects": protects, "engines": plain, "state": state}
+        try:
+            text = json.dumps(({"format": FORMAT, "writers": writers} if writers > 1 else {"format": 1}) | record)
+        except TypeError as error:
+            raise InputError(f"A checkpoint's state must be JSON, so that loading it runs no code: {error}.") from error
+        tensors = {
+            _file_name(*file, rank, writers): {
+                key: value.rows if isinstance(value, Part) else value
+                for key, value in group.items()
+                if isinstance(value, Part) or rank == 0
+            }
+            for file, group in groups.items()
+        }
+        return cls(tensors, text if rank == 0 else None, writers)
+
+    @property
+    def bytes(self) -> int:
+        return sum(tensor.nbytes for file in self.tensors.values() for tensor in file.values())
+
+    def copy_to_host(self, prefix: str = "") -> None:
+        """Take copies of the tensors that are not written yet, or of those whose names start like this."""
+        for file in self.tensors.values():
+            file |= {key: t.detach().to("cpu", copy=True) for key, t in file.items() if key.startswith(prefix)}
+
+    def write_files(self, folder: Path, before_each_tensor: Callable[[], None]) -> Manifest:
+        """Each tensor is let go once it is written."""
+        files: dict[str, Iterable[Any]] = {
+            name: tensor_files.encoded(tensors, before_each_tensor) for name, tensors in self.tensors.items()
+        }
+        files |= {} if self.state is None else {_STATE: [self.state.encode()]}
+        return {name: _write(folder / name, pieces) for name, pieces in files.items()}
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    (folder / _MANIFEST).write_text(json.dumps(manifest, separators=(",", ":")))
+
+
+def _write(path: Path, pieces: Iterable[Any]) -> list[int]:
+    checksum = 0
+    with path.open("wb") as file:
+        for piece in pieces:
+            file.write(piece)
+            checksum = zlib.crc32(piece, checksum)
+        return [file.tell(), checksum]
+
+
+def damage(folder: Path, only: tuple[str, ...] = ("",)) -> str | None:
+    """What is wrong with a checkpoint, if anything. `only` limits the check to files with these endings."""
+    try:
+        manifest = {name: (size, crc) for name, (size, crc) in json.loads((folder / _MANIFEST).read_bytes()).items()}
+    except FileNotFoundError:
+        return f"{_MANIFEST} is missing"
+    except (ValueError, TypeError, AttributeError):
+        return f"{_MANIFEST} can't be read"
+    present = {path.name for path in folder.iterdir()}
+    for name in sorted({_STATE, *manifest}):
+        if name not in present or name not in manifest:
+            return f"{name} is missing"
+        if name == _STATE or name.endswith(only):
+            if (size := (folder / name).stat().st_size) != manifest[name][0]:
+                return f"{name} has {size:,} bytes instead of {manifest[name][0]}"
+            if _checksum(folder / name) != manifest[name][1]:
+                return f"{name} does not match its checksum"
+    return None
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    state = json.loads((folder / _STATE).read_bytes())
+    if state["format"] > FORMAT:
+        raise InputError(f"The checkpoint {folder} has format {state['format']}, from a newer instep. Upgrade instep.")
+    return state
+
+
+def _files_of(folder: Path, engine: str, kind: str) -> list[Path]:
+    writers = read_state(folder).get("writers", 1)
+    paths = [folder / _file_name(engine, kind, rank, writers) for rank in range(writers)]
+    return paths if kind != "average" or paths[0].exists() else []
+
+
+def _by_kind(*files: Sequence[Any]) -> dict[str, dict[str, StoredTensor]]:
+    found: dict[str, dict[str, StoredTensor]] = {"weights": {}, "buffers": {}, "average": {}}
+    for key, tensor in (item for group in files for item in tensor_files.index(group).items()):
+        kind, _, name = key.partition("/")
+        found[kind][name] = tensor
+    return found
+
+
+@contextmanager
+def open_weights(folder: Path, engine: str) -> Iterator[dict[str, dict[str, StoredTensor]]]:
+    """`weights`, `buffers` and `average`, each by name and not yet read. Pruning the checkpoint does not disturb it."""
+    groups = [_files_of(folder, engine, kind) for kind in ("weights", "average")]
+    with ExitStack() as files:
+        keep_open = sum(map(len, groups)) <= _MOST_OPEN_FILES
+        yield _by_kind(*([files.enter_context(p.open("rb")) if keep_open else p for p in group] for group in groups))
+
+
+def read_weights(folder: Path, engine: str) -> dict[str, dict[str, Tensor]]:
+    """`weights` and `buffers`, each by name and all in memory."""
+    with open_weights(folder, engine) as saved:
+        return {kind: {name: tensor.read() for name, tensor in saved[kind].items()} for kind in ("weights", "buffers")}
+
+
+def read_engine(folder: Path, engine: str) -> dict[str, Any]:
+    """What `Engine.load_state_dict` takes. Its tensors are on disk, and each rank reads only its own rows."""
+    engines = read_state(folder)["engines"]
+    if engine not in engines:
+        raise InputError(f"The checkpoint {folder} holds the engines {list(engines)}, but none named {engine!r}.")
+    optimizer: dict[str, dict[str, Any]] = {}
+    slots = engines[engine]["optimizer"] | tensor_files.index(_files_of(folder, engine, "optimizer"))
+    for key, value in slots.items():
+        name, _, slot = key.rpartition("/")
+        optimizer.setdefault(name, {})[slot] = value
+    weights = _by_kind(*(_files_of(folder, engine, kind) for kind in ("weights", "average")))
+    return engines[engine] | weights | {"optimizer": optimizer}

@@ -1,0 +1,292 @@
+"""A folder of checkpoints: save without stalling, prune safely, and resume from the newest whole one."""
+
+import json
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch.distributed
+
+from instep import files
+from instep.devices import host_memory
+from instep.distributed.rank_zero import on_first_rank
+from instep.engine import phases
+from instep.engine.engine import Engine
+from instep.errors import InputError, InstepError
+from instep.notices import notice
+from instep.training.checkpoint import format as stored
+
+_COPY_MARGIN = 1.2
+_HEARTBEAT_SECONDS = 0.25
+_POLL_SECONDS = 0.02
+# After a fault, how long the first rank waits for the others' files once its own are written.
+_PATIENCE_SECONDS = 5
+
+
+class SaveFailedError(InstepError):
+    """A checkpoint could not be written. The earlier ones are whole."""
+
+
+class _Abandoned(Exception):
+    """Another rank will not deliver its files."""
+
+
+@dataclass(frozen=True)
+class Resumed:
+    step: int
+    state: Any
+    """What was passed to `save`."""
+
+
+class _Loan:
+    """Training's own tensors, lent to the writer until the next update wants to change them."""
+
+    def __init__(self, contents: stored.Contents) -> None:
+        self._contents, self._recalled = contents, False
+        self.returned = threading.Event()
+
+    def recall(self) -> None:
+        self._recalled = True
+        self.returned.wait()
+
+    def return_if_recalled(self) -> None:
+        if self._recalled and not self.returned.is_set():
+            self._contents.copy_to_host()
+            self.returned.set()
+
+
+class Checkpoints:
+    """Saves one engine, or several by name. Every rank makes the same calls, and must see the same folder.
+
+    A checkpoint loads on any number of processes, strategy, device and precision. What the ranks divide, each writes
+    and reads itself. Otherwise the first writes, and saving also works once the world has closed.
+    With `frozen=False`, parameters that don't train are left out, and the caller must rebuild them as they were.
+    """
+
+    def __init__(
+        self, folder: str | PathLike[str], engines: Engine | Mapping[str, Engine], *, keep: int = 2, frozen: bool = True
+    ) -> None:
+        if keep < 1:
+            raise InputError(f"Checkpoints can't keep {keep}: that would delete each one as it is written.")
+        self.folder, self._keep, self._frozen = Path(folder), keep, frozen
+        self._engines = {"model": engines} if isinstance(engines, Engine) else dict(engines)
+        self._world = next(iter(self._engines.values())).world
+        self._in_flight: Future[None] | None = None
+        self._saving = False
+        self._abandoned, self._written = threading.Event(), threading.Event()
+        self._may_lend = False
+        self._loan: _Loan | None = None
+
+    def save(self, step: int, state: Any = None, *, background: bool = False, protect: int | None = None) -> None:
+        """Save the engines and a JSON `state`, then prune, sparing the step to `protect`.
+
+        In the `background`, training goes on while a copy is written, if a copy fits in memory. A failure is then
+        raised by the next `save` or `wait`.
+        """
+        self.wait()
+        if (newest := on_first_rank(self._world, lambda: max(stored.saved_steps(self.folder), default=0)) or 0) > step:
+            raise InputError(
+                f"{self.folder} already holds step {newest}, which a resume would take instead of step {step}. "
+                "Call resume() first, or use an empty folder."
+            )
+        world = self._world
+        states = {name: engine.own_state(frozen=self._frozen) for name, engine in self._engines.items()}
+        contents = stored.Contents.of(step, states, state, protect, world.rank, world.size)
+        if contents.writers > 1 and self._is_alone():
+            raise InputError("The ranks divide this state, so they must save it before their world closes.")
+        writes = world.rank < contents.writers
+        has_room = background and all(self._from_all_ranks(not writes or self._copy_fits(contents)))
+        if background and not has_room:
+            notice("A copy of the training state does not fit in memory, so training waits for each save.")
+        commit = ExitStack()
+        on_first_rank(world, partial(self._begin, step, commit))
+        if writes:
+            self._start(step, contents, commit, background=has_room)
+        self._saving = True
+        if not has_room:
+            self.wait()
+
+    def wait(self) -> None:
+        """Return once the save in flight has committed. However long that takes, no rank times out."""
+        try:
+            self._wait_for_all_ranks()
+        finally:
+            self.drain()  # even after an interrupt, the writer must be done with training's tensors
+            self._in_flight, self._saving = None, False
+
+    def _wait_for_all_ranks(self) -> None:
+        in_flight, saving = self._in_flight, self._saving
+        while saving:
+            done = in_flight is None or bool(wait([in_flight], _HEARTBEAT_SECONDS).done)
+            error = in_flight.exception() if in_flight and done else None
+            if error is not None and not isinstance(error, InstepError):
+                raise error
+            dones, errors = zip(*self._from_all_ranks((done, error)), strict=True)
+            if any(errors):
+                self._abandoned.set()
+            if all(dones) and any(errors):
+                raise next(filter(None, errors))
+            saving = not all(dones)
+
+    def resume(self) -> Resumed | None:
+        """Load the newest whole checkpoint into the engines. None if there is none."""
+        self.wait()
+        step, warnings = on_first_rank(self._world, self._newest_whole)
+        for warning in warnings:
+            notice(warning)
+        if step is None:
+            return None
+        folder = stored.folder_of(self.folder, step)
+        for name, engine in self._engines.items():
+            engine.load_state_dict(stored.read_engine(folder, name))
+        return Resumed(step, stored.read_state(folder)["state"])
+
+    @contextmanager
+    def lending_weights(self) -> Iterator[None]:
+        """A promise that inside, only the engines' updates change their weights and optimizers.
+
+        On CPU, a background save then writes straight from them during the next step's passes, and copies only what
+        is left when that step updates.
+        """
+
+        def recall(phase: str, step: int, subject: Any) -> None:
+            if phase in ("update", "swap") and self._loan:
+                self._loan.recall()
+
+        self._may_lend = self._world.device.type == "cpu"
+        try:
+            with phases.listening(recall):
+                yield
+        finally:
+            self._may_lend = False
+            if self._loan:
+                self._loan.recall()
+
+    def _is_alone(self) -> bool:
+        """Also once the world has closed, and there is nobody to tell."""
+        return self._world.size == 1 or not torch.distributed.is_initialized()
+
+    def _from_all_ranks(self, value: Any) -> list[Any]:
+        return [value] if self._is_alone() else self._world.all_gather_object(value)
+
+    def _copy_fits(self, contents: stored.Contents) -> bool:
+        room = host_memory.free_bytes() // min(contents.writers, self._world.local_size)
+        if self._world.device.type == "cpu":  # the copy must leave room for the next step's passes
+            memory = self._world.accelerator.memory()
+            room = memory.available - (memory.peak - memory.used)
+        return contents.bytes * _COPY_MARGIN <= room
+
+    def _begin(self, step: int, commit: ExitStack) -> None:
+        """Make the folder that all write into. It gets its name when `commit` closes."""
+        with self._wording_failure(step):
+            files.remove_leftovers(self.folder)
+            commit.enter_context(files.replacing_folder(stored.folder_of(self.folder, step)))
+
+    def _start(self, step: int, contents: stored.Contents, commit: ExitStack, *, background: bool) -> None:
+        loan = _Loan(contents)
+        if background:
+            contents.copy_to_host("buffers/" if self._may_lend else "")  # buffers change in any pass
+        self._loan = loan if self._may_lend else None
+        self._abandoned, self._written = threading.Event(), loan.returned
+        executor = ThreadPoolExecutor(1, "instep-save")
+        self._in_flight = executor.submit(self._write, step, contents, loan, commit)
+        self._in_flight.add_done_callback(lambda _: loan.returned.set())
+        executor.shutdown(wait=False)
+
+    def _write(self, step: int, contents: stored.Contents, loan: _Loan, commit: ExitStack) -> None:
+        """On a thread, where collectives are not allowed. So the other ranks leave receipts in the folder."""
+        folder, rank = stored.folder_of(self.folder, step), self._world.rank
+        unfinished = files.aside(folder)
+        with suppress(_Abandoned):
+            with self._wording_failure(step), commit:
+                manifest = contents.write_files(unfinished, loan.return_if_recalled)
+                loan.returned.set()
+                phases.enter("save", step, unfinished)
+                if rank > 0:
+                    self._leave_receipt(unfinished / f"receipt-{rank}", manifest)
+                    return
+                for other in range(1, contents.writers):
+                    manifest |= self._take_receipt(unfinished / f"receipt-{other}")
+                stored.write_manifest(unfinished, manifest)
+            phases.enter("commit", step, folder)
+            self._prune()
+
+    def _leave_receipt(self, path: Path, manifest: stored.Manifest) -> None:
+        files.aside(path).write_text(json.dumps(manifest))
+        for name in (*manifest, files.aside(path).name):
+            files.sync(path.parent / name)
+        files.aside(path).rename(path)  # the last touch, since the first rank may rename the folder at once
+
+    def _take_receipt(self, path: Path) -> stored.Manifest:
+        # Listing the folder gets past a network file system's memory of a name that was missing.
+        while path.name not in os.listdir(path.parent):
+            if self._abandoned.wait(_POLL_SECONDS):
+                raise _Abandoned
+        manifest = json.loads(path.read_text())
+        path.unlink()
+        return manifest
+
+    @contextmanager
+    def _wording_failure(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if self._abandoned.is_set() and self._world.rank > 0:
+                raise _Abandoned from None  # the first rank has removed the folder, because of another's failure
+            earlier = stored.saved_steps(self.folder)
+            fate = f"The checkpoint of step {earlier[-1]} is whole." if earlier else "There is no earlier one."
+            where = f" on rank {self._world.rank}" * (self._world.rank > 0)
+            raise SaveFailedError(
+                f"Could not save step {step} in {self.folder}{where}: {error.strerror or error}. {fate} "
+                "Once that is mended, the run can be resumed."
+            ) from None
+
+    def _prune(self) -> None:
+        steps = stored.saved_steps(self.folder)
+        kept = set(steps[-self._keep :])
+        for step in list(kept):  # a resume may fall back to any of these, and will then need its best
+            with suppress(OSError, ValueError, KeyError):
+                kept.add(stored.read_state(stored.folder_of(self.folder, step))["protects"])
+        for step in set(steps) - kept:
+            files.remove_folder(stored.folder_of(self.folder, step))
+
+    def _newest_whole(self) -> tuple[int | None, list[str]]:
+        files.restore_replaced(self.folder)
+        damaged: dict[Path, str] = {}
+        whole = None
+        for step in reversed(stored.saved_steps(self.folder)):
+            folder = stored.folder_of(self.folder, step)
+            if (problem := stored.damage(folder)) is None:
+                whole = step
+                break
+            damaged[folder] = problem
+        instead = "the beginning" if whole is None else f"step {whole}"
+        warnings = []
+        for folder, problem in damaged.items():
+            # Set aside, so that it is neither lost nor counted among the ones to keep.
+            aside = folder.with_suffix(".damaged")
+            files.remove_folder(aside)
+            folder.rename(aside)
+            warnings.append(
+                f"The checkpoint {folder} is damaged: {problem}. It is now {aside.name}; going back to {instead}."
+            )
+        return whole, warnings
+
+    def has_failed(self) -> bool:
+        """Whether this rank's writing has failed, so that `wait` would raise."""
+        return self._in_flight is not None and self._in_flight.done() and self._in_flight.exception() is not None
+
+    def drain(self) -> None:
+        """Let the save in flight end, without the other ranks, which may be gone."""
+        if self._in_flight is not None:
+            self._written.wait()
+            wait([self._in_flight], _PATIENCE_SECONDS)
+            self._abandoned.set()
+            wait([self._in_flight])

@@ -1,0 +1,1 @@
+"""What `instep.fit` runs: the loop around any module, dataset and loss."""

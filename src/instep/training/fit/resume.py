@@ -1,0 +1,64 @@
+"""Whether a call of `fit` begins a run or continues the one in its folder."""
+
+import json
+import platform
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+from instep.distributed.world import World
+from instep.errors import InputError
+from instep.training.checkpoint import format as stored
+from instep.training.config import LoopConfig
+from instep.training.run.folder import FORMAT, RunFolder
+from instep.training.run.resume import Origin, Start, earlier_findings
+
+COMMAND = "fit"
+_FREE = ("steps", "epochs", "out", "eval_every", "save_every", "save_minutes", "keep_best", "patience", "precision")
+
+
+def agreed(world: World, defining: Mapping[str, Any], held_out: int) -> dict[str, Any]:
+    """`defining` as plain values. Every rank must have the same."""
+    try:
+        plain = json.loads(json.dumps(defining))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"`settings` are written to config.yaml, so they must be plain values: {error}.") from error
+    first, *others = world.all_gather_object(plain | {"held-out rows": held_out})
+    for rank, theirs in enumerate(others, 1):
+        for name in first | theirs:
+            if first.get(name) != theirs.get(name):
+                raise InputError(
+                    f"The ranks called fit differently: {name} is {first.get(name)!r} on rank 0 and "
+                    f"{theirs.get(name)!r} on rank {rank}. Give each the same arguments, with the whole dataset."
+                )
+    return plain
+
+
+def plan_fit(run: RunFolder, config: LoopConfig, steps: int, defining: dict[str, Any]) -> Start:
+    """Changes nothing on disk. Code and data can't be compared, so `defining` is what stands for them."""
+    versions = {"python": platform.python_version(), **{name: version(name) for name in ("instep", "torch")}}
+    resolved = {"format": FORMAT, "command": COMMAND, "steps": steps, "versions": versions}
+    record = {**{name: getattr(config, name) for name in _FREE}, **defining, "resolved": resolved}
+    if (before := earlier_findings(run, config)) is None:
+        return Start(record, steps, Origin(), afresh=True)
+
+    if (command := before["resolved"]["command"]) != COMMAND:
+        raise InputError(f"{run.path} holds a run of instep {command}, which fit can't continue. Name another `out`.")
+    # What else only one side has comes of another release of torch or instep, or of another way to pass the optimizer.
+    names = [name for name in before | defining if name.startswith("settings.") or name in before.keys() & defining]
+    changes = [
+        f"{name} was {before.get(name)!r} and is now {defining.get(name)!r}"
+        for name in names
+        if before.get(name) != defining.get(name)
+    ]
+    if changes:
+        raise InputError(
+            f"{run.path} holds another fit: {'; '.join(changes)}. Name another `out`, or pass start_over=True to "
+            "delete that one."
+        )
+    done = max(stored.saved_steps(run.checkpoints), default=0)
+    if run.model.exists() and not done:
+        raise InputError(f"{run.path} holds a fitted model but no checkpoint. Name another `out`, to keep that model.")
+    if steps < done:
+        raise InputError(f"The fit in {run.path} is at step {done}, past this call's {steps}. Raise steps or epochs.")
+    return Start(record, steps, Origin(), afresh=False)

@@ -1,0 +1,1 @@
+"""`instep compare`: several models' answers to the same prompts."""

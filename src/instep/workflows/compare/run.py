@@ -1,0 +1,206 @@
+"""Models' answers to the same prompts, scored if there is a reward."""
+
+import gc
+import math
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from instep.data.chat.adapt import alternating
+from instep.data.prompts import Prompt, read_prompts
+from instep.data.schema.messages import Conversation
+from instep.data.sources import find_source
+from instep.distributed.rank_zero import on_first_rank
+from instep.distributed.world import World
+from instep.engine.engine import choose_precision
+from instep.errors import InputError
+from instep.files import write_text
+from instep.lm.memory.planner import Layout, choose_layout
+from instep.lm.sampling import Request, Sampling
+from instep.notices import notice
+from instep.rl.rewards.combined import Rewards
+from instep.text import counted, printable
+from instep.training.config import HardwareConfig
+from instep.workflows.chat_model import Speaker
+from instep.workflows.compare.config import CompareConfig
+from instep.workflows.compare.results import Answer, Comparison
+
+_EVERYDAY_PROMPTS = (
+    "What is the capital of Australia?",
+    "Explain in two sentences why the sky is blue.",
+    "I can't fall asleep. What could I try?",
+    "Write a short note thanking a neighbour for watering my plants.",
+)
+
+
+def compare(
+    config: CompareConfig,
+    world: World,
+    prompts: Sequence[Prompt] | None = None,
+    *,
+    names: Sequence[str] | None = None,
+    on_model: Callable[[str, int], None] | None = None,
+    on_token: Callable[[int], None] | None = None,
+) -> Comparison:
+    """Every rank calls it and gets the result. One of the models is in memory at a time.
+
+    `prompts` take the place of the config's, and `names` of the models' paths. `on_model` hears which model
+    is about to write how many replies, and `on_token` each token that this rank samples.
+    """
+    if config.out is not None:
+        on_first_rank(world, partial(_check_out, Path(config.out).expanduser(), config.data))
+    asked = list(_read_prompts(config) if prompts is None else prompts)[: config.limit]
+    asked = [_with_system_turn(prompt, config.system_prompt) for prompt in asked]
+    speakers = [Speaker(model, config.system_prompt) for model in config.models]
+    asked, tokens = _fitting(asked, speakers)
+    labels = _distinct(names or config.models)
+
+    with ExitStack() as stack:
+        rewards = None
+        if rewards_config := config.rewards():
+            precision = choose_precision(world, config.precision)
+            layout = Layout("shard") if config.strategy == "shard" else Layout()
+            rewards = stack.enter_context(Rewards(rewards_config, world, precision=precision, layout=layout))
+            rewards.check_answers(asked)
+        by_model = []
+        for label, speaker, own in zip(labels, speakers, tokens, strict=True):
+            if on_model:
+                on_model(label, len(asked) * config.samples)
+            by_model.append(_answer(speaker, own, config, world, on_token))
+            gc.collect()
+            world.accelerator.release_memory()
+        comparison = Comparison(labels, asked, [list(groups) for groups in zip(*by_model, strict=True)])
+        try:
+            comparison = _scored(comparison, rewards) if rewards else comparison
+        finally:  # the replies took long, and a reward function that raises should not cost them
+            if config.out is not None and world.rank == 0:
+                write_text(Path(config.out).expanduser(), "".join(comparison.lines()))
+    return comparison
+
+
+def _check_out(out: Path, data: Sequence[str]) -> None:
+    if out.is_dir():
+        raise InputError(f"--out {out} is a folder. Name a file for the replies, such as {out / 'replies.jsonl'}.")
+    if out.exists() and not out.is_file():
+        raise InputError(f"--out {out} is a device or a pipe. The replies need an ordinary file.")
+    if out.exists() and any(out.samefile(file) for name in data for file in find_source(name).files):
+        raise InputError(f"--out {out} is among the --data files, and the replies would overwrite it.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Can't make the folder for the replies, {out.parent}: {error.strerror}.") from error
+    if not os.access(out.parent, os.W_OK):
+        raise InputError(f"The replies can't be written to {out}: its folder is read-only.")
+
+
+def _read_prompts(config: CompareConfig) -> list[Prompt]:
+    if not config.prompt and not config.data:
+        notice("These are a few everyday prompts. Give your own with --prompt or --data.")
+    texts = config.prompt if config.prompt or config.data else _EVERYDAY_PROMPTS
+    prompts = [replace(Prompt.of_text(text), origin=f"prompt {n}") for n, text in enumerate(texts, 1)]
+    prompts += read_prompts(config.data, config.columns, skip_bad_rows=config.skip_bad_rows)
+    # A file of pairs often asks the same thing many times, and repeats would make the intervals too narrow.
+    distinct: dict[str, Prompt] = {}
+    for prompt in prompts:
+        distinct.setdefault(repr(prompt.messages), prompt)
+    if repeats := len(prompts) - len(distinct):
+        notice(f"Left out {counted(repeats, 'repeat')} of earlier prompts.")
+    return list(distinct.values())
+
+
+def _with_system_turn(prompt: Prompt, system_prompt: str | None) -> Prompt:
+    """In the prompt itself, so that the reward sees it too, as it does in training."""
+    if not system_prompt or prompt.messages[0]["role"] == "system":
+        return prompt
+    return replace(prompt, messages=[{"role": "system", "content": system_prompt}, *prompt.messages])
+
+
+def _fitting(prompts: list[Prompt], speakers: Sequence[Speaker]) -> tuple[list[Prompt], list[list[list[int]]]]:
+    """The prompts that every model can answer, and each model's tokens for them."""
+    kept, tokens, skipped, notes = [], [], list[str](), set[str]()
+    for prompt in prompts:
+        try:
+            tokens.append([_encode(prompt, speaker, notes) for speaker in speakers])
+            kept.append(prompt)
+        except InputError as error:
+            skipped.append(printable(f"{prompt.origin}, for {error}"))
+    if not kept:
+        raise InputError(f"There is no prompt that all the models can answer. {''.join(skipped[:1])}".strip())
+    if skipped:
+        notice(f"Skipped {counted(len(skipped), 'prompt')} that a model can't answer. The first is {skipped[0]}")
+    for note in sorted(notes):
+        notice(note)
+    return kept, [list(own) for own in zip(*tokens, strict=True)]
+
+
+def _encode(prompt: Prompt, speaker: Speaker, notes: set[str]) -> list[int]:
+    tokenizer, name = speaker.tokenizer, speaker.spec.source.name
+    try:
+        ids = tokenizer.encode_prompt(prompt.messages)
+    except InputError:
+        try:
+            ids = tokenizer.encode_prompt(alternating(Conversation(prompt.messages)).messages)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
+        notes.add(f"The chat template of {name} needs turns that alternate, so it got neighbours of one role joined.")
+    if len(ids) >= (tokenizer.position_limit or math.inf):
+        raise InputError(f"{name}: its {len(ids):,} tokens leave no room in {tokenizer.position_limit:,} positions.")
+    return ids
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    return [f"{name} ({n})" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
+
+
+def _answer(
+    speaker: Speaker,
+    prompts: list[list[int]],
+    config: CompareConfig,
+    world: World,
+    on_token: Callable[[int], None] | None,
+) -> list[list[Answer]]:
+    """All models get the same random numbers, so sampled replies differ only where the models do."""
+    hardware = HardwareConfig(precision=config.precision, strategy=config.strategy)
+    layout, _ = choose_layout([speaker.need], world, hardware)
+    positions = speaker.tokenizer.position_limit
+    requests = [
+        Request(ids, config.samples, (config.seed, "compare", index), positions and positions - len(ids))
+        for index, ids in enumerate(prompts)
+    ]
+    settings = Sampling(
+        temperature=config.temperature,
+        top_k=config.top_k,
+        top_p=config.top_p,
+        repetition_penalty=config.repetition_penalty,
+        max_new_tokens=config.max_new_tokens,
+        stop_ids=speaker.tokenizer.stop_ids,
+    )
+    groups = speaker.load_sampler(world, config.precision, layout).sample(requests, settings, on_token)
+    return [[Answer(speaker.text(reply.ids), len(reply.ids), reply.ended) for reply in group] for group in groups]
+
+
+def _scored(comparison: Comparison, rewards: Rewards) -> Comparison:
+    """All models' replies to a prompt are one group, so that equal replies tie exactly."""
+    groups = [[answer.reply for samples in by_model for answer in samples] for by_model in comparison.answers]
+    scores = rewards.score(comparison.prompts, groups)
+    places = iter(range(len(scores.total)))
+
+    def with_reward(answer: Answer, place: int) -> Answer:
+        parts = {name: _number(values[place]) for name, values in scores.parts.items()}
+        return replace(answer, reward=_number(scores.total[place]), reward_parts=parts)
+
+    answers = [
+        [[with_reward(answer, next(places)) for answer in samples] for samples in by_model]
+        for by_model in comparison.answers
+    ]
+    comparison = replace(comparison, answers=answers)
+    if left_out := len(answers) - len(comparison.scored()):
+        notice(f"The figures leave out {counted(left_out, 'prompt')} on which the reward skipped a model's replies.")
+    return comparison
+
+
+def _number(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None

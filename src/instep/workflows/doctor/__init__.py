@@ -1,0 +1,1 @@
+"""`instep doctor`: checks of a machine's devices and collectives."""

@@ -1,0 +1,51 @@
+"""Sampling on the device, against the same small model computed a row at a time on the CPU."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from instep.distributed.world import World
+
+_VOCABULARY, _TEMPERATURE, _TOLERANCE = 100, 0.7, 1e-4
+
+
+def check_sampling(world: World) -> str:
+    """Groups of unequal prompts, whose replies end at different times, greedily and at random."""
+    from instep.lm.model import make_policy
+    from instep.lm.sampling import Request, Sampling
+    from instep.lm.sampling.sampler import cached_sampler
+
+    sampler = cached_sampler(make_policy(_model(), None, world))
+    if isinstance(sampler, str):
+        raise AssertionError(f"a plain model can't use the fast sampler: {sampler}")
+    generator, reference = np.random.default_rng(0), _model()
+    requests = [
+        Request(generator.integers(_VOCABULARY, size=3 + 2 * n), count=2, key=(n,), max_new_tokens=2 + n % 3)
+        for n in range(2 * world.size)
+    ]
+    worst = 0.0
+    for settings in (Sampling(temperature=0), Sampling(_TEMPERATURE, top_k=5, top_p=0.9)):
+        for request, replies in zip(requests, sampler.sample(requests, settings), strict=True):
+            for reply in replies:
+                with torch.no_grad():
+                    logits = reference(torch.tensor([[*request.prompt_ids, *reply.ids[:-1]]])).logits[0]
+                log_probs = (logits[-len(reply.ids) :] / (settings.temperature or 1)).log_softmax(1)
+                chosen = log_probs.gather(1, torch.tensor(reply.ids)[:, None])
+                if (log_probs > chosen + _TOLERANCE).sum(1).max() >= (settings.top_k or 1):
+                    raise AssertionError(f"at temperature {settings.temperature}, it chose too unlikely a token")
+                worst = max(worst, float((chosen[:, 0] - torch.tensor(reply.log_probs)).abs().max()))
+    found = f"log-probabilities {worst:.0e} off the CPU's"
+    if not worst <= _TOLERANCE:
+        raise AssertionError(f"{found}, where sampling allows {_TOLERANCE:.0e}")
+    return found
+
+
+def _model() -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=_VOCABULARY, num_hidden_layers=1, **shape))
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=1 if parameter.dim() == 1 else 0.15, generator=generator)
+    return model.eval()

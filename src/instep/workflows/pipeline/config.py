@@ -1,0 +1,200 @@
+"""The settings of a pipeline, and those that follow from them for each stage. Needs no torch."""
+
+from dataclasses import dataclass, field, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+from instep.config.checks import require
+from instep.errors import InputError
+from instep.recipes.config import DpoConfig, RecipeConfig, RewardConfig, SftConfig
+from instep.recipes.lora_config import LoraConfig
+from instep.recipes.online.config import GrpoConfig, PpoConfig
+from instep.text import flag, suggestion
+from instep.training.config import HardwareConfig
+from instep.workflows.compare.config import CompareConfig
+
+STAGES: dict[str, type[RecipeConfig]] = {
+    "sft": SftConfig,
+    "reward": RewardConfig,
+    "ppo": PpoConfig,
+    "grpo": GrpoConfig,
+    "dpo": DpoConfig,
+}
+_SECTIONS: dict[str, type] = {**STAGES, "compare": CompareConfig}
+_LAST_STAGES = ("ppo", "grpo", "dpo")
+_SET_BY_THE_PIPELINE = {"out", "start_over", "from_", "models", "json"}
+_SET_AT_LAUNCH = {"device", "processes", "max_memory", "max_restarts", "timeout"}
+# Rewards are clipped around 0, so that is where the reward model's scores should lie.
+_CENTRING = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommonConfig:
+    """For every stage (a stage's own settings override these)."""
+
+    steps: int | None = field(default=None, metadata={"instead_of": "epochs"})
+    """The steps of each stage."""
+    epochs: float | None = field(default=None, metadata={"instead_of": "steps"})
+    """How often each stage goes through its data. Once, unless --steps is given."""
+    batch_size: int | None = None
+    """Rows, pairs or replies in a step."""
+    lr: float | None = None
+    """By default each stage has its own."""
+    seed: int = 0
+    """It also decides the shares."""
+    max_length: int | None = None
+    """The most tokens in a sequence."""
+    max_new_tokens: int | None = None
+    """The most tokens in a sampled reply."""
+    system_prompt: str | None = None
+    """A system turn for the conversations that have none."""
+    template_args: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the chat template, as in: enable_thinking=false"""
+    skip_bad_rows: bool = False
+    """Skip and count malformed rows instead of stopping at the first."""
+    eval_every: int | None = None
+    """Evaluate every so many steps."""
+    save_every: int | None = None
+    """Save a checkpoint every so many steps."""
+    log_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Also log each stage's metrics to TensorBoard or to Weights & Biases."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineConfig(CommonConfig, LoraConfig, HardwareConfig):
+    """From a base model to a chat model: SFT, a reward model, then PPO, GRPO or DPO, and a comparison of the models.
+    Run again, the same command continues in the stage where it stopped."""
+
+    model: str
+    """The base model."""
+    out: str
+    """The pipeline's folder. Each stage is an ordinary run inside it."""
+    data: tuple[str, ...] = ()
+    """Preference pairs, divided by prompt among the stages that have no data of their own."""
+    split: tuple[float, ...] = (2, 4, 4)
+    """The shares of SFT, the reward model and the last stage. A 0 leaves out one of the first two."""
+    eval_data: tuple[str, ...] = ()
+    """Pairs to evaluate those stages on, in place of a held-out share."""
+    eval_share: float | None = None
+    """The share of rows that no stage trains on. By default 5%, at most 256 rows, and 10% of under 100 rows."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """Where the fields of --data are, if their names are the file's own."""
+    algorithm: Literal["ppo", "grpo", "dpo"] | None = None
+    """The last stage. By default the one that has settings, or else ppo."""
+    sft: dict[str, Any] = field(default_factory=dict, metadata={"section": SftConfig})
+    """Settings of `instep sft`, as in: data=chats.jsonl epochs=2"""
+    reward: dict[str, Any] = field(default_factory=dict, metadata={"section": RewardConfig})
+    """Settings of `instep reward`."""
+    ppo: dict[str, Any] = field(default_factory=dict, metadata={"section": PpoConfig})
+    """Settings of `instep ppo`. With a reward of its own, as in reward=number, no reward model is trained."""
+    grpo: dict[str, Any] = field(default_factory=dict, metadata={"section": GrpoConfig})
+    """Settings of `instep grpo`, likewise."""
+    dpo: dict[str, Any] = field(default_factory=dict, metadata={"section": DpoConfig})
+    """Settings of `instep dpo`. The reward model then only judges the comparison."""
+    compare: dict[str, Any] = field(default_factory=dict, metadata={"section": CompareConfig})
+    """Settings of `instep compare`, as in: limit=16 temperature=0.7"""
+    start_over: bool = False
+    """Delete what the stages in --out have trained, and start again."""
+    redo: Literal["sft", "reward", "ppo", "grpo", "dpo"] | None = None
+    """Delete what this stage and those after it have trained, and keep the earlier ones."""
+
+    def __post_init__(self) -> None:
+        LoraConfig.__post_init__(self)
+        HardwareConfig.__post_init__(self)
+        for name in ("data", "eval_data"):
+            given: Any = getattr(self, name)
+            object.__setattr__(self, name, tuple(map(str, [given] if isinstance(given, str | PathLike) else given)))
+        for name in ("model", "out"):
+            object.__setattr__(self, name, str(getattr(self, name)))
+        for name in _SECTIONS:
+            object.__setattr__(self, name, _section(name, getattr(self, name)))
+        require(self, "out", bool(self.out), "a folder's name")
+        is_split = len(self.split) == 3 and min(self.split) >= 0 and self.split[2] > 0
+        require(self, "split", is_split, "three numbers, none below 0 and the last above it, as in 2 4 4")
+        require(self, "eval_share", 0 <= (self.eval_share or 0) < 1, "at least 0 and below 1")
+        if self.eval_share and self.eval_data:
+            raise InputError("The pipeline evaluates on --eval-data or on a held-out --eval-share, but not on both.")
+        if unused := [name for name in _LAST_STAGES if getattr(self, name) and name != self.last_stage]:
+            raise InputError(f"{unused[0]} has settings, but the last stage is {self.last_stage}. Keep one of the two.")
+        if (self.data or self.eval_data or self.columns) and not self.shares:
+            raise InputError("No stage takes a share of --data, so it, --eval-data and --columns would go unused.")
+        require(self, "redo", self.redo in (None, *self.stages), f"one of the stages, {', '.join(self.stages)}")
+        for name in self.stages:
+            self.stage_config(name)
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.out).expanduser()
+
+    @property
+    def last_stage(self) -> str:
+        return self.algorithm or next((name for name in _LAST_STAGES if getattr(self, name)), "ppo")
+
+    @property
+    def stages(self) -> list[str]:
+        last = self.last_stage
+        has_data = [
+            "data" in getattr(self, name) or (bool(self.data) and share > 0)
+            for name, share in zip(("sft", "reward", last), self.split, strict=True)
+        ]
+        has_own_reward = "reward" in getattr(self, last)
+        runs = {"sft": has_data[0], "reward": has_data[1] and (bool(self.reward) or not has_own_reward), last: True}
+        wanted = {"sft": bool(self.sft), "reward": bool(self.reward) or not (has_own_reward or last == "dpo")}
+        for (name, needed), found in zip((wanted | {last: True}).items(), has_data, strict=True):
+            if needed and not found:
+                raise InputError(
+                    f"The {name} stage has no data. Give it a share of --data, or its own: --{name} data=FILE."
+                )
+        return [name for name, is_run in runs.items() if is_run]
+
+    @property
+    def discarded(self) -> list[str]:
+        """The stages whose earlier work is to be deleted."""
+        if self.start_over or self.redo == self.stages[0]:
+            return list(STAGES)
+        return self.stages[self.stages.index(self.redo) :] if self.redo else []
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """The stages that train on a part of `data`."""
+        weights = dict(zip(("sft", "reward", self.last_stage), self.split, strict=True))
+        return {name: weights[name] for name in self.stages if "data" not in getattr(self, name)}
+
+    def stage_config(self, name: str, **defaults: Any) -> RecipeConfig:
+        own, known = getattr(self, name), {setting.name for setting in fields(STAGES[name])}
+        settings = {key: value for key, value in self.common_settings().items() if key in known} | defaults
+        if own.keys() & {"steps", "epochs"}:
+            settings |= {"steps": None, "epochs": None}
+        settings["model"] = str(self.folder / "sft") if name != "sft" and "sft" in self.stages else self.model
+        if name in self.shares:
+            settings |= {"data": str(self.folder / "data" / f"{name}.jsonl"), "columns": self.columns}
+        elif not own.keys() & {"eval_data", "eval_share"} and self.eval_share is not None:
+            settings["eval_share"] = self.eval_share
+        if own.keys() & {"eval_data", "eval_share"}:
+            settings |= {"eval_data": (), "eval_share": None}
+        if name == "reward":
+            settings["centring"] = _CENTRING
+        if "reward" in known:
+            settings["reward"] = str(self.folder / "reward")
+        try:
+            return STAGES[name](**settings | own, out=str(self.folder / name))
+        except InputError as error:
+            raise InputError(f"In the {name} stage: {error}") from error
+
+    def common_settings(self) -> dict[str, Any]:
+        names = [setting.name for part in (CommonConfig, LoraConfig, HardwareConfig) for setting in fields(part)]
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+def _section(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    known = [setting.name for setting in fields(_SECTIONS[name])]
+    settings = {str(key).replace("-", "_"): value for key, value in given.items()}
+    for key in settings:
+        if key in _SET_AT_LAUNCH or key in _SET_BY_THE_PIPELINE:
+            advice = f"Pass {flag(key)} to the pipeline." if key in _SET_AT_LAUNCH else "The pipeline sets it."
+            advice = f"Pass --redo {name} to the pipeline." if key == "start_over" else advice
+            raise InputError(f"The {name} stage can't have its own {key}. {advice}")
+        if key not in known:
+            raise InputError(f"instep {name} has no setting {key!r} for the pipeline to pass.{suggestion(key, known)}")
+    return settings

@@ -1,0 +1,226 @@
+"""From a base model to a chat model. Each stage is an ordinary run, so one that has finished is passed over."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
+from importlib import import_module
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from instep.data.chat.render import prompt_hash
+from instep.data.chat.tokenizer import load_tokenizer
+from instep.data.prepare import Prepared, prepare
+from instep.data.prompts import Prompt, prompts_in
+from instep.data.sources import find_source
+from instep.data.splits import HELD_OUT, default_held_out_share
+from instep.distributed.rank_zero import on_first_rank
+from instep.distributed.world import World
+from instep.errors import InputError, StoppedError
+from instep.model_source import find_model
+from instep.notices import notice
+from instep.recipes.config import RecipeConfig
+from instep.recipes.harness.algorithm import Algorithm
+from instep.recipes.harness.inputs import read_inputs
+from instep.recipes.harness.run import Finished, run_recipe
+from instep.recipes.online.base import check_answers
+from instep.recipes.online.config import RolloutConfig
+from instep.recipes.registry import MODULES
+from instep.rl.rewards.combined import Rewards
+from instep.rl.rewards.config import RewardsConfig
+from instep.text import counted
+from instep.training.config import FREE_SETTINGS
+from instep.training.loop import Observer
+from instep.training.run import host_checks
+from instep.training.run.folder import RunFolder
+from instep.workflows.compare.config import CompareConfig
+from instep.workflows.compare.results import Comparison
+from instep.workflows.compare.run import compare
+from instep.workflows.pipeline import folder
+from instep.workflows.pipeline.config import PipelineConfig
+
+_COMPARED_PROMPTS = 64
+_FEW_ROWS = 100
+# In a pipeline, --start-over would delete the earlier stages too.
+_ADVICE_TO_A_SINGLE_RUN = " Name another --out"
+
+
+@dataclass(frozen=True)
+class PipelineResult:
+    stages: dict[str, Finished]
+    model: Path
+    comparison: Comparison | None
+    """None if nothing was held out."""
+
+
+def pipeline(
+    config: PipelineConfig,
+    world: World,
+    observer: Observer | None = None,
+    on_stage: Callable[[str], None] | None = None,
+) -> PipelineResult:
+    """`on_stage` hears each stage's name as it begins, and then "compare"."""
+    host_checks.require_same_settings(world, "pipeline", config, ("torch", "transformers", "tokenizers"))
+    if on_first_rank(world, partial(find_model, config.model)).lies_in(config.folder):
+        raise InputError(f"The base model {config.model} lies in the pipeline's own folder. Name another --out.")
+    rows = on_first_rank(world, partial(folder.divide_data, config))
+    host_checks.require_shared_folder(world, config.folder)
+    stages = {name: config.stage_config(name, **_evaluation(config, name, rows)) for name in config.stages}
+    # Whatever is wrong with a later stage should be found now, and not hours from now.
+    data = {name: _checked_data(config, name, stages, world) for name in stages}
+    comparing = _comparison_config(config, stages)
+    on_first_rank(world, partial(folder.begin, config))
+
+    finished = {}
+    for name, stage in stages.items():
+        if on_stage:
+            on_stage(name)
+        try:
+            before = _finished_before(name, stages, world)
+            finished[name] = before or run_recipe(_algorithm(name), stage, world, observer)
+        except StoppedError as error:
+            once = "--start-over" if config.start_over else "--redo" if config.redo else None
+            raise StoppedError(f"In the {name} stage: {error}" + f" Leave {once} out then." * bool(once)) from None
+    model = finished[config.last_stage].model
+    on_first_rank(world, partial(folder.link_model, config.folder, model))
+
+    def unseen_prompts() -> list[Prompt] | None:
+        return None if comparing.data or comparing.prompt else _unseen_prompts(stages, data, config.last_stage)
+
+    if (prompts := on_first_rank(world, unseen_prompts)) == []:
+        notice("The last stage held no prompt out, so the models are not compared. `instep compare` takes any prompts.")
+        return PipelineResult(finished, model, None)
+    if on_stage:
+        on_stage("compare")
+    return PipelineResult(finished, model, _compared(config, comparing, prompts, finished, world))
+
+
+def _algorithm(name: str) -> Algorithm[Any]:
+    return import_module(MODULES[name]).ALGORITHM
+
+
+def _finished_before(name: str, stages: Mapping[str, RecipeConfig], world: World) -> Finished | None:
+    """Refuses to train a stage further once later ones rest on its model."""
+    names = list(stages)[list(stages).index(name) :]
+    begun = on_first_rank(world, lambda: [each for each in names if RunFolder(stages[each].out).has_work()])
+    if name not in begun:
+        return None
+    run = RunFolder(stages[name].out)
+    try:
+        step = read_inputs(_algorithm(name), stages[name], run, world).start.finished_at
+    except InputError as error:
+        cause = str(error).partition(_ADVICE_TO_A_SINGLE_RUN)[0]
+        raise InputError(f"{cause} To train this stage and those after it anew, pass --redo {name}.") from error
+    if step is None and begun[1:]:
+        raise InputError(
+            f"These settings would train the {name} stage further, but the {begun[1]} stage has already built on it. "
+            f"Pass --redo {names[1]} to train the later stages anew, or lengthen only the last one."
+        )
+    return None if step is None else Finished(step, run.exported() or run.model, None)
+
+
+def _evaluation(config: PipelineConfig, name: str, rows: Mapping[str, int]) -> dict[str, Any]:
+    """What a stage evaluates on unless it says otherwise."""
+    if name in config.shares:
+        held_out = [str(config.folder / "data" / f"{HELD_OUT}.jsonl")] if rows[HELD_OUT] else []
+        return {"eval_data": config.eval_data or held_out, "eval_share": 0}
+    if name != config.last_stage:
+        return {}
+    stage = config.stage_config(name)
+    return {"eval_share": default_held_out_share(sum(1 for _ in islice(_prompts(stage, stage.data), _FEW_ROWS)))}
+
+
+def _prompts(stage: RecipeConfig, names: tuple[str, ...]) -> Iterator[Prompt]:
+    sources = list(map(find_source, names))
+    return prompts_in(sources, stage.columns, text_rows=stage.text_rows, skip_bad_rows=stage.skip_bad_rows)
+
+
+def _checked_data(config: PipelineConfig, name: str, stages: Mapping[str, RecipeConfig], world: World) -> Prepared:
+    stage, model, own = stages[name], stages[name].model, getattr(config, name)
+    if name != "sft" and "sft" in stages and "model" not in own:  # its tokenizer will be the one that SFT sets up
+        first = stages["sft"]
+        model = first.model
+        stage = replace(
+            stage,
+            chat_template=stage.chat_template or first.chat_template,
+            eos_token=stage.eos_token or first.eos_token,
+            add_tokens=(*first.add_tokens, *stage.add_tokens),
+        )
+    try:
+        tokenizer = load_tokenizer(on_first_rank(world, partial(find_model, model)), stage)
+        data = prepare(stage, tokenizer, seed=stage.seed, kind=_algorithm(name).kind)
+        if isinstance(stage, RolloutConfig):
+            _check_rewards(stage, _algorithm(name), data, stages["reward"].out if "reward" in stages else None, world)
+        return data
+    except InputError as error:
+        raise InputError(f"Before the {name} stage could run: {error}") from error
+
+
+def _check_rewards(
+    stage: RolloutConfig, algorithm: Algorithm[Any], data: Prepared, still_to_train: str | None, world: World
+) -> None:
+    """Functions are loaded, and models only looked for."""
+    terms = [term for term in stage.reward_terms() if term.given != still_to_train]
+    algorithm.contents(replace(stage, reward=tuple(term.given for term in terms) or ("exact",), reward_weights=()))
+    if others := tuple(term.given for term in terms if term.kind != "model"):
+        with Rewards(RewardsConfig(reward=others, reward_timeout=stage.reward_timeout), world) as rewards:
+            check_answers(rewards, data)
+
+
+def _comparison_config(config: PipelineConfig, stages: Mapping[str, RecipeConfig]) -> CompareConfig:
+    last, known = stages[config.last_stage], {setting.name for setting in fields(CompareConfig)}
+    settings: dict[str, Any] = {name: value for name, value in config.common_settings().items() if name in known}
+    if settings.get("strategy") == "shard-optimizer":  # nothing trains here
+        settings["strategy"] = "auto"
+    if isinstance(last, RewardsConfig) and "reward" not in config.compare:
+        settings |= {name: getattr(last, name) for name in ("reward", "reward_weights", "reward_timeout")}
+    elif "reward" in stages:
+        settings["reward"] = (stages["reward"].out,)
+    if new_tokens := getattr(last, "max_new_tokens", None):
+        settings["max_new_tokens"] = new_tokens
+    models = (config.model, *(stage.out for name, stage in stages.items() if name != "reward"))
+    settings |= {"limit": _COMPARED_PROMPTS, **config.compare}
+    try:
+        return CompareConfig(**settings, models=models, out=str(config.folder / folder.REPLIES))
+    except InputError as error:
+        raise InputError(f"In the comparison: {error}") from error
+
+
+def _unseen_prompts(stages: Mapping[str, RecipeConfig], data: Mapping[str, Prepared], last: str) -> list[Prompt]:
+    """Those that the last stage held out and that no stage trained on, each once."""
+    held_out = np.unique(data[last].held_out.column("prompt_hash"))
+    unseen = np.setdiff1d(held_out, np.concatenate([part.train.column("prompt_hash") for part in data.values()]))
+    if len(held_out) and not len(unseen):
+        notice("Some stage has trained on every prompt of the comparison, so its figures may flatter the models.")
+        unseen = held_out
+    elif seen := len(held_out) - len(unseen):
+        notice(f"The comparison leaves out {counted(seen, 'held-out prompt')} on which a stage has trained.")
+    wanted, stage = set(unseen.tolist()), stages[last]
+    prompts = _prompts(stage, stage.eval_data or stage.data) if wanted else ()
+    return list({repr(one.messages): one for one in prompts if prompt_hash(one.messages) in wanted}.values())
+
+
+def _compared(
+    config: PipelineConfig,
+    comparing: CompareConfig,
+    prompts: list[Prompt] | None,
+    finished: Mapping[str, Finished],
+    world: World,
+) -> Comparison:
+    def digest() -> str:
+        settings = {name: value for name, value in asdict(comparing).items() if name not in FREE_SETTINGS}
+        exports = [stage.model.stat().st_mtime_ns for stage in finished.values()]
+        asked = [find_source(name).digest for name in comparing.data], [one.messages for one in prompts or ()]
+        return hashlib.sha256(ascii([settings, exports, asked]).encode()).hexdigest()
+
+    made_from = on_first_rank(world, digest)
+    comparison = on_first_rank(world, partial(folder.saved_comparison, config.folder, made_from))
+    if comparison is None:
+        comparison = compare(
+            comparing, world, prompts, names=["base", *(name for name in finished if name != "reward")]
+        )
+        on_first_rank(world, partial(folder.save_comparison, config.folder, comparison, made_from))
+    return comparison

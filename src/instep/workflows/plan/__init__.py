@@ -1,0 +1,1 @@
+"""`instep plan`: a job's memory under each strategy."""

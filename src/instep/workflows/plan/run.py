@@ -1,0 +1,140 @@
+"""What a run would take on each device under each layout, from the models' configs alone."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal
+
+from instep.data.chat.tokenizer import DEFAULT_MAX_LENGTH, load_tokenizer
+from instep.data.prepare import prepare
+from instep.devices.contract import Accelerator
+from instep.devices.cpu.accelerator import Cpu
+from instep.devices.registry import find_accelerator
+from instep.distributed.world import World
+from instep.engine.engine import choose_precision
+from instep.errors import InputError
+from instep.lm.building import Lora, ModelSpec
+from instep.lm.hf.loading import load_config
+from instep.lm.memory import planner as layout
+from instep.lm.memory.planner import Estimate, Layout, Machine, ModelNeed
+from instep.model_source import ModelSource, find_model
+from instep.recipes.harness.algorithm import Algorithm
+from instep.recipes.lora_config import resolve_lora
+from instep.recipes.registry import MODULES
+from instep.units import parse_bytes
+from instep.workflows.plan.config import NO_DATA
+
+
+@dataclass(frozen=True)
+class Option:
+    layout: Layout
+    estimate: Estimate
+    fits: Literal["yes", "short passes", "no"]
+    """With short passes it fits only if a pass holds no more than the longest row."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    needs: Sequence[ModelNeed]
+    """The run's models, the policy first."""
+    device: str
+    machine: Machine
+    options: Sequence[Option]
+    """The fastest first."""
+    chosen: Layout
+    reason: str
+
+    @property
+    def fits(self) -> bool:
+        return any(option.layout == self.chosen and option.fits != "no" for option in self.options)
+
+
+def plan(recipe: str, config: Any) -> Plan:
+    """`config` is the recipe's entry in `PLANS`."""
+    algorithm: Algorithm[Any] = import_module(MODULES[recipe]).ALGORITHM
+    assumes_reward_model = getattr(config, "assumes_reward_model", False)
+    with _opened(config.model) as source:
+        config = resolve_lora(config, source)
+        lora = Lora(config.lora_rank, config.lora_alpha, config.lora_targets) if config.lora_rank else None
+        spec = ModelSpec(source, head=algorithm.head, lora=lora, quantize=config.quantize)
+        needs = list(algorithm.needs(config, spec))
+        if assumes_reward_model:
+            needs.append(ModelNeed.of(ModelSpec(source, head="score"), trains=False))
+        device, machine = _machine(config, _longest_row(algorithm, config, source))
+    wishes = config.strategy, config.offload, config.activation_checkpointing
+    chosen, reason = layout.fastest_fitting(needs, machine, *wishes)
+    layouts = layout.candidates(machine)
+    options = [option(needs, each, machine) for each in layouts + [chosen] * (chosen not in layouts)]
+    return Plan(needs, device, machine, options, chosen, reason)
+
+
+def option(needs: Sequence[ModelNeed], each: Layout, machine: Machine) -> Option:
+    longest = machine.longest_row or machine.tokens
+    fast = layout.estimate(needs, each, replace(machine, tokens=max(longest, machine.tokens)))
+    short = layout.estimate(needs, each, replace(machine, tokens=longest))
+    if machine.holds(fast):
+        return Option(each, fast, "yes")
+    return Option(each, short, "short passes") if machine.holds(short) else Option(each, fast, "no")
+
+
+@contextmanager
+def _opened(name: str) -> Iterator[ModelSource]:
+    """A config file on its own, under any name, stands for a model too."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        yield find_model(name)
+        return
+    if path.suffix != ".json":
+        raise InputError(f"{name} is not a model's config.json. Name that file, its folder or a model on the Hub.")
+    with tempfile.TemporaryDirectory(prefix="instep-plan-") as folder:
+        try:
+            shutil.copyfile(path, Path(folder) / "config.json")
+            yield ModelSource(name, str(path.parent) if path.name == "config.json" else folder)
+        except PermissionError as error:
+            raise InputError(f"Can't read the model's config {name}: {error.strerror}.") from error
+        except InputError as error:  # transformers names the copy
+            raise InputError(str(error).replace(f"{folder}/config.json", name).replace(folder, name)) from error
+
+
+def _longest_row(algorithm: Algorithm[Any], config: Any, source: ModelSource) -> int:
+    if config.data == NO_DATA:
+        limit = getattr(load_config(source).get_text_config(), "max_position_embeddings", None) or DEFAULT_MAX_LENGTH
+        # Both sides of a pair share a pass.
+        return (config.max_length or min(limit, DEFAULT_MAX_LENGTH)) * (2 if algorithm.kind == "pairs" else 1)
+    tokenizer = load_tokenizer(source, config)
+    rows = prepare(config, tokenizer, seed=config.seed, kind=algorithm.kind).train
+    return int(rows.lengths.max()) + (config.reply_room(tokenizer.max_length) if algorithm.kind == "prompts" else 0)
+
+
+def _machine(config: Any, longest_row: int) -> tuple[str, Machine]:
+    """With words for its device."""
+    device, machine = _described(config) if config.device_memory else _at_hand(config)
+    memory = min(machine.memory, parse_bytes(config.max_memory)) if config.max_memory else machine.memory
+    tokens = config.micro_tokens or machine.tokens
+    return device, replace(machine, memory=memory, tokens=tokens, longest_row=longest_row)
+
+
+def _described(config: Any) -> tuple[str, Machine]:
+    on_host = config.device == Cpu.name
+    precision = ("fp32" if on_host else "bf16") if config.precision == "auto" else config.precision
+    tokens = min((Cpu if on_host else Accelerator).fastest_micro_tokens, layout.WORTHWHILE_TOKENS)
+    processes, memory = config.devices or config.processes or 1, parse_bytes(config.device_memory)
+    return "cpu" if on_host else "accelerator", Machine(processes, memory, precision, on_host, tokens)
+
+
+def _at_hand(config: Any) -> tuple[str, Machine]:
+    """As the first of this machine's processes would find it."""
+    accelerator = find_accelerator(config.device)
+    processes = config.devices or config.processes or accelerator.default_processes()
+    here = config.processes or processes
+    if accelerator.device_type != "cpu":
+        here = min(here, accelerator.count())
+    device = accelerator.select(0, here)
+    with World(accelerator, device, None, local_rank=0, local_size=here, timeout=1, owns_process_group=False) as world:
+        machine = Machine.of(world, choose_precision(world, config.precision))
+    # This process has loaded less than a rank will have.
+    return f"{accelerator.name} ({accelerator.chip()})", replace(machine, processes=processes, runtime=None)
