@@ -26,3 +26,17 @@ def ranks(private_cache):
     pools = Pools()
     yield pools
     pools.close()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny Llama."""
+    from tests.tiny import save_tiny_model  # loads torch, which must see the number of threads above
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def cpu_alone(monkeypatch):
+    """For commands that run in the test's own process, which should not be tuned."""
+    monkeypatch.setattr("instep.devices.cpu.accelerator.Cpu.tune", lambda self: None)

@@ -15,7 +15,7 @@ import torch
 
 import instep
 from instep.testing.faults import Fault, inject
-from tests.library import toys
+from tests.api import toys
 from tests.ranks import Pools
 from tests.tiny import pairs, read_metrics, write_rows
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import instep
 from instep.cli.main import COMMANDS, run
 from instep.testing import faults, sim
-from tests.library.toys import Points, fit
+from tests.api.toys import Points, fit
 from tests.tiny import conversations, pairs, read_metrics, save_tiny_model
 
 RECORD = Path(__file__).with_name("surface.json")

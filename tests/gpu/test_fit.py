@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.library.toys import Points, attempt, column, network
+from tests.api.toys import Points, attempt, column, network
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="there is no GPU")]
 

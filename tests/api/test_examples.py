@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.library.toys import column
+from tests.api.toys import column
 from tests.tiny import pairs, read_metrics, write_rows
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import instep
 from instep.testing.faults import Fault
+from tests.api.toys import Points, attempt, column, fit
 from tests.hearing import notices
-from tests.library.toys import Points, attempt, column, fit
 
 HELD_OUT = Points(5, seed=1)
 

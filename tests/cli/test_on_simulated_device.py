@@ -38,13 +38,13 @@ def command(name, settings, run, *more, env=()):
 def test_no_command_is_left_out():
     """A new command that runs a model needs a test on the simulated device."""
     tested_in = {
-        "devices/test_commands.py": ["sft", "chat", "export"],
-        "devices/test_doctor.py": ["doctor"],
+        "cli/test_on_simulated_device.py": ["sft", "chat", "export"],
+        "workflows/test_doctor.py": ["doctor"],
         "recipes/test_pairs.py": ["reward", "dpo", "score", "eval"],
         "rl/test_runs.py": ["ppo", "grpo"],
-        "rl/test_pipeline.py": ["pipeline"],
-        "cli/test_compare.py": ["compare"],
-        "clusters/test_plan.py": ["plan"],
+        "workflows/test_pipeline.py": ["pipeline"],
+        "workflows/test_compare.py": ["compare"],
+        "workflows/test_plan.py": ["plan"],
     }
     assert set(COMMANDS) - {"data", "bench", "report", "ray"} == {
         name for names in tested_in.values() for name in names

@@ -20,20 +20,8 @@ import instep
 from instep.jobs import call
 from instep.testing.faults import Fault
 from instep.training.fit.objective import is_mean
+from tests.api.toys import BATCH, ROWS, Points, attempt, column, fit, network, read_diaries, sgd, squared_errors, steady
 from tests.hearing import notices
-from tests.library.toys import (
-    BATCH,
-    ROWS,
-    Points,
-    attempt,
-    column,
-    fit,
-    network,
-    read_diaries,
-    sgd,
-    squared_errors,
-    steady,
-)
 
 HELD_OUT = Points(11, seed=1, noise=0)
 

@@ -10,7 +10,7 @@ from instep import InputError
 from instep.cli.main import run
 from instep.testing.faults import Fault
 from instep.workflows.report.charts import ticks
-from tests.library.toys import Points, attempt, fit
+from tests.api.toys import Points, attempt, fit
 from tests.tiny import write_rows
 
 MARKUP = '</td></style><script>alert("x")</script><img src=x onerror=alert(1)> & \x1b[31m'

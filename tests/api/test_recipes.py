@@ -8,8 +8,8 @@ import yaml
 import instep
 from instep.cli.main import run
 from tests.agreement import assert_same_run
+from tests.api.toys import column, steady
 from tests.commands import flags
-from tests.library.toys import column, steady
 from tests.tiny import conversations, pairs, read_metrics, tiny_model, write_rows
 
 QUICK = {"batch_size": 4, "steps": 2, "precision": "fp32", "device": "cpu"}

@@ -1,0 +1,3 @@
+from tests.sft_command import settings, sft
+
+__all__ = ["settings", "sft"]
