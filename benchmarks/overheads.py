@@ -18,7 +18,7 @@ import torch
 import instep
 from instep.data.tokenized.sequence import Sequence
 from instep.distributed.launch.supervisor import Supervisor
-from instep.engine import phases
+from instep.engine.events import EngineEvent
 from instep.lm.hf.loading import load_model
 from instep.lm.model import make_policy
 from instep.model_source import find_model
@@ -64,15 +64,19 @@ def measure(world: instep.World, model: str, rows: int, repeats: int) -> list[st
 
     update_times: list[float] = []
 
-    def note_update(phase: str, *_: object) -> None:
-        if phase == "update":
+    def note_update(event: EngineEvent) -> None:
+        if event.phase == "update":
             update_times.append(time.perf_counter())
 
     seconds: dict[str, list[float]] = {"step": [], "blocking": [], "background": [], "step beside a save": []}
     with tempfile.TemporaryDirectory(dir=".") as own:
         checkpoints = instep.Checkpoints(broadcast(own), engine, keep=1)
         # The update's wait for the writer lies between these two listeners, and counts as a stall.
-        with phases.listening(note_update), checkpoints.lending_weights(), phases.listening(note_update):
+        with (
+            world.hooks.listening(EngineEvent, note_update),
+            checkpoints.lending_weights(),
+            world.hooks.listening(EngineEvent, note_update),
+        ):
             for repeat in range(repeats):
                 seconds["step"].append(timed(world, step))
                 seconds["blocking"].append(timed(world, lambda n=2 * repeat: checkpoints.save(n)))

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from instep.cli.main import COMMANDS
 from instep.devices.contract import Limits
-from instep.engine import phases
+from instep.engine.events import EngineEvent
 from instep.errors import InputError
 from instep.testing.sim import simulate
 from instep.text import flag
@@ -85,16 +85,16 @@ def test_a_run_resumes_on_the_other_device(ranks, first, second, settings, on_cp
     run = tmp_path / "run"
 
     def until_killed(world):
-        def kill(phase, step, subject):
-            if (phase, step) == ("forward", 4):
+        def kill(event):
+            if (event.phase, event.step) == ("forward", 4):
                 raise SystemExit
 
-        with phases.listening(kill), pytest.raises(SystemExit):
+        with world.hooks.listening(EngineEvent, kill), pytest.raises(SystemExit):
             train(world, settings, run)
 
     def to_the_end(world):
         steps = set()
-        with phases.listening(lambda phase, step, subject: phase == "update" and steps.add(step)):
+        with world.hooks.listening(EngineEvent, lambda event: event.phase == "update" and steps.add(event.step)):
             return train(world, settings, run), steps
 
     ranks(1, first).run(until_killed)

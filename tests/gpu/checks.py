@@ -8,7 +8,7 @@ import torch
 
 import instep
 from instep.devices.ops.attention import Packing
-from instep.engine import phases
+from instep.engine.events import EngineEvent
 from instep.recipes.config import SftConfig
 from instep.recipes.sft import sft
 from instep.workflows.doctor.run import run_checks
@@ -73,14 +73,14 @@ def passes_never_wait_for_the_device(world, settings, run, waits_so_far):
     """`waits_so_far()` counts by "file:line". From each step's first forward to its last backward, none may be ours."""
     before, after, passes = {}, {}, []
 
-    def listen(phase, step, subject):
-        if phase == "forward":
-            before.setdefault(step, waits_so_far())
-        if phase == "accumulate":
-            after[step] = waits_so_far()
-            passes.append(step)
+    def listen(event):
+        if event.phase == "forward":
+            before.setdefault(event.step, waits_so_far())
+        if event.phase == "accumulate":
+            after[event.step] = waits_so_far()
+            passes.append(event.step)
 
-    with phases.listening(listen):
+    with world.hooks.listening(EngineEvent, listen):
         train(world, settings, run, precision="bf16")
     assert len(passes) > len(before)
 

@@ -180,7 +180,7 @@ def test_injected_faults_and_stop_requests_reach_into_a_rollout(world, alone):
     sampler, heard = sampler_for(world), []
     with inject(world, Fault("oom", phase="map", times=3)) as struck:
         assert ids_of(sampler.sample(requests(), WARM)) == alone["llama"] and struck.total() == 3
-    with stop_requests() as stop, pytest.raises(WorkDroppedError):
+    with stop_requests(world.hooks) as stop, pytest.raises(WorkDroppedError):
         sampler.sample(requests()[1:2], WARM, lambda token: (heard.append(token), setattr(stop, "made", True)))
     assert len(heard) == 3
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from instep.engine import phases
+from instep.distributed.hooks import Event
 from instep.errors import InputError
 from instep.lm.hf.score_head import choose_pad_token
 from instep.recipes.preference import reference
@@ -62,11 +62,11 @@ def refusal(ranks, *argv):
 
 
 def until_killed(world, settings, command, at):
-    def kill(phase, step, subject):
-        if (phase, step) == at:
+    def kill(event):
+        if (event.phase, event.step) == at:
             raise SystemExit
 
-    with phases.listening(kill), pytest.raises(SystemExit):
+    with world.hooks.listening(Event, kill), pytest.raises(SystemExit):
         attempt(world, settings, (), command)
 
 

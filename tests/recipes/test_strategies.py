@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from instep.engine import phases
+from instep.engine.events import EngineEvent
 from instep.lm.building import ModelSpec, build_model
 from instep.model_source import find_model
 from instep.testing.faults import Fault
@@ -40,7 +40,9 @@ def traced(runs, name, size, device="cpu", faults=(), **changes):
 
     def run(world, settings, command):
         found = []
-        with phases.listening(lambda phase, _, engine: phase == "update" and found.append(engine.gradients())):
+        with world.hooks.listening(
+            EngineEvent, lambda event: event.phase == "update" and found.append(event.engine.gradients())
+        ):
             if error := attempt(world, settings, faults, command).error:
                 raise error
         return found

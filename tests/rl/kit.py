@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from instep.engine import phases
+from instep.engine.events import EngineEvent
 from instep.recipes.online import base as rollouts
 from tests.agreement import gradients
 from tests.recipes.runs import Runs, attempt
@@ -130,14 +130,15 @@ def watched(world, command, settings, edit=None):
     """`edit(groups)` may change what the sampler returned."""
     seen, mapped = Watched(), set()
 
-    def note_update(phase, step, engine):
-        if phase == "map":
+    def note_update(event):
+        engine = event.engine
+        if event.phase == "map":
             mapped.add(id(engine))
-        if phase == "update" and engine.strategy == "replicate":
+        if event.phase == "update" and engine.strategy == "replicate":
             weights = {name: p.detach().cpu().clone() for name, p in engine.parameters().items()}
             seen.updates.append((weights, gradients(engine.parameters())))
 
-    with _spying_on_the_sampler(seen, edit), phases.listening(note_update):
+    with _spying_on_the_sampler(seen, edit), world.hooks.listening(EngineEvent, note_update):
         outcome = attempt(world, settings, command=command)
     if outcome.error:
         raise outcome.error

@@ -16,9 +16,10 @@ from torch import nn
 
 import instep
 from instep import Checkpoints, Engine, InputError
-from instep.engine import phases
+from instep.engine.events import EngineEvent
 from instep.testing.faults import Fault, inject
 from instep.training.checkpoint import format as stored
+from instep.training.checkpoint.events import SaveEvent
 from instep.training.checkpoint.manager import SaveFailedError
 from tests.engine.toy import Toy, toy_engine, toy_rows, toy_step, weights_of
 from tests.hearing import notices
@@ -166,7 +167,7 @@ def test_a_background_save_holds_the_state_as_it_was_and_prunes_only_after_commi
     checkpoints.save(0)
     toy_step(engine, BATCHES[0])
     expected = weights_of(engine)
-    with phases.listening(lambda phase, *_: phase == "save" and gate.wait(60)):
+    with world.hooks.listening(SaveEvent, lambda event: event.phase == "save" and gate.wait(60)):
         checkpoints.save(1, background=True)
         toy_step(engine, BATCHES[1])
         assert stored.saved_steps(tmp_path) == [0]
@@ -196,7 +197,10 @@ def test_weights_lent_to_a_slow_writer_are_saved_as_they_were_and_never_block_fo
 
     monkeypatch.setattr(stored, "_write", write_late)
     checkpoints = Checkpoints(tmp_path, engine)
-    with phases.listening(lambda phase, *_: phase == "update" and updating.set()), checkpoints.lending_weights():
+    with (
+        world.hooks.listening(EngineEvent, lambda event: event.phase == "update" and updating.set()),
+        checkpoints.lending_weights(),
+    ):
         checkpoints.save(1, background=True)
         engine.model.seen += 1
         toy_step(engine, BATCHES[1])

@@ -8,7 +8,7 @@ import pytest
 from instep import InputError
 from instep.cli.main import run
 from instep.data.selection import divide
-from instep.engine import phases
+from instep.engine.events import EngineEvent
 from instep.engine.report import WorkDroppedError
 from instep.errors import InstepError, StoppedError
 from instep.model_source import find_model
@@ -21,14 +21,14 @@ from tests.tiny import conversations, read_metrics, write_rows
 def command(world, argv, stop_in=None):
     """What it printed, or its error. `stop_in` is a run that is stopped before its second step."""
 
-    def stop(phase, step, engine):
-        if stop_in and phase == "forward" and step == 2 and (stop_in / "metrics.jsonl").exists():
+    def stop(event):
+        if stop_in and event.phase == "forward" and event.step == 2 and (stop_in / "metrics.jsonl").exists():
             raise WorkDroppedError
 
     from instep.config import parser
     from instep.workflows.pipeline.run import pipeline
 
-    with redirect_stdout(io.StringIO()) as output, phases.listening(stop):
+    with redirect_stdout(io.StringIO()) as output, world.hooks.listening(EngineEvent, stop):
         try:
             if world.size > 1:
                 return pipeline(parser.parse(PipelineConfig, list(map(str, argv)), command="pipeline"), world)

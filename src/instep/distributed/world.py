@@ -14,6 +14,7 @@ from instep.distributed.collectives import autograd
 from instep.distributed.collectives.adoption import adopt, backend_of
 from instep.distributed.collectives.api import Collectives
 from instep.distributed.errors import MismatchError
+from instep.distributed.hooks import Hooks
 from instep.errors import InputError
 
 _open: list["World"] = []
@@ -45,6 +46,7 @@ class World(Collectives):
         """torch's group of the same ranks. None for a process that runs alone."""
         self.local_rank, self.local_size = local_rank, local_size
         """This process's place among the job's processes on its host."""
+        self.hooks: Hooks = parent.hooks if parent else Hooks()
         self._owns_process_group, self._parent = owns_process_group, parent
         self._subgroups: list[World] = []
         self._filling = False

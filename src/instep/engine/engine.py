@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from instep.devices.contract import DTYPES, Precision
 from instep.distributed.batchnorm import SyncBatchNorm
 from instep.distributed.world import World
-from instep.engine import optimizer_state, phases
+from instep.engine import optimizer_state
+from instep.engine.events import EngineEvent, EnginePhase
 from instep.engine.loss_scale import LossScale
 from instep.engine.microbatch import work
 from instep.engine.microbatch.budget import MemoryPlan
@@ -363,9 +364,9 @@ class Engine:
         self.retries += retries
         return results
 
-    def _announce(self, phase: str) -> None:
+    def _announce(self, phase: EnginePhase) -> None:
         # Evaluation follows the step that it belongs to.
-        phases.enter(phase, self.steps if phase == "map" else self.steps + 1, self)
+        self.world.hooks.emit(EngineEvent(phase, self.steps if phase == "map" else self.steps + 1, self))
 
     def _update(self, optimizer: Optimizer) -> None:
         """This can't be undone, so if it fails anywhere, no rank may go on from its weights."""

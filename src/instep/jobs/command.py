@@ -12,8 +12,10 @@ from instep.console.messages import say
 from instep.distributed.errors import WorkFailedError
 from instep.distributed.launch import environment
 from instep.distributed.launch.supervisor import Supervisor
+from instep.engine.events import ErrorEvent
 from instep.errors import EXIT_BAD_INPUT, InputError, InstepError
 from instep.jobs import exit
+from instep.jobs.gc_tuning import collecting_as_usual_once_working
 from instep.notices import notice
 
 if TYPE_CHECKING:
@@ -86,10 +88,14 @@ def _default_processes(device: str) -> int:
 
 def _run_rank(job: Job, **settings: Any) -> int:
     from instep.distributed.startup import start
-    from instep.engine import phases
     from instep.testing import faults
 
-    with start(**settings) as world, faults.from_environment(world), phases.listening(_fail_at_once):
+    with (
+        start(**settings) as world,
+        collecting_as_usual_once_working(world.hooks),
+        faults.from_environment(world),
+        world.hooks.listening(ErrorEvent, _fail_at_once),
+    ):
         world.accelerator.tune()
         places = world.all_gather_object((socket.gethostname(), os.getpid()))
         exit.places = places
@@ -116,7 +122,7 @@ def _agreed_refusal(world: "World", reasons: Mapping[int, str]) -> InstepError:
     return InputError(("" if everywhere else f"On {hosts[first]}: ") + reasons[first].removeprefix(_BAD_INPUT))
 
 
-def _fail_at_once(phase: str, step: int, subject: Any) -> None:
+def _fail_at_once(event: ErrorEvent) -> None:
     """The engine would wait to tell the other ranks of a bug. The launcher can end them sooner."""
-    if phase == "error" and not isinstance(subject, InstepError):
-        raise subject
+    if not isinstance(event.error, InstepError):
+        raise event.error

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from instep.console import messages
 from instep.jobs import exit
-from instep.jobs.gc_tuning import collecting_rarely
+from instep.jobs.gc_tuning import collect_rarely
 
 
 def run_as_process(work: Callable[[list[str]], int]) -> NoReturn:
@@ -23,8 +23,8 @@ def run_as_process(work: Callable[[list[str]], int]) -> NoReturn:
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     try:
         exit.accept_signals()
-        with collecting_rarely():
-            status = work(sys.argv[1:])
+        collect_rarely()
+        status = work(sys.argv[1:])
     except (Exception, KeyboardInterrupt) as error:
         status = exit.report(error)
     exit.leave(status)

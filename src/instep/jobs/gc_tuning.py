@@ -1,27 +1,19 @@
-"""Spare the start of a command Python's searches for garbage."""
+"""Fewer garbage collections while a command starts."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager
 
-from instep.engine import phases
+from instep.distributed.hooks import Event, Hooks
 
-# Importing torch and transformers makes about a million objects that stay, and each full search visits them all.
-_OBJECTS_BETWEEN_SEARCHES = 100_000
+# Importing torch and transformers makes about a million objects that stay, and each full collection visits them all.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_USUAL = gc.get_threshold()
 
 
-@contextmanager
-def collecting_rarely() -> Iterator[None]:
-    """Until the first pass of a model. From then on, garbage may hold large tensors."""
-    usual = gc.get_threshold()
+def collect_rarely() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
-    def as_usual(*_: Any) -> None:
-        gc.set_threshold(*usual)
 
-    gc.set_threshold(_OBJECTS_BETWEEN_SEARCHES)
-    try:
-        with phases.listening(as_usual):
-            yield
-    finally:
-        as_usual()
+def collecting_as_usual_once_working(hooks: Hooks) -> AbstractContextManager[None]:
+    """Ends `collect_rarely` at a model's first micro-batch. From then on, garbage may hold large tensors."""
+    return hooks.listening(Event, lambda event: gc.set_threshold(*_USUAL))

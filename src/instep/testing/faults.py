@@ -12,48 +12,54 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
+from instep.distributed.hooks import Event
 from instep.distributed.launch.supervisor import restart_count
-from instep.engine import phases
+from instep.engine.events import EngineEvent, EnginePhase
 from instep.errors import InputError
+from instep.training.checkpoint.events import SavePhase
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
 
 
-def _out_of_memory(world: "World", subject: Any) -> None:
+def _out_of_memory(world: "World", event: Event) -> None:
     raise world.accelerator.out_of_memory_error()
 
 
-def _error(world: "World", subject: Any) -> None:
+def _error(world: "World", event: Event) -> None:
     raise RuntimeError("an injected error")
 
 
-def _full_disk(world: "World", subject: Any) -> None:
+def _full_disk(world: "World", event: Event) -> None:
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def _not_a_number(world: "World", engine: Any) -> None:
-    next(iter(engine.parameters().values())).grad.fill_(float("nan"))
+def _not_a_number(world: "World", event: Event) -> None:
+    assert isinstance(event, EngineEvent), "a gradient can be spoiled only in a phase of the engine"
+    gradient = next(iter(event.engine.parameters().values())).grad
+    assert gradient is not None, "there is no gradient yet in this phase"
+    gradient.fill_(float("nan"))
 
 
-def _hang(world: "World", subject: Any) -> None:
+def _hang(world: "World", event: Event) -> None:
     while True:
         time.sleep(1)
 
 
-def _signal(number: int) -> Callable[["World", Any], None]:
-    return lambda world, subject: os.kill(os.getpid(), number)
+def _signal(number: int) -> Callable[["World", Event], None]:
+    return lambda world, event: os.kill(os.getpid(), number)
 
 
+_PHASES = (*get_args(EnginePhase), *get_args(SavePhase), "error")
 _KINDS = {
     "oom": _out_of_memory,
     "error": _error,
     "full-disk": _full_disk,
     "nan": _not_a_number,
     "hang": _hang,
-    "slow": lambda world, subject: time.sleep(3),
+    "slow": lambda world, event: time.sleep(3),
     "kill": _signal(signal.SIGKILL),
     "sigterm": _signal(signal.SIGTERM),
 }
@@ -74,8 +80,8 @@ class Fault:
     def __post_init__(self) -> None:
         if self.kind not in _KINDS:
             raise InputError(f"There is no fault {self.kind!r}. The faults are {', '.join(_KINDS)}.")
-        if self.phase not in phases.PHASES:
-            raise InputError(f"There is no phase {self.phase!r}. The phases are {', '.join(phases.PHASES)}.")
+        if self.phase not in _PHASES:
+            raise InputError(f"There is no phase {self.phase!r}. The phases are {', '.join(_PHASES)}.")
 
 
 @contextmanager
@@ -83,14 +89,14 @@ def inject(world: "World", *faults: Fault) -> Iterator[Counter[Fault]]:
     """Inside, the faults strike. Gives how often each has struck on this rank."""
     struck: Counter[Fault] = Counter()
 
-    def strike(phase: str, step: int, subject: Any) -> None:
+    def strike(event: Event) -> None:
         for fault in faults:
-            due = fault.phase == phase and fault.step in (None, step) and fault.rank in (None, world.rank)
+            due = fault.phase == event.phase and fault.step in (None, event.step) and fault.rank in (None, world.rank)
             if due and struck[fault] < fault.times and restart_count() == 0:
                 struck[fault] += 1
-                _KINDS[fault.kind](world, subject)
+                _KINDS[fault.kind](world, event)
 
-    with phases.listening(strike):
+    with world.hooks.listening(Event, strike):
         yield struck
 
 

@@ -12,8 +12,8 @@ import torch
 from instep import files
 from instep.distributed.rank_zero import on_first_rank
 from instep.distributed.world import World
-from instep.engine import phases
 from instep.engine.engine import Engine
+from instep.engine.events import EngineEvent
 from instep.engine.microbatch.budget import MemoryPlan
 from instep.engine.report import WorkDroppedError
 from instep.errors import InputError, InstepError, StoppedError
@@ -119,7 +119,11 @@ class Loop:
         if self._world.rank == 0 and self.step < self._start.steps:
             self._trackers = Trackers(self._config.log_to, self._run, self.step - (self._unevaluated is not None))
         try:
-            with stop_requests() as request, self._checkpoints.lending_weights(), closing(self._trackers):
+            with (
+                stop_requests(self._world.hooks) as request,
+                self._checkpoints.lending_weights(),
+                closing(self._trackers),
+            ):
                 try:
                     self._train(request, observer)
                 except WorkDroppedError:
@@ -180,11 +184,11 @@ class Loop:
     def _finishing_once_updating(self, request: StopRequest) -> Iterator[None]:
         """A step may hold several updates. After the first, a stop waits for the step's end."""
 
-        def commit(phase: str, step: int, subject: Any) -> None:
-            if phase == "reduce":
+        def commit(event: EngineEvent) -> None:
+            if event.phase == "reduce":
                 self._half_stepped, request.may_drop = True, False
 
-        with phases.listening(commit):
+        with self._world.hooks.listening(EngineEvent, commit):
             yield
         self._half_stepped, request.may_drop = False, True
 

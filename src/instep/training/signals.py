@@ -7,10 +7,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
 
+from instep.distributed.hooks import Hooks
 from instep.distributed.launch.supervisor import EXIT_INTERRUPTED, STOP_SIGNALS
-from instep.engine import phases
+from instep.engine.events import EngineEvent
 from instep.engine.report import WorkDroppedError
 
 
@@ -29,19 +29,19 @@ class StopRequest:
         self._interrupted |= number == signal.SIGINT
         self.made = True
 
-    def _drop_work(self, phase: str, step: int, subject: Any) -> None:
+    def _drop_work(self, event: EngineEvent) -> None:
         """A step can take longer than a scheduler waits, so it is dropped at the next pass."""
-        if self.made and self.may_drop and phase in ("forward", "map"):
+        if self.made and self.may_drop and event.phase in ("forward", "map"):
             raise WorkDroppedError
 
 
 @contextmanager
-def stop_requests() -> Iterator[StopRequest]:
+def stop_requests(hooks: Hooks) -> Iterator[StopRequest]:
     request = StopRequest()
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, request._on_signal) for number in numbers}
     try:
-        with phases.listening(request._drop_work):
+        with hooks.listening(EngineEvent, request._drop_work):
             yield request
     finally:
         for number, handler in previous.items():

@@ -4,15 +4,17 @@ import os
 import time
 
 if brake := os.environ.get("CLUSTER_TEST_BRAKE"):
-    from instep.engine import phases
+    from instep.distributed.hooks import Hooks
 
-    def _dawdle(phase, step, subject):
+    _emit = Hooks.emit
+
+    def _dawdle(hooks, event):
         """A tiny model would finish before a host has had time to leave and come back."""
-        if phase == "update" and os.path.exists(brake):
+        if event.phase == "update" and os.path.exists(brake):
             time.sleep(0.5)
+        _emit(hooks, event)
 
-    _listening = phases.listening(_dawdle)
-    _listening.__enter__()
+    Hooks.emit = _dawdle
 
 if os.environ.get("CLUSTER_TEST_CARDS"):
     from instep.testing.sim import Simulated

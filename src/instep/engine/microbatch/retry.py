@@ -11,7 +11,7 @@ from torch import nn
 
 from instep.distributed.errors import MismatchError, MissingRankError, PeerDiedError, WorkFailedError
 from instep.distributed.world import World
-from instep.engine import phases
+from instep.engine.events import ErrorEvent
 from instep.engine.microbatch import partition
 from instep.engine.microbatch.budget import MemoryPlan, Verb, recompute_in_backward
 from instep.engine.report import ItemTooLargeError, RankFailedError, WorkDroppedError
@@ -141,7 +141,7 @@ class _Attempts:
         except Exception as error:
             if not accelerator.is_out_of_memory(error):
                 if not isinstance(error, MismatchError):
-                    phases.enter("error", self._step, error)
+                    self._world.hooks.emit(ErrorEvent("error", self._step, error))
                 self.error, outcome.error = error, f"{type(error).__name__}: {error}"
         if not outcome.done and not outcome.hopeless:
             # Only here, outside the handler, has the traceback let go of the failed pass's activations.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from instep.engine.events import EnginePhase
 from instep.engine.microbatch.budget import Verb
 from instep.engine.microbatch.loss_sums import Tally, Totals, named_sums, trained_names
 from instep.engine.parallel.weights import Weights
@@ -22,7 +23,7 @@ class Accumulation:
     """Forward and backward, adding to the gradients and to the sums."""
 
     forward: Callable[[Sequence[int]], Any]
-    announce: Callable[[str], None]
+    announce: Callable[[EnginePhase], None]
     weights: Weights
     buffers_before: dict[str, Tensor]
     totals: Totals
@@ -61,7 +62,7 @@ class Mapping:
     """Forward alone, keeping each item's result."""
 
     forward: Callable[[Sequence[int]], Any]
-    announce: Callable[[str], None]
+    announce: Callable[[EnginePhase], None]
     weights: Weights
     verb: Verb = "map"
     passes: list[tuple[Sequence[int], Any]] = field(default_factory=list)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from instep.data.tokenized.sequence import Sequence as TokenSequence
-from instep.engine import phases
+from instep.engine.events import EngineEvent
 from instep.engine.report import ItemTooLargeError, NonFiniteError
 from instep.errors import InputError, InstepError
 from instep.lm.forward.probe import short_window
@@ -78,7 +78,7 @@ class PolicySampler:
         self, requests: Sequence[Request], settings: Sampling, on_token: Callable[[int], None] | None = None
     ) -> list[list[Reply]]:
         # To the engine all this is one pass, and a stop signal should not have to wait for its end.
-        announce = partial(phases.enter, "map", self._engine.steps, self._engine)
+        announce = partial(self._world.hooks.emit, EngineEvent("map", self._engine.steps, self._engine))
         replies = iter(self._run(make_rows(requests, settings), Chooser(settings, self._world, on_token, announce)))
         return [list(islice(replies, request.count)) for request in requests]
 

@@ -17,11 +17,12 @@ import torch.distributed
 from instep import files
 from instep.devices import host_memory
 from instep.distributed.rank_zero import on_first_rank
-from instep.engine import phases
 from instep.engine.engine import Engine
+from instep.engine.events import EngineEvent
 from instep.errors import InputError, InstepError
 from instep.notices import notice
 from instep.training.checkpoint import format as stored
+from instep.training.checkpoint.events import SaveEvent
 
 _COPY_MARGIN = 1.2
 _HEARTBEAT_SECONDS = 0.25
@@ -156,13 +157,13 @@ class Checkpoints:
         is left when that step updates.
         """
 
-        def recall(phase: str, step: int, subject: Any) -> None:
-            if phase in ("update", "swap") and self._loan:
+        def recall(event: EngineEvent) -> None:
+            if event.phase in ("update", "swap") and self._loan:
                 self._loan.recall()
 
         self._may_lend = self._world.device.type == "cpu"
         try:
-            with phases.listening(recall):
+            with self._world.hooks.listening(EngineEvent, recall):
                 yield
         finally:
             self._may_lend = False
@@ -208,14 +209,14 @@ class Checkpoints:
             with self._wording_failure(step), commit:
                 manifest = contents.write_files(unfinished, loan.return_if_recalled)
                 loan.returned.set()
-                phases.enter("save", step, unfinished)
+                self._world.hooks.emit(SaveEvent("save", step, unfinished))
                 if rank > 0:
                     self._leave_receipt(unfinished / f"receipt-{rank}", manifest)
                     return
                 for other in range(1, contents.writers):
                     manifest |= self._take_receipt(unfinished / f"receipt-{other}")
                 stored.write_manifest(unfinished, manifest)
-            phases.enter("commit", step, folder)
+            self._world.hooks.emit(SaveEvent("commit", step, folder))
             self._prune()
 
     def _leave_receipt(self, path: Path, manifest: stored.Manifest) -> None:
