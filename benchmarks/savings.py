@@ -34,10 +34,10 @@ from instep.model_source import find_model
 BATCH = 8
 
 
-def trainable(model: str, world: instep.World) -> Policy:
+def trainable(model: str, world: instep.World, precision: str = "auto") -> Policy:
     loaded = build_model(ModelSpec(find_model(model)), "auto")
     return make_policy(
-        loaded, lambda p: torch.optim.AdamW(p, lr=1e-6, fused=True), world, precision="auto", max_grad_norm=1
+        loaded, lambda p: torch.optim.AdamW(p, lr=1e-6, fused=True), world, precision=precision, max_grad_norm=1
     )
 
 

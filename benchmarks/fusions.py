@@ -1,0 +1,171 @@
+"""What each of the CPU's small fusions saves, in fp32 and bf16, as a share of a micro-batch and of a decoded token.
+
+python -m benchmarks.fusions
+
+A whole step drifts by more than these save. So each is timed alone on the model's shapes, beside the code that it
+replaces, and the difference is multiplied by how often the model calls it.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
+
+import instep
+from benchmarks.savings import trainable
+from instep.data.tokenized.sequence import Sequence
+from instep.devices.contract import DTYPES
+from instep.devices.ops.grad_accumulation import Offer, offering
+from instep.devices.ops.layers import SILU, LayerKernels
+from instep.lm.sampling import Request, Sampling, make_sampler
+
+ROWS, ROW_TOKENS, TRAINED_TOKENS = 6, 128, 43
+DECODED_ROWS, DECODED_TOKENS = 16, 24
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """One operation in its two forms, and how often a forward of the model calls it."""
+
+    calls: int
+    plain: Callable[[], Any]
+    fused: Callable[[], Any]
+
+
+def fastest(functions: list[Callable[[], Any]], repeats: int) -> list[float]:
+    """The least seconds of each. They take turns, so that drift hits all alike."""
+    seconds = np.empty((repeats, len(functions)))
+    for repeat, index in np.ndindex(seconds.shape):
+        began = time.perf_counter()
+        functions[index]()
+        seconds[repeat, index] = time.perf_counter() - began
+    return seconds.min(0).tolist()
+
+
+def layer_fusions(config: Any, kernels: LayerKernels, tokens: int, dtype: torch.dtype) -> dict[str, Fusion]:
+    """Those that training and decoding both use. With gradients on, each runs forward and backward."""
+    random = partial(torch.randn, dtype=dtype, requires_grad=True)
+    layers, norm = config.num_hidden_layers, LlamaRMSNorm(config.hidden_size).to(dtype)
+    hidden = random(1, tokens, config.hidden_size)
+    gates, values = random(1, tokens, config.intermediate_size), random(1, tokens, config.intermediate_size)
+    query = random(1, tokens, config.num_attention_heads, config.head_dim).transpose(1, 2)
+    key = random(1, tokens, config.num_key_value_heads, config.head_dim).transpose(1, 2)
+    angles = torch.randn(2, 1, tokens, config.head_dim, dtype=dtype).unbind()
+
+    def fusion(calls: int, inputs: list[Tensor], *forms: Callable[[], list[Tensor]]) -> Fusion:
+        def run(form: Callable[[], list[Tensor]]) -> None:
+            outputs = form()
+            if torch.is_grad_enabled():
+                torch.autograd.grad(outputs, inputs, [output.detach() for output in outputs])
+
+        return Fusion(calls, *(partial(run, form) for form in forms))
+
+    return {
+        "RMS norm": fusion(
+            2 * layers + 1,
+            [hidden, norm.weight],
+            lambda: [norm(hidden)],
+            lambda: [kernels.rms_norm(hidden, norm.weight, norm.variance_epsilon, 0)],
+        ),
+        "RoPE": fusion(
+            layers,
+            [query, key],
+            lambda: apply_rotary_pos_emb(query, key, *angles),
+            lambda: [kernels.rotate(query, *angles), kernels.rotate(key, *angles)],
+        ),
+        "gated activation": fusion(
+            layers, [gates, values], lambda: [F.silu(gates) * values], lambda: [kernels.gate(gates, values, SILU)]
+        ),
+    }
+
+
+def training_fusions(config: Any, kernels: LayerKernels, dtype: torch.dtype) -> dict[str, Fusion]:
+    tokens, vocabulary = ROWS * ROW_TOKENS, config.vocab_size
+    ids, logits = torch.randint(vocabulary, (tokens,)), torch.randn(ROWS * TRAINED_TOKENS, vocabulary)
+
+    def softmax(own: LayerKernels) -> None:
+        own.read_logits(logits.clone(), ids[: len(logits)], 1.0, entropy=False, slopes=dtype)
+
+    def accumulation(
+        calls: int, shape: tuple[int, int], layer: Callable[[LayerKernels, Tensor], Tensor], plain: LayerKernels
+    ) -> Fusion:
+        weight, total = torch.randn(shape, dtype=dtype, requires_grad=True), torch.zeros(shape)
+
+        def through_autograd() -> None:
+            output = layer(plain, weight)
+            total.add_(torch.autograd.grad(output, weight, output.detach())[0])
+
+        def straight_to_the_sum() -> None:
+            output = layer(kernels, weight)
+            with offering({id(weight): Offer(total, lambda: None)}):
+                output.backward(output.detach())
+
+        return Fusion(calls, through_autograd, straight_to_the_sum)
+
+    hidden, mlp_shape = (
+        torch.randn(tokens, config.hidden_size, dtype=dtype),
+        (config.intermediate_size, config.hidden_size),
+    )
+    attention_columns = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
+    linears = round(config.num_hidden_layers * (3 + attention_columns / config.intermediate_size))  # of the MLP's size
+    return layer_fusions(config, kernels, tokens, dtype) | {
+        "softmax of the logits": Fusion(1, partial(softmax, LayerKernels()), partial(softmax, kernels)),
+        "embedding's gradient into its sum": accumulation(
+            1, (vocabulary, config.hidden_size), lambda own, weight: own.embed(ids, weight, None), LayerKernels()
+        ),
+        "linear layers' gradients into their sums": accumulation(
+            linears, mlp_shape, lambda own, weight: own.linear(hidden, weight, None), kernels
+        ),
+    }
+
+
+def shares(fusions: dict[str, Fusion], whole_seconds: float, repeats: int) -> dict[str, float]:
+    found = {}
+    for name, fusion in fusions.items():
+        plain, fused = fastest([fusion.plain, fusion.fused], repeats)
+        found[name] = fusion.calls * (plain - fused) / whole_seconds
+    return found
+
+
+def measure(model: str, precision: str, world: instep.World) -> dict[str, dict[str, float]]:
+    policy, kernels, dtype = trainable(model, world, precision), world.accelerator.layer_kernels(), DTYPES[precision]
+    config, forward, sampler = policy.model.config, policy.forward, make_sampler(policy)
+    ids = np.random.default_rng(0).integers(config.vocab_size, size=(2 * ROWS, ROW_TOKENS))
+    rows = [Sequence(row, (np.arange(ROW_TOKENS) >= ROW_TOKENS - TRAINED_TOKENS).astype(np.float32)) for row in ids]
+    request = [Request(ids[0, :2], count=DECODED_ROWS)]
+    step, two_micro_batches, rollout = fastest(
+        [
+            partial(policy.engine.step, rows[:ROWS], forward.loss, load=forward.load, cost=lambda row: len(row.ids)),
+            partial(policy.engine.step, rows, forward.loss, load=forward.load, cost=lambda row: len(row.ids)),
+            partial(sampler.sample, request, Sampling(max_new_tokens=DECODED_TOKENS)),
+        ],
+        repeats=3,
+    )
+    training = shares(training_fusions(config, kernels, dtype), two_micro_batches - step, repeats=25)
+    with torch.no_grad():
+        decoding = shares(layer_fusions(config, kernels, DECODED_ROWS, dtype), rollout / DECODED_TOKENS, repeats=200)
+    return {f"training, {precision}": training, f"decoding, {precision}": decoding}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = parser.parse_args().model
+    with instep.start("cpu") as world:
+        world.accelerator.tune()
+        columns = measure(model, "fp32", world) | measure(model, "bf16", world)
+        print(f"{world.accelerator.chip()}\n\n| fusion | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    for name in columns["training, fp32"]:
+        print(f"| {name} | {' | '.join(f'{own[name]:.1%}' if name in own else '' for own in columns.values())} |")
+
+
+if __name__ == "__main__":
+    main()
