@@ -21,7 +21,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_
 
 import instep
 from benchmarks.savings import trainable
-from instep.data.tokenized.sequence import Sequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.devices.contract import DTYPES
 from instep.devices.ops.grad_accumulation import Offer, offering
 from instep.devices.ops.layers import SILU, LayerKernels
@@ -139,7 +139,9 @@ def measure(model: str, precision: str, world: instep.World) -> dict[str, dict[s
     policy, kernels, dtype = trainable(model, world, precision), world.accelerator.layer_kernels(), DTYPES[precision]
     config, forward, sampler = policy.model.config, policy.forward, make_sampler(policy)
     ids = np.random.default_rng(0).integers(config.vocab_size, size=(2 * ROWS, ROW_TOKENS))
-    rows = [Sequence(row, (np.arange(ROW_TOKENS) >= ROW_TOKENS - TRAINED_TOKENS).astype(np.float32)) for row in ids]
+    rows = [
+        TokenSequence(row, (np.arange(ROW_TOKENS) >= ROW_TOKENS - TRAINED_TOKENS).astype(np.float32)) for row in ids
+    ]
     request = [Request(ids[0, :2], count=DECODED_ROWS)]
     step, two_micro_batches, rollout = fastest(
         [

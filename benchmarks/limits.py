@@ -23,7 +23,7 @@ from benchmarks import workloads
 from benchmarks.arithmetic import necessary_operations
 from benchmarks.measure import measure, spread
 from benchmarks.savings import timed_step, trainable
-from instep.data.tokenized.sequence import Sequence
+from instep.data.tokenized.sequence import TokenSequence
 
 LOAD = (
     "import sys, torch, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]); print('loaded')"
@@ -66,7 +66,8 @@ def lengths(options: argparse.Namespace) -> Iterator[str]:
             for length, own in seconds.items():
                 weights = (np.arange(length) > 2 * length // 3).astype(np.float32)
                 batch = [
-                    Sequence(ids, weights) for ids in random.randint(100, config.vocab_size, (4096 // length, length))
+                    TokenSequence(ids, weights)
+                    for ids in random.randint(100, config.vocab_size, (4096 // length, length))
                 ]
                 own.append(timed_step(policy, batch))
                 rows = [(row.ids, np.flatnonzero(weights) - 1) for row in batch]

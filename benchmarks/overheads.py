@@ -16,11 +16,11 @@ import numpy as np
 import torch
 
 import instep
-from instep.data.tokenized.sequence import Sequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.distributed.launch.supervisor import Supervisor
 from instep.engine.events import EngineEvent
 from instep.lm.hf.loading import load_model
-from instep.lm.model import make_policy
+from instep.lm.model import make_language_model
 from instep.model_source import find_model
 
 ROW_TOKENS = 128
@@ -39,12 +39,12 @@ def timed(world: instep.World, action: Callable[[], Any]) -> float:
 
 def measure(world: instep.World, model: str, rows: int, repeats: int) -> list[str]:
     world.accelerator.tune()
-    policy = make_policy(
+    policy = make_language_model(
         load_model(find_model(model)), lambda p: torch.optim.AdamW(p, lr=1e-6, fused=True), world, precision="auto"
     )
     engine, forward = policy.engine, policy.forward
     weights = (np.arange(ROW_TOKENS) > ROW_TOKENS * 2 // 3).astype(np.float32)
-    batch = [Sequence(ids, weights) for ids in np.random.RandomState(0).randint(100, 200, (rows, ROW_TOKENS))]
+    batch = [TokenSequence(ids, weights) for ids in np.random.RandomState(0).randint(100, 200, (rows, ROW_TOKENS))]
 
     def step() -> None:
         engine.step(batch, forward.loss, cost=lambda row: ROW_TOKENS, load=forward.load)

@@ -19,7 +19,7 @@ import instep
 from instep.devices.contract import DTYPES
 from instep.engine.engine import choose_precision
 from instep.lm.building import ModelSpec, build_model
-from instep.lm.model import make_policy
+from instep.lm.model import make_language_model
 from instep.lm.sampling import Request, Sampling, make_sampler
 from instep.model_source import find_model
 
@@ -104,7 +104,7 @@ def main():
         plain = copy.deepcopy(model).to(world.device)
         plain.generation_config = transformers.GenerationConfig(do_sample=True, top_k=0, pad_token_id=0)
         sides = (
-            (run_instep, make_sampler(make_policy(model, None, world, precision=precision))),
+            (run_instep, make_sampler(make_language_model(model, None, world, precision=precision))),
             (run_generate, plain),
         )
         for run, subject in sides:

@@ -20,7 +20,7 @@ import transformers
 import instep
 from benchmarks import workloads
 from benchmarks.measure import spread
-from instep.data.tokenized.sequence import Sequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.devices.contract import Accelerator
 from instep.devices.cpu import matmul
 from instep.devices.cpu.accelerator import Cpu
@@ -28,20 +28,20 @@ from instep.devices.cpu.layers import CompiledLayers
 from instep.devices.ops import grad_accumulation
 from instep.devices.ops.layers import LayerKernels
 from instep.lm.building import ModelSpec, build_model
-from instep.lm.model import Policy, make_policy
+from instep.lm.model import LanguageModel, make_language_model
 from instep.model_source import find_model
 
 BATCH = 8
 
 
-def trainable(model: str, world: instep.World, precision: str = "auto") -> Policy:
+def trainable(model: str, world: instep.World, precision: str = "auto") -> LanguageModel:
     loaded = build_model(ModelSpec(find_model(model)), "auto")
-    return make_policy(
+    return make_language_model(
         loaded, lambda p: torch.optim.AdamW(p, lr=1e-6, fused=True), world, precision=precision, max_grad_norm=1
     )
 
 
-def timed_step(policy: Policy, batch: list[Sequence]) -> float:
+def timed_step(policy: LanguageModel, batch: list[TokenSequence]) -> float:
     began, forward = time.perf_counter(), policy.forward
     policy.engine.step(
         batch, forward.loss, weight=lambda row: row.weights.sum(), cost=lambda row: len(row.ids), load=forward.load
@@ -49,15 +49,15 @@ def timed_step(policy: Policy, batch: list[Sequence]) -> float:
     return time.perf_counter() - began
 
 
-def tokenized(model: str, data: Path) -> Iterator[Sequence]:
+def tokenized(model: str, data: Path) -> Iterator[TokenSequence]:
     render = transformers.AutoTokenizer.from_pretrained(model).apply_chat_template
     for row in workloads.conversations(data):
         prompt = render(row["prompt"], add_generation_prompt=True)["input_ids"]
         ids = np.array(render(row["prompt"] + row["completion"])["input_ids"])
-        yield Sequence(ids, (np.arange(len(ids)) >= len(prompt)).astype(np.float32))
+        yield TokenSequence(ids, (np.arange(len(ids)) >= len(prompt)).astype(np.float32))
 
 
-def savings(policy: Policy) -> dict[str, Callable[[], AbstractContextManager[Any]]]:
+def savings(policy: LanguageModel) -> dict[str, Callable[[], AbstractContextManager[Any]]]:
     """For each, a way to do without."""
     forward, engine = policy.forward, policy.engine
 
@@ -82,10 +82,10 @@ def savings(policy: Policy) -> dict[str, Callable[[], AbstractContextManager[Any
     return {
         "several rows a pass": lambda: patch.object(engine._passes, "plan", replace(engine.memory_plan, step_cost=1)),
         "a shared beginning computed once": lambda: patch.object(
-            forward, "route", replace(forward.route, sharing=False)
+            forward, "fast_paths", replace(forward.fast_paths, sharing=False)
         ),
         "logits at trained positions only": lambda: patch.object(
-            forward, "route", replace(forward.route, chunked_head=False)
+            forward, "fast_paths", replace(forward.fast_paths, chunked_head=False)
         ),
         "fused AdamW": unfused_optimizer,
         "compiled products": lambda: patch.object(matmul, "_is_faster", lambda *_: False),

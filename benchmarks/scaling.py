@@ -16,7 +16,12 @@ MODELS = {
     "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
 }
 DEVICES = (8, 32, 128, 512)
-LAYOUTS = (Layout("replicate"), Layout("shard-optimizer"), Layout("shard"), Layout("shard", recompute=True))
+LAYOUTS = (
+    Layout("replicate"),
+    Layout("shard-optimizer"),
+    Layout("shard"),
+    Layout("shard", activation_checkpointing=True),
+)
 # Assumed: what a device sustains in bf16, and what it can send inside a host of eight and between hosts.
 FLOPS, BYTES_A_SECOND_INSIDE, BYTES_A_SECOND_BETWEEN = 400e12, 300e9, 50e9
 
@@ -37,7 +42,11 @@ def table() -> list[str]:
                 chosen = option(made.needs, fastest_fitting(made.needs, machine)[0], machine)
                 sent = chosen.estimate.moved
                 seconds = sent / (BYTES_A_SECOND_INSIDE if devices <= 8 else BYTES_A_SECOND_BETWEEN)
-                tokens = seconds * FLOPS / ((8 if chosen.layout.recompute else 6) * made.needs[0].whole.trained)
+                tokens = (
+                    seconds
+                    * FLOPS
+                    / ((8 if chosen.layout.activation_checkpointing else 6) * made.needs[0].whole.trained)
+                )
                 choice = chosen.layout.describe().replace("activation checkpointing", "recomputing")
                 cells = [name, devices, *(f"{total / 1e9:,.0f}" for total in totals), choice * (chosen.fits != "no")]
                 cells += [f"{sent / 1e9:.0f}", f"{seconds:.1f}", f"{round(tokens, -2):,.0f}"]

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import instep
 from instep.distributed.errors import MismatchError
 from instep.errors import InputError
-from tests.distributed.test_values import MOVING, REDUCING, Case, assert_as_reference, perform
+from tests.distributed.cases import MOVING, REDUCING, Case, assert_as_reference, perform
 from tests.distributed.worlds import SIMULATED, caught, pool_for
 from tests.ranks import Pool
 

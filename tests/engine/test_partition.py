@@ -1,14 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep.engine.microbatch.partition import cost_of, deal, split
+from instep.engine.microbatch.partition import balance, cost_of, split
 
 costs_lists = st.lists(st.integers(0, 500), max_size=40)
 
 
 @given(costs_lists, st.integers(1, 6))
 def test_every_item_is_dealt_once_and_shares_differ_by_at_most_one_item(costs, hands):
-    dealt = deal(range(len(costs)), costs, hands)
+    dealt = balance(range(len(costs)), costs, hands)
     assert sorted(index for hand in dealt for index in hand) == list(range(len(costs)))
     loads = [cost_of(hand, costs) for hand in dealt]
     assert max(loads) - min(loads) <= max(costs, default=0)
@@ -23,7 +23,7 @@ def test_only_a_single_item_may_exceed_the_budget(costs, budget):
 
 
 def test_shares_are_balanced_by_cost_not_by_count():
-    assert deal(range(5), [8, 2, 2, 2, 2], 2) == [[0], [1, 2, 3, 4]]
+    assert balance(range(5), [8, 2, 2, 2, 2], 2) == [[0], [1, 2, 3, 4]]
 
 
 def test_passes_are_few_and_even():

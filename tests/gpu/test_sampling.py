@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import instep
-from instep.lm.model import make_policy
+from instep.lm.model import make_language_model
 from instep.lm.sampling import Sampling, make_sampler
 from tests.hearing import notices
 from tests.lm.sampled import WARM, assert_log_probs, ids_of, requests, sampler_for
@@ -30,7 +30,7 @@ def test_fp32_samples_the_replies_of_the_cpu(ranks, architecture):
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 0.05), ("bf16", 0.4)])
 def test_graphs_follow_a_growing_cache_a_shrinking_batch_and_new_weights(ranks, precision, tolerance):
     def body(world):
-        policy = make_policy(tiny_model(), torch.optim.SGD, world, precision=precision)
+        policy = make_language_model(tiny_model(), torch.optim.SGD, world, precision=precision)
         asked, passes = requests((5, 20), (70, 70)), []
         settings = Sampling(max_new_tokens=200, stop_ids=range(3))
         with notices() as said:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from instep.lm.model import make_policy
+from instep.lm.model import make_language_model
 from instep.lm.sampling import Request, Sampling, make_sampler
 from tests.tiny import VOCABULARY, tiny_model
 
@@ -25,7 +25,7 @@ def requests(lengths=(3, 17, 34, 9, 45), counts=(1, 3, 2, 4, 1)):
 
 
 def sampler_for(world, architecture="llama", config=None, **options):
-    return make_sampler(make_policy(tiny_model(architecture, config=config), None, world, **options))
+    return make_sampler(make_language_model(tiny_model(architecture, config=config), None, world, **options))
 
 
 def ids_of(groups):

@@ -9,9 +9,9 @@ from instep.lm.building import ModelSpec, build_model
 from instep.lm.forward.chunked_head import Head, LogitTransform
 from instep.lm.forward.packing import pack, packed_length
 from instep.lm.lora.trainable_tokens import HeadParts
-from instep.lm.model import make_policy
+from instep.lm.model import make_language_model
 from instep.model_source import find_model
-from tests.lm.test_same_step import sequences
+from tests.lm.steps import sequences
 from tests.tiny import _SMALL, ARCHITECTURES, tiny_model
 
 WITHOUT_A_CLASS = {
@@ -23,7 +23,7 @@ WITHOUT_A_CLASS = {
 def scores(world, folder, rows):
     model = build_model(ModelSpec(find_model(str(folder)), head="score"), "auto")
     head = model.score.weight.detach().clone()
-    policy = make_policy(model, None, world, micro_tokens=1000)
+    policy = make_language_model(model, None, world, micro_tokens=1000)
     forward = policy.forward
     together = policy.engine.map(rows, forward.scores, load=forward.load_whole)
     return head, torch.stack(together), policy.engine.map(rows[1:2], forward.scores, load=forward.load_whole)[0]

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from instep.data.chat.tokenizer import open_tokenizer
 from instep.errors import InputError
 from instep.lm.building import Lora, ModelSpec, build_model, build_skeleton
-from instep.lm.forward.logprobs import Route
+from instep.lm.forward.logprobs import FastPaths
 from instep.lm.hf import saving
 from instep.lm.hf.loading import fingerprint
 from instep.lm.hf.stochastic_rounding import rounded
@@ -25,11 +25,11 @@ from instep.lm.lora.files import write_adapter
 from instep.model_source import find_model
 from tests.adapters import assert_same_model, base_model, loaded_by_peft, logits, save_adapter
 from tests.agreement import assert_same_step, gradient_error
-from tests.lm.test_same_step import plain_steps, tuned_steps
+from tests.lm.steps import plain_steps, tuned_steps
 from tests.tiny import ARCHITECTURES, VOCABULARY, save_tiny_model, tiny_model
 
 LORA = Lora(4, 6)
-FAST = Route(packing=True, sharing=True, chunked_head=True)
+FAST = FastPaths(packing=True, sharing=True, chunked_head=True)
 
 
 @pytest.fixture(scope="module")
@@ -74,8 +74,10 @@ def test_a_step_with_adapters_and_trained_rows_is_pefts(ranks, base, tmp_path, a
     reference = partial(loaded_by_peft, adapter, base(architecture))
     expected = by_our_names(plain_steps(reference))
     for size, device, tokens in layouts:
-        for steps, route, _ in ranks(size, device).run(tuned_steps, lambda: built(adapter, "auto", lora=LORA), tokens):
-            assert route == FAST
+        for steps, fast_paths, _ in ranks(size, device).run(
+            tuned_steps, lambda: built(adapter, "auto", lora=LORA), tokens
+        ):
+            assert fast_paths == FAST
             for found, wanted in zip(steps, expected, strict=True):
                 assert_same_step(found, wanted)
     rows = [name for name in expected[0][1] if name.endswith("row_changes")]

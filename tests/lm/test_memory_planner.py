@@ -9,11 +9,11 @@ import pytest
 import torch
 import transformers
 
-from instep.data.tokenized.sequence import Sequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.devices import host_memory
 from instep.errors import InputError
 from instep.lm.memory.planner import Count, Layout, Machine, ModelNeed, estimate, fastest_fitting
-from instep.lm.model import make_policy
+from instep.lm.model import make_language_model
 from instep.testing.sim import simulate
 from tests.tiny import tiny_model
 
@@ -25,7 +25,7 @@ LLAMA_8B = ModelNeed(
     largest_trained=525_336_576,
     layers=32,
     width=4096,
-    inner_width=14336,
+    intermediate_size=14336,
     logits=128256,
 )
 
@@ -49,17 +49,22 @@ def test_parameters_are_counted_once_and_by_their_place():
 def test_the_estimate_is_near_a_devices_peak_and_loading_never_holds_the_whole_model(ranks):
     def measure(world, layout):
         gc.collect()
-        model, rows = small_llama(), [Sequence(np.arange(33), np.arange(33) > 0)] * 2
+        model, rows = small_llama(), [TokenSequence(np.arange(33), np.arange(33) > 0)] * 2
         need = ModelNeed.of_model(model, trains=True)
         expected = estimate([need], layout, replace(Machine.of(world, "fp32"), tokens=32, runtime=0))
         with simulate() as device:
             before = device.used
-            policy = make_policy(model, torch.optim.AdamW, world, layout=layout)
+            policy = make_language_model(model, torch.optim.AdamW, world, layout=layout)
             loading = device.peak - before
             policy.engine.step(rows, policy.forward.loss, load=policy.forward.load)
             return expected.total / (device.peak - before), loading / (4 * need.whole.trained)
 
-    for layout in (Layout(), Layout("shard-optimizer"), Layout("shard"), Layout("shard", offload=True, recompute=True)):
+    for layout in (
+        Layout(),
+        Layout("shard-optimizer"),
+        Layout("shard"),
+        Layout("shard", offload=True, activation_checkpointing=True),
+    ):
         ratio, copies_in_loading = ranks(2, "sim").run(measure, layout)[0]
         assert 0.9 < ratio < (1.6 if layout.offload else 1.2), layout  # a pass's buffers are counted as if all met
     assert copies_in_loading < 0.7
@@ -71,7 +76,7 @@ def test_the_estimate_is_near_a_devices_peak_and_loading_never_holds_the_whole_m
         (8, 192, Layout("replicate")),
         (8, 96, Layout("shard-optimizer")),
         (8, 48, Layout("shard")),
-        (8, 36, Layout("shard", recompute=True)),
+        (8, 36, Layout("shard", activation_checkpointing=True)),
         (1, 80, Layout("replicate", offload=True)),
         (1, 40, Layout("shard", offload=True)),
     ],
@@ -86,15 +91,15 @@ def test_offloading_more_than_the_host_has_free_is_refused(ranks):
     def offload(world):
         words = r"Offloading needs \d+ kB of the host's memory .* each has 50 kB"
         with mock.patch.object(host_memory, "free_bytes", lambda: 100_000), pytest.raises(InputError, match=words):
-            make_policy(tiny_model(), torch.optim.AdamW, world, layout=Layout("shard", offload=True))
+            make_language_model(tiny_model(), torch.optim.AdamW, world, layout=Layout("shard", offload=True))
 
     ranks(2, "sim").run(offload)
 
 
 def test_what_is_asked_for_is_kept_and_what_cannot_work_is_not_chosen():
     machine = Machine(8, 40 * GB, "bf16", on_host=False, tokens=2048)
-    layout, reason = fastest_fitting([LLAMA_8B], machine, "replicate", offload=False, recompute=False)
-    assert layout == Layout(recompute=False) and reason.startswith("nothing is expected to fit")
+    layout, reason = fastest_fitting([LLAMA_8B], machine, "replicate", offload=False, activation_checkpointing=False)
+    assert layout == Layout(activation_checkpointing=False) and reason.startswith("nothing is expected to fit")
     assert fastest_fitting([LLAMA_8B], replace(machine, can_shard=False))[0].strategy == "shard-optimizer"
     layout, reason = fastest_fitting([LLAMA_8B], Machine(1, 40 * GB, "bf16", False, 2048, host_memory=64 * GB))
     assert not layout.offload and reason.startswith("nothing is expected to fit")

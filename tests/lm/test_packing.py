@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import instep
-from instep.data.tokenized.sequence import Sequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.lm.forward.attention import PACKED, current_attention
 from instep.lm.forward.chunked_head import Head, LogitTransform
 from instep.lm.forward.packing import pack
-from instep.lm.forward.probe import choose_route
+from instep.lm.forward.probe import choose_fast_paths
 from instep.lm.lora.trainable_tokens import HeadParts
-from tests.lm.test_same_step import sequences
+from tests.lm.steps import sequences
 from tests.tiny import ARCHITECTURES, tiny_model
 
 # Runs of one token make long shared beginnings likely.
@@ -44,11 +44,11 @@ def test_a_shared_prompt_is_held_once():
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_changing_one_packed_row_leaves_its_neighbours_unchanged(architecture):
     batch = sequences(0)
-    changed = [*batch[:4], Sequence(np.r_[batch[4].ids[:14], 7, 8, 9], batch[4].weights), *batch[5:]]
-    changed[1] = Sequence(np.array([4, 5, 6]), batch[1].weights)
+    changed = [*batch[:4], TokenSequence(np.r_[batch[4].ids[:14], 7, 8, 9], batch[4].weights), *batch[5:]]
+    changed[1] = TokenSequence(np.array([4, 5, 6]), batch[1].weights)
     model = tiny_model(architecture)
     with instep.start("cpu") as world, torch.no_grad():
-        forward = choose_route(model, world)
+        forward = choose_fast_paths(model, world)
         before, after = (forward.log_probs(model, forward.load(rows)) for rows in (batch, changed))
     moved = [not torch.allclose(a, b, rtol=0, atol=5e-6) for a, b in zip(before, after, strict=True)]
     assert moved == [False, True, False, False, True, False, False]

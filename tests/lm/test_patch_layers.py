@@ -10,8 +10,8 @@ import instep
 from instep.devices.cpu import native
 from instep.devices.cpu.layers import CompiledLayers
 from instep.lm.forward.patch_layers import is_fused
-from instep.lm.model import make_policy
-from tests.lm.test_same_step import BATCHES, FAST, assert_agrees, tuned_steps
+from instep.lm.model import make_language_model
+from tests.lm.steps import BATCHES, FAST, assert_agrees, tuned_steps
 from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.skipif(native.for_this_chip() is None, reason="there are no compiled kernels here")
@@ -29,7 +29,7 @@ def world():
 )
 def test_a_pass_runs_the_kernels(world, monkeypatch, architecture, norms, gates, rotations):
     own_rotary, calls, run = modeling_llama.apply_rotary_pos_emb, Counter(), native.Native.run
-    policy = make_policy(tiny_model(architecture), None, world)
+    policy = make_language_model(tiny_model(architecture), None, world)
     monkeypatch.setattr(native.Native, "run", lambda self, name, *rest: (calls.update([name]), run(self, name, *rest)))
     policy.engine.map(BATCHES[1], policy.forward.log_probs, load=policy.forward.load)
     assert (calls["normalize"], calls["gate"], calls["rotate"], calls["read_logits"]) == (norms, gates, rotations, 1)
@@ -38,7 +38,7 @@ def test_a_pass_runs_the_kernels(world, monkeypatch, architecture, norms, gates,
 
 
 def test_no_matrix_gets_a_gradient_of_its_own_in_a_step(world):
-    policy, seen = make_policy(tiny_model(), lambda p: torch.optim.SGD(p, lr=0), world), set()
+    policy, seen = make_language_model(tiny_model(), lambda p: torch.optim.SGD(p, lr=0), world), set()
     for parameter in policy.model.parameters():
         parameter.register_hook(lambda gradient: seen.add(None if gradient is None else gradient.dim()))
     policy.engine.step(BATCHES[1], policy.forward.loss, load=policy.forward.load)
@@ -61,7 +61,7 @@ def test_layers_that_only_look_like_the_usual_ones_keep_their_own_code(world):
     first, second = model.model.layers
     first.mlp.__class__, first.input_layernorm.__class__ = ClampedMlp, CentredRMSNorm
     second.mlp.act_fn = torch.nn.GELU()
-    make_policy(model, None, world)
+    make_language_model(model, None, world)
     assert not any(map(is_fused, (first.mlp, first.input_layernorm, second.mlp)))
     assert all(map(is_fused, (first.mlp.up_proj, first.self_attn, second.input_layernorm)))
 

@@ -1,76 +1,16 @@
 """The tuned path against a plain loop, one row at a time, over the unmodified transformers model."""
 
-import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 
 import instep
-from instep.data.tokenized.sequence import Sequence
-from instep.lm.forward.logprobs import Route
-from instep.lm.memory.planner import Layout
-from instep.lm.model import make_policy
-from instep.testing.faults import Fault, inject
-from tests.agreement import assert_same_step, gradient_error, gradients
+from instep.lm.forward.logprobs import FastPaths
+from instep.lm.model import make_language_model
+from instep.testing.faults import Fault
+from tests.agreement import gradient_error
+from tests.lm.steps import FAST, LAYOUTS, assert_agrees, plain_steps, sequences, trained, tuned_steps
 from tests.tiny import ARCHITECTURES, VOCABULARY, tiny_model
-
-FAST = Route(packing=True, sharing=True, chunked_head=True)
-LAYOUTS = [(1, 400), (1, 30), (2, 400), (3, 30)]
-
-
-def sequences(seed, lengths=(90, 3, 41, 40, 17, 25, 25)):
-    """Three begin alike, two of them for longer, and two are the same. Phi-3's frequencies change after 40."""
-    random = np.random.RandomState(seed)
-    rows = [random.randint(4, VOCABULARY, length) for length in lengths]
-    if len(rows) == 7:
-        rows[3][:10], rows[4][:14] = rows[5][:10], rows[5][:14]
-        rows[6] = rows[5]
-    weights = [(random.rand(len(ids)) < 0.5) * random.choice([1.0, 1.0, 0.5]) for ids in rows]
-    for own in weights:
-        own[0], own[-2] = 0, 1
-    return [Sequence(ids, own.astype(np.float32)) for ids, own in zip(rows, weights, strict=True)]
-
-
-# The second has fewer rows than there are ranks.
-BATCHES = [sequences(0), sequences(1, (33, 5))]
-
-
-def trained(sequence):
-    return np.count_nonzero(sequence.weights)
-
-
-def plain_steps(make_model, batches=BATCHES, shift=0):
-    model, steps = make_model(), []
-    for batch in batches:
-        model.zero_grad()
-        total = 0
-        for row in batch:
-            ids, weights = torch.from_numpy(row.ids), torch.from_numpy(np.roll(row.weights, shift))
-            model(ids[None, :1])  # dynamic rotary scaling remembers a long row until it sees a short one
-            losses = F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
-            total = total + (losses * weights[1:]).sum() / sum(map(trained, batch))
-        total.backward()
-        steps.append((total.item(), gradients(model.named_parameters())))
-    return steps
-
-
-def tuned_steps(world, make_model, micro_tokens, *faults, precision="fp32", **layout):
-    settings = {"micro_tokens": micro_tokens, "precision": precision, "layout": Layout(**layout)}
-    policy = make_policy(make_model(), lambda p: torch.optim.SGD(p, lr=0), world, **settings)
-    engine, forward, steps = policy.engine, policy.forward, []
-    with inject(world, *faults):
-        for batch in BATCHES:
-            report = engine.step(batch, forward.loss, weight=trained, cost=lambda row: len(row.ids), load=forward.load)
-            steps.append((report.loss, engine.gradients()))
-    return steps, forward.route, engine.memory_plan
-
-
-def assert_agrees(results, make_model):
-    expected = plain_steps(make_model)
-    for steps, *_ in results:
-        for found, reference in zip(steps, expected, strict=True):
-            assert_same_step(found, reference)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -80,7 +20,9 @@ def test_every_layout_agrees_with_the_plain_loop(ranks, architecture):
 
     results = [result for size, tokens in LAYOUTS for result in ranks(size).run(tuned_steps, make, tokens)]
     assert_agrees(results, make)
-    assert {route for _, route, _ in results} == {Route(chunked_head=True) if architecture == "qwen3_5" else FAST}
+    assert {fast_paths for _, fast_paths, _ in results} == {
+        FastPaths(chunked_head=True) if architecture == "qwen3_5" else FAST
+    }
     assert gradient_error(results[0][0][0][1], plain_steps(make, shift=1)[0][1]) > 0.1
 
 
@@ -89,9 +31,14 @@ def test_sharded_weights_agree_however_often_each_rank_calls_the_model(ranks, ar
     def make():
         return tiny_model(architecture)
 
-    recompute = architecture in ("llama", "qwen2_moe")
+    activation_checkpointing = architecture in ("llama", "qwen2_moe")
     assert_agrees(
-        ranks(2).run(lambda world: tuned_steps(world, make, 400, strategy="shard", recompute=recompute)), make
+        ranks(2).run(
+            lambda world: tuned_steps(
+                world, make, 400, strategy="shard", activation_checkpointing=activation_checkpointing
+            )
+        ),
+        make,
     )
 
 
@@ -154,7 +101,7 @@ def test_five_updates_follow_the_plain_loop(ranks):
     batches = [sequences(seed) for seed in range(5)]
 
     def train(world):
-        policy = make_policy(tiny_model(), lambda p: torch.optim.SGD(p, lr=0.3), world, micro_tokens=64)
+        policy = make_language_model(tiny_model(), lambda p: torch.optim.SGD(p, lr=0.3), world, micro_tokens=64)
         step = policy.engine.step
         return [step(batch, policy.forward.loss, weight=trained, load=policy.forward.load).loss for batch in batches]
 
@@ -187,18 +134,18 @@ def with_a_twist(twist):
 
 
 @pytest.mark.parametrize(
-    ("twist", "route", "words"),
+    ("twist", "fast_paths", "words"),
     [
-        ("logits", Route(packing=True, sharing=True), "logits are computed at every position"),
-        ("mixing", Route(chunked_head=True), "rows are run one at a time"),
-        ("window", Route(chunked_head=True), "rows are run one at a time"),
-        ("restart", Route(packing=True, chunked_head=True), "shared prompt once for each row"),
+        ("logits", FastPaths(packing=True, sharing=True), "logits are computed at every position"),
+        ("mixing", FastPaths(chunked_head=True), "rows are run one at a time"),
+        ("window", FastPaths(chunked_head=True), "rows are run one at a time"),
+        ("restart", FastPaths(packing=True, chunked_head=True), "shared prompt once for each row"),
     ],
 )
-def test_each_saving_falls_back_alone_with_a_notice(caplog, twist, route, words):
+def test_each_saving_falls_back_alone_with_a_notice(caplog, twist, fast_paths, words):
     with instep.start("cpu") as world:
         result = tuned_steps(world, lambda: with_a_twist(twist), 400)
-    assert result[1] == route
+    assert result[1] == fast_paths
     assert len(caplog.messages) == 1 and words in caplog.messages[0]
     assert_agrees([result], lambda: with_a_twist(twist))
 

@@ -9,12 +9,12 @@ import torch
 import transformers
 
 import instep
-from instep.data.tokenized.sequence import Sequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.engine.parallel import fsdp
 from instep.engine.report import NonFiniteError, WorkDroppedError
 from instep.lm.building import Lora, ModelSpec, build_model
 from instep.lm.memory.planner import Layout
-from instep.lm.model import make_policy
+from instep.lm.model import make_language_model
 from instep.lm.sampling import Request, Sampling, kv_cache, make_sampler
 from instep.lm.sampling.next_token import Chooser
 from instep.lm.sampling.state import make_rows
@@ -99,7 +99,7 @@ def test_the_cache_grows_with_a_long_reply(world):
 
 def test_few_slots_are_refilled_and_each_prompt_is_computed_once(world, alone, monkeypatch):
     monkeypatch.setattr(world.accelerator, "fastest_micro_tokens", 16)
-    sampler = make_sampler(policy := make_policy(tiny_model(), None, world))
+    sampler = make_sampler(policy := make_language_model(tiny_model(), None, world))
     sizes = count_passes(policy.model)
     assert ids_of(sampler.sample(requests(), WARM)) == alone["llama"]
     later_tokens = sum(len(ids) - 1 for group in alone["llama"] for ids in group)
@@ -133,7 +133,7 @@ def test_any_processes_and_device_sample_the_same_replies(ranks, alone, processe
 @pytest.mark.parametrize("room_for_whole", [True, False])
 def test_sharded_weights_sample_the_same_replies_also_after_memory_ran_out(ranks, alone, room_for_whole):
     def body(world):
-        policy = make_policy(tiny_model(), torch.optim.SGD, world, layout=Layout("shard"))
+        policy = make_language_model(tiny_model(), torch.optim.SGD, world, layout=Layout("shard"))
         with pytest.MonkeyPatch.context() as patch, notices() as said:
             if not room_for_whole:
                 patch.setattr(fsdp, "_SHARE_FOR_WHOLE_WEIGHTS", 0)
@@ -164,7 +164,7 @@ def fail_above(patch, world, *, rows):
 
 
 def test_after_running_out_of_memory_replies_go_on_where_they_were(world, alone, monkeypatch):
-    sampler, heard = make_sampler(policy := make_policy(tiny_model(), None, world)), []
+    sampler, heard = make_sampler(policy := make_language_model(tiny_model(), None, world)), []
     fail_above(monkeypatch, world, rows=2)
     with notices() as said:
         assert ids_of(sampler.sample(requests(), WARM, heard.append)) == alone["llama"]
@@ -187,9 +187,9 @@ def test_injected_faults_and_stop_requests_reach_into_a_rollout(world, alone):
 
 def test_sampling_leaves_a_model_as_it_was_and_able_to_train(world):
     """Phi-3 replaces its rotary buffer in each pass."""
-    policy, fresh = (make_policy(tiny_model("phi3"), torch.optim.SGD, world) for _ in range(2))
+    policy, fresh = (make_language_model(tiny_model("phi3"), torch.optim.SGD, world) for _ in range(2))
     make_sampler(policy).sample(requests(), WARM)
-    rows = [Sequence(np.array(ids), (np.arange(len(ids)) > 0).astype(np.float32)) for ids in prompts(9, 50)]
+    rows = [TokenSequence(np.array(ids), (np.arange(len(ids)) > 0).astype(np.float32)) for ids in prompts(9, 50)]
     first, second = (p.engine.step(rows, p.forward.loss, load=p.forward.load) for p in (policy, fresh))
     assert first == second and not any(buffer.is_inference() for buffer in policy.model.buffers())
 
@@ -197,7 +197,7 @@ def test_sampling_leaves_a_model_as_it_was_and_able_to_train(world):
 def test_with_fixed_shapes_there_are_few_and_the_host_waits_once_a_pass(ranks, alone):
     def body(world):
         with simulate(ALL_LIMITS) as device:
-            sampler = make_sampler(policy := make_policy(tiny_model(), None, world))
+            sampler = make_sampler(policy := make_language_model(tiny_model(), None, world))
             hybrid = ids_of(sampler_for(world, "qwen3_5").sample(requests(), WARM))
             device.shapes.clear(), device.synchronizations.clear()
             sizes = count_passes(policy.model)
@@ -225,7 +225,7 @@ def test_the_cache_is_sized_by_the_memory_that_is_free(ranks):
 
 
 def test_a_model_that_the_cache_gets_wrong_falls_back_and_says_so(world, alone, monkeypatch):
-    policy = make_policy(tiny_model("mistral"), None, world)
+    policy = make_language_model(tiny_model("mistral"), None, world)
     policy.model.config.sliding_window = 100  # longer than the probe, which must shorten it to see the fault
     attend = kv_cache.TokenAttention.__call__
     monkeypatch.setattr(kv_cache.TokenAttention, "__call__", lambda *a, window, **k: attend(*a, window=None, **k))
@@ -238,7 +238,7 @@ def test_a_model_that_the_cache_gets_wrong_falls_back_and_says_so(world, alone, 
 
 
 def test_a_model_that_padding_disturbs_samples_one_reply_at_a_time(world, alone):
-    policy = make_policy(tiny_model("qwen3_5"), None, world)
+    policy = make_language_model(tiny_model("qwen3_5"), None, world)
     policy.model.register_forward_pre_hook(lambda _, a, k: (a, k | {"attention_mask": None}), with_kwargs=True)
     with notices() as said:
         sampler = make_sampler(policy)
@@ -252,7 +252,7 @@ def test_replies_come_from_the_adapters_as_they_are_now(world, tmp_path, quantiz
         pytest.importorskip("bitsandbytes")
     source = find_model(save_tiny_model(tmp_path))
     model = build_model(ModelSpec(source, lora=Lora(4, 8), quantize=quantize, trained_tokens=tuple(range(4, 60))))
-    policy = make_policy(model, torch.optim.SGD, world)
+    policy = make_language_model(model, torch.optim.SGD, world)
     with notices() as said:
         sampler = make_sampler(policy)
     before = sampler.sample(requests(), WARM)

@@ -15,22 +15,12 @@ from instep.recipes.config import DpoConfig, RewardConfig
 from instep.recipes.harness.algorithm import Setup
 from instep.recipes.preference import dpo, reward_model
 from tests.agreement import assert_same_step, gradient_error, gradients
-from tests.tiny import pairs, save_tiny_model, tiny_model, tiny_tokenizer, write_rows
+from tests.recipes.rendering import rendered
+from tests.tiny import pairs, save_tiny_model, tiny_model, write_rows
 
 ROWS = pairs(7)
 # The last has fewer pairs than ranks.
 LAYOUTS = [(1, "cpu", 2000, 7), (2, "cpu", 60, 7), (1, "sim", 2000, 7), (3, "cpu", 2000, 2)]
-
-
-def turns(side, role):
-    return [{"role": role, "content": side}] if isinstance(side, str) else side
-
-
-def rendered(row, side):
-    """The ids, and where the reply begins. The template's last token, a newline, follows the reply's end."""
-    messages, tokenizer = turns(row.get("prompt", []), "user") + turns(row[side], "assistant"), tiny_tokenizer()
-    prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
-    return torch.tensor(tokenizer.apply_chat_template(messages)["input_ids"]), len(prompt)
 
 
 def one_step(world, algorithm, config, count, weights):

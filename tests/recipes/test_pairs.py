@@ -15,8 +15,8 @@ from instep.recipes.preference import reference
 from instep.rl.rewards.model import RewardModel
 from tests.agreement import assert_same_run
 from tests.commands import in_process
+from tests.recipes.rendering import rendered
 from tests.recipes.runs import Runs, attempt
-from tests.recipes.test_pair_losses import rendered
 from tests.tiny import conversations, pairs, save_tiny_model, tiny_tokenizer, write_rows
 
 ENDS_AT_ONCE = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}" + (

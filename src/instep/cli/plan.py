@@ -53,7 +53,11 @@ def _as_object(recipe: str, plan: "Plan") -> dict[str, Any]:
 
 
 def _settings(layout: "Layout") -> dict[str, Any]:
-    return {"strategy": layout.strategy, "offload": layout.offload, "activation_checkpointing": bool(layout.recompute)}
+    return {
+        "strategy": layout.strategy,
+        "offload": layout.offload,
+        "activation_checkpointing": bool(layout.activation_checkpointing),
+    }
 
 
 def _as_text(model: str, plan: "Plan") -> str:
@@ -84,7 +88,7 @@ def _table(plan: "Plan") -> list[str]:
     rows: list[Any] = [_COLUMNS]
     for option in plan.options:
         size, layout = option.estimate, option.layout
-        name = layout.strategy + " +offload" * layout.offload + " +recompute" * bool(layout.recompute)
+        name = layout.strategy + " +offload" * layout.offload + " +recompute" * bool(layout.activation_checkpointing)
         sizes = [size.weights + size.copies, size.gradients, size.optimizer, size.gathered + size.activations]
         cells = [format_bytes(each) if each else "-" for each in (*sizes, size.total, size.host, size.moved)]
         rows.append([name, *cells, option.fits + "  <- chosen" * (layout == plan.chosen)])

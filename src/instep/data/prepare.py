@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from instep.data.cache import cache_key, cached_store
-from instep.data.chat.render import Kind
+from instep.data.chat.render import RowFormat
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.config import DataConfig
 from instep.data.readers.files import format_hint
@@ -49,7 +49,7 @@ class Tokenised:
         return notices
 
 
-def prepare(config: DataConfig, tokenizer: ChatTokenizer, *, seed: int, kind: Kind = "sft") -> Prepared:
+def prepare(config: DataConfig, tokenizer: ChatTokenizer, *, seed: int, kind: RowFormat = "sft") -> Prepared:
     """Every rank may call this at once: one on each host does the work, and all get the same rows."""
     training, evaluation = tokenise(config, tokenizer, kind)
     for part in (*training, *evaluation):
@@ -60,7 +60,7 @@ def prepare(config: DataConfig, tokenizer: ChatTokenizer, *, seed: int, kind: Ki
 
 
 def tokenise(
-    config: DataConfig, tokenizer: ChatTokenizer, kind: Kind | None
+    config: DataConfig, tokenizer: ChatTokenizer, kind: RowFormat | None
 ) -> tuple[list[Tokenised], list[Tokenised]]:
     """The sources for training and for evaluation. With no `kind`, the first row decides it."""
     ColumnMap.parse(config.columns)
@@ -75,7 +75,7 @@ def tokenise(
     return parts[: len(config.data)], parts[len(config.data) :]
 
 
-def _store(source: Source, config: DataConfig, tokenizer: ChatTokenizer, kind: Kind | None) -> Store:
+def _store(source: Source, config: DataConfig, tokenizer: ChatTokenizer, kind: RowFormat | None) -> Store:
     template = tokenizer.template
     key = cache_key(
         source.digest,

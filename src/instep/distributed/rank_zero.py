@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 _HEARTBEAT_SECONDS = 0.25
 
 
-def on_first_rank(world: World, function: Callable[[], Result]) -> Result:
+def on_rank_zero(world: World, function: Callable[[], Result]) -> Result:
     """Every rank gets the result, or the worded error. However long it takes, no rank times out waiting."""
     if world.size == 1:
         return function()
@@ -34,7 +34,7 @@ def on_first_rank(world: World, function: Callable[[], Result]) -> Result:
 
 
 def on_each_host(world: World, function: Callable[[], Result]) -> dict[int, Result]:
-    """As `on_first_rank`, for the first rank of every host. The results are by rank."""
+    """As `on_rank_zero`, for the first rank of every host. The results are by rank."""
     if world.size == 1:
         return {0: function()}
     with ThreadPoolExecutor(1) as executor:

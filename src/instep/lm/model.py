@@ -14,9 +14,9 @@ from instep.engine.engine import Engine, choose_precision
 from instep.engine.microbatch.budget import MemoryPlan
 from instep.errors import InputError
 from instep.lm.forward.logprobs import Forward
-from instep.lm.forward.probe import choose_route
+from instep.lm.forward.probe import choose_fast_paths
 from instep.lm.hf.loading import freeze_other_towers, repeated_blocks, report_randomness
-from instep.lm.memory.activations import PassSize, bytes_per_token
+from instep.lm.memory.activations import MicroBatchSize, bytes_per_token
 from instep.lm.memory.planner import Layout, Machine, ModelNeed, estimate
 from instep.notices import notice
 from instep.units import format_bytes
@@ -25,15 +25,15 @@ _REPLICATED = Layout()
 
 
 @dataclass(frozen=True)
-class Policy:
+class LanguageModel:
     model: PreTrainedModel
     """Use its weights only inside the functions that the engine calls."""
     engine: Engine
     forward: Forward
-    pass_size: PassSize
+    micro_batch_size: MicroBatchSize
 
 
-def make_policy(
+def make_language_model(
     model: PreTrainedModel,
     optimizer: Callable[[list[nn.Parameter]], Optimizer] | None,
     world: World,
@@ -42,7 +42,7 @@ def make_policy(
     micro_tokens: int | None = None,
     max_grad_norm: float | None = None,
     layout: Layout = _REPLICATED,
-) -> Policy:
+) -> LanguageModel:
     """The model may be in any dtype. Without an optimizer it is frozen, and held in the precision of the passes.
 
     It stays in evaluation mode, which is what turns dropout and router jitter off.
@@ -66,9 +66,14 @@ def make_policy(
         notice("Under --strategy shard, 4-bit weights are neither divided nor offloaded. Each device holds them all.")
 
     with _fitting(world, layout, expected.held):
-        forward = choose_route(model, world)
+        forward = choose_fast_paths(model, world)
         per_token = bytes_per_token(
-            model, forward, world, DTYPES[chosen], trains=trains, recompute=bool(layout.recompute)
+            model,
+            forward,
+            world,
+            DTYPES[chosen],
+            trains=trains,
+            activation_checkpointing=bool(layout.activation_checkpointing),
         )
         world.accelerator.release_memory()
         # Asked beforehand, because a CPU process that takes too much is killed instead of told.
@@ -90,16 +95,18 @@ def make_policy(
             offload=layout.offload,
         )
     world.accelerator.release_memory()
-    engine.memory_plan = MemoryPlan(recompute=bool(layout.recompute), may_recompute=layout.recompute is not False)
-    policy = Policy(model, engine, forward, PassSize(int(expected.gathered), per_token))
-    fit_passes([policy], micro_tokens)
+    engine.memory_plan = MemoryPlan(
+        recompute=bool(layout.activation_checkpointing), may_recompute=layout.activation_checkpointing is not False
+    )
+    policy = LanguageModel(model, engine, forward, MicroBatchSize(int(expected.gathered), per_token))
+    size_micro_batches([policy], micro_tokens)
     return policy
 
 
-def fit_passes(policies: Iterable[Policy], micro_tokens: int | None) -> None:
+def size_micro_batches(policies: Iterable[LanguageModel], micro_tokens: int | None) -> None:
     """Size the passes by the memory that is free now. Call it again once a run's other models and copies exist."""
     for policy in policies:
-        tokens = micro_tokens or policy.pass_size.fitting_tokens(policy.engine.world)
+        tokens = micro_tokens or policy.micro_batch_size.fitting_tokens(policy.engine.world)
         policy.engine.memory_plan = replace(policy.engine.memory_plan, step_cost=tokens, map_cost=tokens)
 
 

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from instep.data.tokenized.sequence import Sequence as TokenSequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.engine.microbatch.budget import Verb
 from instep.engine.report import ItemTooLargeError, StepReport
 from instep.errors import InputError
 from instep.lm.forward.logprobs import MicroBatch
-from instep.lm.model import Policy
+from instep.lm.model import LanguageModel
 from instep.seeds import derive_seed
 
 Result = TypeVar("Result")
@@ -51,7 +51,7 @@ class Episode:
 
 
 @dataclass(frozen=True)
-class Pass:
+class EpisodeBatch:
     """What a loss is given."""
 
     episodes: list[Episode]
@@ -93,7 +93,7 @@ def minibatches(episodes: Sequence[Episode], *, count: int, epochs: int, seed: i
 
 
 def measure(
-    policy: Policy, episodes: Sequence[Episode], function: Callable[[Any, MicroBatch], Tensor]
+    policy: LanguageModel, episodes: Sequence[Episode], function: Callable[[Any, MicroBatch], Tensor]
 ) -> Iterator[tuple[Episode, Tensor]]:
     """Each episode with its part of `function(model, micro)`, which has a number for each reply token."""
 
@@ -109,9 +109,9 @@ def measure(
 
 
 def update(
-    policy: Policy,
+    policy: LanguageModel,
     episodes: Sequence[Episode],
-    loss: Callable[[Any, Pass], Mapping[str, Tensor]],
+    loss: Callable[[Any, EpisodeBatch], Mapping[str, Tensor]],
     supervised: Sequence[SupervisedRow] = (),
 ) -> StepReport:
     """One update. Each sum that `loss` names is divided by the number of reply tokens in all the episodes."""
@@ -126,7 +126,7 @@ def update(
 
 
 def _in_bundles(
-    policy: Policy,
+    policy: LanguageModel,
     episodes: Sequence[Episode],
     supervised: Sequence[SupervisedRow],
     verb: Verb,
@@ -162,16 +162,16 @@ def _divided(group: list[Episode], cost: Callable[[Sequence[Episode]], int], lim
     return [[episode] for episode in group]
 
 
-def _cost(policy: Policy, episodes: Sequence[Episode]) -> int:
+def _cost(policy: LanguageModel, episodes: Sequence[Episode]) -> int:
     """Replies that begin alike may cost a little less."""
     prompt = len(episodes[0].sequence.ids) - episodes[0].length
-    return token_count(episodes) + prompt * (1 if policy.forward.route.sharing else len(episodes))
+    return token_count(episodes) + prompt * (1 if policy.forward.fast_paths.sharing else len(episodes))
 
 
-def _load(policy: Policy, bundles: list[_Bundle]) -> Pass:
+def _load(policy: LanguageModel, bundles: list[_Bundle]) -> EpisodeBatch:
     world, load = policy.engine.world, policy.forward.load
     episodes = [episode for bundle in bundles for episode in bundle.episodes]
-    return Pass(
+    return EpisodeBatch(
         episodes,
         micro=load([episode.sequence for episode in episodes]),
         supervised=load([sequence for bundle in bundles for sequence in bundle.supervised]),

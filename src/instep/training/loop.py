@@ -10,7 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from instep import files
-from instep.distributed.rank_zero import on_first_rank
+from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.engine import Engine
 from instep.engine.events import EngineEvent
@@ -139,7 +139,7 @@ class Loop:
         finally:
             self._checkpoints.drain()
 
-    def shrink_passes(self) -> None:
+    def shrink_micro_batches(self) -> None:
         """Leave more room for the update when this run is next started."""
         for engine in self._recipe.engines.values():
             engine.memory_plan = engine.memory_plan.halved("step", engine.memory_plan.step_cost or 2)
@@ -299,7 +299,7 @@ class Loop:
                     self._run.update_status(starts=[*status.get("starts", []), start])
             return status
 
-        status = on_first_rank(self._world, rewind)
+        status = on_rank_zero(self._world, rewind)
         if self._world.broadcast_object(status.get("hardware") == hardware):
             for name, plan in status["memory_plans"][self._world.rank].items():
                 self._recipe.engines[name].memory_plan = MemoryPlan(**plan)

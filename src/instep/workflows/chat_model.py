@@ -10,7 +10,7 @@ from instep.distributed.world import World
 from instep.engine.engine import choose_precision
 from instep.lm.building import ModelSpec, build_model
 from instep.lm.memory.planner import Layout, ModelNeed
-from instep.lm.model import make_policy
+from instep.lm.model import make_language_model
 from instep.lm.sampling import Sampler, make_sampler
 from instep.model_source import find_model
 from instep.training.run.folder import record_behind
@@ -33,7 +33,7 @@ class Speaker:
         chosen = choose_precision(world, precision)
         # Below fp32 the files' own dtypes are kept, so that the probe sees weights that were not rounded twice.
         model = build_model(self.spec, torch.float32 if chosen == "fp32" else "auto", merged=DTYPES[chosen])
-        return make_sampler(make_policy(model, None, world, precision=chosen, layout=layout or Layout()))
+        return make_sampler(make_language_model(model, None, world, precision=chosen, layout=layout or Layout()))
 
     def text(self, ids: Sequence[int]) -> str:
         """Without the token that ends the reply."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from instep.data.chat.tokenizer import load_tokenizer
 from instep.data.prepare import prepare
-from instep.distributed.rank_zero import on_first_rank
+from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, is_reward_model
@@ -37,8 +37,8 @@ def evaluate(
 
     With `data` among them, all of its rows are measured.
     """
-    source = on_first_rank(world, partial(find_model, model))
-    record = on_first_rank(world, partial(record_behind, source))
+    source = on_rank_zero(world, partial(find_model, model))
+    record = on_rank_zero(world, partial(record_behind, source))
     name = recipe or (record and record["resolved"]["command"]) or ("reward" if is_reward_model(source) else "sft")
     record = record if record and record["resolved"]["command"] == name else None
     module = import_module(MODULES[name])
@@ -104,11 +104,11 @@ def _reference(name: str, given: str | None, record: Mapping[str, Any] | None, w
             raise InputError(f"The metrics of {name} compare with no other model. Leave --reference out.")
         return None
     if given:
-        return ModelSpec(on_first_rank(world, partial(find_model, given)))
+        return ModelSpec(on_rank_zero(world, partial(find_model, given)))
     if record:
         resolved = record["resolved"]
-        source = on_first_rank(world, partial(find_model, resolved["model"], resolved["revision"]))
-        if on_first_rank(world, partial(fingerprint, source)) != resolved["contents"]["model"]:
+        source = on_rank_zero(world, partial(find_model, resolved["model"], resolved["revision"]))
+        if on_rank_zero(world, partial(fingerprint, source)) != resolved["contents"]["model"]:
             raise InputError(f"{source.name} has changed since the run began as it. Name a copy with --reference.")
         return ModelSpec(source, seed=record["seed"])
     if name == "dpo":

@@ -10,7 +10,7 @@ from instep.data.chat.tokenizer import ChatTokenizer, load_tokenizer
 from instep.data.config import DataConfig
 from instep.data.prepare import Tokenised, select, tokenise
 from instep.data.tokenized.dataset import Rows
-from instep.data.tokenized.sequence import Sequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.model_source import find_model
 
 
@@ -110,7 +110,7 @@ def _overlap(rows: Rows, evaluation: list[Tokenised]) -> Evaluation:
     return Evaluation(sum(part.store.summary.rows for part in evaluation), len(held_out), *shared)
 
 
-def _pieces(sequence: Sequence, tokenizer: ChatTokenizer) -> list[Piece]:
+def _pieces(sequence: TokenSequence, tokenizer: ChatTokenizer) -> list[Piece]:
     """Decoded from the stored tokens, so that it shows what training gets and not what was meant."""
     borders = [0, *(np.flatnonzero(np.diff(sequence.weights)) + 1).tolist(), len(sequence.ids)]
     # A piece decoded alone would lose its leading space, so take each from the text that leads up to its end.

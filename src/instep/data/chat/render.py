@@ -11,7 +11,7 @@ from instep.data.schema.formats import Example
 from instep.data.schema.messages import Conversation, Message
 from instep.data.schema.records import BadRowError, UnusableRowError, quoted
 
-Kind = Literal["sft", "pairs", "prompts"]
+RowFormat = Literal["sft", "pairs", "prompts"]
 
 
 @dataclass(slots=True)
@@ -25,13 +25,13 @@ class DraftedRow:
     """The packed `Prompt` of a row that was read for it."""
 
 
-def natural_kind(example: Example) -> Kind:
+def natural_kind(example: Example) -> RowFormat:
     if example.rejected is not None:
         return "pairs"
     return "sft" if example.layout.routes.keys() & {"messages", "completion", "text"} else "prompts"
 
 
-def draft_row(example: Example, kind: Kind, train_on: str, aligner: Aligner) -> DraftedRow:
+def draft_row(example: Example, kind: RowFormat, train_on: str, aligner: Aligner) -> DraftedRow:
     notes: Notes = {"Joined separate accents to their letters (NFC) in {rows}"} if example.composed else set()
     main = example.main
     if isinstance(main, Conversation) and main.has_second_system:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from instep.data.chat.adapt import Notes
 from instep.data.chat.loss_mask import Aligner, Draft
-from instep.data.chat.render import DraftedRow, Kind, draft_row, natural_kind
+from instep.data.chat.render import DraftedRow, RowFormat, draft_row, natural_kind
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.chat.word_cache import Tokens
 from instep.data.config import DataConfig
@@ -27,7 +27,7 @@ _Batch = list[tuple[Where, bytes]]
 
 
 class Builder:
-    def __init__(self, config: DataConfig, tokenizer: ChatTokenizer, kind: Kind | None) -> None:
+    def __init__(self, config: DataConfig, tokenizer: ChatTokenizer, kind: RowFormat | None) -> None:
         """With no `kind`, the first row decides it."""
         self._config, self._tokenizer, self._kind = config, tokenizer, kind
         self._columns = ColumnMap.parse(config.columns)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from instep.data.tokenized.sequence import Sequence
+from instep.data.tokenized.sequence import TokenSequence
 
 if TYPE_CHECKING:
     from instep.data.prompts import Prompt
@@ -26,7 +26,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self._selection)
 
-    def __getitem__(self, index: int) -> tuple[Sequence, ...]:
+    def __getitem__(self, index: int) -> tuple[TokenSequence, ...]:
         """Usually one sequence; several where a row was split; (chosen, rejected) for a pair."""
         store, row = self._locate(index)
         return store.sequences(row)

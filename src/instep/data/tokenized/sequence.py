@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, eq=False)
-class Sequence:
+class TokenSequence:
     ids: NDArray[np.int64]
     weights: NDArray[np.float32]
     """Above 0 where the token is a trained target. Nothing predicts the first token, so its weight is 0."""

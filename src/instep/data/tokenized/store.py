@@ -3,7 +3,7 @@
 import json
 import os
 from array import array
-from collections.abc import Sequence as Listing
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instep.data.chat.loss_mask import Span
-from instep.data.chat.render import Kind
+from instep.data.chat.render import RowFormat
 from instep.data.prompts import Prompt
 from instep.data.schema.records import Place
-from instep.data.tokenized.sequence import Sequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.text import counted, printable
 
 _ROW_COLUMNS = ("sequences_end", "length", "trained", "uncut", "prompt_hash", "content_hash", "file", "line", "row")
@@ -38,7 +38,7 @@ Where = tuple[int, int, int]
 class Summary:
     """What became of a source's rows."""
 
-    kind: Kind | None = None
+    kind: RowFormat | None = None
     rows: int = 0
     shapes: dict[str, int] = field(default_factory=dict)
     formats: list[str] = field(default_factory=list)
@@ -126,7 +126,7 @@ def _append(path: Path, content: bytes, sync: bool) -> None:
 
 
 class Store:
-    def __init__(self, folder: Path, file_names: Listing[str]) -> None:
+    def __init__(self, folder: Path, file_names: Sequence[str]) -> None:
         """Raises OSError or ValueError unless the folder holds a whole store."""
         self._file_names = file_names
         try:
@@ -147,18 +147,18 @@ class Store:
     def column(self, name: str) -> NDArray[np.int64]:
         return self._tables["rows"][:, _ROW_COLUMNS.index(name)]
 
-    def sequences(self, row: int) -> tuple[Sequence, ...]:
+    def sequences(self, row: int) -> tuple[TokenSequence, ...]:
         ends = self.column("sequences_end")
         return tuple(self._sequence(index) for index in range(ends[row - 1] if row else 0, ends[row]))
 
-    def _sequence(self, index: int) -> Sequence:
+    def _sequence(self, index: int) -> TokenSequence:
         ends = self._tables["sequences"]
         (first_token, first_span), (last_token, last_span) = ends[index - 1] if index else (0, 0), ends[index]
         ids = self._tables["ids"][first_token:last_token, 0].astype(np.int64)
         weights = np.zeros(len(ids), np.float32)
         for start, end, weight in self._tables["spans"][first_span:last_span].tolist():
             weights[int(start) : int(end)] = weight
-        return Sequence(ids, weights)
+        return TokenSequence(ids, weights)
 
     def prompt(self, row: int) -> Prompt:
         ends = self._tables["prompt_ends"][:, 0]
@@ -168,7 +168,7 @@ class Store:
     def origin(self, row: int) -> str:
         return self.name(self._tables["rows"][row, -3:].tolist())
 
-    def name(self, where: Listing[int]) -> str:
+    def name(self, where: Sequence[int]) -> str:
         file, line, row = where
         return Place(line, row).within(self._file_names[file])
 

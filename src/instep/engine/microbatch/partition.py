@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 
-def deal(indices: Sequence[int], costs: Sequence[float], hands: int) -> list[list[int]]:
+def balance(indices: Sequence[int], costs: Sequence[float], hands: int) -> list[list[int]]:
     """Hands of nearly equal cost, each in the batch's order. Some may be empty; the first never is, if any is not."""
     loads = [(0.0, 0, hand) for hand in range(hands)]
     dealt: list[list[int]] = [[] for _ in range(hands)]
@@ -28,9 +28,9 @@ def split(indices: Sequence[int], costs: Sequence[float], budget: float | None) 
     passes = [[index] for index in indices if costs[index] >= budget]
     rest = [index for index in indices if costs[index] < budget]
     count = max(1, math.ceil(cost_of(rest, costs) / budget))
-    hands = deal(rest, costs, count)
+    hands = balance(rest, costs, count)
     while any(cost_of(hand, costs) > budget for hand in hands):
-        hands = deal(rest, costs, math.ceil(len(hands) * 1.05))
+        hands = balance(rest, costs, math.ceil(len(hands) * 1.05))
     return sorted(filter(None, passes + hands), key=lambda hand: -cost_of(hand, costs))
 
 

@@ -95,7 +95,7 @@ class _Attempts:
         self._owner, self._world, self._blocks, self._work = owner, world, blocks, work
         self._costs, self._step, self._coupled = costs, step, coupled
         self._lockstep = lockstep and world.size > 1
-        self._share = partition.deal(range(len(costs)), costs, world.size)[world.rank]
+        self._share = partition.balance(range(len(costs)), costs, world.size)[world.rank]
         self._outcome = _Outcome(batch=(len(costs), sum(costs)))
         self._in_hand: Sequence[int] = ()
         self._tried_unchanged = False

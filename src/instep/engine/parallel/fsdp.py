@@ -18,7 +18,7 @@ from instep.engine.parallel import fsdp_internals
 from instep.engine.parallel.fsdp_schedule import Turns, Unit
 from instep.engine.parallel.grad_buffer import Gradients, sum_of_squares
 from instep.engine.parallel.placement import HOST, Holders, compute_dtype, is_quantized, master_dtype, move_buffers
-from instep.engine.parallel.shards import Part, joined
+from instep.engine.parallel.shards import Shard, joined
 
 # Whole weights may take this much of the free memory. The rest is for the passes, and for a sampler's cache.
 _SHARE_FOR_WHOLE_WEIGHTS = 0.75
@@ -110,7 +110,7 @@ class Sharded:
 
     def release(self) -> None:
         for name, own in self._emptied.items():
-            whole = joined(Part(self.rows(name), tuple(self.parameters[name].shape)), self._world)
+            whole = joined(Shard(self.rows(name), tuple(self.parameters[name].shape)), self._world)
             values = whole.to(compute_dtype(whole, self._working_dtype))
             if own.is_cpu:  # the caller may still refer to it, as an optimizer does
                 own.data = values

@@ -15,7 +15,7 @@ STAGING_BYTES = 1 << 25
 
 
 @dataclass(frozen=True)
-class Part:
+class Shard:
     """One rank's rows of a tensor."""
 
     rows: Tensor
@@ -40,7 +40,7 @@ def joined(value: Any, world: World) -> Any:
     """With each part in these nested dicts replaced by its whole tensor, on the host of every rank."""
     if isinstance(value, dict):
         return {key: joined(item, world) for key, item in value.items()}
-    if isinstance(value, Part):
+    if isinstance(value, Shard):
         return torch.cat(list(world.all_gather_uneven(value.rows.detach().cpu()))).view(value.shape)
     return value
 

@@ -12,7 +12,7 @@ from instep.devices.ops import grad_accumulation
 from instep.distributed.world import World
 from instep.engine.parallel.placement import HOST, compute_dtype
 from instep.engine.parallel.replicated import Resident
-from instep.engine.parallel.shards import STAGING_BYTES, Part
+from instep.engine.parallel.shards import STAGING_BYTES, Shard
 from instep.engine.parallel.strategy import Strategy
 from instep.errors import InputError
 
@@ -169,7 +169,7 @@ class Weights:
                 f"The optimizer's state for {name} is not shaped like it, so the ranks' parts of it can't be joined. "
                 'Use strategy="replicate" with this optimizer.'
             )
-        return Part(value, self.shapes[name])
+        return Shard(value, self.shapes[name])
 
     def buffers(self) -> dict[str, Tensor]:
         """The buffers that belong in a state dict, such as running statistics."""

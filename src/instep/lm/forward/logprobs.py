@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from instep.data.tokenized.sequence import Sequence as TokenSequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.distributed.world import World
 from instep.lm.forward.chunked_head import Head, LogitTransform
 from instep.lm.forward.packing import pack, packed_length
@@ -23,7 +23,7 @@ _WORTH_KEEPING_TOGETHER = 0.75
 
 
 @dataclass(frozen=True)
-class Route:
+class FastPaths:
     """Which savings are on. Each has a slower path that works for any model."""
 
     packing: bool = False
@@ -71,8 +71,8 @@ MicroBatch = list[_Call]
 
 
 class Forward:
-    def __init__(self, model: PreTrainedModel, world: World, route: Route) -> None:
-        self.route = route
+    def __init__(self, model: PreTrainedModel, world: World, fast_paths: FastPaths) -> None:
+        self.fast_paths = fast_paths
         self._accelerator, self._device = world.accelerator, world.device
         self._kernels = world.accelerator.layer_kernels()
         config = model.config.get_text_config()
@@ -83,7 +83,7 @@ class Forward:
 
     def cost(self, sequences: Sequence[np.ndarray]) -> int:
         """The tokens that a pass computes for these sequences of ids."""
-        return packed_length(sequences, share=self.route.sharing)
+        return packed_length(sequences, share=self.fast_paths.sharing)
 
     def sharing_groups(self, sequences: Sequence[np.ndarray], budget: float) -> list[list[int]]:
         """Runs of neighbours, by index, that cost much less together than apart and fit in one pass."""
@@ -138,7 +138,7 @@ class Forward:
     def _calls(self, readings: Sequence[_Reading]) -> MicroBatch:
         groups: dict[object, dict[int, _Reading]] = {}
         for index, reading in enumerate(readings):
-            company = self._rotary.frequencies(len(reading.ids)) if self.route.packing else index
+            company = self._rotary.frequencies(len(reading.ids)) if self.fast_paths.packing else index
             groups.setdefault(company, {})[index] = reading
         return [self._call(group) for group in groups.values()]
 
@@ -146,11 +146,11 @@ class Forward:
         readings = list(group.values())
         # What follows the last reading changes nothing, unless the row's length chooses the rotary frequencies.
         inputs = [r.ids if len(r.ids) > self._rotary.length else r.ids[: r.positions[-1] + 1] for r in readings]
-        row = pack(inputs, share=self.route.sharing, round_size=self._accelerator.round_size)
+        row = pack(inputs, share=self.fast_paths.sharing, round_size=self._accelerator.round_size)
         arguments: dict[str, Any] = {"input_ids": self._send(row.ids[None]), "use_cache": False}
-        if self.route.packing or len(row.ids) > len(inputs[0]):
+        if self.fast_paths.packing or len(row.ids) > len(inputs[0]):
             arguments["position_ids"] = self._send(row.positions[None])
-        if self.route.packing:
+        if self.fast_paths.packing:
             arguments["packed_attention"] = self._accelerator.attention(row.packing, self._device)
 
         def joined(arrays: Sequence[np.ndarray], dtype: type) -> Tensor:
@@ -169,7 +169,7 @@ class Forward:
         return self._accelerator.send(torch.from_numpy(array), self._device)
 
     def _loss(self, model: PreTrainedModel, call: _Call) -> tuple[Tensor, Tensor]:
-        if self.route.chunked_head:
+        if self.fast_paths.chunked_head:
             hidden = self._hidden(model, call)
             return self._head(model, 1.0).weighted_loss(hidden, call.targets, call.weights)
         log_probs, _ = self._log_probs(model, call)
@@ -178,7 +178,7 @@ class Forward:
     def _log_probs(
         self, model: PreTrainedModel, call: _Call, temperature: float = 1.0, entropy: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        if self.route.chunked_head:
+        if self.fast_paths.chunked_head:
             hidden = self._hidden(model, call)
             return self._head(model, temperature).log_probs(hidden, call.targets, entropy=entropy)
         logits = self._run(model, model, call).logits[0].index_select(0, call.places)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from instep.data.tokenized.sequence import Sequence as TokenSequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.distributed.world import World
 from instep.lm.forward.attention import PACKED, current_attention, unpackable_layers
 from instep.lm.forward.layerwise import streamed
-from instep.lm.forward.logprobs import Forward, Route
+from instep.lm.forward.logprobs import FastPaths, Forward
 from instep.lm.forward.patch_layers import fuse, unfuse
 from instep.lm.forward.rope import RotarySwitch
 from instep.lm.hf.score_head import is_scorer
@@ -33,36 +33,36 @@ _FALLBACKS = {
 }
 
 
-def choose_route(model: PreTrainedModel, world: World) -> Forward:
+def choose_fast_paths(model: PreTrainedModel, world: World) -> Forward:
     """The model is tried in fp32, a block at a time. It is left with the attention and the layers that it takes."""
     kernels = world.accelerator.layer_kernels()
     unfuse(model)
     with torch.no_grad(), streamed(model, world, torch.float32), short_window(model.config.get_text_config()):
         probe = _Probe(model, world)
-        route = Route(packing=True, sharing=True, chunked_head=not is_scorer(model))
+        fast_paths = FastPaths(packing=True, sharing=True, chunked_head=not is_scorer(model))
         fuse(model, kernels)
-        if probe.obstacle(route):
+        if probe.obstacle(fast_paths):
             unfuse(model)
-            route = _savings_that_work(model, probe)
+            fast_paths = _savings_that_work(model, probe)
             fuse(model, kernels)
-            if any(world.all_gather_object(kernels.fuses)) and (obstacle := probe.obstacle(route)):
+            if any(world.all_gather_object(kernels.fuses)) and (obstacle := probe.obstacle(fast_paths)):
                 notice(f"This model's layers run on torch's own kernels, which is slower: {obstacle}.")
                 unfuse(model)
-        probe.set_attention(route)
-    return Forward(model, world, route)
+        probe.set_attention(fast_paths)
+    return Forward(model, world, fast_paths)
 
 
-def _savings_that_work(model: PreTrainedModel, probe: "_Probe") -> Route:
-    route = Route()
+def _savings_that_work(model: PreTrainedModel, probe: "_Probe") -> FastPaths:
+    fast_paths = FastPaths()
     for saving, fallback in _FALLBACKS.items():
-        if (saving == "sharing" and not route.packing) or (saving == "chunked_head" and is_scorer(model)):
+        if (saving == "sharing" and not fast_paths.packing) or (saving == "chunked_head" and is_scorer(model)):
             continue
-        candidate = replace(route, **{saving: True})
+        candidate = replace(fast_paths, **{saving: True})
         if obstacle := probe.obstacle(candidate):
             notice(f"{fallback}, which is slower: {obstacle}.")
         else:
-            route = candidate
-    return route
+            fast_paths = candidate
+    return fast_paths
 
 
 class _Probe:
@@ -85,23 +85,23 @@ class _Probe:
             outputs = model(**inputs).logits.cpu().float().log_softmax(2)[:, :-1].gather(2, tokens[:, 1:, None])
         self._expected = torch.cat([row[: min(n, width) - 1, 0] for row, n in zip(outputs, _LENGTHS, strict=True)])
 
-    def set_attention(self, route: Route) -> None:
-        wanted = PACKED if route.packing else self._own_attention
+    def set_attention(self, fast_paths: FastPaths) -> None:
+        wanted = PACKED if fast_paths.packing else self._own_attention
         if current_attention(self._model) != wanted:
             self._model.set_attn_implementation(wanted)
 
-    def obstacle(self, route: Route) -> str | None:
+    def obstacle(self, fast_paths: FastPaths) -> str | None:
         """Why any rank can't take the route."""
-        return next(filter(None, self._world.all_gather_object(self._own_obstacle(route))), None)
+        return next(filter(None, self._world.all_gather_object(self._own_obstacle(fast_paths))), None)
 
-    def _own_obstacle(self, route: Route) -> str | None:
-        if route.chunked_head and head_parts(self._model.get_output_embeddings()) is None:
+    def _own_obstacle(self, fast_paths: FastPaths) -> str | None:
+        if fast_paths.chunked_head and head_parts(self._model.get_output_embeddings()) is None:
             return "its output layer is not a plain linear one"
-        if route.packing and (layers := unpackable_layers(self._model)):
+        if fast_paths.packing and (layers := unpackable_layers(self._model)):
             return f"its {' and '.join(sorted(layers))} layers can't tell packed rows apart"
-        forward = Forward(self._model, self._world, route)
+        forward = Forward(self._model, self._world, fast_paths)
         try:
-            self.set_attention(route)
+            self.set_attention(fast_paths)
             model, micro = self._model, forward.load(self._sequences)
             found = forward.values(model, micro) if is_scorer(model) else torch.cat(forward.log_probs(model, micro))
             difference = float((found.cpu() - self._expected).abs().max())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from instep.data.tokenized.sequence import Sequence as TokenSequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.distributed.world import World
 from instep.lm.forward.layerwise import streamed
 from instep.lm.forward.logprobs import Forward
@@ -21,7 +21,7 @@ _MARGIN = 1.3
 
 
 @dataclass(frozen=True)
-class PassSize:
+class MicroBatchSize:
     """What a pass takes, in bytes."""
 
     fixed: int
@@ -36,7 +36,13 @@ class PassSize:
 
 
 def bytes_per_token(
-    model: PreTrainedModel, forward: Forward, world: World, dtype: torch.dtype, *, trains: bool, recompute: bool
+    model: PreTrainedModel,
+    forward: Forward,
+    world: World,
+    dtype: torch.dtype,
+    *,
+    trains: bool,
+    activation_checkpointing: bool,
 ) -> float:
     """A model that only runs holds one layer's values at a time. One that recomputes also has each layer's input."""
     layers, width = max(1, len(repeated_blocks(model))), model.config.get_text_config().hidden_size
@@ -44,7 +50,7 @@ def bytes_per_token(
         return 32 * width * dtype.itemsize
     with streamed(model, world, dtype):
         kept = _bytes_kept_per_token(model, forward, world)
-    return 2 * kept / layers + layers * width * dtype.itemsize if recompute else kept
+    return 2 * kept / layers + layers * width * dtype.itemsize if activation_checkpointing else kept
 
 
 def _bytes_kept_per_token(model: PreTrainedModel, forward: Forward, world: World) -> float:

@@ -35,7 +35,7 @@ USABLE = 0.95
 class Layout:
     strategy: Strategy = "replicate"
     offload: bool = False
-    recompute: bool | None = None
+    activation_checkpointing: bool | None = None
     """Activation checkpointing. None turns it on when a single row does not fit."""
 
     def for_frozen_model(self) -> "Layout":
@@ -43,7 +43,7 @@ class Layout:
         return replace(self, strategy="shard") if self.offload else self
 
     def describe(self) -> str:
-        extras = ["offload"] * self.offload + ["activation checkpointing"] * bool(self.recompute)
+        extras = ["offload"] * self.offload + ["activation checkpointing"] * bool(self.activation_checkpointing)
         return self.strategy + (f" with {' and '.join(extras)}" if extras else "")
 
 
@@ -68,7 +68,7 @@ class ModelNeed:
     largest_trained: int
     layers: int
     width: int
-    inner_width: int
+    intermediate_size: int
     """Of a block's feed-forward part, over the experts that a token uses."""
     logits: int
     """For each token: the vocabulary, or 1 for a scorer."""
@@ -107,7 +107,7 @@ class ModelNeed:
             largest_trained=max(trained.values(), default=0),
             layers=max(1, len(blocks)),
             width=config.hidden_size,
-            inner_width=_inner_width(config),
+            intermediate_size=_inner_width(config),
             logits=1 if is_scorer(model) else embeddings.weight.shape[0],
         )
 
@@ -138,10 +138,10 @@ class Machine:
     host_memory: float | None = None
     """Bytes that each process may offload, where that is known."""
 
-    def holds(self, estimate: "Estimate") -> bool:
+    def holds(self, estimate: "MemoryEstimate") -> bool:
         return estimate.total <= USABLE * self.memory and self.host_holds(estimate)
 
-    def host_holds(self, estimate: "Estimate") -> bool:
+    def host_holds(self, estimate: "MemoryEstimate") -> bool:
         return self.host_memory is None or estimate.host <= USABLE * self.host_memory
 
     @classmethod
@@ -162,7 +162,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MemoryEstimate:
     """Bytes for one process."""
 
     weights: float
@@ -189,7 +189,7 @@ class Estimate:
         return self.held + self.gathered + self.activations + self.runtime
 
 
-def estimate(needs: Sequence[ModelNeed], layout: Layout, machine: Machine) -> Estimate:
+def estimate(needs: Sequence[ModelNeed], layout: Layout, machine: Machine) -> MemoryEstimate:
     """At the peak of a pass, with AdamW. The models take turns, so only the largest pass counts."""
     each = [_estimate_one(need, layout, machine) for need in needs]
     busiest = max(each, key=lambda one: one.gathered + one.activations)
@@ -200,7 +200,7 @@ def estimate(needs: Sequence[ModelNeed], layout: Layout, machine: Machine) -> Es
     return replace(busiest, **sums)
 
 
-def _estimate_one(need: ModelNeed, layout: Layout, machine: Machine) -> Estimate:
+def _estimate_one(need: ModelNeed, layout: Layout, machine: Machine) -> MemoryEstimate:
     size, compute = machine.processes, DTYPES[machine.precision].itemsize
     trained, frozen = need.whole.trained, need.whole.frozen
     layout = layout.for_frozen_model() if not trained and machine.can_shard else layout
@@ -228,27 +228,27 @@ def _estimate_one(need: ModelNeed, layout: Layout, machine: Machine) -> Estimate
         moved = others * trained * (_FP32 + (_FP32 if layout.strategy == "replicate" else compute))
         gathered += min(STAGING_BYTES, _FP32 * trained) * (own < trained)
     usual = _RUNTIME_ON_HOST if machine.on_host else _RUNTIME_ON_DEVICE
-    return Estimate(
+    return MemoryEstimate(
         weights=weights + _QUANTIZED_BYTES * need.whole.quantized,
         gradients=gradients,
         optimizer=0 if offload else optimizer,
         copies=0 if offload else copies,
         gathered=gathered,
-        activations=_activations(need, machine, recompute=bool(layout.recompute)),
+        activations=_activations(need, machine, activation_checkpointing=bool(layout.activation_checkpointing)),
         runtime=usual if machine.runtime is None else machine.runtime,
         host=host + optimizer + copies if offload else 0,
         moved=moved,
     )
 
 
-def _activations(need: ModelNeed, machine: Machine, *, recompute: bool) -> float:
+def _activations(need: ModelNeed, machine: Machine, *, activation_checkpointing: bool) -> float:
     compute = DTYPES[machine.precision].itemsize
     # What a gated block keeps for a token: each norm's values in fp32, and the inputs of its products.
-    layer = need.width * (2 * _FP32 + 8 * compute) + 4 * compute * need.inner_width
+    layer = need.width * (2 * _FP32 + 8 * compute) + 4 * compute * need.intermediate_size
     if not need.whole.trained:
         per_token = layer
     else:
-        per_token = 2 * layer + need.layers * (compute * need.width if recompute else layer)
+        per_token = 2 * layer + need.layers * (compute * need.width if activation_checkpointing else layer)
     chunk = min(machine.tokens * need.logits, 2**24 if machine.on_host else 2**29)
     return machine.tokens * per_token + 2 * _FP32 * chunk
 
@@ -258,12 +258,14 @@ def candidates(machine: Machine) -> list[Layout]:
     return _allowed(machine, "auto", None, None)
 
 
-def _allowed(machine: Machine, strategy: str, offload: bool | None, recompute: bool | None) -> list[Layout]:
+def _allowed(
+    machine: Machine, strategy: str, offload: bool | None, activation_checkpointing: bool | None
+) -> list[Layout]:
     offloads = [False] if machine.on_host else [False, True] if offload is None else [offload]
     return [
         Layout(name, offloaded, recomputed)
         for offloaded in offloads
-        for recomputed in ([None, True] if recompute is None else [recompute])
+        for recomputed in ([None, True] if activation_checkpointing is None else [activation_checkpointing])
         for name in STRATEGIES
         if name == strategy or (strategy == "auto" and _is_of_use(name, offloaded, machine))
     ]
@@ -283,14 +285,17 @@ def fastest_fitting(
     machine: Machine,
     strategy: str = "auto",
     offload: bool | None = None,
-    recompute: bool | None = None,
+    activation_checkpointing: bool | None = None,
 ) -> tuple[Layout, str]:
     """What is not given is chosen, with the reason. If nothing fits, it is the layout that comes closest."""
-    layouts, longest = _allowed(machine, strategy, offload, recompute), machine.longest_row or machine.tokens
+    layouts, longest = (
+        _allowed(machine, strategy, offload, activation_checkpointing),
+        machine.longest_row or machine.tokens,
+    )
     # Short passes cost less than recomputing or offloading does.
     plain = [layout for layout in layouts if replace(layouts[0], strategy=layout.strategy) == layout]
     trials = [(layout, max(longest, machine.tokens)) for layout in plain] + [(layout, longest) for layout in layouts]
-    tried: dict[Layout, Estimate] = {}
+    tried: dict[Layout, MemoryEstimate] = {}
     for layout, tokens in trials:
         tried[layout] = estimate(needs, layout, replace(machine, tokens=tokens))
         if machine.holds(tried[layout]):
@@ -309,7 +314,7 @@ def fastest_fitting(
     return layout, f"the fastest that fits, with {use}; {', '.join(refused[-3:])}"
 
 
-def _use(size: Estimate, machine: Machine) -> str:
+def _use(size: MemoryEstimate, machine: Machine) -> str:
     words = f"about {format_bytes(size.total)} of the {format_bytes(machine.memory)} that a process has"
     return words + f", and {format_bytes(size.host)} on the host" * bool(size.host)
 

@@ -9,12 +9,12 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from instep.data.tokenized.sequence import Sequence as TokenSequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.engine.events import EngineEvent
 from instep.engine.report import ItemTooLargeError, NonFiniteError
 from instep.errors import InputError, InstepError
 from instep.lm.forward.probe import short_window
-from instep.lm.model import Policy
+from instep.lm.model import LanguageModel
 from instep.lm.sampling.decoding import CachedDecoder
 from instep.lm.sampling.hf_generate import GeneratingDecoder
 from instep.lm.sampling.interface import Reply, Request, Sampler, Sampling
@@ -43,7 +43,7 @@ class Decoder(Protocol):
         """Continue the rows until all are done. `whole` says that the weights stay in place between passes."""
 
 
-def make_sampler(policy: Policy) -> Sampler:
+def make_sampler(policy: LanguageModel) -> Sampler:
     """The fastest sampler that gives this model's own log-probabilities. Every rank calls it."""
     if not isinstance(sampler := cached_sampler(policy), str):
         return sampler
@@ -56,18 +56,18 @@ def make_sampler(policy: Policy) -> Sampler:
     return PolicySampler(policy, GeneratingDecoder(model, world, batched=False))
 
 
-def cached_sampler(policy: Policy) -> Sampler | str:
+def cached_sampler(policy: LanguageModel) -> Sampler | str:
     """The sampler over instep's own cache, or why this model can't have it."""
-    route = policy.forward.route
-    if not route.packing:
+    fast_paths = policy.forward.fast_paths
+    if not fast_paths.packing:
         return "it can't run packed rows"
-    decoder = CachedDecoder(policy.model, policy.engine.world, sharing=route.sharing)
+    decoder = CachedDecoder(policy.model, policy.engine.world, sharing=fast_paths.sharing)
     with short_window(policy.model.config.get_text_config()):
         return _obstacle(decoder, policy) or PolicySampler(policy, decoder)
 
 
 class PolicySampler:
-    def __init__(self, policy: Policy, decoder: Decoder) -> None:
+    def __init__(self, policy: LanguageModel, decoder: Decoder) -> None:
         self._model, self._engine, self._world = policy.model, policy.engine, policy.engine.world
         self._decoder = decoder
         fastest = self._world.accelerator.fastest_micro_tokens
@@ -144,7 +144,7 @@ class PolicySampler:
         return self._latest
 
 
-def _obstacle(decoder: Decoder, policy: Policy) -> str | None:
+def _obstacle(decoder: Decoder, policy: LanguageModel) -> str | None:
     """Why any rank can't use the decoder."""
     engine = policy.engine
     with engine.gathered() as whole:
@@ -152,7 +152,7 @@ def _obstacle(decoder: Decoder, policy: Policy) -> str | None:
     return next(filter(None, found), None)
 
 
-def _own_obstacle(decoder: Decoder, policy: Policy, whole: bool) -> str | None:
+def _own_obstacle(decoder: Decoder, policy: LanguageModel, whole: bool) -> str | None:
     """It samples a few tokens after prompts of unequal length, and training's forward pass scores them."""
     model, world, forward = policy.model, policy.engine.world, policy.forward
     vocabulary = model.get_input_embeddings().num_embeddings

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from instep.data.chat.render import Kind
+from instep.data.chat.render import RowFormat
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.prepare import Prepared
 from instep.devices.contract import DTYPES
@@ -17,7 +17,7 @@ from instep.distributed.world import World
 from instep.engine.engine import choose_precision
 from instep.lm.building import ModelSpec, build_model
 from instep.lm.memory.planner import Layout, ModelNeed
-from instep.lm.model import Policy, make_policy
+from instep.lm.model import LanguageModel, make_language_model
 from instep.recipes.config import RecipeConfig
 from instep.training.loop import Recipe
 from instep.training.run.folder import RunFolder
@@ -44,19 +44,19 @@ class Setup(Generic[Config]):
     """The training rows that the run will draw, each once."""
     open_folder: Callable[[], object] = lambda: None
     """A recipe that writes while it is made calls this first. Until then, an error leaves the folder as it was."""
-    reference: Policy | None = None
+    reference: LanguageModel | None = None
     """Outside a run, the model that the policy is compared with."""
-    models: list[Policy] = field(default_factory=list)
+    models: list[LanguageModel] = field(default_factory=list)
 
     @property
-    def policy(self) -> Policy:
+    def policy(self) -> LanguageModel:
         return self.models[0]
 
-    def add_model(self, spec: ModelSpec, *, lr: float | None = None) -> Policy:
+    def add_model(self, spec: ModelSpec, *, lr: float | None = None) -> LanguageModel:
         """A further model in the run's precision and layout. It trains if it has a learning rate."""
         config = self.config
         merged = DTYPES[choose_precision(self.world, config.precision) if lr is None else "fp32"]
-        policy = make_policy(
+        policy = make_language_model(
             build_model(spec, "auto", merged=merged),
             None if lr is None else partial(_adamw, config, self.world, lr),
             self.world,
@@ -79,9 +79,9 @@ class Algorithm(Generic[Config]):
     make: Callable[[Setup[Config]], Recipe]
     evaluation_metrics: Sequence[str]
     """Those that --keep-best may watch."""
-    kind: Kind = "sft"
+    kind: RowFormat = "sft"
     head: Literal["lm", "score"] = "lm"
-    rate_times_width: float = 0.06
+    lr_times_hidden_size: float = 0.06
     """The best learning rate falls roughly in proportion to a model's width."""
     rows_per_step: Callable[[Config], int] = lambda config: config.batch_size
     contents: Callable[[Config], Mapping[str, str]] = lambda config: {}

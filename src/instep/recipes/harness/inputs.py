@@ -11,7 +11,7 @@ from typing import Any
 
 from instep.data.chat.tokenizer import ChatTokenizer, load_tokenizer
 from instep.data.prepare import Prepared, prepare
-from instep.distributed.rank_zero import on_first_rank
+from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.lm.hf.loading import fingerprint, load_config
@@ -42,11 +42,11 @@ class Inputs:
 
 def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder, world: World) -> Inputs:
     require_trackers(config.log_to)
-    earlier = on_first_rank(world, partial(resume.earlier_findings, run, config)) or {"resolved": {}}
+    earlier = on_rank_zero(world, partial(resume.earlier_findings, run, config)) or {"resolved": {}}
     found = earlier["resolved"]
     # A run keeps the revision and the date that it began with, whatever the Hub and the calendar say now.
     revision = found.get("revision") if earlier.get("model") == config.model else None
-    source = on_first_rank(world, partial(find_model, config.model, revision))
+    source = on_rank_zero(world, partial(find_model, config.model, revision))
     if source.lies_in(run.path):
         raise InputError(f"--model {config.model} lies in --out, where the run would replace it. Name another --out.")
     config = resolve_lora(config, source)
@@ -70,7 +70,7 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
         "date": tokenizer.date,
         "stop_ids": list(tokenizer.stop_ids),
         "vocabulary": _vocabulary_needed(config, tokenizer),
-        "trained_tokens": on_first_rank(world, partial(tokens_to_train, config, source, tokenizer)),
+        "trained_tokens": on_rank_zero(world, partial(tokens_to_train, config, source, tokenizer)),
         "versions": {"transformers": version("transformers")},
     }
     if algorithm.head == "score":
@@ -90,11 +90,11 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
         contents=host_checks.agreed_contents(world, digests),
         findings=findings,
     )
-    return Inputs(config, source, tokenizer, data, on_first_rank(world, plan))
+    return Inputs(config, source, tokenizer, data, on_rank_zero(world, plan))
 
 
 def _default_rate(algorithm: Algorithm[Any], config: RecipeConfig, width: int) -> float:
-    rate = algorithm.rate_times_width / max(width, 64) * (_LORA_RATE_FACTOR if config.lora_rank else 1)
+    rate = algorithm.lr_times_hidden_size / max(width, 64) * (_LORA_RATE_FACTOR if config.lora_rank else 1)
     return float(f"{min(rate, _HIGHEST_DEFAULT_RATE):.1e}")
 
 

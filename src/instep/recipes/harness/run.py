@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from instep import files
-from instep.distributed.rank_zero import on_first_rank
+from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.engine import choose_precision
 from instep.engine.report import UpdateFailedError
 from instep.errors import InputError
 from instep.lm.memory.planner import choose_layout
-from instep.lm.model import fit_passes
+from instep.lm.model import size_micro_batches
 from instep.notices import notice
 from instep.recipes.config import RecipeConfig
 from instep.recipes.harness.algorithm import Algorithm, Setup
@@ -63,7 +63,7 @@ def run_recipe(algorithm: Algorithm[Any], config: RecipeConfig, world: World, ob
             gc.collect()  # the next attempt, or the export, needs this one's memory
             world.accelerator.release_memory()
         step, exported_step = ending
-        return Finished(step, on_first_rank(world, partial(_finish, run, step, exported_step)), exported_step)
+        return Finished(step, on_rank_zero(world, partial(_finish, run, step, exported_step)), exported_step)
 
 
 @contextmanager
@@ -73,14 +73,14 @@ def made_recipe(algorithm: Algorithm[Any], setup: Setup[Any]) -> Iterator[Recipe
     with ExitStack() as stack:
         if hasattr(recipe, "close"):
             stack.callback(recipe.close)
-        fit_passes(setup.models, setup.config.micro_tokens)
+        size_micro_batches(setup.models, setup.config.micro_tokens)
         yield recipe
 
 
 @contextmanager
 def _holding(run: RunFolder, world: World) -> Iterator[None]:
     claim = run.claimed() if world.rank == 0 else nullcontext()
-    on_first_rank(world, claim.__enter__)
+    on_rank_zero(world, claim.__enter__)
     try:
         host_checks.require_shared_folder(world, run.path)
         yield
@@ -96,7 +96,7 @@ def _train(
     spec, order = spec_of(start.record, inputs.source), Order(rows, algorithm.rows_per_step(config), config.seed)
     layout, reason = choose_layout(algorithm.needs(config, spec), world, config, _longest_row(inputs))
     identity, planned = resume.identity(start.record), partial(_planned_rows, order, start)
-    open_folder = cache(partial(on_first_rank, world, partial(_begin, run, inputs)))
+    open_folder = cache(partial(on_rank_zero, world, partial(_begin, run, inputs)))
     setup = Setup(config, world, inputs.tokenizer, inputs.data, spec, layout, run, identity, planned, open_folder)
     start.record["resolved"]["precision"] = setup.add_model(spec, lr=config.lr or 0.0).engine.precision
     with made_recipe(algorithm, setup) as recipe:
@@ -109,7 +109,7 @@ def _train(
         except UpdateFailedError as error:
             if restarts == _UPDATE_RESTARTS:
                 raise
-            loop.shrink_passes()
+            loop.shrink_micro_batches()
             notice(f"{error} Doing so now, with smaller passes.")
             return None
     return loop.step, (loop.best and loop.best.step) or loop.step
@@ -153,7 +153,7 @@ def _summary(algorithm: Algorithm[Any], setup: Setup[Any], steps: int, reason: s
         "backend": world.backend,
         "precision": engine.precision + ("" if engine.precision == "fp32" else ", with fp32 master weights"),
         "strategy": f"{setup.layout.describe()}: {reason}",
-        "passes": f"up to {engine.memory_plan.step_cost:,.0f} tokens; {setup.policy.forward.route.describe()}",
+        "passes": f"up to {engine.memory_plan.step_cost:,.0f} tokens; {setup.policy.forward.fast_paths.describe()}",
         "rows": f"{len(rows):,}, and {len(setup.data.held_out):,} held out",
         "tokens": f"{rows.lengths.sum():,}",
         "trained tokens": f"{rows.trained_counts.sum():,}",

@@ -15,19 +15,19 @@ from torch import Tensor
 
 from instep.data.prepare import Prepared
 from instep.data.tokenized.dataset import Rows
-from instep.data.tokenized.sequence import Sequence as TokenSequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.engine.report import StepReport
 from instep.errors import InputError
 from instep.lm.building import ModelSpec
 from instep.lm.memory.planner import ModelNeed
-from instep.lm.model import Policy
+from instep.lm.model import LanguageModel
 from instep.lm.sampling import Reply, Request, Sampling, make_sampler
 from instep.model_source import ModelSource
 from instep.notices import notice
 from instep.recipes.harness.algorithm import Setup
 from instep.recipes.online.config import GrpoConfig, PpoConfig, RolloutConfig
 from instep.rl import episodes as passes
-from instep.rl.episodes import Episode, Pass
+from instep.rl.episodes import Episode, EpisodeBatch
 from instep.rl.losses import clipped_policy_losses
 from instep.rl.rewards.combined import Rewards, Scores, find_reward_model, rewards_digest
 from instep.rl.sample_log import Samples
@@ -127,7 +127,7 @@ class RolloutRecipe:
             episode.reference_log_probs, episode.log_ratios = log_probs, own - log_probs
         rollout.kl = _mean(np.array([float(episode.log_ratios.sum()) for episode in episodes]))
 
-    def policy_sums(self, model: Any, batch: Pass, low: float, high: float) -> tuple[dict[str, Tensor], Tensor]:
+    def policy_sums(self, model: Any, batch: EpisodeBatch, low: float, high: float) -> tuple[dict[str, Tensor], Tensor]:
         """The clipped loss and what is logged with it, summed over the pass's tokens; and their log-probabilities."""
         found = self.policy.forward.token_log_probs(
             model, batch.micro, temperature=self._sampling.temperature, entropy=True
@@ -216,7 +216,7 @@ class RolloutRecipe:
         """Special tokens are spelled out, so that none can hide from a reward."""
         return self._setup.tokenizer.decode(reply.ids[:-1] if reply.ended else reply.ids).lstrip(" ")
 
-    def _log_probs(self, policy: Policy, episodes: Sequence[Episode]) -> Iterator[tuple[Episode, Tensor]]:
+    def _log_probs(self, policy: LanguageModel, episodes: Sequence[Episode]) -> Iterator[tuple[Episode, Tensor]]:
         forward, temperature = policy.forward, self._sampling.temperature
         return passes.measure(
             policy,

@@ -16,7 +16,7 @@ from instep.recipes.harness.algorithm import Algorithm, Setup
 from instep.recipes.harness.run import Finished, run_recipe
 from instep.recipes.online import base
 from instep.recipes.online.config import GrpoConfig
-from instep.rl.episodes import Episode, Pass, groups_of, token_count, update
+from instep.rl.episodes import Episode, EpisodeBatch, groups_of, token_count, update
 from instep.rl.losses import group_advantages, kl_estimates
 from instep.training.loop import Observer
 
@@ -62,7 +62,7 @@ class Grpo(base.RolloutRecipe):
             return minibatch
         return [episode for episode in minibatch if episode.group in with_spread] or groups_of(minibatch)[0]
 
-    def _loss(self, computed_share: float, model: Any, batch: Pass) -> dict[str, Tensor]:
+    def _loss(self, computed_share: float, model: Any, batch: EpisodeBatch) -> dict[str, Tensor]:
         config = self._config
         sums, log_probs = self.policy_sums(model, batch, config.clip_low, config.clip_high)
         loss = sums["loss"]
@@ -85,7 +85,7 @@ ALGORITHM = Algorithm[GrpoConfig](
     make=Grpo,
     kind="prompts",
     evaluation_metrics=base.EVALUATION_METRICS,
-    rate_times_width=base.RATE_TIMES_WIDTH,
+    lr_times_hidden_size=base.RATE_TIMES_WIDTH,
     rows_per_step=lambda config: config.prompts_per_step,
     contents=base.contents,
     needs=base.needs,

@@ -27,7 +27,7 @@ from instep.recipes.harness.run import Finished, run_recipe
 from instep.recipes.online import base, critic
 from instep.recipes.online.config import PpoConfig
 from instep.rl import losses
-from instep.rl.episodes import Episode, Pass, measure, token_count, update
+from instep.rl.episodes import Episode, EpisodeBatch, measure, token_count, update
 from instep.seeds import derive_seed
 from instep.training.loop import Observer
 from instep.training.order import batches
@@ -88,7 +88,7 @@ class Ppo(base.RolloutRecipe):
         episodes, own_values = rollout.rewarded, dict[int, Tensor]()
         places = {episode: place for place, episode in enumerate(episodes)}
 
-        def loss(model: Any, batch: Pass) -> dict[str, Tensor]:
+        def loss(model: Any, batch: EpisodeBatch) -> dict[str, Tensor]:
             values = self._critic.forward.values(model, batch.micro)
             parts = values.detach().cpu().split([episode.length for episode in batch.episodes])
             for episode, part in zip(batch.episodes, parts, strict=True):
@@ -131,7 +131,7 @@ class Ppo(base.RolloutRecipe):
         supervised = [(rows.origin(row), rows[row]) for row in drawn]
         return update(self.policy, minibatch, partial(self._actor_loss, scale), supervised)
 
-    def _actor_loss(self, supervised_scale: float, model: Any, batch: Pass) -> dict[str, Tensor]:
+    def _actor_loss(self, supervised_scale: float, model: Any, batch: EpisodeBatch) -> dict[str, Tensor]:
         clip = self._config.ratio_clip
         sums = self.policy_sums(model, batch, clip, clip)[0] if batch.episodes else {}
         if batch.supervised:
@@ -139,10 +139,10 @@ class Ppo(base.RolloutRecipe):
             sums["loss"] = self._config.sft_weight * sums["sft_loss"] + sums.get("loss", 0.0)
         return sums
 
-    def _critic_loss(self, model: Any, batch: Pass) -> dict[str, Tensor]:
+    def _critic_loss(self, model: Any, batch: EpisodeBatch) -> dict[str, Tensor]:
         return self._value_sums(self._critic.forward.values(model, batch.micro), batch)
 
-    def _value_sums(self, values: Tensor, batch: Pass) -> dict[str, Tensor]:
+    def _value_sums(self, values: Tensor, batch: EpisodeBatch) -> dict[str, Tensor]:
         old, returns = batch.tokens("values"), batch.tokens("returns")
         return {"loss": losses.clipped_value_losses(values, old, returns, self._config.value_clip).sum()}
 
@@ -180,7 +180,7 @@ ALGORITHM = Algorithm[PpoConfig](
     make=Ppo,
     kind="prompts",
     evaluation_metrics=base.EVALUATION_METRICS,
-    rate_times_width=base.RATE_TIMES_WIDTH,
+    lr_times_hidden_size=base.RATE_TIMES_WIDTH,
     contents=_contents,
     needs=_needs,
 )

@@ -94,7 +94,7 @@ ALGORITHM = Algorithm(
     command="dpo",
     make=Dpo,
     kind="pairs",
-    rate_times_width=0.006,
+    lr_times_hidden_size=0.006,
     evaluation_metrics=("eval_loss", "eval_accuracy", "eval_margin"),
 )
 

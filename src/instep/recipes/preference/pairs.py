@@ -10,9 +10,9 @@ from torch import Tensor
 
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.tokenized.dataset import Rows
-from instep.data.tokenized.sequence import Sequence as TokenSequence
+from instep.data.tokenized.sequence import TokenSequence
 from instep.engine.microbatch.loss_sums import Weight
-from instep.lm.model import Policy
+from instep.lm.model import LanguageModel
 from instep.recipes.harness.step_metrics import naming_the_row, step_metrics
 
 # Closer than this is rounding, which must not decide a pair.
@@ -28,14 +28,14 @@ def sides(rows: Rows, items: Sequence[int]) -> list[TokenSequence]:
 
 
 def train_on_pairs(
-    policy: Policy, rows: Rows, items: list[int], loss: OfPairs, weight: Mapping[str, Weight] | None = None
+    policy: LanguageModel, rows: Rows, items: list[int], loss: OfPairs, weight: Mapping[str, Weight] | None = None
 ) -> dict[str, Any]:
     with naming_the_row(rows, items):
         report = policy.engine.step(items, loss, weight=weight, cost=_cost(policy, rows))
     return step_metrics(report, rows, items)
 
 
-def map_pairs(policy: Policy, rows: Rows, items: Sequence[int], function: OfPairs) -> Tensor:
+def map_pairs(policy: LanguageModel, rows: Rows, items: Sequence[int], function: OfPairs) -> Tensor:
     """`function` gives a number for each side. The result is (pairs, 2), on the host."""
     with naming_the_row(rows, items):
         results = policy.engine.map(items, lambda *call: function(*call).view(-1, 2), cost=_cost(policy, rows))
@@ -53,5 +53,5 @@ def longer_wins(rows: Rows, tokenizer: ChatTokenizer) -> float:
     return float(np.mean(np.sign(np.subtract(lengths[::2], lengths[1::2])) + 1) / 2)
 
 
-def _cost(policy: Policy, rows: Rows) -> Weight:
+def _cost(policy: LanguageModel, rows: Rows) -> Weight:
     return cache(lambda item: policy.forward.cost([side.ids for side in rows[item]]))

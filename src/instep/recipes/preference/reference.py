@@ -13,9 +13,9 @@ from torch import Tensor
 
 from instep import files
 from instep.data.tokenized.dataset import Rows
-from instep.distributed.rank_zero import on_first_rank
+from instep.distributed.rank_zero import on_rank_zero
 from instep.errors import InstepError
-from instep.lm.model import Policy
+from instep.lm.model import LanguageModel
 from instep.notices import notice
 from instep.recipes.harness.algorithm import Setup
 from instep.recipes.preference.pairs import map_pairs, sides
@@ -28,7 +28,7 @@ _Tables = dict[str, np.ndarray]
 """`train` and `held_out`, each (rows, 2), with NaN for what has not been computed."""
 
 
-def reply_log_probs(policy: Policy, rows: Rows, model: Any, items: list[int]) -> Tensor:
+def reply_log_probs(policy: LanguageModel, rows: Rows, model: Any, items: list[int]) -> Tensor:
     """The log-probability of each side's reply: (2 * pairs,)."""
     return -policy.forward.sequence_losses(model, policy.forward.load(sides(rows, items)))
 
@@ -39,7 +39,7 @@ def reference_log_probs(setup: Setup[Any]) -> tuple[Tensor, Tensor]:
     parts = {"train": setup.data.train, "held_out": setup.data.held_out}
     wanted = {"train": setup.planned_rows(), "held_out": np.arange(len(setup.data.held_out))}
     setup.open_folder()
-    tables = on_first_rank(world, lambda: _read(file, setup.identity)) if file else None
+    tables = on_rank_zero(world, lambda: _read(file, setup.identity)) if file else None
     tables = tables or {name: np.full((len(rows), 2), np.nan, np.float32) for name, rows in parts.items()}
     missing = {name: wanted[name][np.isnan(tables[name][wanted[name]]).any(1)] for name in parts}
 
@@ -52,7 +52,7 @@ def reference_log_probs(setup: Setup[Any]) -> tuple[Tensor, Tensor]:
             found = map_pairs(policy, rows, items, lambda *call, rows=rows: reply_log_probs(policy, rows, *call))
             tables[name][items], done = found.numpy(), done + len(items)
             if file and world.broadcast_object(done == total or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES):
-                on_first_rank(world, lambda: _write(file, setup.identity, tables))
+                on_rank_zero(world, lambda: _write(file, setup.identity, tables))
                 saved_at = time.monotonic()
                 if done < total:
                     notice(f"The reference is computed for {done:,} of {total:,} pairs.")

@@ -61,7 +61,7 @@ ALGORITHM = Algorithm(
     make=Reward,
     kind="pairs",
     head="score",
-    rate_times_width=0.03,
+    lr_times_hidden_size=0.03,
     evaluation_metrics=("eval_loss", "eval_accuracy", "eval_margin"),
 )
 

@@ -14,14 +14,14 @@ from instep.data.chat.tokenizer import ChatTokenizer, open_tokenizer
 from instep.data.schema.messages import Conversation, Message
 from instep.data.schema.records import BadRowError, UnusableRowError
 from instep.devices.contract import DTYPES
-from instep.distributed.rank_zero import on_first_rank
+from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.engine import choose_precision
 from instep.engine.report import ItemTooLargeError
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, build_model, is_reward_model
 from instep.lm.memory.planner import Layout
-from instep.lm.model import Policy, make_policy
+from instep.lm.model import LanguageModel, make_language_model
 from instep.model_source import ModelSource, find_model
 from instep.notices import notice
 from instep.text import counted, printable
@@ -39,7 +39,7 @@ def require_trained_head(source: ModelSource) -> None:
 @dataclass(frozen=True)
 class RewardModel:
     source: ModelSource
-    policy: Policy
+    policy: LanguageModel
     tokenizer: ChatTokenizer
     """With the system prompt, template arguments and date of the model's training, if a run holds it."""
     template_args: dict[str, Any]
@@ -54,9 +54,9 @@ class RewardModel:
         micro_tokens: int | None = None,
         layout: Layout | None = None,
     ) -> "RewardModel":
-        source = on_first_rank(world, lambda: find_model(name))
+        source = on_rank_zero(world, lambda: find_model(name))
         require_trained_head(source)
-        trained_with = on_first_rank(world, lambda: record_behind(source)) or {"resolved": {}}
+        trained_with = on_rank_zero(world, lambda: record_behind(source)) or {"resolved": {}}
         tokenizer = open_tokenizer(
             source,
             system_prompt=trained_with.get("system_prompt"),
@@ -64,7 +64,7 @@ class RewardModel:
             date=trained_with["resolved"].get("date"),
         )
         model = build_model(ModelSpec(source, head="score"), "auto", merged=DTYPES[choose_precision(world, precision)])
-        policy = make_policy(
+        policy = make_language_model(
             model, None, world, precision=precision, micro_tokens=micro_tokens, layout=layout or Layout()
         )
         return cls(source, policy, tokenizer, trained_with.get("template_args") or {})

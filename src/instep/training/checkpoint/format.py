@@ -22,7 +22,7 @@ from typing import Any
 
 from torch import Tensor
 
-from instep.engine.parallel.shards import Part
+from instep.engine.parallel.shards import Shard
 from instep.errors import InputError
 from instep.training.checkpoint import tensor_files
 from instep.training.checkpoint.tensor_files import StoredTensor
@@ -64,17 +64,17 @@ class Contents:
         cls, step: int, engines: Mapping[str, dict[str, Any]], state: Any, protects: int | None, rank: int, size: int
     ) -> "Contents":
         """`engines` has each engine's `own_state`."""
-        groups: dict[tuple[str, str], dict[str, Tensor | Part]] = {}
+        groups: dict[tuple[str, str], dict[str, Tensor | Shard]] = {}
         plain = {}
         for engine, saved in engines.items():
             plain[engine] = {key: value for key, value in saved.items() if key not in ("weights", "buffers", "average")}
             slots = {f"{name}/{key}": value for name, own in saved["optimizer"].items() for key, value in own.items()}
-            groups[engine, "optimizer"] = {key: v for key, v in slots.items() if isinstance(v, Tensor | Part)}
-            plain[engine]["optimizer"] = {key: v for key, v in slots.items() if not isinstance(v, Tensor | Part)}
+            groups[engine, "optimizer"] = {key: v for key, v in slots.items() if isinstance(v, Tensor | Shard)}
+            plain[engine]["optimizer"] = {key: v for key, v in slots.items() if not isinstance(v, Tensor | Shard)}
             for kind, file in (("weights", "weights"), ("buffers", "weights"), ("average", "average")):
                 if kind in saved:
                     groups.setdefault((engine, file), {}).update({f"{kind}/{key}": v for key, v in saved[kind].items()})
-        writers = size if any(isinstance(value, Part) for group in groups.values() for value in group.values()) else 1
+        writers = size if any(isinstance(value, Shard) for group in groups.values() for value in group.values()) else 1
         record = {"step": step, "protects": protects, "engines": plain, "state": state}
         try:
             text = json.dumps(({"format": FORMAT, "writers": writers} if writers > 1 else {"format": 1}) | record)
@@ -82,9 +82,9 @@ class Contents:
             raise InputError(f"A checkpoint's state must be JSON, so that loading it runs no code: {error}.") from error
         tensors = {
             _file_name(*file, rank, writers): {
-                key: value.rows if isinstance(value, Part) else value
+                key: value.rows if isinstance(value, Shard) else value
                 for key, value in group.items()
-                if isinstance(value, Part) or rank == 0
+                if isinstance(value, Shard) or rank == 0
             }
             for file, group in groups.items()
         }

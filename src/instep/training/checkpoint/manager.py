@@ -16,7 +16,7 @@ import torch.distributed
 
 from instep import files
 from instep.devices import host_memory
-from instep.distributed.rank_zero import on_first_rank
+from instep.distributed.rank_zero import on_rank_zero
 from instep.engine.engine import Engine
 from instep.engine.events import EngineEvent
 from instep.errors import InputError, InstepError
@@ -92,7 +92,7 @@ class Checkpoints:
         raised by the next `save` or `wait`.
         """
         self.wait()
-        if (newest := on_first_rank(self._world, lambda: max(stored.saved_steps(self.folder), default=0)) or 0) > step:
+        if (newest := on_rank_zero(self._world, lambda: max(stored.saved_steps(self.folder), default=0)) or 0) > step:
             raise InputError(
                 f"{self.folder} already holds step {newest}, which a resume would take instead of step {step}. "
                 "Call resume() first, or use an empty folder."
@@ -107,7 +107,7 @@ class Checkpoints:
         if background and not has_room:
             notice("A copy of the training state does not fit in memory, so training waits for each save.")
         commit = ExitStack()
-        on_first_rank(world, partial(self._begin, step, commit))
+        on_rank_zero(world, partial(self._begin, step, commit))
         if writes:
             self._start(step, contents, commit, background=has_room)
         self._saving = True
@@ -139,7 +139,7 @@ class Checkpoints:
     def resume(self) -> Resumed | None:
         """Load the newest whole checkpoint into the engines. None if there is none."""
         self.wait()
-        step, warnings = on_first_rank(self._world, self._newest_whole)
+        step, warnings = on_rank_zero(self._world, self._newest_whole)
         for warning in warnings:
             notice(warning)
         if step is None:

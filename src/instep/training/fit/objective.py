@@ -85,7 +85,7 @@ class DatasetPasses:
                 return [tuple(rows)]
             case "ranks":
                 costs = [self._cost((row,)) for row in rows]
-                shares = partition.deal(range(len(rows)), costs, self._engine.world.size)
+                shares = partition.balance(range(len(rows)), costs, self._engine.world.size)
                 return [tuple(rows[place] for place in share) for share in shares if share]
         return [(row,) for row in rows]
 
@@ -93,7 +93,7 @@ class DatasetPasses:
         """As the engine will deal them, unless memory runs out first."""
         groups, world = self._groups(rows), self._engine.world
         costs = [self._cost(group) for group in groups]
-        share = partition.deal(range(len(groups)), costs, world.size)[world.rank]
+        share = partition.balance(range(len(groups)), costs, world.size)[world.rank]
         passes = partition.split(share, costs, self._engine.memory_plan.budget(verb))
         return [_joined(groups[place] for place in places) for places in passes]
 

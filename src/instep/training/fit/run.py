@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from instep import files
 from instep.distributed import internals
 from instep.distributed.batchnorm import SyncBatchNorm
-from instep.distributed.rank_zero import on_first_rank
+from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.engine import Engine
 from instep.engine.report import UpdateFailedError
@@ -83,7 +83,7 @@ def run_fit(fit: Fit, config: LoopConfig, world: World, observer: Observer | Non
         best = _watched(config, extras, fit)
         defining = agreed(world, _defining(fit, config, engine, extras), held_out_rows)
         _give_notices(fit, world)
-        on_first_rank(world, partial(stack.enter_context, run.claimed()))
+        on_rank_zero(world, partial(stack.enter_context, run.claimed()))
         host_checks.require_shared_folder(world, run.path)
 
         def passes(data: Any) -> DatasetPasses:
@@ -93,20 +93,20 @@ def run_fit(fit: Fit, config: LoopConfig, world: World, observer: Observer | Non
         held_out = None if fit.eval_data is None else passes(fit.eval_data)
         recipe = Fitting(engine, config, order, steps, passes(fit.data), held_out, extras)
         recipe.state_dict()  # what can't be saved is refused now, and not at the first checkpoint
-        start = on_first_rank(world, partial(plan_fit, run, config, steps, defining))
-        on_first_rank(world, partial(_begin, run, start))
+        start = on_rank_zero(world, partial(plan_fit, run, config, steps, defining))
+        on_rank_zero(world, partial(_begin, run, start))
         loop = Loop(recipe, config, run, start, world, order.rows, sets_rates=False, saves_frozen=True, best=best)
         if observer and world.rank == 0:
             observer.started(_summary(fit, config, engine, steps), loop.step, steps)
         try:
             loop.run(observer)
         except UpdateFailedError:
-            loop.shrink_passes()
+            loop.shrink_micro_batches()
             raise
         exported = (loop.best and loop.best.step) or loop.step
         if exported != loop.step:
             _load(engine, run, exported)
-        history = on_first_rank(world, partial(_finish, run, loop.step, exported))
+        history = on_rank_zero(world, partial(_finish, run, loop.step, exported))
     return Fitted(loop.step, exported, run.model / "model.safetensors", history)
 
 

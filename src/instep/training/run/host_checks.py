@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from instep.distributed.errors import name_ranks
-from instep.distributed.rank_zero import on_each_host, on_first_rank
+from instep.distributed.rank_zero import on_each_host, on_rank_zero
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.notices import notice
@@ -72,7 +72,7 @@ def require_shared_folder(world: World, folder: Path) -> None:
     """The first rank leaves a file in its `folder`, which must exist, and every other host must find it in its own."""
     if world.size == 1 or all(world.all_gather_object(world.local_size == world.size)):
         return
-    name = on_first_rank(world, lambda: _leave_probe(folder))
+    name = on_rank_zero(world, lambda: _leave_probe(folder))
     try:
         found = on_each_host(world, lambda: (socket.gethostname(), _appears(folder / name)))
     finally:

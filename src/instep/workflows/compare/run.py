@@ -13,7 +13,7 @@ from instep.data.chat.adapt import alternating
 from instep.data.prompts import Prompt, read_prompts
 from instep.data.schema.messages import Conversation
 from instep.data.sources import find_source
-from instep.distributed.rank_zero import on_first_rank
+from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.engine import choose_precision
 from instep.errors import InputError
@@ -51,7 +51,7 @@ def compare(
     is about to write how many replies, and `on_token` each token that this rank samples.
     """
     if config.out is not None:
-        on_first_rank(world, partial(_check_out, Path(config.out).expanduser(), config.data))
+        on_rank_zero(world, partial(_check_out, Path(config.out).expanduser(), config.data))
     asked = list(_read_prompts(config) if prompts is None else prompts)[: config.limit]
     asked = [_with_system_turn(prompt, config.system_prompt) for prompt in asked]
     speakers = [Speaker(model, config.system_prompt) for model in config.models]

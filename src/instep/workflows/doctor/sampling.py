@@ -11,11 +11,11 @@ _VOCABULARY, _TEMPERATURE, _TOLERANCE = 100, 0.7, 1e-4
 
 def check_sampling(world: World) -> str:
     """Groups of unequal prompts, whose replies end at different times, greedily and at random."""
-    from instep.lm.model import make_policy
+    from instep.lm.model import make_language_model
     from instep.lm.sampling import Request, Sampling
     from instep.lm.sampling.sampler import cached_sampler
 
-    sampler = cached_sampler(make_policy(_model(), None, world))
+    sampler = cached_sampler(make_language_model(_model(), None, world))
     if isinstance(sampler, str):
         raise AssertionError(f"a plain model can't use the fast sampler: {sampler}")
     generator, reference = np.random.default_rng(0), _model()

@@ -17,7 +17,7 @@ from instep.data.prepare import Prepared, prepare
 from instep.data.prompts import Prompt, prompts_in
 from instep.data.sources import find_source
 from instep.data.splits import HELD_OUT, default_held_out_share
-from instep.distributed.rank_zero import on_first_rank
+from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.errors import InputError, StoppedError
 from instep.model_source import find_model
@@ -64,15 +64,15 @@ def pipeline(
 ) -> PipelineResult:
     """`on_stage` hears each stage's name as it begins, and then "compare"."""
     host_checks.require_same_settings(world, "pipeline", config, ("torch", "transformers", "tokenizers"))
-    if on_first_rank(world, partial(find_model, config.model)).lies_in(config.folder):
+    if on_rank_zero(world, partial(find_model, config.model)).lies_in(config.folder):
         raise InputError(f"The base model {config.model} lies in the pipeline's own folder. Name another --out.")
-    rows = on_first_rank(world, partial(folder.divide_data, config))
+    rows = on_rank_zero(world, partial(folder.divide_data, config))
     host_checks.require_shared_folder(world, config.folder)
     stages = {name: config.stage_config(name, **_evaluation(config, name, rows)) for name in config.stages}
     # Whatever is wrong with a later stage should be found now, and not hours from now.
     data = {name: _checked_data(config, name, stages, world) for name in stages}
     comparing = _comparison_config(config, stages)
-    on_first_rank(world, partial(folder.begin, config))
+    on_rank_zero(world, partial(folder.begin, config))
 
     finished = {}
     for name, stage in stages.items():
@@ -85,12 +85,12 @@ def pipeline(
             once = "--start-over" if config.start_over else "--redo" if config.redo else None
             raise StoppedError(f"In the {name} stage: {error}" + f" Leave {once} out then." * bool(once)) from None
     model = finished[config.last_stage].model
-    on_first_rank(world, partial(folder.link_model, config.folder, model))
+    on_rank_zero(world, partial(folder.link_model, config.folder, model))
 
     def unseen_prompts() -> list[Prompt] | None:
         return None if comparing.data or comparing.prompt else _unseen_prompts(stages, data, config.last_stage)
 
-    if (prompts := on_first_rank(world, unseen_prompts)) == []:
+    if (prompts := on_rank_zero(world, unseen_prompts)) == []:
         notice("The last stage held no prompt out, so the models are not compared. `instep compare` takes any prompts.")
         return PipelineResult(finished, model, None)
     if on_stage:
@@ -105,7 +105,7 @@ def _algorithm(name: str) -> Algorithm[Any]:
 def _finished_before(name: str, stages: Mapping[str, RecipeConfig], world: World) -> Finished | None:
     """Refuses to train a stage further once later ones rest on its model."""
     names = list(stages)[list(stages).index(name) :]
-    begun = on_first_rank(world, lambda: [each for each in names if RunFolder(stages[each].out).has_work()])
+    begun = on_rank_zero(world, lambda: [each for each in names if RunFolder(stages[each].out).has_work()])
     if name not in begun:
         return None
     run = RunFolder(stages[name].out)
@@ -150,7 +150,7 @@ def _checked_data(config: PipelineConfig, name: str, stages: Mapping[str, Recipe
             add_tokens=(*first.add_tokens, *stage.add_tokens),
         )
     try:
-        tokenizer = load_tokenizer(on_first_rank(world, partial(find_model, model)), stage)
+        tokenizer = load_tokenizer(on_rank_zero(world, partial(find_model, model)), stage)
         data = prepare(stage, tokenizer, seed=stage.seed, kind=_algorithm(name).kind)
         if isinstance(stage, RolloutConfig):
             _check_rewards(stage, _algorithm(name), data, stages["reward"].out if "reward" in stages else None, world)
@@ -216,11 +216,11 @@ def _compared(
         asked = [find_source(name).digest for name in comparing.data], [one.messages for one in prompts or ()]
         return hashlib.sha256(ascii([settings, exports, asked]).encode()).hexdigest()
 
-    made_from = on_first_rank(world, digest)
-    comparison = on_first_rank(world, partial(folder.saved_comparison, config.folder, made_from))
+    made_from = on_rank_zero(world, digest)
+    comparison = on_rank_zero(world, partial(folder.saved_comparison, config.folder, made_from))
     if comparison is None:
         comparison = compare(
             comparing, world, prompts, names=["base", *(name for name in finished if name != "reward")]
         )
-        on_first_rank(world, partial(folder.save_comparison, config.folder, comparison, made_from))
+        on_rank_zero(world, partial(folder.save_comparison, config.folder, comparison, made_from))
     return comparison

@@ -20,7 +20,7 @@ from instep.errors import InputError
 from instep.lm.building import Lora, ModelSpec
 from instep.lm.hf.loading import load_config
 from instep.lm.memory import planner as layout
-from instep.lm.memory.planner import Estimate, Layout, Machine, ModelNeed
+from instep.lm.memory.planner import Layout, Machine, MemoryEstimate, ModelNeed
 from instep.model_source import ModelSource, find_model
 from instep.recipes.harness.algorithm import Algorithm
 from instep.recipes.lora_config import resolve_lora
@@ -32,7 +32,7 @@ from instep.workflows.plan.config import NO_DATA
 @dataclass(frozen=True)
 class Option:
     layout: Layout
-    estimate: Estimate
+    estimate: MemoryEstimate
     fits: Literal["yes", "short passes", "no"]
     """With short passes it fits only if a pass holds no more than the longest row."""
 
