@@ -103,7 +103,7 @@ class Engine:
         # Autocast's cache would hold every sharded weight whole until the pass ends.
         autocast = partial(torch.autocast, world.device.type, dtype, cache_enabled=strategy != "shard")
         self._casting: Callable[[], Any] = nullcontext if working_copies or dtype == torch.float32 else autocast
-        self._passes = Passes(world, MemoryPlan(micro_cost, micro_cost), self._weights.blocks)
+        self._passes = Passes(world, MemoryPlan(micro_cost, micro_cost), blocks)
         self._loss_communicates = lockstep
         self._norms = [module for module in model.modules() if isinstance(module, SyncBatchNorm)]
         for norm in self._norms:

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from instep.engine.blocks import Stage, add_transform
+
 Verb = Literal["step", "map"]
 
 
@@ -32,10 +34,9 @@ class MemoryPlan:
 
 
 def recompute_in_backward(blocks: Sequence[nn.Module]) -> None:
-    """Wraps each block's forward and not the block, so that parameter names stay as they are."""
+    """Turn on activation checkpointing for these blocks."""
     for block in blocks:
-        if getattr(block.forward, "func", None) is not _checkpointed:
-            block.forward = partial(_checkpointed, block.forward)
+        add_transform(block, Stage.CHECKPOINTING, _checkpointed)
 
 
 def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

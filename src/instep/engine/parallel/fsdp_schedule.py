@@ -7,7 +7,6 @@ every rank, whatever the loss did with their outputs.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,14 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from instep.distributed.world import World
+from instep.engine.blocks import Stage, add_transform, remove_transform
 from instep.engine.parallel.placement import Holders
-
-
-@dataclass
-class Body:
-    """A block's own forward. Activation checkpointing wraps it here, so that recomputing gathers nothing."""
-
-    forward: Callable[..., Any]
 
 
 class Unit(nn.Module):
@@ -48,14 +41,12 @@ class Turns:
     def __init__(self, world: World, root: Unit, units: Sequence[Unit]) -> None:
         """From here on, the blocks that the units hold run through them."""
         self._world, self._root, self._units = world, root, units
-        self.bodies = [Body(unit.held.forward) for unit in units]
         self.gathered = False
         """Whether all weights are whole, so that calls need no unit."""
         self._baton: Tensor | None = None
         self._in_forward = False
-        self._replaced = [vars(unit.held).get("forward") for unit in units]
         for index, unit in enumerate(units):
-            unit.held.forward = partial(self._call_block, index)
+            add_transform(unit.held, Stage.SHARD, partial(self._call_block, index))
 
     def forward(self, function: Callable[[], Any]) -> Any:
         """Run a pass's function with the outer weights gathered."""
@@ -88,10 +79,9 @@ class Turns:
 
     def release(self) -> None:
         """The blocks run by themselves again."""
-        for unit, replaced in zip(self._units, self._replaced, strict=True):
-            del unit.held.forward
-            if replaced is not None:
-                unit.held.forward = replaced
+        for unit in self._units:
+            remove_transform(unit.held, Stage.SHARD)
+            remove_transform(unit.held, Stage.CHECKPOINTING)
 
     def forget_pass(self) -> None:
         self._baton = None
@@ -101,16 +91,16 @@ class Turns:
     def _new_baton(self) -> Tensor:
         return torch.zeros((), device=self._world.device, requires_grad=torch.is_grad_enabled())
 
-    def _call_block(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_block(self, index: int, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.gathered:
-            return self.bodies[index].forward(*args, **kwargs)
+            return inner(*args, **kwargs)
         if not self._in_forward:
             raise RuntimeError(
                 "A sharded model runs only inside the function given to `step` or `map`, and not again in backward. "
                 "For activation checkpointing, set `recompute` in the engine's memory plan."
             )
         self._wait_for_turn((index, torch.is_grad_enabled()))
-        return self._take_turn(index, self.bodies[index].forward, args, kwargs)
+        return self._take_turn(index, inner, args, kwargs)
 
     def _wait_for_turn(self, own: tuple[int, bool] | None) -> None:
         """Stand in for other ranks until this one's wish is served. Without a wish, until nobody has one."""

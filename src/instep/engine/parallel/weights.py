@@ -55,8 +55,6 @@ class Weights:
             self._sharded = fsdp.Sharded(model, blocks, world, self.used, trains=trains, **options)
         else:
             world.accelerator.place(model, world.device)
-        self.blocks: Sequence[Any] = self._sharded.turns.bodies if self._sharded else blocks
-        """What activation checkpointing wraps."""
 
         in_fsdp = self._sharded.parameters if self._sharded else {}
         parameters = dict(model.named_parameters())
