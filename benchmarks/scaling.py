@@ -7,7 +7,7 @@ from pathlib import Path
 import transformers
 
 from instep.lm.memory.planner import Layout, fastest_fitting
-from instep.workflows.plan.config import SftPlan
+from instep.workflows.plan.config import plan_config_class
 from instep.workflows.plan.run import option, plan
 
 COMMON = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 8192}
@@ -35,7 +35,7 @@ def table() -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         for name, shape in MODELS.items():
             transformers.LlamaConfig(**COMMON, **shape).to_json_file(config := Path(folder) / f"{name}.json")
-            made = plan("sft", SftPlan(model=str(config), device_memory="80GB"))
+            made = plan("sft", plan_config_class("sft")(model=str(config), device_memory="80GB"))
             for devices in DEVICES:
                 machine = replace(made.machine, processes=devices)
                 totals = [option(made.needs, layout, machine).estimate.total for layout in LAYOUTS]

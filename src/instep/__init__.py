@@ -1,7 +1,10 @@
 """Train PyTorch models on whatever hardware is at hand: the config and the seed define a run."""
 
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from instep.recipes.registry import RECIPES
 
 if TYPE_CHECKING:
     from instep.api.fit import fit
@@ -61,9 +64,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'instep' has no attribute {name!r}")
-    return getattr(import_module(f"instep.{_HOMES[name]}"), name)
+    if name in _HOMES:
+        return getattr(import_module(f"instep.{_HOMES[name]}"), name)
+    if name in RECIPES:
+        return partial(import_module("instep.api.recipes").train, name)
+    raise AttributeError(f"module 'instep' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -37,6 +37,15 @@ def test_it_resumes_as_the_release_that_wrote_it_would_have(name, size, changes,
         assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-4, abs=2e-5)
 
 
+def test_the_stored_reference_is_still_the_runs_own_after_a_resume(ranks, tmp_path):
+    lay_inputs(tmp_path)
+    reference = shutil.copytree(FIXTURE / "dpo", tmp_path / "dpo") / "reference.safetensors"
+    written = reference.stat().st_mtime_ns
+    for changes in ({"keep_best": "loss"}, {}):  # the second reads the record that the first wrote
+        ranks(1).run(lambda world, changes=changes: train(world, tmp_path, "dpo", "dpo", **changes))
+    assert reference.stat().st_mtime_ns == written
+
+
 def test_the_sharded_checkpoint_has_format_2():
     (state,) = (FIXTURE / "sharded/checkpoints").glob("*/state.json")
     assert json.loads(state.read_text())["format"] == 2

@@ -10,7 +10,7 @@ import instep
 from instep.devices.ops.attention import Packing
 from instep.engine.events import EngineEvent
 from instep.recipes.config import SftConfig
-from instep.recipes.sft import sft
+from instep.recipes.harness.run import run_recipe
 from instep.workflows.doctor.run import run_checks
 from tests.tiny import read_metrics
 
@@ -53,7 +53,7 @@ def attention_agrees_with_separate_rows(accelerator, device, dtype, *, window=No
 
 
 def train(world, settings, run, **changes):
-    sft(SftConfig(**settings | changes, out=run), world)
+    run_recipe("sft", SftConfig(**settings | changes, out=run), world)
     return read_metrics(run)
 
 

@@ -1,7 +1,6 @@
 """Runs of a recipe on a tiny model, in the test's own process or on kept ranks."""
 
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 import instep
-from instep.recipes.registry import MODULES
+from instep.recipes.harness.run import run_recipe
+from instep.recipes.registry import RECIPES
 from instep.testing.faults import inject
 from instep.training.checkpoint.format import folder_of, saved_steps
 from tests.hearing import notices
@@ -24,11 +24,9 @@ class Outcome:
 
 
 def attempt(world, settings, faults=(), command="sft"):
-    module = import_module(MODULES[command])
-    recipe, config_class = getattr(module, command), getattr(module, f"{command.title()}Config")
     with notices() as said, inject(world, *faults):
         try:
-            return Outcome(recipe(config_class(**settings), world), None, said)
+            return Outcome(run_recipe(command, RECIPES[command].config_class()(**settings), world), None, said)
         except instep.InstepError as error:
             return Outcome(None, error, said)
 

@@ -238,7 +238,9 @@ def test_eval_refuses_a_reference_that_has_changed(ranks, tmp_path):
     runs = Runs(tmp_path, ranks, "dpo", pairs)
     runs.finish("run", steps=1)
     save_tiny_model(tmp_path / "tiny", seed=1)
-    assert "has changed since" in refusal(ranks, "eval", tmp_path / "run")
+    assert "no longer the model that this run began with. Name a copy with --reference" in refusal(
+        ranks, "eval", tmp_path / "run"
+    )
 
 
 def test_a_reward_function_runs_only_when_the_user_names_it_and_a_wrong_one_deletes_nothing(ranks, tmp_path):

@@ -176,11 +176,12 @@ def test_a_single_update_makes_no_pass_that_it_does_not_need(grpo):
 
             def stepped(self, line): ...
 
-        from instep.recipes.online.grpo import GrpoConfig, grpo
+        from instep.recipes.harness.run import run_recipe
+        from instep.recipes.online.config import GrpoConfig
 
         started = []
         with torch.nn.modules.module.register_module_forward_pre_hook(note):
-            grpo(GrpoConfig(**settings), world, Observer())
+            run_recipe("grpo", GrpoConfig(**settings), world, Observer())
         return lengths
 
     changes = {"kl_weight": 0, "minibatches": 1, "grpo_epochs": 1, "steps": 1, "batch_size": 4, "eval_data": ()}

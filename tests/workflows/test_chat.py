@@ -6,7 +6,7 @@ import instep
 from instep.cli.main import run
 from instep.lm.sampling import Sampling
 from instep.recipes.config import SftConfig
-from instep.recipes.sft import sft
+from instep.recipes.harness.run import run_recipe
 from instep.workflows.chat import Chat
 from tests.commands import Command
 from tests.tiny import save_tiny_model, tiny_model, tiny_tokenizer, write_rows
@@ -25,7 +25,9 @@ def taught(tmp_path_factory):
     rows = [row("hi", "é[b]\x1b!"), row("a", "one", "?", "two"), row("?", "none")]
     base, data = save_tiny_model(folder / "base", template=None), write_rows(folder / "rows.jsonl", rows)
     with instep.start("cpu") as world:
-        sft(SftConfig(model=base, data=data, out=folder / "run", steps=150, lr=0.01, system_prompt="Sys"), world)
+        run_recipe(
+            "sft", SftConfig(model=base, data=data, out=folder / "run", steps=150, lr=0.01, system_prompt="Sys"), world
+        )
     return str(folder / "run")
 
 
@@ -70,7 +72,7 @@ def test_a_lora_run_answers_with_its_adapter(taught, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "?", "completion": "two"}])
     settings = {"steps": 30, "lr": 0.01, "lora_rank": 4, "merge": False, "system_prompt": "Sys"}
     with instep.start("cpu") as world:
-        sft(SftConfig(model=taught, data=data, out=tmp_path / "run", **settings), world)
+        run_recipe("sft", SftConfig(model=taught, data=data, out=tmp_path / "run", **settings), world)
         chat = Chat(str(tmp_path / "run"), world, sampling=GREEDY, max_new_tokens=9)
         assert chat.reply("?", lambda text: None) and chat.history[-1]["content"] == "two"
 

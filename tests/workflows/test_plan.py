@@ -65,10 +65,10 @@ def test_no_weights_are_needed_and_the_device_at_hand_is_the_default(ranks, tiny
     shutil.copy(Path(tiny) / "config.json", tmp_path)
 
     def work(world):
-        from instep.workflows.plan.config import PLANS
+        from instep.workflows.plan.config import plan_config_class
         from instep.workflows.plan.run import plan
 
-        made = plan(recipe, PLANS[recipe](model=str(tmp_path), device="sim"))
+        made = plan(recipe, plan_config_class(recipe)(model=str(tmp_path), device="sim"))
         return made.device, made.machine.memory, made.chosen.strategy
 
     assert ranks(1, "sim").run(work) == [("sim (simulated accelerator)", 8e9, "replicate")]
@@ -88,11 +88,14 @@ def test_a_training_command_is_planned_as_it_stands(plan, tiny, tmp_path, capsys
 
 def test_what_is_offloaded_must_fit_in_the_host(ranks, llama):
     def work(world, free):
-        from instep.workflows.plan.config import SftPlan
+        from instep.workflows.plan.config import plan_config_class
         from instep.workflows.plan.run import plan
 
         with mock.patch("instep.devices.host_memory.free_bytes", lambda: free):
-            made = plan("sft", SftPlan(model=str(llama), device="sim", precision="bf16", lora_rank=8, max_length=64))
+            made = plan(
+                "sft",
+                plan_config_class("sft")(model=str(llama), device="sim", precision="bf16", lora_rank=8, max_length=64),
+            )
         return made.fits, made.chosen.offload
 
     assert ranks(1, "sim").run(work, 64e9) == [(True, True)]

@@ -15,8 +15,7 @@ from instep.data.cache import cache_folder
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.jobs import call
-from instep.recipes.config import DpoConfig, RewardConfig, SftConfig
-from instep.recipes.online.config import GrpoConfig, PpoConfig
+from instep.recipes.registry import RECIPES
 from instep.training.run.branch import branched_config
 from instep.workflows.pipeline.config import STAGES, PipelineConfig
 
@@ -29,16 +28,12 @@ _ROW_SETTINGS = ("data", "eval_data", "sft_data")
 
 def sft(*, progress: bool = True, **settings: Any) -> "Finished":
     """Fine-tune `model` on `data`, in the folder `out`. `instep sft --help` lists the settings."""
-    from instep.recipes import sft as recipe
-
-    return _call(recipe.sft, _config("sft", SftConfig, settings), progress)
+    return train("sft", progress=progress, **settings)
 
 
 def reward(*, progress: bool = True, **settings: Any) -> "Finished":
     """Train a reward model from `model` on the pairs in `data`. `instep reward --help` lists the settings."""
-    from instep.recipes.preference import reward_model as recipe
-
-    return _call(recipe.reward, _config("reward", RewardConfig, settings), progress)
+    return train("reward", progress=progress, **settings)
 
 
 def dpo(*, progress: bool = True, **settings: Any) -> "Finished":
@@ -46,25 +41,29 @@ def dpo(*, progress: bool = True, **settings: Any) -> "Finished":
 
     `loss` may be a function of `(log_probs, reference, lengths)`, each (pairs, 2), that gives a loss for each pair.
     """
-    from instep.recipes.preference import dpo as recipe
+    if not callable(settings.get("loss")):
+        return train("dpo", progress=progress, **settings)
     from instep.recipes.preference.custom_loss import dpo_with
 
-    run = partial(dpo_with, settings.pop("loss")) if callable(settings.get("loss")) else recipe.dpo
-    return _call(run, _config("dpo", DpoConfig, settings), progress)
+    run = partial(dpo_with, settings.pop("loss"))
+    return _call(run, _config("dpo", RECIPES["dpo"].config_class(), settings), progress)
 
 
 def ppo(*, progress: bool = True, **settings: Any) -> "Finished":
     """Raise `reward`, which may be a function, on the prompts in `data`. `instep ppo --help` lists the settings."""
-    from instep.recipes.online import ppo as recipe
-
-    return _call(recipe.ppo, _config("ppo", PpoConfig, settings), progress)
+    return train("ppo", progress=progress, **settings)
 
 
 def grpo(*, progress: bool = True, **settings: Any) -> "Finished":
     """Raise `reward`, which may be a function, on the prompts in `data`. `instep grpo --help` lists the settings."""
-    from instep.recipes.online import grpo as recipe
+    return train("grpo", progress=progress, **settings)
 
-    return _call(recipe.grpo, _config("grpo", GrpoConfig, settings), progress)
+
+def train(name: str, /, *, progress: bool = True, **settings: Any) -> "Finished":
+    """Run the registry's recipe of that name. This is `instep.NAME` for one that has no function above."""
+    from instep.recipes.harness.run import run_recipe
+
+    return _call(partial(run_recipe, name), _config(name, RECIPES[name].config_class(), settings), progress)
 
 
 def pipeline(*, progress: bool = True, **settings: Any) -> "PipelineResult":

@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from instep.cli.hardware import InferenceHardware
 from instep.config import parser
@@ -20,8 +20,9 @@ class EvalConfig(InferenceHardware):
 
     model: str
     """A run folder, a transformers folder or a model on the Hugging Face Hub."""
-    recipe: Literal["sft", "reward", "dpo", "ppo", "grpo"] | None = None
-    """Whose metrics to give. By default the run's own; otherwise reward for a reward model, and sft for others."""
+    recipe: str | None = None
+    """The training command whose metrics to give. By default the run's own; otherwise reward for a reward
+    model, and sft for others."""
     data: tuple[str, ...] = ()
     """Rows to measure, all of them, in place of those that the run held out."""
     columns: dict[str, str] = field(default_factory=dict)

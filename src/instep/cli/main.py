@@ -5,15 +5,12 @@ from typing import NoReturn
 
 from instep.errors import InputError
 from instep.jobs.entry import run_as_process
+from instep.recipes.registry import RECIPES
 from instep.text import suggestion
 
-# Each has a module in this package with `main(argv) -> int`, imported only when it is asked for.
+# Each but the recipes has a module in this package with `main(argv) -> int`, imported only when it is asked for.
 COMMANDS = {
-    "sft": "fine-tune a model on conversations or text",
-    "reward": "train a reward model on pairs of replies",
-    "dpo": "tune a model on pairs of replies, with no reward model",
-    "ppo": "raise a reward, with a critic",
-    "grpo": "raise a reward, by comparing replies to one prompt",
+    **{name: recipe.summary for name, recipe in RECIPES.items()},
     "pipeline": "sft, reward and ppo in one command",
     "chat": "talk to a model",
     "score": "score replies with a reward model",
@@ -47,4 +44,8 @@ def run(argv: list[str]) -> int:
     if argv[0] not in COMMANDS:
         hint = suggestion(argv[0], COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
         raise InputError(f"There is no command {argv[0]!r}.{hint}")
+    if argv[0] in RECIPES:
+        from instep.cli.training import train
+
+        return train(argv[0], argv[1:])
     return import_module(f"instep.cli.{argv[0]}").main(argv[1:])

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from instep.config import parser
 from instep.errors import InputError
+from instep.recipes.registry import RECIPES
 from instep.text import counted, printable, suggestion
 from instep.units import format_bytes
-from instep.workflows.plan.config import PLANS
+from instep.workflows.plan.config import plan_config_class
 
 if TYPE_CHECKING:
     from instep.lm.memory.planner import Layout
@@ -22,10 +23,10 @@ For each process. Weights include their kept copies, and the total includes {run
 
 def main(argv: list[str]) -> int:
     recipe, flags = (argv[0], argv[1:]) if argv and not argv[0].startswith("-") else ("sft", argv)
-    if recipe not in PLANS:
-        hint = suggestion(recipe, PLANS) or f" The recipes are {', '.join(PLANS)}; a model goes after --model."
+    if recipe not in RECIPES:
+        hint = suggestion(recipe, RECIPES) or f" The recipes are {', '.join(RECIPES)}; a model goes after --model."
         raise InputError(f"There is no recipe {recipe!r} to plan for.{hint}")
-    config = parser.parse(PLANS[recipe], flags, command=f"plan {recipe}")
+    config = parser.parse(plan_config_class(recipe), flags, command=f"plan {recipe}")
     from instep.workflows.plan.run import plan
 
     made = plan(recipe, config)

@@ -2,9 +2,10 @@
 
 from instep.errors import InputError
 from instep.jobs import command
+from instep.recipes.registry import RECIPES
 from instep.text import suggestion
 
-_COMMANDS = ("sft", "reward", "dpo", "ppo", "grpo", "pipeline", "score", "eval", "compare", "doctor", "bench")
+_COMMANDS = (*RECIPES, "pipeline", "score", "eval", "compare", "doctor", "bench")
 _HELP = f"""usage: instep ray COMMAND [options]
 
 Run a command on a Ray cluster, through Ray Train: the one that RAY_ADDRESS names, or that this host is part of.

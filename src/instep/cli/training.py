@@ -1,36 +1,30 @@
-"""What all training commands share."""
+"""The training commands: one for each recipe in the registry."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from instep.config import parser
 from instep.jobs.command import Job, run_on_ranks
 from instep.recipes.config import RecipeConfig
+from instep.recipes.registry import RECIPES
 from instep.text import printable
 from instep.training.run.branch import branched_config
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
     from instep.recipes.harness.run import Finished
-    from instep.training.loop import Observer
     from instep.workflows.pipeline.config import PipelineConfig
 
-Config = TypeVar("Config", bound=RecipeConfig)
 
-
-def train(
-    command: str,
-    config_class: type[Config],
-    recipe: Callable[[Config, "World", "Observer"], "Finished"],
-    argv: list[str],
-) -> int:
-    config = parser.parse(config_class, argv, command=command, inherited=branched_config)
+def train(name: str, argv: list[str]) -> int:
+    """The command of the registry's recipe of that name."""
+    config = parser.parse(RECIPES[name].config_class(), argv, command=name, inherited=branched_config)
 
     def job(world: "World") -> None:
         from instep.console.progress import showing_progress
+        from instep.recipes.harness.run import run_recipe
 
         with showing_progress() as observer:
-            finished = recipe(config, world, observer)
+            finished = run_recipe(name, config, world, observer)
         if world.rank == 0:
             print(printable(_closing_words(finished)), flush=True)
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
 from instep.config.checks import require
@@ -10,6 +10,7 @@ from instep.errors import InputError
 from instep.model_source import ModelSource
 from instep.notices import notice
 from instep.text import flag
+from instep.training.config import ENDING, SHAPING
 
 _ALPHA_PER_RANK = 2
 _ALL_LINEAR = "all-linear"
@@ -19,17 +20,17 @@ _ALL_LINEAR = "all-linear"
 class LoraConfig:
     """LoRA."""
 
-    lora_rank: int | None = None
+    lora_rank: int | None = field(default=None, metadata=SHAPING)
     """Train adapters of this rank and freeze the rest; 0 trains all weights. By default all weights train, unless
     --model is a LoRA run or an adapter, which then trains on."""
-    lora_alpha: float | None = None
+    lora_alpha: float | None = field(default=None, metadata=SHAPING)
     """The adapters count alpha / rank times. By default twice the rank."""
-    lora_targets: tuple[str, ...] = ()
+    lora_targets: tuple[str, ...] = field(default=(), metadata=SHAPING)
     """The layers that get adapters, by the ends of their names, as in q_proj v_proj. By default all linear layers
     but the output layer."""
-    quantize: Literal["nf4"] | None = None
+    quantize: Literal["nf4"] | None = field(default=None, metadata=SHAPING)
     """Keep the frozen linear layers in 4 bits. It needs LoRA and bitsandbytes, and changes the run's numbers."""
-    merge: bool = True
+    merge: bool = field(default=True, metadata=ENDING)
     """Beside the adapter, export a whole model with the adapter merged in. This may change when a run resumes."""
 
     def __post_init__(self) -> None:

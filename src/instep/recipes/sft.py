@@ -9,14 +9,11 @@ import torch
 from torch import Tensor
 
 from instep.data.tokenized.dataset import Rows
-from instep.distributed.world import World
 from instep.engine.engine import Engine
 from instep.lm.forward.logprobs import MicroBatch
 from instep.recipes.config import SftConfig
 from instep.recipes.harness.algorithm import Algorithm, Setup
-from instep.recipes.harness.run import Finished, run_recipe
 from instep.recipes.harness.step_metrics import naming_the_row, step_metrics
-from instep.training.loop import Observer
 
 
 class Sft:
@@ -54,8 +51,6 @@ class Sft:
         return torch.stack([part.sum() for part in by_sequence.split([len(rows[item]) for item in items])])
 
 
-ALGORITHM = Algorithm(command="sft", make=Sft, evaluation_metrics=("eval_loss", "eval_perplexity"))
-
-
-def sft(config: SftConfig, world: World, observer: Observer | None = None) -> Finished:
-    return run_recipe(ALGORITHM, config, world, observer)
+ALGORITHM = Algorithm(
+    command="sft", method="supervised fine-tuning", make=Sft, evaluation_metrics=("eval_loss", "eval_perplexity")
+)

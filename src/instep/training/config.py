@@ -1,11 +1,17 @@
 """The settings that every training command has. Quick to import, since the help needs them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from instep.config.checks import above_zero, at_least, require
 from instep.errors import InputError
 from instep.units import parse_bytes
+
+# Metadata for a setting's field. One without any defines the run, unless it is of FolderConfig or HardwareConfig.
+FREE = {"role": "may change when the run resumes"}
+ENDING = {"role": "may change too, and a finished run then ends anew"}
+SHAPING = {"role": "shapes the checkpoint, so not even a branch can change it"}
 
 
 def _own(default: Any) -> Any:
@@ -61,9 +67,9 @@ class FolderConfig:
     """Save a checkpoint when the last is this old; 0 leaves it to --save-every."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints to keep."""
-    keep_best: str | None = None
+    keep_best: str | None = field(default=None, metadata=ENDING)
     """Also keep the checkpoint with the best value of this metric, such as eval_loss, and export that one."""
-    patience: int | None = None
+    patience: int | None = field(default=None, metadata=ENDING)
     """Stop once --keep-best has not improved in this many evaluations."""
     log_to: tuple[Literal["tensorboard", "wandb"], ...] = _own(())
     """Also log the metrics to TensorBoard (in the run's folder) or to Weights & Biases."""
@@ -125,6 +131,11 @@ class LoopConfig(TrainingConfig, FolderConfig, HardwareConfig):
             part.__post_init__(self)
 
 
-_FREE_IN_RECIPES = frozenset({"merge", "reward_workers", "reward_timeout", "log_kl"})
-FREE_SETTINGS = _FREE_IN_RECIPES | {setting.name for part in (FolderConfig, HardwareConfig) for setting in fields(part)}
-"""These don't define a run."""
+def free_settings(config_class: Any) -> set[str]:
+    """The names of the settings that don't define a run, and so may change when it resumes."""
+    of_every_run = {setting.name for part in (FolderConfig, HardwareConfig) for setting in fields(part)}
+    return of_every_run | {*settings_marked(config_class, FREE), *settings_marked(config_class, ENDING)}
+
+
+def settings_marked(config_class: Any, role: Mapping[str, str]) -> list[str]:
+    return [setting.name for setting in fields(config_class) if setting.metadata == role]

@@ -95,7 +95,7 @@ class Loop:
         """
         self._recipe, self._config, self._run, self._start, self._world = recipe, config, run, start, world
         self._order = Order(rows, rows_per_step or config.batch_size, config.seed)
-        self._schedule = Schedule(config.schedule, config.warmup, start.steps)
+        self._schedule = Schedule(config.schedule, config.warmup, start.record.steps)
         self._checkpoints = Checkpoints(
             run.checkpoints, recipe.engines, keep=config.keep_checkpoints, frozen=saves_frozen
         )
@@ -103,7 +103,7 @@ class Loop:
         self._highest_rates = [[group["lr"] for group in optimizer.param_groups] for optimizer in optimizers]
         self._optimizers = optimizers
 
-        self.step, self._rows_seen = start.origin.step, start.origin.rows_seen
+        self.step, self._rows_seen = start.record.origin.step, start.record.origin.rows_seen
         self.best = best or (Best(config.keep_best) if config.keep_best else None)
         self._unevaluated: metrics.Line | None = None
         """The line of a step that has trained, while its evaluation has not finished."""
@@ -116,7 +116,7 @@ class Loop:
 
     def run(self, observer: Observer | None) -> None:
         """Train to the end and save. A stop signal raises `StoppedError`, after saving."""
-        if self._world.rank == 0 and self.step < self._start.steps:
+        if self._world.rank == 0 and self.step < self._start.record.steps:
             self._trackers = Trackers(self._config.log_to, self._run, self.step - (self._unevaluated is not None))
         try:
             with (
@@ -129,7 +129,7 @@ class Loop:
                 except WorkDroppedError:
                     self._save_and_wait()
                     raise StoppedError(
-                        f"Stopped on a signal, and saved at step {self._saved_step} of {self._start.steps}. "
+                        f"Stopped on a signal, and saved at step {self._saved_step} of {self._start.record.steps}. "
                         f"The same command continues{', without --start-over' * self._config.start_over}."
                     ) from None
                 except InputError:  # such as a row that is too long; what was trained before it is sound
@@ -146,7 +146,7 @@ class Loop:
         self._exchange(StopRequest())
 
     def _train(self, request: StopRequest, observer: Observer | None) -> None:
-        config, steps = self._config, self._start.steps
+        config, steps = self._config, self._start.record.steps
         at_start = self._recipe.evaluate() if self.step == 0 else {}
         if self._unevaluated is not None:
             self._saved_step = -1  # its checkpoint is outdated once the evaluation is in
@@ -195,7 +195,7 @@ class Loop:
     def _conclude(self, line: metrics.Line, request: StopRequest, observer: Observer | None) -> None:
         """Evaluate, log and save, as far as each is due."""
         config, step = self._config, self.step
-        is_last = step == self._start.steps
+        is_last = step == self._start.record.steps
         if is_last or (config.eval_every and step % config.eval_every == 0):
             self._unevaluated = line
             line = line | self._evaluate(line["retries"])
@@ -293,7 +293,7 @@ class Loop:
             with self._writing():
                 metrics.rewind(self._run.metrics, self.step - (self._unevaluated is not None))
                 status = self._run.read_status()
-                if self.step < self._start.steps:
+                if self.step < self._start.record.steps:
                     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
                     start = {"after_step": self.step, "time": now, **hardware}
                     self._run.update_status(starts=[*status.get("starts", []), start])

@@ -11,9 +11,9 @@ from instep.engine.engine import choose_precision
 from instep.lm.building import ModelSpec, build_model
 from instep.lm.memory.planner import Layout, ModelNeed
 from instep.lm.model import make_language_model
+from instep.lm.record import Prompting
 from instep.lm.sampling import Sampler, make_sampler
 from instep.model_source import find_model
-from instep.training.run.folder import record_behind
 
 
 class Speaker:
@@ -22,11 +22,11 @@ class Speaker:
     def __init__(self, model: str, system_prompt: str | None = None) -> None:
         self.spec = ModelSpec(find_model(model))
         self.need = ModelNeed.of(self.spec, trains=False)
-        trained_with = record_behind(self.spec.source) or {}
+        trained_with = Prompting.of(self.spec.source)
         self.tokenizer = open_tokenizer(
             self.spec.source,
-            system_prompt=trained_with.get("system_prompt") if system_prompt is None else system_prompt,
-            template_args=trained_with.get("template_args"),
+            system_prompt=trained_with.system_prompt if system_prompt is None else system_prompt,
+            template_args=trained_with.template_args,
         )
 
     def load_sampler(self, world: World, precision: str, layout: Layout | None = None) -> Sampler:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from instep.data.chat.tokenizer import load_tokenizer
@@ -12,22 +11,23 @@ from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, is_reward_model
-from instep.lm.hf.loading import fingerprint
 from instep.lm.memory.planner import Layout
+from instep.lm.record import ModelFindings
 from instep.model_source import find_model
 from instep.notices import notice
-from instep.recipes.harness.algorithm import Setup
+from instep.recipes.harness.algorithm import Algorithm, Setup
+from instep.recipes.harness.model_spec import unchanged_source
 from instep.recipes.harness.run import made_recipe
 from instep.recipes.lora_config import LoraConfig
-from instep.recipes.registry import MODULES
+from instep.recipes.registry import find_recipe
 from instep.rl.rewards.model import require_trained_head
 from instep.text import flag, printable
-from instep.training.config import FREE_SETTINGS
+from instep.training.config import TrainingConfig, free_settings
 from instep.training.run.folder import record_behind
+from instep.training.run.record import RunRecord
 
 # A saved model has taken these in.
 _APPLIED = {"chat_template", "add_tokens", "eos_token", *(setting.name for setting in fields(LoraConfig))}
-_WITH_REFERENCE = ("dpo", "ppo", "grpo")
 
 
 def evaluate(
@@ -39,22 +39,20 @@ def evaluate(
     """
     source = on_rank_zero(world, partial(find_model, model))
     record = on_rank_zero(world, partial(record_behind, source))
-    name = recipe or (record and record["resolved"]["command"]) or ("reward" if is_reward_model(source) else "sft")
-    record = record if record and record["resolved"]["command"] == name else None
-    module = import_module(MODULES[name])
-    algorithm, config = (
-        module.ALGORITHM,
-        _config(getattr(module, f"{name.title()}Config"), name, model, record, changes),
-    )
+    name = recipe or (record.command if record else "reward" if is_reward_model(source) else "sft")
+    if record and record.command != name:
+        record = None
+    algorithm = find_recipe(name).algorithm()
+    config = _config(name, model, record, changes)
     if algorithm.head == "score":
         require_trained_head(source)
-    compared = _reference(name, reference, record, world)
+    compared = _reference(algorithm, reference, record, world)
 
-    tokenizer = load_tokenizer(source, config, date=record["resolved"]["date"] if record else None)
-    data = prepare(config, tokenizer, seed=config.seed, kind=algorithm.kind)
+    tokenizer = load_tokenizer(source, config, date=record.findings_as(ModelFindings).date if record else None)
+    data = prepare(config, tokenizer, seed=config.seed, kind=algorithm.row_format)
     if "data" in changes:
         data = replace(data, held_out=data.train)
-    elif record and any(record["resolved"]["contents"][key] != digest for key, digest in data.digests.items()):
+    elif record and any(record.contents[key] != digest for key, digest in data.digests.items()):
         notice("The run's data has changed since it was trained, so these may be other rows than it held out.")
     if not len(data.held_out):
         raise InputError(f"The run in {model} held no rows out. Name rows to measure with --data.")
@@ -70,9 +68,8 @@ def evaluate(
         return {"recipe": name, "rows": len(data.held_out), **made.evaluate()}
 
 
-def _config(
-    config_class: type, name: str, model: str, record: Mapping[str, Any] | None, changes: Mapping[str, Any]
-) -> Any:
+def _config(name: str, model: str, record: RunRecord | None, changes: Mapping[str, Any]) -> Any:
+    config_class: Any = find_recipe(name).config_class()
     known = {setting.name for setting in fields(config_class)}
     if strangers := changes.keys() - known:
         raise InputError(
@@ -82,8 +79,9 @@ def _config(
         raise InputError(
             f"{model} is not a run of {name}, so it has no held-out rows. Name rows to measure with --data."
         )
-    inherited = known - FREE_SETTINGS - _APPLIED
-    settings = {key: tuple(v) if isinstance(v, list) else v for key, v in (record or {}).items() if key in inherited}
+    inherited = known - free_settings(config_class) - _APPLIED
+    recorded = record.settings if record else {}
+    settings = {key: tuple(v) if isinstance(v, list) else v for key, v in recorded.items() if key in inherited}
     if "data" in changes:
         settings |= {"mix": (), "eval_data": (), "eval_share": 0, "columns": {}}
     if "reward" in changes and changes["reward"] != settings.get("reward"):
@@ -98,19 +96,21 @@ def _config(
     return config
 
 
-def _reference(name: str, given: str | None, record: Mapping[str, Any] | None, world: World) -> ModelSpec | None:
-    if name not in _WITH_REFERENCE:
+def _reference(
+    algorithm: Algorithm[Any], given: str | None, record: RunRecord | None, world: World
+) -> ModelSpec | None:
+    name = algorithm.command
+    if algorithm.reference == "none":
         if given:
             raise InputError(f"The metrics of {name} compare with no other model. Leave --reference out.")
         return None
     if given:
         return ModelSpec(on_rank_zero(world, partial(find_model, given)))
     if record:
-        resolved = record["resolved"]
-        source = on_rank_zero(world, partial(find_model, resolved["model"], resolved["revision"]))
-        if on_rank_zero(world, partial(fingerprint, source)) != resolved["contents"]["model"]:
-            raise InputError(f"{source.name} has changed since the run began as it. Name a copy with --reference.")
-        return ModelSpec(source, seed=record["seed"])
-    if name == "dpo":
-        raise InputError("DPO's metrics compare a model with the one that it began as. Name that with --reference.")
+        source = on_rank_zero(world, partial(unchanged_source, record, flag="--reference"))
+        return ModelSpec(source, seed=record.settings_as(TrainingConfig).seed)
+    if algorithm.reference == "required":
+        raise InputError(
+            f"The metrics of {name} compare a model with the one that it began as. Name that with --reference."
+        )
     return None

@@ -13,7 +13,7 @@ def export(
 ) -> tuple[int, Path]:
     """The step that was exported, and where to."""
     run = RunFolder(run_path)
-    if run.require_record()["resolved"]["command"] == "fit":
+    if run.require_record().command == "fit":
         raise InputError(f"The run in {run.path} was made by instep.fit, whose model only your own code can build.")
     step = run.find_step(which)
     target = Path(out).expanduser().absolute() if out else run.path / "exports" / f"step-{step}{'-average' * average}"

@@ -75,11 +75,18 @@ def _one_model(config: Any, spec: ModelSpec) -> Sequence[ModelNeed]:
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm(Generic[Config]):
+    """All that the harness needs to know of a recipe. A recipe's file ends in one, named `ALGORITHM`."""
+
     command: str
+    """Its name in the registry."""
+    method: str
+    """As in a model card's "trained by ..."."""
     make: Callable[[Setup[Config]], Recipe]
     evaluation_metrics: Sequence[str]
     """Those that --keep-best may watch."""
-    kind: RowFormat = "sft"
+    row_format: RowFormat = "sft"
+    reference: Literal["none", "optional", "required"] = "none"
+    """Whether its held-out metrics compare the model with the one that it began as."""
     head: Literal["lm", "score"] = "lm"
     lr_times_hidden_size: float = 0.06
     """The best learning rate falls roughly in proportion to a model's width."""

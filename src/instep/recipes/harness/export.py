@@ -14,11 +14,13 @@ from torch import nn
 from instep import files
 from instep.errors import InputError, InstepError
 from instep.lm.building import build_model
-from instep.lm.hf.loading import fingerprint, stored_dtypes
+from instep.lm.hf.loading import stored_dtypes
 from instep.lm.hf.saving import save_model, set_stop_tokens
-from instep.model_source import ADAPTER_ORIGIN, ModelSource, describe_base, find_model
+from instep.lm.record import ModelFindings
+from instep.model_source import ADAPTER_ORIGIN, ModelSource, describe_base
 from instep.recipes.harness.model_card import write_model_card
-from instep.recipes.harness.model_spec import spec_of
+from instep.recipes.harness.model_spec import spec_of, unchanged_source
+from instep.recipes.lora_config import LoraConfig
 from instep.training.checkpoint import format as stored
 from instep.training.run.folder import RunFolder
 
@@ -26,19 +28,19 @@ from instep.training.run.folder import RunFolder
 def export_run(run: RunFolder, step: int) -> None:
     """Into the run's own folder: the model, a LoRA run's adapter, and the same of the moving average if it has one."""
     record = run.require_record()
-    has_adapter, merges = bool(record.get("lora_rank")), record.get("merge", True)
+    lora = record.settings_as(LoraConfig)
     with _opened(run, step) as saved:
-        source = _source(record, None)
+        source = unchanged_source(record, flag="--model")
         for ending, kind in (("-average", "average"), ("", "weights")):
             adapter, model = run.path / f"adapter{ending}", run.path / f"model{ending}"
-            if not (saved[kind] and merges):
+            if not (saved[kind] and lora.merge):
                 files.remove_folder(model)  # it would be that of an earlier end of the run
             if saved[kind]:
                 export = _Export(run, step, source, {**saved["weights"], **saved[kind], **saved["buffers"]})
-                if has_adapter:
+                if lora.lora_rank:
                     with _writing(adapter) as folder:
                         export.write_adapter(folder)
-                if merges:
+                if lora.merge:
                     with _writing(model) as folder:
                         export.write_model(folder)
 
@@ -51,14 +53,14 @@ def export_checkpoint(
     A LoRA run's adapter goes into the target's `adapter` folder, or without `merge` into the target itself.
     """
     record = run.require_record()
-    has_adapter = bool(record.get("lora_rank"))
+    has_adapter = bool(record.settings_as(LoraConfig).lora_rank)
     if not merge and not has_adapter:
         raise InputError(f"--no-merge leaves only the adapter, but the run in {run.path} trained all weights.")
     with _opened(run, step) as saved:
         if average and not saved["average"]:
             raise InputError(f"The run in {run.path} keeps no moving average of its weights. Leave --average out.")
         trained = {**saved["weights"], **(saved["average"] if average else {}), **saved["buffers"]}
-        export = _Export(run, step, _source(record, model), trained)
+        export = _Export(run, step, unchanged_source(record, model, flag="--model"), trained)
         with _writing(target) as folder:
             if has_adapter:
                 export.write_adapter(folder / "adapter" if merge else folder)
@@ -79,14 +81,6 @@ def _opened(run: RunFolder, step: int) -> Iterator[Mapping[str, Mapping[str, Any
         except FileNotFoundError as error:
             raise InputError(f"The running job has just pruned step {step}. Export a newer one.") from error
         yield saved
-
-
-def _source(record: Mapping[str, Any], moved_to: str | None) -> ModelSource:
-    resolved = record["resolved"]
-    source = find_model(moved_to or resolved["model"], resolved["revision"])
-    if fingerprint(source) != resolved["contents"]["model"]:
-        raise InputError(f"{source.name} is no longer the model that this run began with. Name a copy with --model.")
-    return source
 
 
 @contextmanager
@@ -120,17 +114,17 @@ class _Export:
         if self._spec.lora:
             for name in trained.keys() & parameters.keys():
                 parameters[name].data = trained[name].read()
-        if self._spec.head == "score":
-            pad = self._record["resolved"]["pad_token_id"]
-            model.config.pad_token_id = model.config.get_text_config().pad_token_id = pad
-        self._generation = set_stop_tokens(model, self._record["resolved"]["stop_ids"])
+        found = self._record.findings_as(ModelFindings)
+        if found.head == "score":
+            model.config.pad_token_id = model.config.get_text_config().pad_token_id = found.pad_token_id
+        self._generation = set_stop_tokens(model, list(found.stop_ids))
 
     def write_adapter(self, folder: Path) -> None:
         from instep.lm.lora.files import write_adapter
 
         self._describe(folder, adapter=True)
         write_adapter(folder, self._model, self._source)
-        origin = describe_base(self._source.whole, folder) | {"quantize": self._record.get("quantize")}
+        origin = describe_base(self._source.whole, folder) | {"quantize": self._record.settings_as(LoraConfig).quantize}
         (folder / ADAPTER_ORIGIN).write_text(json.dumps(origin, indent=2) + "\n")
         if self._generation is not None:
             self._generation.save_pretrained(folder)

@@ -3,9 +3,8 @@
 import datetime
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +12,20 @@ from instep.data.chat.tokenizer import ChatTokenizer, load_tokenizer
 from instep.data.prepare import Prepared, prepare
 from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
+from instep.engine.engine import choose_precision
 from instep.errors import InputError
 from instep.lm.hf.loading import fingerprint, load_config
 from instep.lm.hf.score_head import choose_pad_token
+from instep.lm.record import ModelFindings
 from instep.model_source import ModelSource, find_model
 from instep.recipes.config import RecipeConfig
 from instep.recipes.harness.algorithm import Algorithm
 from instep.recipes.harness.model_spec import tokens_to_train
 from instep.recipes.lora_config import resolve_lora
+from instep.training.order import Order
 from instep.training.run import host_checks, resume
 from instep.training.run.folder import RunFolder
+from instep.training.run.record import RunRecord, installed_versions
 from instep.training.run.trackers import require_trackers
 
 # Adapters start at zero and are few, and do best at about ten times the rate of whole weights.
@@ -37,23 +40,27 @@ class Inputs:
     source: ModelSource
     tokenizer: ChatTokenizer
     data: Prepared
+    order: Order
     start: resume.Start
 
 
 def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder, world: World) -> Inputs:
     require_trackers(config.log_to)
-    earlier = on_rank_zero(world, partial(resume.earlier_findings, run, config)) or {"resolved": {}}
-    found = earlier["resolved"]
+    precision = choose_precision(world, config.precision)
+    earlier = on_rank_zero(world, partial(resume.earlier_record, run, config))
     # A run keeps the revision and the date that it began with, whatever the Hub and the calendar say now.
-    revision = found.get("revision") if earlier.get("model") == config.model else None
+    revision, date = None, datetime.date.today().isoformat()
+    if earlier and earlier.findings:
+        found = earlier.findings_as(ModelFindings)
+        revision = found.revision if earlier.settings["model"] == config.model else None
+        date = found.date
     source = on_rank_zero(world, partial(find_model, config.model, revision))
     if source.lies_in(run.path):
         raise InputError(f"--model {config.model} lies in --out, where the run would replace it. Name another --out.")
     config = resolve_lora(config, source)
     width = load_config(source).get_text_config().hidden_size
-    date = world.broadcast_object(found.get("date") or datetime.date.today().isoformat())
-    tokenizer = load_tokenizer(source, config, date=date)
-    data = prepare(config, tokenizer, seed=config.seed, kind=algorithm.kind)
+    tokenizer = load_tokenizer(source, config, date=world.broadcast_object(date))
+    data = prepare(config, tokenizer, seed=config.seed, kind=algorithm.row_format)
 
     config = replace(
         config,
@@ -62,35 +69,34 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
         max_length=tokenizer.max_length,
         keep_best=_watched_metric(config.keep_best, algorithm.evaluation_metrics, data),
     )
-    findings = {
-        "model": source.location if source.revision else str(Path(source.location).resolve()),
-        "revision": source.revision,
-        "head": algorithm.head,
-        "rows": hashlib.sha256(data.train.lengths.tobytes() + data.train.trained_counts.tobytes()).hexdigest(),
-        "date": tokenizer.date,
-        "stop_ids": list(tokenizer.stop_ids),
-        "vocabulary": _vocabulary_needed(config, tokenizer),
-        "trained_tokens": on_rank_zero(world, partial(tokens_to_train, config, source, tokenizer)),
-        "versions": {"transformers": version("transformers")},
-    }
-    if algorithm.head == "score":
-        findings["pad_token_id"] = _set_pad_token(tokenizer)
+    findings = ModelFindings(
+        model=source.location if source.revision else str(Path(source.location).resolve()),
+        revision=source.revision,
+        head=algorithm.head,
+        date=tokenizer.date,
+        stop_ids=tuple(tokenizer.stop_ids),
+        vocabulary=_vocabulary_needed(config, tokenizer),
+        trained_tokens=tuple(on_rank_zero(world, partial(tokens_to_train, config, source, tokenizer))),
+        pad_token_id=_set_pad_token(tokenizer) if algorithm.head == "score" else None,
+    )
 
     def digests() -> dict[str, str]:
         template = hashlib.sha256(str(tokenizer.tokenizer.chat_template).encode()).hexdigest()
         return {"model": fingerprint(source), **data.digests, "chat_template": template, **algorithm.contents(config)}
 
-    plan = partial(
-        resume.plan_start,
-        run,
-        config,
+    record = RunRecord(
+        settings=resume.recorded_settings(config),
         command=algorithm.command,
-        rows=len(data.train),
-        rows_per_step=algorithm.rows_per_step(config),
+        steps=0,  # they depend on where the run begins, which `plan_start` finds out
         contents=host_checks.agreed_contents(world, digests),
-        findings=findings,
+        rows=hashlib.sha256(data.train.lengths.tobytes() + data.train.trained_counts.tobytes()).hexdigest(),
+        precision=precision,
+        versions=installed_versions("transformers"),
+        findings=asdict(findings),
     )
-    return Inputs(config, source, tokenizer, data, on_rank_zero(world, plan))
+    order = Order(len(data.train), algorithm.rows_per_step(config), config.seed)
+    start = on_rank_zero(world, partial(resume.plan_start, run, config, record, order))
+    return Inputs(config, source, tokenizer, data, order, start)
 
 
 def _default_rate(algorithm: Algorithm[Any], config: RecipeConfig, width: int) -> float:

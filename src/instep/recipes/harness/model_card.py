@@ -5,17 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
+from instep.lm.record import ModelFindings
+from instep.recipes.registry import find_recipe
 from instep.text import counted
-from instep.training.config import FREE_SETTINGS
+from instep.training.config import free_settings
 from instep.training.run import metrics
+from instep.training.run.record import RunRecord
 
-_METHODS = {
-    "sft": "supervised fine-tuning",
-    "reward": "ranking pairs of answers",
-    "dpo": "direct preference optimization (DPO)",
-    "ppo": "proximal policy optimization (PPO)",
-    "grpo": "group relative policy optimization (GRPO)",
-}
 _GENERATE = """\
 from transformers import pipeline
 
@@ -37,28 +33,28 @@ from peft import AutoPeftModelForSequenceClassification
 model = AutoPeftModelForSequenceClassification.from_pretrained("PATH", num_labels=1, pad_token_id={pad})"""
 
 
-def write_model_card(folder: Path, record: Mapping[str, Any], log: Path, step: int, *, adapter: bool = False) -> None:
+def write_model_card(folder: Path, record: RunRecord, log: Path, step: int, *, adapter: bool = False) -> None:
     """A card is uploaded with its model, so it names files without the folders that they were in."""
-    resolved = record["resolved"]
-    scores = resolved.get("head") == "score"
-    base = record["model"] if resolved.get("revision") else _file_name(record["model"])
+    found = record.findings_as(ModelFindings)
+    scores = found.head == "score"
+    base = record.settings["model"] if found.revision else _file_name(record.settings["model"])
     header = {
         "library_name": "peft" if adapter else "transformers",
         "pipeline_tag": "text-classification" if scores else "text-generation",
-        "tags": ["instep", resolved["command"], *["lora"] * adapter],
-        **({"base_model": base} if resolved.get("revision") else {}),
+        "tags": ["instep", record.command, *["lora"] * adapter],
+        **({"base_model": base} if found.revision else {}),
     }
     kind = ("A LoRA adapter for a " if adapter else "A ") + ("reward model" if scores else "language model")
-    method = _METHODS.get(resolved["command"], resolved["command"])
-    versions = ", ".join(f"{name} {version}" for name, version in resolved["versions"].items())
+    method = find_recipe(record.command).algorithm().method
+    versions = ", ".join(f"{name} {version}" for name, version in record.versions.items())
     if adapter:
-        usage = _ADAPT_SCORER.format(pad=resolved.get("pad_token_id")) if scores else _ADAPT
+        usage = _ADAPT_SCORER.format(pad=found.pad_token_id) if scores else _ADAPT
     else:
         usage = _SCORE if scores else _GENERATE
     sections = [
         f"---\n{_listed(header)}\n---",
         f"# {kind}, trained by {method}",
-        f"These are the weights after step {step:,} of a run of {counted(resolved['steps'], 'step')}, made with "
+        f"These are the weights after step {step:,} of a run of {counted(record.steps, 'step')}, made with "
         f"{versions}. The terms of the base model and of the training data apply to them.",
         f"## Use\n\n```python\n{usage}\n```",
         f"## Training\n\n```yaml\n{_listed(_settings(record, base))}\n```",
@@ -78,15 +74,15 @@ def _file_name(value: Any) -> Any:
     return PurePath(value).name if isinstance(value, str) and not value.startswith("hf:") else value
 
 
-def _settings(record: Mapping[str, Any], base: str) -> dict[str, Any]:
-    resolved = record["resolved"]
-    settings = {"model": base, "revision": resolved.get("revision")}
-    for name, value in record.items():
+def _settings(record: RunRecord, base: str) -> dict[str, Any]:
+    settings = {"model": base, "revision": record.findings_as(ModelFindings).revision}
+    free = free_settings(find_recipe(record.command).config_class())
+    for name, value in record.settings.items():
         if name == "chat_template":  # it lies beside the card
             continue
-        if name not in {*FREE_SETTINGS, *settings, "resolved", "from"}:
-            settings[name] = _file_name(value) if name in resolved["contents"] else value
-    settings["precision"] = resolved.get("precision")
+        if name not in {*free, *settings, "from"}:
+            settings[name] = _file_name(value) if name in record.contents else value
+    settings["precision"] = record.precision
     return {name: value for name, value in settings.items() if value not in (None, [], {})}
 
 

@@ -1,31 +1,47 @@
 """The model that a run's record describes, so that its start, a resume and an export all build the same one."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from instep.data.chat.tokenizer import ChatTokenizer
+from instep.errors import InputError
 from instep.lm.building import Lora, ModelSpec
+from instep.lm.hf.loading import fingerprint
 from instep.lm.lora.untrained_tokens import unlearnt_tokens
-from instep.model_source import ModelSource
+from instep.lm.record import ModelFindings
+from instep.model_source import ModelSource, find_model
 from instep.notices import notice
 from instep.recipes.config import RecipeConfig
+from instep.recipes.lora_config import LoraConfig
 from instep.text import counted, printable
+from instep.training.config import TrainingConfig
+from instep.training.run.record import RunRecord
 
 _TOKENS_SHOWN = 6
 
 
-def spec_of(record: Mapping[str, Any], source: ModelSource) -> ModelSpec:
-    """A record from before LoRA and reward models lacks their keys."""
-    resolved, rank = record["resolved"], record.get("lora_rank")
+def spec_of(record: RunRecord, source: ModelSource) -> ModelSpec:
+    found, lora = record.findings_as(ModelFindings), record.settings_as(LoraConfig)
     return ModelSpec(
         source,
-        head=resolved.get("head", "lm"),
-        vocabulary=resolved["vocabulary"],
-        seed=record["seed"],
-        lora=Lora(rank, record["lora_alpha"], tuple(record["lora_targets"])) if rank else None,
-        quantize=record.get("quantize"),
-        trained_tokens=tuple(resolved.get("trained_tokens", ())),
+        head=found.head,
+        vocabulary=found.vocabulary,
+        seed=record.settings_as(TrainingConfig).seed,
+        lora=lora_of(lora),
+        quantize=lora.quantize,
+        trained_tokens=found.trained_tokens,
     )
+
+
+def lora_of(config: LoraConfig) -> Lora | None:
+    """From a config that `resolve_lora` has completed."""
+    return Lora(config.lora_rank, config.lora_alpha or 0.0, config.lora_targets) if config.lora_rank else None
+
+
+def unchanged_source(record: RunRecord, moved_to: str | None = None, *, flag: str) -> ModelSource:
+    """The model that the run began with. `flag` is how the user can name a copy of it."""
+    found = record.findings_as(ModelFindings)
+    source = find_model(moved_to or found.model, found.revision)
+    if fingerprint(source) != record.contents["model"]:
+        raise InputError(f"{source.name} is no longer the model that this run began with. Name a copy with {flag}.")
+    return source
 
 
 def tokens_to_train(config: RecipeConfig, source: ModelSource, tokenizer: ChatTokenizer) -> list[int]:

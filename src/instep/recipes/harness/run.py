@@ -15,7 +15,6 @@ import torch
 from instep import files
 from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
-from instep.engine.engine import choose_precision
 from instep.engine.report import UpdateFailedError
 from instep.errors import InputError
 from instep.lm.memory.planner import choose_layout
@@ -26,6 +25,7 @@ from instep.recipes.harness.algorithm import Algorithm, Setup
 from instep.recipes.harness.export import export_run
 from instep.recipes.harness.inputs import Inputs, read_inputs
 from instep.recipes.harness.model_spec import spec_of
+from instep.recipes.registry import RECIPES
 from instep.text import counted
 from instep.training.loop import Loop, Observer, Recipe
 from instep.training.order import Order
@@ -45,10 +45,14 @@ class Finished:
     """None if the run had finished before."""
 
 
-def run_recipe(algorithm: Algorithm[Any], config: RecipeConfig, world: World, observer: Observer | None) -> Finished:
+def run_recipe(name: str, config: RecipeConfig, world: World, observer: Observer | None = None) -> Finished:
+    """Train with the registry's recipe of that name: begin, resume or extend the run in `config.out`, and export."""
+    return run_algorithm(RECIPES[name].algorithm(), config, world, observer)
+
+
+def run_algorithm(algorithm: Algorithm[Any], config: RecipeConfig, world: World, observer: Observer | None) -> Finished:
     host_checks.require_same_settings(world, algorithm.command, config, ("torch", "transformers", "tokenizers"))
     run = RunFolder(config.out)
-    choose_precision(world, config.precision)
     with _holding(run, world):
         inputs = read_inputs(algorithm, config, run, world)
         if inputs.start.finished_at is not None:
@@ -93,17 +97,17 @@ def _train(
 ) -> tuple[int, int] | None:
     """The last step and the one to export, or None if the run must start again from its checkpoint."""
     config, start, rows = inputs.config, inputs.start, len(inputs.data.train)
-    spec, order = spec_of(start.record, inputs.source), Order(rows, algorithm.rows_per_step(config), config.seed)
+    spec, order = spec_of(start.record, inputs.source), inputs.order
     layout, reason = choose_layout(algorithm.needs(config, spec), world, config, _longest_row(inputs))
-    identity, planned = resume.identity(start.record), partial(_planned_rows, order, start)
+    identity, planned = resume.identity(start.record, config), partial(_planned_rows, order, start)
     open_folder = cache(partial(on_rank_zero, world, partial(_begin, run, inputs)))
     setup = Setup(config, world, inputs.tokenizer, inputs.data, spec, layout, run, identity, planned, open_folder)
-    start.record["resolved"]["precision"] = setup.add_model(spec, lr=config.lr or 0.0).engine.precision
+    setup.add_model(spec, lr=config.lr or 0.0)
     with made_recipe(algorithm, setup) as recipe:
         open_folder()
         loop = Loop(recipe, config, run, start, world, rows, rows_per_step=order.size)
         if observer and world.rank == 0:
-            observer.started(_summary(algorithm, setup, start.steps, reason), loop.step, start.steps)
+            observer.started(_summary(algorithm, setup, start.record.steps, reason), loop.step, start.record.steps)
         try:
             loop.run(observer)
         except UpdateFailedError as error:
@@ -121,7 +125,7 @@ def _longest_row(inputs: Inputs) -> int:
 
 
 def _planned_rows(order: Order, start: resume.Start) -> np.ndarray:
-    batches = islice(order.batches(start.origin.rows_seen), start.steps - start.origin.step)
+    batches = islice(order.batches(start.record.origin.rows_seen), start.record.steps - start.record.origin.step)
     # Two epochs' worth holds every row, wherever in an epoch the run begins.
     return np.unique(np.fromiter(islice(chain.from_iterable(batches), 2 * order.rows), np.int64))
 
@@ -145,7 +149,7 @@ def _finish(run: RunFolder, step: int, exported_step: int) -> Path:
 def _summary(algorithm: Algorithm[Any], setup: Setup[Any], steps: int, reason: str) -> dict[str, str]:
     config, world, rows, engine = setup.config, setup.world, setup.data.train, setup.policy.engine
     threads = f", {counted(torch.get_num_threads(), 'thread')} a process" if world.device.type == "cpu" else ""
-    batch = counted(config.batch_size, *_UNITS[algorithm.kind])
+    batch = counted(config.batch_size, *_UNITS[algorithm.row_format])
     summary = {
         "model": f"{config.model}, {engine.trained_count:,} trained parameters",
         "device": f"{world.accelerator.name} ({world.accelerator.chip()}{threads})",
@@ -159,6 +163,6 @@ def _summary(algorithm: Algorithm[Any], setup: Setup[Any], steps: int, reason: s
         "trained tokens": f"{rows.trained_counts.sum():,}",
         "steps": f"{steps:,} of {batch}, at a rate of up to {config.lr:g}",
     }
-    if algorithm.kind == "prompts":
+    if algorithm.row_format == "prompts":
         del summary["trained tokens"]
     return summary

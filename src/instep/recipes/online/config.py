@@ -7,6 +7,7 @@ from instep.config.checks import require
 from instep.errors import InputError
 from instep.recipes.config import RecipeConfig
 from instep.rl.rewards.config import RewardsConfig
+from instep.training.config import FREE
 
 _DEFAULT_NEW_TOKENS = 256
 
@@ -30,7 +31,7 @@ class RolloutConfig(RewardsConfig, RecipeConfig):
     """Sample from this many of the likeliest tokens; 0 for all."""
     top_p: float = 1.0
     """Sample from the likeliest tokens that together have this probability."""
-    log_kl: bool = False
+    log_kl: bool = field(default=False, metadata=FREE)
     """Keep the starting model to measure the KL from it, even at a --kl-weight of 0."""
     eval_replies: int | None = None
     """Replies to each held-out prompt. By default one, or a whole group if a reward is your own function."""

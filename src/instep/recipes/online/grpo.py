@@ -10,19 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep.distributed.world import World
 from instep.engine.engine import Engine
 from instep.recipes.harness.algorithm import Algorithm, Setup
-from instep.recipes.harness.run import Finished, run_recipe
 from instep.recipes.online import base
 from instep.recipes.online.config import GrpoConfig
 from instep.rl.episodes import Episode, EpisodeBatch, groups_of, token_count, update
 from instep.rl.losses import group_advantages, kl_estimates
-from instep.training.loop import Observer
-
-
-def grpo(config: GrpoConfig, world: World, observer: Observer | None = None) -> Finished:
-    return run_recipe(ALGORITHM, config, world, observer)
 
 
 class Grpo(base.RolloutRecipe):
@@ -82,8 +75,10 @@ def _entropy_of_all(entropy: float, trained: list[Episode], computed: list[list[
 
 ALGORITHM = Algorithm[GrpoConfig](
     command="grpo",
+    method="group relative policy optimization (GRPO)",
+    reference="optional",
     make=Grpo,
-    kind="prompts",
+    row_format="prompts",
     evaluation_metrics=base.EVALUATION_METRICS,
     lr_times_hidden_size=base.RATE_TIMES_WIDTH,
     rows_per_step=lambda config: config.prompts_per_step,

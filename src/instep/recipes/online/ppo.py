@@ -14,7 +14,6 @@ from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.prepare import prepare
 from instep.data.sources import find_source
 from instep.data.tokenized.dataset import Rows
-from instep.distributed.world import World
 from instep.engine.engine import Engine
 from instep.engine.report import StepReport
 from instep.lm.building import ModelSpec
@@ -23,21 +22,15 @@ from instep.lm.memory.planner import ModelNeed
 from instep.model_source import find_model
 from instep.notices import notice
 from instep.recipes.harness.algorithm import Algorithm, Setup
-from instep.recipes.harness.run import Finished, run_recipe
 from instep.recipes.online import base, critic
 from instep.recipes.online.config import PpoConfig
 from instep.rl import losses
 from instep.rl.episodes import Episode, EpisodeBatch, measure, token_count, update
 from instep.seeds import derive_seed
-from instep.training.loop import Observer
 from instep.training.order import batches
 
 _Reports = tuple[StepReport, StepReport]
 """Of the actor's update on a minibatch, and of the critic's."""
-
-
-def ppo(config: PpoConfig, world: World, observer: Observer | None = None) -> Finished:
-    return run_recipe(ALGORITHM, config, world, observer)
 
 
 class Ppo(base.RolloutRecipe):
@@ -177,8 +170,10 @@ def _needs(config: PpoConfig, spec: ModelSpec) -> list[ModelNeed]:
 
 ALGORITHM = Algorithm[PpoConfig](
     command="ppo",
+    method="proximal policy optimization (PPO)",
+    reference="optional",
     make=Ppo,
-    kind="prompts",
+    row_format="prompts",
     evaluation_metrics=base.EVALUATION_METRICS,
     lr_times_hidden_size=base.RATE_TIMES_WIDTH,
     contents=_contents,

@@ -13,7 +13,7 @@ from instep.distributed.world import World
 from instep.errors import InputError
 from instep.recipes.config import DpoConfig
 from instep.recipes.harness.algorithm import Setup
-from instep.recipes.harness.run import Finished, run_recipe
+from instep.recipes.harness.run import Finished, run_algorithm
 from instep.recipes.preference.dpo import ALGORITHM, Dpo
 from instep.training.loop import Observer
 
@@ -51,4 +51,4 @@ def dpo_with(function: PairLosses, config: DpoConfig, world: World, observer: Ob
     algorithm = replace(ALGORITHM, make=partial(_OwnLoss, function), contents=lambda _: {"loss": digest})
     settings = {field.name: getattr(config, field.name) for field in fields(config)}
     settings["loss"] = name
-    return run_recipe(algorithm, _Config(**settings), world, observer)
+    return run_algorithm(algorithm, _Config(**settings), world, observer)

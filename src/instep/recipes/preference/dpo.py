@@ -10,14 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from instep.data.tokenized.dataset import Rows
-from instep.distributed.world import World
 from instep.engine.engine import Engine
 from instep.recipes.config import DpoConfig
 from instep.recipes.harness.algorithm import Algorithm, Setup
-from instep.recipes.harness.run import Finished, run_recipe
 from instep.recipes.preference.pairs import longer_wins, map_pairs, sides, train_on_pairs, wins
 from instep.recipes.preference.reference import reference_log_probs, reply_log_probs
-from instep.training.loop import Observer
 
 
 def sigmoid_losses(log_ratios: Tensor, *, beta: float, label_smoothing: float) -> Tensor:
@@ -92,12 +89,10 @@ def _lengths(rows: Rows, items: list[int]) -> Tensor:
 
 ALGORITHM = Algorithm(
     command="dpo",
+    method="direct preference optimization (DPO)",
+    reference="required",
     make=Dpo,
-    kind="pairs",
+    row_format="pairs",
     lr_times_hidden_size=0.006,
     evaluation_metrics=("eval_loss", "eval_accuracy", "eval_margin"),
 )
-
-
-def dpo(config: DpoConfig, world: World, observer: Observer | None = None) -> Finished:
-    return run_recipe(ALGORITHM, config, world, observer)

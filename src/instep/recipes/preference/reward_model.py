@@ -8,13 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from instep.data.tokenized.dataset import Rows
-from instep.distributed.world import World
 from instep.engine.engine import Engine
 from instep.recipes.config import RewardConfig
 from instep.recipes.harness.algorithm import Algorithm, Setup
-from instep.recipes.harness.run import Finished, run_recipe
 from instep.recipes.preference.pairs import longer_wins, map_pairs, sides, train_on_pairs, wins
-from instep.training.loop import Observer
 
 
 def pair_losses(chosen: Tensor, rejected: Tensor, *, margin: float, centring: float) -> Tensor:
@@ -58,13 +55,10 @@ class Reward:
 
 ALGORITHM = Algorithm(
     command="reward",
+    method="ranking pairs of answers",
     make=Reward,
-    kind="pairs",
+    row_format="pairs",
     head="score",
     lr_times_hidden_size=0.03,
     evaluation_metrics=("eval_loss", "eval_accuracy", "eval_margin"),
 )
-
-
-def reward(config: RewardConfig, world: World, observer: Observer | None = None) -> Finished:
-    return run_recipe(ALGORITHM, config, world, observer)

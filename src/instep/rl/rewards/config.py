@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from instep.config.checks import require
 from instep.errors import InputError
+from instep.training.config import FREE
 
 RewardKind = Literal["model", "number", "exact", "regex", "file", "python"]
 _FILE_AND_FUNCTION = re.compile(r"(?P<file>.+\.py)(?::(?P<function>.*))?", re.DOTALL)
@@ -43,9 +44,9 @@ class RewardsConfig:
     function, as file.py:name. Several are added up."""
     reward_weights: tuple[float, ...] = ()
     """One weight for each --reward value. By default each counts once."""
-    reward_timeout: float = 30.0
+    reward_timeout: float = field(default=30.0, metadata=FREE)
     """Seconds that a function may take over one prompt's replies. It is then ended, and they are skipped."""
-    reward_workers: int = 1
+    reward_workers: int = field(default=1, metadata=FREE)
     """How many calls of a function may run at once for each process."""
 
     def __post_init__(self) -> None:

@@ -22,10 +22,10 @@ from instep.errors import InputError
 from instep.lm.building import ModelSpec, build_model, is_reward_model
 from instep.lm.memory.planner import Layout
 from instep.lm.model import LanguageModel, make_language_model
+from instep.lm.record import Prompting
 from instep.model_source import ModelSource, find_model
 from instep.notices import notice
 from instep.text import counted, printable
-from instep.training.run.folder import record_behind
 
 
 def require_trained_head(source: ModelSource) -> None:
@@ -56,18 +56,18 @@ class RewardModel:
     ) -> "RewardModel":
         source = on_rank_zero(world, lambda: find_model(name))
         require_trained_head(source)
-        trained_with = on_rank_zero(world, lambda: record_behind(source)) or {"resolved": {}}
+        trained_with = on_rank_zero(world, lambda: Prompting.of(source))
         tokenizer = open_tokenizer(
             source,
-            system_prompt=trained_with.get("system_prompt"),
-            template_args=trained_with.get("template_args"),
-            date=trained_with["resolved"].get("date"),
+            system_prompt=trained_with.system_prompt,
+            template_args=trained_with.template_args,
+            date=trained_with.date,
         )
         model = build_model(ModelSpec(source, head="score"), "auto", merged=DTYPES[choose_precision(world, precision)])
         policy = make_language_model(
             model, None, world, precision=precision, micro_tokens=micro_tokens, layout=layout or Layout()
         )
-        return cls(source, policy, tokenizer, trained_with.get("template_args") or {})
+        return cls(source, policy, tokenizer, trained_with.template_args)
 
     def score(self, conversations: Sequence[Sequence[Message]]) -> list[float]:
         """Each conversation ends with the reply to score. Every rank passes them all, and gets all scores."""

@@ -1,17 +1,16 @@
 """Whether a call of `fit` begins a run or continues the one in its folder."""
 
 import json
-import platform
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any
 
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.training.checkpoint import format as stored
 from instep.training.config import LoopConfig
-from instep.training.run.folder import FORMAT, RunFolder
-from instep.training.run.resume import Origin, Start, earlier_findings
+from instep.training.run.folder import RunFolder
+from instep.training.run.record import RunRecord, installed_versions
+from instep.training.run.resume import Start, earlier_record
 
 COMMAND = "fit"
 _FREE = ("steps", "epochs", "out", "eval_every", "save_every", "save_minutes", "keep_best", "patience", "precision")
@@ -36,14 +35,16 @@ def agreed(world: World, defining: Mapping[str, Any], held_out: int) -> dict[str
 
 def plan_fit(run: RunFolder, config: LoopConfig, steps: int, defining: dict[str, Any]) -> Start:
     """Changes nothing on disk. Code and data can't be compared, so `defining` is what stands for them."""
-    versions = {"python": platform.python_version(), **{name: version(name) for name in ("instep", "torch")}}
-    resolved = {"format": FORMAT, "command": COMMAND, "steps": steps, "versions": versions}
-    record = {**{name: getattr(config, name) for name in _FREE}, **defining, "resolved": resolved}
-    if (before := earlier_findings(run, config)) is None:
-        return Start(record, steps, Origin(), afresh=True)
+    settings = {**{name: getattr(config, name) for name in _FREE}, **defining}
+    record = RunRecord(settings=settings, command=COMMAND, steps=steps, versions=installed_versions())
+    if (own := earlier_record(run, config)) is None:
+        return Start(record, afresh=True)
 
-    if (command := before["resolved"]["command"]) != COMMAND:
-        raise InputError(f"{run.path} holds a run of instep {command}, which fit can't continue. Name another `out`.")
+    if own.command != COMMAND:
+        raise InputError(
+            f"{run.path} holds a run of instep {own.command}, which fit can't continue. Name another `out`."
+        )
+    before = dict(own.settings)
     # What else only one side has comes of another release of torch or instep, or of another way to pass the optimizer.
     names = [name for name in before | defining if name.startswith("settings.") or name in before.keys() & defining]
     changes = [
@@ -61,4 +62,4 @@ def plan_fit(run: RunFolder, config: LoopConfig, steps: int, defining: dict[str,
         raise InputError(f"{run.path} holds a fitted model but no checkpoint. Name another `out`, to keep that model.")
     if steps < done:
         raise InputError(f"The fit in {run.path} is at step {done}, past this call's {steps}. Raise steps or epochs.")
-    return Start(record, steps, Origin(), afresh=False)
+    return Start(record, afresh=False)

@@ -5,7 +5,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ from instep.errors import InputError
 from instep.model_source import ModelSource
 from instep.notices import notice
 from instep.training.checkpoint import format as stored
+from instep.training.run.record import FORMAT, RunRecord
 
-FORMAT = 1
 _LOCK = ".lock"
 # A killed job's processes take a moment to go.
 _LOCK_PATIENCE_SECONDS = 2.0
@@ -38,24 +38,23 @@ class RunFolder:
         self.profile = self.path / "profile"
         self._status = self.path / "status.json"
 
-    def read_record(self) -> dict[str, Any] | None:
-        """The run's settings, with what it found out under `resolved`. None if this is no run's folder."""
+    def read_record(self) -> RunRecord | None:
+        """None if this is no run's folder."""
         try:
-            record = yaml.safe_load(self.config.read_text(encoding="utf-8"))
-            version = record["resolved"]["format"]
+            content = yaml.safe_load(self.config.read_text(encoding="utf-8"))
+            if (version := content["resolved"]["format"]) <= FORMAT:
+                return RunRecord.from_stored(content)
         except (OSError, ValueError, yaml.YAMLError, KeyError, TypeError):
             return None
-        if version > FORMAT:
-            raise InputError(f"The run in {self.path} has format {version}, from a newer instep. Upgrade instep.")
-        return record
+        raise InputError(f"The run in {self.path} has format {version}, from a newer instep. Upgrade instep.")
 
-    def require_record(self) -> dict[str, Any]:
+    def require_record(self) -> RunRecord:
         if (record := self.read_record()) is None:
             raise InputError(f"{self.path} is not a run folder: it has no config.yaml that instep wrote.")
         return record
 
-    def write_record(self, record: Mapping[str, Any]) -> None:
-        files.write_text(self.config, yaml.safe_dump(record, sort_keys=False, allow_unicode=True))
+    def write_record(self, record: RunRecord) -> None:
+        files.write_text(self.config, yaml.safe_dump(record.to_stored(), sort_keys=False, allow_unicode=True))
 
     def read_status(self) -> dict[str, Any]:
         with suppress(FileNotFoundError, ValueError):
@@ -158,7 +157,7 @@ class RunFolder:
             os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}\n".encode())
 
 
-def record_behind(source: ModelSource) -> dict[str, Any] | None:
+def record_behind(source: ModelSource) -> RunRecord | None:
     """The record of the run that holds this model as its result, however the model was named."""
     folder = Path(source.location).resolve()
     is_result = source.revision is None and folder.name.removesuffix("-average") in ("model", "adapter")

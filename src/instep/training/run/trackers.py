@@ -34,7 +34,7 @@ def _wandb(run: RunFolder, after_step: int) -> Iterator[Write]:
 
     if (identity := run.read_status().get("wandb")) is None:
         run.update_status(wandb=(identity := uuid.uuid4().hex[:12]))
-    name, record = run.path.resolve().name, run.require_record()
+    name, record = run.path.resolve().name, run.require_record().to_stored()
     with wandb.init(id=identity, resume="allow", reinit="create_new", name=name, dir=run.path, config=record) as board:
         # Its own counter can't go back, which a resume from an earlier checkpoint does.
         board.define_metric("*", step_metric="step")

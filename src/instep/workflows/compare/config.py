@@ -8,6 +8,7 @@ from typing import Any, Literal
 from instep.config.checks import require
 from instep.errors import InputError
 from instep.rl.rewards.config import RewardsConfig
+from instep.training.config import FREE
 from instep.units import parse_bytes
 
 
@@ -47,7 +48,7 @@ class CompareConfig:
     """What scores the replies: a reward model, number, exact, regex:PATTERN or file.py:name. Several are added up."""
     reward_weights: tuple[float, ...] = ()
     """One weight for each --reward value. By default each counts once."""
-    reward_timeout: float = 30.0
+    reward_timeout: float = field(default=30.0, metadata=FREE)
     """Seconds that a function may take over one prompt's replies. It is then ended, and they are skipped."""
     out: str | None = None
     """Write every reply to this file, as JSON Lines."""

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
-from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from instep.data.sources import find_source
 from instep.data.splits import HELD_OUT, default_held_out_share
 from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
+from instep.engine.engine import choose_precision
 from instep.errors import InputError, StoppedError
 from instep.model_source import find_model
 from instep.notices import notice
@@ -28,11 +28,11 @@ from instep.recipes.harness.inputs import read_inputs
 from instep.recipes.harness.run import Finished, run_recipe
 from instep.recipes.online.base import check_answers
 from instep.recipes.online.config import RolloutConfig
-from instep.recipes.registry import MODULES
+from instep.recipes.registry import RECIPES
 from instep.rl.rewards.combined import Rewards
 from instep.rl.rewards.config import RewardsConfig
 from instep.text import counted
-from instep.training.config import FREE_SETTINGS
+from instep.training.config import free_settings
 from instep.training.loop import Observer
 from instep.training.run import host_checks
 from instep.training.run.folder import RunFolder
@@ -64,6 +64,7 @@ def pipeline(
 ) -> PipelineResult:
     """`on_stage` hears each stage's name as it begins, and then "compare"."""
     host_checks.require_same_settings(world, "pipeline", config, ("torch", "transformers", "tokenizers"))
+    choose_precision(world, config.precision)  # refused here, since redoing a stage would not help
     if on_rank_zero(world, partial(find_model, config.model)).lies_in(config.folder):
         raise InputError(f"The base model {config.model} lies in the pipeline's own folder. Name another --out.")
     rows = on_rank_zero(world, partial(folder.divide_data, config))
@@ -80,7 +81,7 @@ def pipeline(
             on_stage(name)
         try:
             before = _finished_before(name, stages, world)
-            finished[name] = before or run_recipe(_algorithm(name), stage, world, observer)
+            finished[name] = before or run_recipe(name, stage, world, observer)
         except StoppedError as error:
             once = "--start-over" if config.start_over else "--redo" if config.redo else None
             raise StoppedError(f"In the {name} stage: {error}" + f" Leave {once} out then." * bool(once)) from None
@@ -98,10 +99,6 @@ def pipeline(
     return PipelineResult(finished, model, _compared(config, comparing, prompts, finished, world))
 
 
-def _algorithm(name: str) -> Algorithm[Any]:
-    return import_module(MODULES[name]).ALGORITHM
-
-
 def _finished_before(name: str, stages: Mapping[str, RecipeConfig], world: World) -> Finished | None:
     """Refuses to train a stage further once later ones rest on its model."""
     names = list(stages)[list(stages).index(name) :]
@@ -110,7 +107,7 @@ def _finished_before(name: str, stages: Mapping[str, RecipeConfig], world: World
         return None
     run = RunFolder(stages[name].out)
     try:
-        step = read_inputs(_algorithm(name), stages[name], run, world).start.finished_at
+        step = read_inputs(RECIPES[name].algorithm(), stages[name], run, world).start.finished_at
     except InputError as error:
         cause = str(error).partition(_ADVICE_TO_A_SINGLE_RUN)[0]
         raise InputError(f"{cause} To train this stage and those after it anew, pass --redo {name}.") from error
@@ -151,9 +148,11 @@ def _checked_data(config: PipelineConfig, name: str, stages: Mapping[str, Recipe
         )
     try:
         tokenizer = load_tokenizer(on_rank_zero(world, partial(find_model, model)), stage)
-        data = prepare(stage, tokenizer, seed=stage.seed, kind=_algorithm(name).kind)
+        data = prepare(stage, tokenizer, seed=stage.seed, kind=RECIPES[name].algorithm().row_format)
         if isinstance(stage, RolloutConfig):
-            _check_rewards(stage, _algorithm(name), data, stages["reward"].out if "reward" in stages else None, world)
+            _check_rewards(
+                stage, RECIPES[name].algorithm(), data, stages["reward"].out if "reward" in stages else None, world
+            )
         return data
     except InputError as error:
         raise InputError(f"Before the {name} stage could run: {error}") from error
@@ -211,7 +210,7 @@ def _compared(
     world: World,
 ) -> Comparison:
     def digest() -> str:
-        settings = {name: value for name, value in asdict(comparing).items() if name not in FREE_SETTINGS}
+        settings = {name: value for name, value in asdict(comparing).items() if name not in free_settings(comparing)}
         exports = [stage.model.stat().st_mtime_ns for stage in finished.values()]
         asked = [find_source(name).digest for name in comparing.data], [one.messages for one in prompts or ()]
         return hashlib.sha256(ascii([settings, exports, asked]).encode()).hexdigest()

@@ -1,14 +1,16 @@
 """The settings of `instep plan`: a training command's own, with nothing required but the model. Needs no torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
+from typing import Any
 
 from instep.config.checks import require
-from instep.recipes.config import DpoConfig, RewardConfig, SftConfig
-from instep.recipes.online.config import GrpoConfig, PpoConfig
+from instep.recipes.online.config import PpoConfig
+from instep.recipes.registry import RECIPES
+from instep.rl.rewards.config import RewardsConfig
 from instep.units import parse_bytes
 
 NO_DATA = ("none",)
-_A_CHECK = ("exact",)
+_A_VERIFIER = ("exact",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,48 +39,27 @@ class PlanConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SftPlan(PlanConfig, SftConfig):
-    """Estimate the memory that `instep sft` needs on each device under each strategy, and say which it would choose.
-    Name another recipe first to plan for that one, as in `instep plan ppo`."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class RewardPlan(PlanConfig, RewardConfig):
-    """Estimate the memory that `instep reward` needs on each device under each strategy."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class DpoPlan(PlanConfig, DpoConfig):
-    """Estimate the memory that `instep dpo` needs on each device under each strategy."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class PpoPlan(PlanConfig, PpoConfig):
-    """Estimate the memory that `instep ppo` needs on each device under each strategy."""
+class RewardsPlanConfig(PlanConfig):
+    """The plan of a recipe with rewards."""
 
     reward: tuple[str, ...] = ()
-    """The rewards. Without them, the plan holds one reward model of the policy's size."""
+    """The rewards. Only a reward model takes memory. Without them, ppo's plan holds one of the policy's size."""
     assumes_reward_model: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         if not self.reward:
-            object.__setattr__(self, "assumes_reward_model", True)
-            object.__setattr__(self, "reward", _A_CHECK)
+            object.__setattr__(self, "assumes_reward_model", isinstance(self, PpoConfig))
+            object.__setattr__(self, "reward", _A_VERIFIER)
         super().__post_init__()
 
 
-@dataclass(frozen=True, kw_only=True)
-class GrpoPlan(PlanConfig, GrpoConfig):
-    """Estimate the memory that `instep grpo` needs on each device under each strategy."""
-
-    reward: tuple[str, ...] = _A_CHECK
-    """The rewards. Only a reward model takes memory."""
-
-
-PLANS: dict[str, type[PlanConfig]] = {
-    "sft": SftPlan,
-    "reward": RewardPlan,
-    "dpo": DpoPlan,
-    "ppo": PpoPlan,
-    "grpo": GrpoPlan,
-}
+def plan_config_class(recipe: str) -> type[Any]:
+    """The plan's settings on top of the recipe's own."""
+    own = RECIPES[recipe].config_class()
+    plan = RewardsPlanConfig if issubclass(own, RewardsConfig) else PlanConfig
+    description = (
+        f"Estimate the memory that `instep {recipe}` needs on each device under each strategy, and say which it would "
+        "choose. Name another recipe first to plan for that one, as in `instep plan ppo`."
+    )
+    namespace = {"__doc__": description, "__module__": __name__}
+    return make_dataclass(plan.__name__, [], bases=(plan, own), namespace=namespace, frozen=True, kw_only=True)

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,14 +16,15 @@ from instep.devices.registry import find_accelerator
 from instep.distributed.world import World
 from instep.engine.engine import choose_precision
 from instep.errors import InputError
-from instep.lm.building import Lora, ModelSpec
+from instep.lm.building import ModelSpec
 from instep.lm.hf.loading import load_config
 from instep.lm.memory import planner as layout
 from instep.lm.memory.planner import Layout, Machine, MemoryEstimate, ModelNeed
 from instep.model_source import ModelSource, find_model
 from instep.recipes.harness.algorithm import Algorithm
+from instep.recipes.harness.model_spec import lora_of
 from instep.recipes.lora_config import resolve_lora
-from instep.recipes.registry import MODULES
+from instep.recipes.registry import RECIPES
 from instep.units import parse_bytes
 from instep.workflows.plan.config import NO_DATA
 
@@ -54,13 +54,12 @@ class Plan:
 
 
 def plan(recipe: str, config: Any) -> Plan:
-    """`config` is the recipe's entry in `PLANS`."""
-    algorithm: Algorithm[Any] = import_module(MODULES[recipe]).ALGORITHM
+    """`config` is of the recipe's `plan_config_class`."""
+    algorithm = RECIPES[recipe].algorithm()
     assumes_reward_model = getattr(config, "assumes_reward_model", False)
     with _opened(config.model) as source:
         config = resolve_lora(config, source)
-        lora = Lora(config.lora_rank, config.lora_alpha, config.lora_targets) if config.lora_rank else None
-        spec = ModelSpec(source, head=algorithm.head, lora=lora, quantize=config.quantize)
+        spec = ModelSpec(source, head=algorithm.head, lora=lora_of(config), quantize=config.quantize)
         needs = list(algorithm.needs(config, spec))
         if assumes_reward_model:
             needs.append(ModelNeed.of(ModelSpec(source, head="score"), trains=False))
@@ -104,10 +103,12 @@ def _longest_row(algorithm: Algorithm[Any], config: Any, source: ModelSource) ->
     if config.data == NO_DATA:
         limit = getattr(load_config(source).get_text_config(), "max_position_embeddings", None) or DEFAULT_MAX_LENGTH
         # Both sides of a pair share a pass.
-        return (config.max_length or min(limit, DEFAULT_MAX_LENGTH)) * (2 if algorithm.kind == "pairs" else 1)
+        return (config.max_length or min(limit, DEFAULT_MAX_LENGTH)) * (2 if algorithm.row_format == "pairs" else 1)
     tokenizer = load_tokenizer(source, config)
-    rows = prepare(config, tokenizer, seed=config.seed, kind=algorithm.kind).train
-    return int(rows.lengths.max()) + (config.reply_room(tokenizer.max_length) if algorithm.kind == "prompts" else 0)
+    rows = prepare(config, tokenizer, seed=config.seed, kind=algorithm.row_format).train
+    return int(rows.lengths.max()) + (
+        config.reply_room(tokenizer.max_length) if algorithm.row_format == "prompts" else 0
+    )
 
 
 def _machine(config: Any, longest_row: int) -> tuple[str, Machine]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from instep.text import counted
+from instep.training.run.record import RunRecord
 from instep.workflows.report.charts import chart
 from instep.workflows.report.markup import Html, joined, number, table, tag
 from instep.workflows.report.runs import Run
@@ -91,13 +92,13 @@ def _overview(runs: Sequence[Run]) -> Html:
     shown = [metric for metric in _FIRST if any(metric in run.curves for run in runs)]
     rows = []
     for place, run in enumerate(runs):
-        resolved, seconds = run.record["resolved"], run.total("seconds")
+        seconds = run.total("seconds")
         peak = max((value for _, value in run.curves.get("peak_memory", [])), default=None)
         rows.append(
             [
                 _name(place, run),
-                resolved.get("command", ""),
-                f"{run.step:,} of {number(resolved.get('steps'))}"
+                run.record.command,
+                f"{run.step:,} of {number(run.record.steps)}"
                 + (", finished" if run.status.get("finished") is not None else ""),
                 *(number(run.curves[metric][-1][1]) if metric in run.curves else "" for metric in shown),
                 datetime.timedelta(seconds=round(seconds)),
@@ -145,8 +146,8 @@ def _events(runs: Sequence[Run]) -> Html:
     rows: list[list[Any]] = []
     for place, run in enumerate(runs):
         events = []
-        if (origin := run.record["resolved"].get("origin") or {}).get("run"):
-            events.append((origin["step"], f"Branched from {origin['run']}"))
+        if (origin := run.record.origin).run:
+            events.append((origin.step, f"Branched from {origin.run}"))
         for count, start in enumerate(run.starts):
             hardware = [counted(start["processes"], "process", "processes"), *map(start.get, _HARDWARE)]
             words = f"{'Resumed' if count else 'Started'} at {start['time']}: {', '.join(filter(None, hardware))}"
@@ -180,13 +181,11 @@ def _settings(runs: Sequence[Run]) -> Html:
     )
 
 
-def _flattened(record: Mapping[str, Any]) -> dict[str, str]:
+def _flattened(record: RunRecord) -> dict[str, str]:
     """Digests are shown too, since two runs may have read different contents under one name."""
-    resolved = record["resolved"]
-    found = {name: value for name, value in record.items() if name != "resolved"}
-    found |= {"precision used": resolved.get("precision"), "model revision": resolved.get("revision")}
-    found |= {f"{name} digest": digest and str(digest)[:12] for name, digest in resolved.get("contents", {}).items()}
-    found |= {f"{name} version": version for name, version in resolved.get("versions", {}).items()}
+    found = {**record.settings, "precision used": record.precision, "model revision": record.findings.get("revision")}
+    found |= {f"{name} digest": digest and str(digest)[:12] for name, digest in record.contents.items()}
+    found |= {f"{name} version": version for name, version in record.versions.items()}
     return {name: _shown(value) for name, value in found.items()}
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from instep.errors import InputError
 from instep.training.run import metrics
 from instep.training.run.folder import RunFolder
+from instep.training.run.record import RunRecord
 from instep.workflows.pipeline.folder import REPLIES
 
 Curve = list[tuple[int, float]]
@@ -21,7 +22,7 @@ _STAGE_ORDER = ("sft", "reward")
 @dataclass(frozen=True)
 class Run:
     name: str
-    record: Mapping[str, Any]
+    record: RunRecord
     status: Mapping[str, Any]
     lines: list[metrics.Line]
     curves: dict[str, Curve]
