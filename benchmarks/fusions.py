@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
@@ -24,7 +23,7 @@ from benchmarks.savings import trainable
 from instep.data.tokenized.sequence import TokenSequence
 from instep.devices.contract import DTYPES
 from instep.devices.ops.grad_accumulation import Offer, offering
-from instep.devices.ops.layers import SILU, LayerKernels
+from instep.devices.ops.layers import LayerKernels
 from instep.lm.sampling import Request, Sampling, make_sampler
 
 ROWS, ROW_TOKENS, TRAINED_TOKENS = 6, 128, 43
@@ -55,7 +54,6 @@ def layer_fusions(config: Any, kernels: LayerKernels, tokens: int, dtype: torch.
     random = partial(torch.randn, dtype=dtype, requires_grad=True)
     layers, norm = config.num_hidden_layers, LlamaRMSNorm(config.hidden_size).to(dtype)
     hidden = random(1, tokens, config.hidden_size)
-    gates, values = random(1, tokens, config.intermediate_size), random(1, tokens, config.intermediate_size)
     query = random(1, tokens, config.num_attention_heads, config.head_dim).transpose(1, 2)
     key = random(1, tokens, config.num_key_value_heads, config.head_dim).transpose(1, 2)
     angles = torch.randn(2, 1, tokens, config.head_dim, dtype=dtype).unbind()
@@ -81,50 +79,28 @@ def layer_fusions(config: Any, kernels: LayerKernels, tokens: int, dtype: torch.
             lambda: apply_rotary_pos_emb(query, key, *angles),
             lambda: [kernels.rotate(query, *angles), kernels.rotate(key, *angles)],
         ),
-        "gated activation": fusion(
-            layers, [gates, values], lambda: [F.silu(gates) * values], lambda: [kernels.gate(gates, values, SILU)]
-        ),
     }
 
 
 def training_fusions(config: Any, kernels: LayerKernels, dtype: torch.dtype) -> dict[str, Fusion]:
-    tokens, vocabulary = ROWS * ROW_TOKENS, config.vocab_size
-    ids, logits = torch.randint(vocabulary, (tokens,)), torch.randn(ROWS * TRAINED_TOKENS, vocabulary)
+    tokens = ROWS * ROW_TOKENS
+    hidden = torch.randn(tokens, config.hidden_size, dtype=dtype)
+    weight = torch.randn(config.intermediate_size, config.hidden_size, dtype=dtype, requires_grad=True)
+    total = torch.zeros(weight.shape)
 
-    def softmax(own: LayerKernels) -> None:
-        own.read_logits(logits.clone(), ids[: len(logits)], 1.0, entropy=False, slopes=dtype)
+    def through_autograd() -> None:
+        output = kernels.linear(hidden, weight, None)
+        total.add_(torch.autograd.grad(output, weight, output.detach())[0])
 
-    def accumulation(
-        calls: int, shape: tuple[int, int], layer: Callable[[LayerKernels, Tensor], Tensor], plain: LayerKernels
-    ) -> Fusion:
-        weight, total = torch.randn(shape, dtype=dtype, requires_grad=True), torch.zeros(shape)
+    def straight_to_the_sum() -> None:
+        output = kernels.linear(hidden, weight, None)
+        with offering({id(weight): Offer(total, lambda: None)}):
+            output.backward(output.detach())
 
-        def through_autograd() -> None:
-            output = layer(plain, weight)
-            total.add_(torch.autograd.grad(output, weight, output.detach())[0])
-
-        def straight_to_the_sum() -> None:
-            output = layer(kernels, weight)
-            with offering({id(weight): Offer(total, lambda: None)}):
-                output.backward(output.detach())
-
-        return Fusion(calls, through_autograd, straight_to_the_sum)
-
-    hidden, mlp_shape = (
-        torch.randn(tokens, config.hidden_size, dtype=dtype),
-        (config.intermediate_size, config.hidden_size),
-    )
     attention_columns = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
     linears = round(config.num_hidden_layers * (3 + attention_columns / config.intermediate_size))  # of the MLP's size
-    return layer_fusions(config, kernels, tokens, dtype) | {
-        "softmax of the logits": Fusion(1, partial(softmax, LayerKernels()), partial(softmax, kernels)),
-        "embedding's gradient into its sum": accumulation(
-            1, (vocabulary, config.hidden_size), lambda own, weight: own.embed(ids, weight, None), LayerKernels()
-        ),
-        "linear layers' gradients into their sums": accumulation(
-            linears, mlp_shape, lambda own, weight: own.linear(hidden, weight, None), kernels
-        ),
-    }
+    accumulation = Fusion(linears, through_autograd, straight_to_the_sum)
+    return layer_fusions(config, kernels, tokens, dtype) | {"linear layers' gradients into their sums": accumulation}
 
 
 def shares(fusions: dict[str, Fusion], whole_seconds: float, repeats: int) -> dict[str, float]:

@@ -1,12 +1,15 @@
 """What each optimisation buys: a step of `sft` without it, beside the same step with everything.
 
-python -m benchmarks.savings --data dolly.jsonl
+python -m benchmarks.savings --data dolly.jsonl --precision bf16
+
+The small fusions save less than a step drifts by, so benchmarks.fusions times those.
 """
 
 import argparse
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -21,11 +24,10 @@ import instep
 from benchmarks import workloads
 from benchmarks.measure import spread
 from instep.data.tokenized.sequence import TokenSequence
-from instep.devices.contract import Accelerator
+from instep.devices.contract import DTYPES, Accelerator
 from instep.devices.cpu import matmul
 from instep.devices.cpu.accelerator import Cpu
 from instep.devices.cpu.layers import CompiledLayers
-from instep.devices.ops import grad_accumulation
 from instep.devices.ops.layers import LayerKernels
 from instep.lm.building import ModelSpec, build_model
 from instep.lm.model import LanguageModel, make_language_model
@@ -62,21 +64,9 @@ def savings(policy: LanguageModel) -> dict[str, Callable[[], AbstractContextMana
     forward, engine = policy.forward, policy.engine
 
     @contextmanager
-    def torchs(*methods: str) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name in methods:
-                stack.enter_context(patch.object(CompiledLayers, name, getattr(LayerKernels, name)))
-            yield
-
-    @contextmanager
-    def unfused_optimizer() -> Iterator[None]:
-        with patch.dict(engine.optimizer.param_groups[0], fused=False):
-            yield
-
-    @contextmanager
     def no_kernels() -> Iterator[None]:
-        methods = [name for name in vars(CompiledLayers) if not name.startswith("_")]
-        with torchs(*methods), patch.object(Cpu, "attention", Accelerator.attention):
+        portable = {name: getattr(LayerKernels, name) for name in vars(CompiledLayers) if not name.startswith("_")}
+        with patch.multiple(CompiledLayers, **portable), patch.object(Cpu, "attention", Accelerator.attention):
             yield
 
     return {
@@ -87,12 +77,9 @@ def savings(policy: LanguageModel) -> dict[str, Callable[[], AbstractContextMana
         "logits at trained positions only": lambda: patch.object(
             forward, "fast_paths", replace(forward.fast_paths, chunked_head=False)
         ),
-        "fused AdamW": unfused_optimizer,
+        "fused AdamW": lambda: patch.dict(engine.optimizer.param_groups[0], fused=False),
         "compiled products": lambda: patch.object(matmul, "_is_faster", lambda *_: False),
-        "gradients added straight to their sums": lambda: patch.object(grad_accumulation, "take", lambda _: None),
         "compiled attention": lambda: patch.object(Cpu, "attention", Accelerator.attention),
-        "compiled norms, rotation and gates": lambda: torchs("rms_norm", "rotate", "gate"),
-        "compiled softmax of the logits": lambda: torchs("read_logits"),
         "any compiled kernel": no_kernels,
     }
 
@@ -101,30 +88,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--precision", choices=["auto", *DTYPES], default="auto")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     rows = tokenized(options.model, options.data)
     first, *batches = (list(islice(rows, BATCH)) for _ in range(options.repeats + 1))
 
     with instep.start("cpu") as world:
-        policy = trainable(options.model, world)
+        policy = trainable(options.model, world, options.precision)
         timed_step(policy, first)
         # The allocator can't be set back, so these steps can't take turns with the others.
         untuned = [timed_step(policy, batch) for batch in batches]
         world.accelerator.tune()
         timed_step(policy, first)
-        without, ratios = list(savings(policy).items()), {"freed pages kept": []}
-        for batch, seconds in zip(batches, untuned, strict=True):
-            for number, pair in enumerate(zip(without[::2], without[1::2], strict=True)):
-                found = {}
-                for name, context in (pair[0], ("", nullcontext), pair[1]):  # the whole path runs next to each
-                    with context():
-                        found[name] = timed_step(policy, batch)
-                for name, own in ({"freed pages kept": seconds} if number == 0 else {}).items() | found.items():
-                    ratios.setdefault(name, []).append(own / found[""])
+        ratios: dict[str, list[float]] = defaultdict(list)
+        for batch, untuned_seconds in zip(batches, untuned, strict=True):
+            ratios["freed pages kept"].append(untuned_seconds / timed_step(policy, batch))
+            for name, without in savings(policy).items():
+                with without():
+                    seconds = timed_step(policy, batch)
+                ratios[name].append(seconds / timed_step(policy, batch))  # side by side, so that drift hits both
         print(f"{world.accelerator.chip()}, {policy.engine.precision}\n\n| without | a step's time |\n|---|--:|")
-    for name in ("freed pages kept", *dict(without)):
-        print(f"| {name} | {spread(ratios[name], 2)} |")
+    for name, values in ratios.items():
+        print(f"| {name} | {spread(values, 2)} |")
 
 
 if __name__ == "__main__":

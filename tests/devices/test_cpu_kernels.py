@@ -19,7 +19,7 @@ from instep.devices.cpu.layers import CompiledLayers
 from instep.devices.ops import grad_accumulation
 from instep.devices.ops.attention import Packing, SegmentAttention
 from instep.devices.ops.decoding import MaskedCachedAttention, Places
-from instep.devices.ops.layers import SILU, TANH_GELU, LayerKernels
+from instep.devices.ops.layers import LayerKernels
 from instep.errors import InputError
 
 pytestmark = pytest.mark.skipif(
@@ -175,12 +175,9 @@ def test_what_the_kernels_cannot_read_is_left_to_torch(variant):
     emptied.untyped_storage().resize_(0)
     assert not variant.native.takes(x, emptied)
     assert layers.rms_norm(x, weight[0, :16], 1e-5, 0) is None
-    assert layers.gate(x, x[:1], SILU) is None
     assert layers.rotate(x[None, None], x[None, :, :16], x[None, :, :16]) is None
     with pytest.raises(ValueError, match="can't be added"):
         layers.add_product(torch.zeros(2, 31), x, weight)
-    with pytest.raises(IndexError):
-        layers.read_logits(x.float(), torch.tensor([0, 32]), 1, entropy=False, slopes=None)
     with pytest.raises(ValueError, match="outside the cache"):
         CompiledDecoding(variant.native).attention(Places(torch.tensor([8]), 8, np.zeros((1, 2), np.int64)))
     with pytest.raises(ValueError, match="outside the row"):
@@ -194,23 +191,17 @@ def test_the_linear_layer(variant):
     )
 
 
-@pytest.mark.parametrize("padding", [None, 3])
-def test_the_embedding(variant, padding):
-    ids = torch.tensor([[3, 1, 1, 7, 3]])
-    embed = variant.layers.embed
-    variant.check_with_gradients(
-        lambda w: embed(ids, w, padding), lambda w: F.embedding(ids, w, padding), variant.random(9, 20)
-    )
-
-
-def test_gradients_go_straight_to_a_sum_that_is_on_offer(variant):
+def test_a_linear_layers_gradient_goes_straight_to_its_sum(variant):
+    """The weight is tied to an embedding, whose part of the gradient is left to autograd."""
     weight, ids, uses = variant.random(9, 20).requires_grad_(), torch.tensor([3, 1, 1]), []
-    exact, total = weight.detach().double().requires_grad_(), torch.ones(9, 20)
-    F.linear(F.embedding(ids, exact), exact).sum().backward()
+    embedding, head = (weight.detach().double().requires_grad_() for _ in range(2))
+    F.linear(F.embedding(ids, embedding), head).sum().backward()
+    total = torch.ones(9, 20)
     with grad_accumulation.offering({id(weight): grad_accumulation.Offer(total, lambda: uses.append(1))}):
-        variant.layers.linear(variant.layers.embed(ids, weight, None), weight, None).sum().backward()
-    assert (weight.grad, len(uses), grad_accumulation.take(id(weight))) == (None, 2, None)
-    variant.check(total.to(variant.dtype), exact.grad + 1)
+        variant.layers.linear(F.embedding(ids, weight), weight, None).sum().backward()
+    assert (len(uses), grad_accumulation.take(id(weight))) == (1, None)
+    variant.check(total.to(variant.dtype), head.grad + 1)
+    variant.check(weight.grad, embedding.grad)
 
 
 @pytest.mark.parametrize(("width", "offset"), [(48, 0), (37, 1), (5, 0)])
@@ -221,17 +212,6 @@ def test_the_norm(variant, width, offset):
         variant.random(1, 5, 3, width) / 100,
         variant.random(width),
     )
-
-
-@pytest.mark.parametrize("size", [1, 60])
-def test_the_gate(variant, size):
-    for activation, own in ((SILU, F.silu), (TANH_GELU, lambda x: F.gelu(x, approximate="tanh"))):
-        variant.check_with_gradients(
-            lambda gates, values, activation=activation: variant.layers.gate(gates, values, activation),
-            lambda gates, values, own=own: own(gates) * values,
-            variant.random(7, 45) * size,
-            variant.random(7, 45),
-        )
 
 
 @pytest.mark.parametrize("width", [64, 6, 40])
@@ -254,10 +234,9 @@ def test_reading_logits(variant, width):
         torch.distributions.Categorical(logits=scaled).entropy(),
         *torch.autograd.grad(-log_probs.sum(), scaled),
     )
-    for kernels in (variant.layers, LayerKernels()):
-        found = kernels.read_logits(logits.clone(), targets, 0.5, entropy=True, slopes=variant.dtype)
-        for own, exact in zip(found, expected, strict=True):
-            variant.check(own, exact.detach())
+    found = LayerKernels().read_logits(logits.clone(), targets, 0.5, entropy=True, slopes=variant.dtype)
+    for own, exact in zip(found, expected, strict=True):
+        variant.check(own, exact.detach())
 
 
 def test_a_nan_stays_one(variant):
@@ -266,7 +245,6 @@ def test_a_nan_stays_one(variant):
     x[0, 0, 1, 7] = torch.nan
     attention = CompiledAttention(variant.native, Packing((3,), (np.arange(3),)), None)
     clean = torch.ones_like(x)
-    assert layers.gate(x, clean, SILU).isnan().sum() == 1
     assert layers.rms_norm(x, clean[0, 0, 0], 1e-5, 0)[0, 0, 1].isnan().all()
     assert attention(clean, x, clean, scale=1, window=None, soft_cap=None)[0, 1:].isnan().all()
     log_probs, *_ = layers.read_logits(x[0, 0].float(), torch.zeros(3).long(), 1, entropy=False, slopes=None)

@@ -159,7 +159,7 @@ def test_an_absent_device_says_why_and_what_is_there(name, reason):
 
 
 ACME = """
-from instep.devices.cpu import Cpu
+from instep.devices.cpu.accelerator import Cpu
 class Acme(Cpu):
     name = "acme"
 """

@@ -11,8 +11,8 @@ from instep.devices.cpu import native
 from instep.devices.cpu.layers import CompiledLayers
 from instep.lm.forward.patch_layers import is_fused
 from instep.lm.model import make_language_model
-from tests.lm.steps import BATCHES, FAST, assert_agrees, tuned_steps
-from tests.tiny import tiny_model
+from tests.lm.steps import BATCHES, FAST, assert_agrees, plain_steps, tuned_steps
+from tests.tiny import ARCHITECTURES, tiny_model
 
 pytestmark = pytest.mark.skipif(native.for_this_chip() is None, reason="there are no compiled kernels here")
 
@@ -24,31 +24,44 @@ def world():
 
 
 @pytest.mark.parametrize(
-    ("architecture", "norms", "gates", "rotations"),
-    [("llama", 5, 2, 4), ("qwen3", 9, 2, 4), ("gemma2", 9, 2, 4), ("phi3", 5, 0, 4), ("gpt2", 0, 0, 0)],
+    ("architecture", "norms", "rotations"),
+    [("llama", 5, 4), ("qwen3", 9, 4), ("gemma2", 9, 4), ("phi3", 5, 4), ("gpt2", 0, 0)],
 )
-def test_a_pass_runs_the_kernels(world, monkeypatch, architecture, norms, gates, rotations):
+def test_a_pass_runs_the_kernels(world, monkeypatch, architecture, norms, rotations):
     own_rotary, calls, run = modeling_llama.apply_rotary_pos_emb, Counter(), native.Native.run
     policy = make_language_model(tiny_model(architecture), None, world)
     monkeypatch.setattr(native.Native, "run", lambda self, name, *rest: (calls.update([name]), run(self, name, *rest)))
     policy.engine.map(BATCHES[1], policy.forward.log_probs, load=policy.forward.load)
-    assert (calls["normalize"], calls["gate"], calls["rotate"], calls["read_logits"]) == (norms, gates, rotations, 1)
+    assert (calls["normalize"], calls["rotate"]) == (norms, rotations)
     assert calls["attend"] == (0 if architecture == "gemma2" else 2)  # its scores have a soft cap
     assert modeling_llama.apply_rotary_pos_emb is own_rotary
 
 
-def test_no_matrix_gets_a_gradient_of_its_own_in_a_step(world):
+def test_no_linear_layer_gets_a_gradient_of_its_own_in_a_step(world):
     policy, seen = make_language_model(tiny_model(), lambda p: torch.optim.SGD(p, lr=0), world), set()
-    for parameter in policy.model.parameters():
-        parameter.register_hook(lambda gradient: seen.add(None if gradient is None else gradient.dim()))
+    for name, parameter in policy.model.named_parameters():
+        if parameter.dim() == 2:
+            parameter.register_hook(lambda gradient, name=name: None if gradient is None else seen.add(name))
     policy.engine.step(BATCHES[1], policy.forward.loss, load=policy.forward.load)
-    assert seen - {None} == {1}
+    assert seen == {"model.embed_tokens.weight"}
     assert all(gradient.any() for gradient in policy.engine.gradients().values())
 
 
-class ClampedMlp(modeling_llama.LlamaMLP):
-    def forward(self, x):
-        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=50)) * self.up_proj(x))
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.05)])
+@pytest.mark.parametrize("micro_tokens", [30, 400])
+def test_a_tied_weight_sums_the_gradients_of_the_embedding_and_the_lm_head(world, precision, tolerance, micro_tokens):
+    """The LM head adds its part straight to the sum, and the embedding's goes through autograd."""
+
+    def make():
+        config = ARCHITECTURES["llama"]()
+        config.tie_word_embeddings = True
+        return tiny_model(config=config)
+
+    steps, *_ = tuned_steps(world, make, micro_tokens, precision=precision)
+    for (_, found), (_, expected) in zip(steps, plain_steps(make), strict=True):
+        assert "lm_head.weight" not in expected
+        name = "model.embed_tokens.weight"
+        assert (found[name] - expected[name]).norm() < tolerance * expected[name].norm()
 
 
 class CentredRMSNorm(modeling_llama.LlamaRMSNorm):
@@ -59,15 +72,14 @@ class CentredRMSNorm(modeling_llama.LlamaRMSNorm):
 def test_layers_that_only_look_like_the_usual_ones_keep_their_own_code(world):
     model = tiny_model()
     first, second = model.model.layers
-    first.mlp.__class__, first.input_layernorm.__class__ = ClampedMlp, CentredRMSNorm
-    second.mlp.act_fn = torch.nn.GELU()
+    first.input_layernorm.__class__ = CentredRMSNorm
     make_language_model(model, None, world)
-    assert not any(map(is_fused, (first.mlp, first.input_layernorm, second.mlp)))
+    assert not is_fused(first.input_layernorm)
     assert all(map(is_fused, (first.mlp.up_proj, first.self_attn, second.input_layernorm)))
 
 
 def test_kernels_that_change_the_outputs_are_dropped_with_a_notice(world, monkeypatch, caplog):
-    monkeypatch.setattr(CompiledLayers, "gate", lambda self, gates, values, activation: gates * values)
+    monkeypatch.setattr(CompiledLayers, "rms_norm", lambda self, x, weight, epsilon, offset: x * weight)
     result = tuned_steps(world, tiny_model, 400)
     assert result[1] == FAST
     assert len(caplog.messages) == 1 and "run on torch's own kernels" in caplog.messages[0]

@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from instep.devices.cpu import matmul
 from instep.devices.cpu.native import Native, address, first_order_only, heads_fields, readable
 from instep.devices.ops import grad_accumulation
-from instep.devices.ops.layers import Activation, LayerKernels
+from instep.devices.ops.layers import LayerKernels
 
 
 class CompiledLayers(LayerKernels):
@@ -29,21 +28,6 @@ class CompiledLayers(LayerKernels):
         else:
             super().add_product(total, left, right)
 
-    def read_logits(
-        self, logits: Tensor, targets: Tensor, scale: float, *, entropy: bool, slopes: torch.dtype | None
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        native, (rows, width), dtype = self._native, logits.shape, slopes or torch.float32
-        if not (native.takes(logits) and logits.dtype == torch.float32 and dtype in native.tables and scale > 0):
-            return super().read_logits(logits, targets, scale, entropy=entropy, slopes=slopes)
-        logits, targets = logits.contiguous(), targets.to("cpu", torch.int64).contiguous()
-        if targets.shape != (rows,) or not 0 <= targets.min() <= targets.max() < width:
-            raise IndexError(f"Each of {rows} tokens needs a target among the output layer's {width:,}.")
-        log_probs, entropies = logits.new_empty(rows), logits.new_empty(rows) if entropy else None
-        found = None if slopes is None else logits if slopes == torch.float32 else torch.empty_like(logits, dtype=dtype)
-        addresses = map(address, (logits, targets, log_probs, entropies, found))
-        native.run("read_logits", dtype, native.parts(rows * width), *addresses, rows, width, float(scale))
-        return log_probs, entropies, found
-
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, wide: bool = False) -> Tensor:
         if not (self._native.takes(x, weight) and x.shape[-1:] == weight.shape[1:] and weight.dim() == 2):
             return super().linear(x, weight, bias)
@@ -51,22 +35,11 @@ class CompiledLayers(LayerKernels):
             return _Linear.apply(self, self._native, x, weight, bias, wide)
         return matmul.linear(self._native, x, weight, bias, wide=wide)
 
-    def embed(self, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-        if torch.is_grad_enabled() and weight.requires_grad:
-            return _Embedding.apply(ids, weight, padding)
-        return super().embed(ids, weight, padding)
-
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor | None:
         if not (self._native.takes(x, weight) and x.shape[-1:] == weight.shape and weight.is_contiguous()):
             return None
         run = _Norm.apply if torch.is_grad_enabled() else _norm
         return run(self._native, x.contiguous(), weight, float(epsilon), float(offset))
-
-    def gate(self, gates: Tensor, values: Tensor, activation: Activation) -> Tensor | None:
-        if not (self._native.takes(gates, values) and gates.dim() and gates.shape == values.shape):
-            return None
-        run = _Gate.apply if torch.is_grad_enabled() else _gate
-        return run(self._native, gates.contiguous(), values.contiguous(), activation)
 
     def rotate(self, x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor | None:
         if not (self._native.takes(x, cosines, sines) and x.dim() == 4) or cosines.requires_grad or sines.requires_grad:
@@ -100,24 +73,6 @@ class _Linear(torch.autograd.Function):
         return None, None, by_x, by_weight, rows.sum(0) if wants_bias else None, None
 
 
-class _Embedding(torch.autograd.Function):
-    """Autograd's gradient would be as large as the weight, and nearly all zeros."""
-
-    @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-        ctx.ids, ctx.padding, ctx.weight_id, ctx.shape = ids.flatten(), padding, id(weight), weight.shape
-        return F.embedding(ids, weight).detach()  # a view of a function's output could not be changed in place
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        offered = grad_accumulation.take(ctx.weight_id)
-        total = upstream.new_zeros(ctx.shape) if offered is None else offered
-        rows = upstream.reshape(len(ctx.ids), ctx.shape[1]).to(total.dtype)
-        total.index_add_(0, ctx.ids, rows if ctx.padding is None else rows * (ctx.ids != ctx.padding)[:, None])
-        return None, total if offered is None else None, None
-
-
 def _norm_fields(out: Tensor, x: Tensor, weight: Tensor, epsilon: float, offset: float) -> tuple[float, ...]:
     width = x.shape[-1]
     return out.data_ptr(), x.data_ptr(), weight.data_ptr(), x.numel() // width, width, epsilon, offset
@@ -145,34 +100,6 @@ class _Norm(torch.autograd.Function):
         fields = _norm_fields(by_x, x, weight, *ctx.settings)
         ctx.native.run("normalize_backward", x.dtype, parts, *fields, upstream.data_ptr(), address(sums))
         return None, by_x, None if sums is None else sums.sum(0), None, None
-
-
-def _gate_fields(out: Tensor, gates: Tensor, values: Tensor, activation: Activation) -> tuple[float, ...]:
-    width = gates.shape[-1]
-    return out.data_ptr(), gates.data_ptr(), values.data_ptr(), gates.numel() // width, width, *activation
-
-
-def _gate(native: Native, gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
-    out = torch.empty_like(gates)
-    native.run("gate", gates.dtype, native.parts(gates.numel()), *_gate_fields(out, gates, values, activation))
-    return out
-
-
-class _Gate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, native: Native, gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
-        ctx.native, ctx.activation = native, activation
-        ctx.save_for_backward(gates, values)
-        return _gate(native, gates, values, activation)
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (gates, values), upstream = ctx.saved_tensors, upstream.contiguous()
-        by_gates, by_values = torch.empty_like(gates), torch.empty_like(values)
-        fields = *_gate_fields(by_gates, gates, values, ctx.activation), upstream.data_ptr(), by_values.data_ptr()
-        ctx.native.run("gate_backward", gates.dtype, ctx.native.parts(gates.numel()), *fields)
-        return None, by_gates, by_values, None
 
 
 def _rotate(native: Native, x: Tensor, cosines: Tensor, sines: Tensor, backward: bool = False) -> Tensor:

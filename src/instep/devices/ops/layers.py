@@ -1,21 +1,8 @@
 """Kernels for a language model's layers other than attention. These are torch's own, and work on any device."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-
-class Activation(NamedTuple):
-    """x * sigmoid(linear * x + cubic * x ** 3)."""
-
-    linear: float
-    cubic: float
-
-
-SILU = Activation(1.0, 0.0)
-TANH_GELU = Activation(1.5957691216057308, 1.5957691216057308 * 0.044715)
 
 
 class LayerKernels:
@@ -52,15 +39,8 @@ class LayerKernels:
         """`wide` allows a result in fp32."""
         return F.linear(x, weight, bias)
 
-    def embed(self, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-        return F.embedding(ids, weight, padding)
-
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor | None:
         """Scaled by offset + weight. None, here and below, leaves these tensors to the model's own code."""
-        return None
-
-    def gate(self, gates: Tensor, values: Tensor, activation: Activation) -> Tensor | None:
-        """activation(gates) * values."""
         return None
 
     def rotate(self, x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor | None:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from instep.devices.ops.layers import SILU, TANH_GELU, Activation, LayerKernels
+from instep.devices.ops.layers import LayerKernels
 
 _ROTARY = "apply_rotary_pos_emb"
 
@@ -33,12 +33,8 @@ def fuse(model: PreTrainedModel, kernels: LayerKernels) -> None:
     def faster(module: nn.Module) -> _Fused | None:
         if type(module) is nn.Linear:
             return _Fused(_linear, kernels, module, module is head)
-        if type(module) is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq or module.sparse):
-            return _Fused(_embedding, kernels, module)
         if settings := _norm_settings(module):
             return _Fused(_norm, kernels, module, *settings)
-        if activation := _gated_activation(module):
-            return _Fused(_gated, kernels, module, activation)
         return _Fused(own, module) if (own := rotating(type(module).forward)) else None
 
     for module in model.modules():
@@ -60,19 +56,9 @@ def _linear(kernels: LayerKernels, layer: nn.Linear, is_head: bool, input: Tenso
     return kernels.linear(input, layer.weight, layer.bias, wide=is_head)
 
 
-def _embedding(kernels: LayerKernels, layer: nn.Embedding, input: Tensor) -> Tensor:
-    return kernels.embed(input, layer.weight, layer.padding_idx)
-
-
 def _norm(kernels: LayerKernels, layer: Any, epsilon: float, offset: int, *args: Tensor, **kwargs: Tensor) -> Tensor:
     found = None if kwargs else kernels.rms_norm(args[0], layer.weight, epsilon, offset)
     return type(layer).forward(layer, *args, **kwargs) if found is None else found
-
-
-def _gated(kernels: LayerKernels, layer: Any, activation: Activation, x: Tensor) -> Tensor:
-    gates, values = layer.gate_proj(x), layer.up_proj(x)
-    found = kernels.gate(gates, values, activation)
-    return layer.down_proj(layer.act_fn(gates) * values if found is None else found)
 
 
 def _norm_settings(module: nn.Module) -> tuple[float, int] | None:
@@ -88,25 +74,6 @@ def _norm_settings(module: nn.Module) -> tuple[float, int] | None:
         for offset in (0, 1):
             if torch.allclose(found, normal * (weight.float() + offset), rtol=1e-5, atol=1e-7):
                 return epsilon, offset
-    return None
-
-
-def _gated_activation(module: Any) -> Activation | None:
-    """The code must be Llama's, to the instruction: a trial would miss a clamp that only large values reach."""
-    if not hasattr(module, "gate_proj"):
-        return None
-    from transformers.models.llama.modeling_llama import LlamaMLP
-
-    own, usual = (getattr(kind.forward, "__code__", None) for kind in (type(module), LlamaMLP))
-    if not (own and usual and (own.co_code, own.co_names) == (usual.co_code, usual.co_names)):
-        return None
-    if isinstance(module.act_fn, nn.Module) and list(module.act_fn.parameters()):
-        return None
-    x = torch.linspace(-4, 4, 200).sinh() * 10
-    for known in (SILU, TANH_GELU):
-        expected = x * torch.sigmoid(known.linear * x + known.cubic * x**3)
-        if torch.allclose(module.act_fn(x.clone()), expected, rtol=1e-5, atol=1e-6):
-            return known
     return None
 
 

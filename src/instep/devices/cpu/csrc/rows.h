@@ -49,46 +49,6 @@ static void normalize_backward(const void *job, Part part) {
     }
 }
 
-/* out = gates * sigmoid(linear * gates + cubic * gates^3) * values, which covers SiLU and GELU's tanh form. */
-typedef struct {
-    Element *out;
-    const Element *gates, *values;
-    long rows, width;
-    double linear, cubic;
-} Gate;
-
-typedef struct {
-    Gate gate; /* whose `out` takes the gradient of the gates */
-    const Element *upstream;
-    Element *by_values;
-} GateBackward;
-
-static void gate(const void *job, Part part) {
-    const Gate j = *(const Gate *)job;
-    const float linear = j.linear, cubic = j.cubic;
-    FOR_OWN(row, j.rows, part)
-        ALONG(column, n, j.width, {
-            const long at = row * j.width + column;
-            const Vector x = load(j.gates + at, n);
-            store(j.out + at, x * sigmoid(x * (linear + cubic * x * x)) * load(j.values + at, n), n);
-        });
-}
-
-static void gate_backward(const void *job, Part part) {
-    const GateBackward b = *(const GateBackward *)job;
-    const Gate j = b.gate;
-    const float linear = j.linear, cubic = j.cubic;
-    FOR_OWN(row, j.rows, part)
-        ALONG(column, n, j.width, {
-            const long at = row * j.width + column;
-            const Vector x = load(j.gates + at, n), upstream = load(b.upstream + at, n),
-                         values = load(j.values + at, n);
-            const Vector open = sigmoid(x * (linear + cubic * x * x));
-            store(b.by_values + at, upstream * x * open, n);
-            store(j.out + at, upstream * values * open * (1 + x * (1 - open) * (linear + 3 * cubic * x * x)), n);
-        });
-}
-
 /* (rows, heads, width), with the elements of a head next to each other. */
 typedef struct {
     const Element *data;
@@ -145,41 +105,4 @@ INLINE float exponentiate(float *scores, long count, float peak, float scale) {
         sum += weights;
     });
     return total(sum);
-}
-
-typedef struct {
-    float *logits; /* (rows, width), which are used up */
-    const int64_t *targets;
-    float *log_probs, *entropies; /* the second may be null */
-    Element *slopes;              /* of -log p(target) by each scaled logit; null, or in fp32 `logits` itself */
-    long rows, width;
-    double scale; /* above 0 */
-} Logits;
-
-static void read_logits(const void *job, Part part) {
-    enum { AT_A_TIME = 1024 }; /* so that many small terms do not vanish beside a large sum */
-    const Logits j = *(const Logits *)job;
-    const float scale = j.scale;
-    FOR_OWN(row, j.rows, part) {
-        float *logits = j.logits + row * j.width;
-        const float peak = peak_of(logits, j.width), chosen = (logits[j.targets[row]] - peak) * scale;
-        double sum = 0, moment = 0;
-        for (long first = 0; first < j.width; first += AT_A_TIME) {
-            Vector sums = {0}, moments = {0};
-            ALONG(at, n, least(AT_A_TIME, j.width - first), {
-                const Vector below = only_first((load_floats(logits + first + at, n) - peak) * scale, n, -INFINITY);
-                const Vector weights = exponential(below);
-                store_floats(logits + first + at, weights, n);
-                sums += weights, moments += weights * larger(below, filled(-100));
-            });
-            sum += total(sums), moment += total(moments);
-        }
-        const double log_sum = log(sum);
-        j.log_probs[row] = chosen - log_sum;
-        if (j.entropies) j.entropies[row] = log_sum - moment / sum;
-        if (!j.slopes) continue;
-        const float share = 1 / sum;
-        ALONG(at, n, j.width, store(j.slopes + row * j.width + at, load_floats(logits + at, n) * share, n));
-        store(j.slopes + row * j.width + j.targets[row], filled(expm1(chosen - log_sum)), 1);
-    }
 }

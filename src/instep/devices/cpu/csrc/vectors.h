@@ -175,11 +175,6 @@ INLINE Vector exponential(Vector x) {
     return where(x < -80.f, (Vector){0}, series * (Vector)(((Integers)shifted + 127) << 23));
 }
 
-INLINE Vector sigmoid(Vector x) {
-    const Vector small = exponential(-larger(x, -x));
-    return where(x < 0.f, small, filled(1)) / (1 + small);
-}
-
 /* Takes memory from a part's scratch. With a null scratch it only adds up the size. */
 #define TAKE(scratch, Type, count) ((Type *)take(&(scratch), sizeof(Type) * (count)))
 
