@@ -22,7 +22,7 @@ USE(INSTRUCTIONS)
 
 #include "vectors.h"
 
-#include "factors.h"
+#include "operands.h"
 #if AMX
 #include "amx_panels.h"
 #else
@@ -30,13 +30,13 @@ USE(INSTRUCTIONS)
 #endif
 
 #include "few_rows.h"
-#include "products.h"
+#include "matmul.h"
 #include "rows.h"
 #include "upright.h"
 
 #include "cached_attention.h"
 #include "packed_attention.h"
-#include "product_parts.h"
+#include "matmul_parts.h"
 
 #ifdef __clang__
 #pragma clang attribute pop
