@@ -1,14 +1,15 @@
-/* A panel's product in AMX's tiles of 16 by 16 words. Four hold a square of sums, and two each its factors. */
+/* The matmul's micro-kernels for AMX. Of its tiles of 16 by 16 words, four hold a square of sums, two each operand. */
 
 enum {
     ROWS = 2 * LANES, /* and columns, of a square */
     PANEL = 2 * ROWS,
-    BLOCK_WORDS = 256 * 1024, /* of the left factor's copy: half of the second cache */
-    COPYING = 96,             /* rows or columns that take as long to multiply as the other factor takes to copy */
+    BLOCK_WORDS = 256 * 1024, /* of the left operand's copy: half of the L2 cache */
+    COPYING = 96,             /* rows or columns that take as long to multiply as the other operand takes to copy */
+    UPRIGHT_COLUMNS = ROWS,
 };
 
-/* Tiles are read whole, and would reach past the edges of a factor that stayed in place. */
-INLINE int copies_left(const Product *p) { return 1; }
+/* Tiles are read whole, and would reach past the edges of a operand that stayed in place. */
+INLINE int copies_left(const Matmul *p) { return 1; }
 
 /* torch uses the tiles too, in other shapes. The barrier is there because gcc does not know that loading one reads. */
 INLINE void use_tiles(void) {
@@ -54,7 +55,7 @@ typedef struct {
     long row, end, column;
 } Unfinished;
 
-INLINE void finish_rows(const Product *p, Unfinished *u, long count) {
+INLINE void finish_rows(const Matmul *p, Unfinished *u, long count) {
     const long columns = p->columns - u->column;
     for (const long end = least(u->end, u->row + count); u->row < end; u->row++, u->sums += ROWS) {
         finish(p, u->row, u->column, AT(u->sums), columns);
@@ -62,9 +63,9 @@ INLINE void finish_rows(const Product *p, Unfinished *u, long count) {
     }
 }
 
-/* At most PANEL columns and DEEPEST deep. The left factor has whole tiles, with zeros beyond its depth. */
-static void multiply_panel(const Product *given, Word *panel, Ahead ahead) {
-    const Product p = *given; /* which the stores below can't change */
+/* At most PANEL columns and DEEPEST deep. The left operand has whole tiles, with zeros beyond its depth. */
+static void multiply_panel(const Matmul *given, Word *panel, Ahead ahead) {
+    const Matmul p = *given; /* which the stores below can't change */
     const long steps = pieces(p.depth, IN_WORD), turns = pieces(steps, LANES), stride = p.left.row_stride / IN_WORD;
     const long out_bytes = p.out_is_fp32 ? sizeof(float) : sizeof(Element), rows_a_turn = pieces(ROWS, turns);
     float sums[ROWS * ROWS] __attribute__((aligned(LINE_BYTES)));
@@ -95,4 +96,22 @@ static void multiply_panel(const Product *given, Word *panel, Ahead ahead) {
             last = (Unfinished){sums, row, row + rows, column};
         }
     finish_rows(&p, &last, ROWS);
+}
+
+/* For upright.h: UPRIGHT_COLUMNS outputs of every row. `sums` is (UPRIGHT_COLUMNS, MOST_UPRIGHT_ROWS). */
+INLINE void upright_columns(float *sums, const Word *upright, long height, const Word *weights, long stride,
+                            long steps) {
+    const long bytes = stride * sizeof(Word);
+    Ahead ahead = {(const char *)(weights + UPRIGHT_COLUMNS * stride), 0, steps * sizeof(Word), bytes,
+                   UPRIGHT_COLUMNS * steps / LANES, pieces(UPRIGHT_COLUMNS, pieces(height, ROWS))};
+    use_tiles();
+    for (long row = 0; row < height; row += ROWS) {
+        const int wide = row + LANES < height;
+        clear_square();
+        for (long step = 0; step < steps; step += LANES) {
+            fetch_some(&ahead);
+            add_to_square(weights + step, stride, upright + step * height + row, height, wide);
+        }
+        store_square(sums + row, MOST_UPRIGHT_ROWS, wide);
+    }
 }

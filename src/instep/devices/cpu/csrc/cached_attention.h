@@ -1,27 +1,27 @@
-/* Attention for one new token a row, over a cache. A head's width is whole vectors. */
+/* Attention for one new token a row, over a KV cache. The head dim, `dim`, is whole vectors. */
 
 typedef struct {
-    long position; /* of the row's new token */
-    long origin;   /* a slot whose first `shared` tokens are the same as this row's */
+    long index;  /* of the row's new token */
+    long origin; /* a slot whose first `shared` tokens are the same as this row's */
     long shared;
-} Place;
+} Position;
 
 typedef struct {
-    Element *out; /* (rows, heads * group, width) */
+    Element *out; /* (rows, heads * group, dim) */
     Heads query, key, value;
-    Element *keys, *values; /* (slots, heads, length, width) */
-    const Place *places;
-    long rows, heads, group, width, length, window;
+    Element *keys, *values; /* (slots, heads, length, dim) */
+    const Position *positions;
+    long rows, heads, group, dim, length, window;
     double scale, soft_cap;
 } CachedAttention;
 
-/* Adds `count` weighted values, `vectors` wide and `width` apart. */
-INLINE void mix(Vector *sums, const float *weights, const Element *values, long count, long width, const int vectors) {
+/* Adds `count` weighted values, `vectors` wide and `dim` apart. */
+INLINE void mix(Vector *sums, const float *weights, const Element *values, long count, long dim, const int vectors) {
     Vector own[4];
     UNROLLED for (int v = 0; v < vectors; v++) own[v] = sums[v];
-    for (long i = 0; i < count; i++, values += width)
+    for (long i = 0; i < count; i++, values += dim)
         UNROLLED for (int v = 0; v < vectors; v++) {
-            if (v % IN_WORD == 0) __builtin_prefetch(values + v * LANES + 16 * IN_WORD * width, 0, 2);
+            if (v % IN_WORD == 0) __builtin_prefetch(values + v * LANES + 16 * IN_WORD * dim, 0, 2);
             own[v] += weights[i] * load(values + v * LANES, LANES);
         }
     UNROLLED for (int v = 0; v < vectors; v++) sums[v] = own[v];
@@ -29,32 +29,32 @@ INLINE void mix(Vector *sums, const float *weights, const Element *values, long 
 
 /* Stores one row's new key and value for one head, and attends for all the queries that share that head. */
 static void attend_cached_head(const CachedAttention *a, long row, long head, float *scores) {
-    const Place place = a->places[row];
-    const long width = a->width, own = (row * a->heads + head) * a->length * width, end = place.position + 1;
-    const long start = a->window ? most(0, end - a->window) : 0, parting = most(place.shared, start);
+    const Position token = a->positions[row];
+    const long dim = a->dim, own = (row * a->heads + head) * a->length * dim, end = token.index + 1;
+    const long start = a->window ? most(0, end - a->window) : 0, parting = most(token.shared, start);
     const float scale = a->scale, soft_cap = a->soft_cap;
     const struct { long offset, first, count; } parts[2] = {
-        {((place.origin * a->heads + head) * a->length + start) * width, 0, parting - start},
-        {own + parting * width, parting - start, end - parting},
+        {((token.origin * a->heads + head) * a->length + start) * dim, 0, parting - start},
+        {own + parting * dim, parting - start, end - parting},
     };
-    memcpy(a->keys + own + place.position * width, head_of(a->key, row, head), width * sizeof(Element));
-    memcpy(a->values + own + place.position * width, head_of(a->value, row, head), width * sizeof(Element));
+    memcpy(a->keys + own + token.index * dim, head_of(a->key, row, head), dim * sizeof(Element));
+    memcpy(a->values + own + token.index * dim, head_of(a->value, row, head), dim * sizeof(Element));
     for (int part = 0; part < 2; part++)
         multiply_few_rows(&(FewRows){scores + parts[part].first, head_of(a->query, row, head * a->group),
-                                     a->keys + parts[part].offset, a->group, parts[part].count, width, a->length,
-                                     a->query.head_stride, width});
+                                     a->keys + parts[part].offset, a->group, parts[part].count, dim, a->length,
+                                     a->query.head_stride, dim});
     for (long query = 0; query < a->group; query++, scores += a->length) {
-        Element *out = a->out + ((row * a->heads + head) * a->group + query) * width;
+        Element *out = a->out + ((row * a->heads + head) * a->group + query) * dim;
         for (long i = 0; soft_cap && i < end - start; i++) scores[i] = tanhf(scores[i] * scale / soft_cap);
         const float sum = exponentiate(scores, end - start, peak_of(scores, end - start), soft_cap ? soft_cap : scale);
-        for (long at = 0, vectors; at < width; at += vectors * LANES) {
+        for (long at = 0, vectors; at < dim; at += vectors * LANES) {
             Vector sums[4] = {0};
-            vectors = at + 4 * LANES <= width ? 4 : 1;
+            vectors = at + 4 * LANES <= dim ? 4 : 1;
             for (int part = 0; part < 2; part++) {
                 const float *weights = scores + parts[part].first;
                 const Element *values = a->values + parts[part].offset + at;
-                if (vectors == 4) mix(sums, weights, values, parts[part].count, width, 4);
-                else mix(sums, weights, values, parts[part].count, width, 1);
+                if (vectors == 4) mix(sums, weights, values, parts[part].count, dim, 4);
+                else mix(sums, weights, values, parts[part].count, dim, 1);
             }
             for (long v = 0; v < vectors; v++) store(out + at + v * LANES, sums[v] / sum, LANES);
         }

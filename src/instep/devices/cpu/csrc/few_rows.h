@@ -1,4 +1,4 @@
-/* x times the transpose of weights, for so few rows of x that reading the weights takes longer than the arithmetic.
+/* x @ weight.T for so few rows of x that reading the weights takes longer than the arithmetic.
  *
  * They are read in place, once, and the next ones are fetched while these are multiplied.
  */

@@ -1,4 +1,4 @@
-/* What each kernel is told. Python fills a job field by field, so each takes eight bytes. Strides count elements. */
+/* The kernels' interface. A job is a kernel's arguments, in fields of eight bytes each. Strides count elements. */
 
 #pragma once
 
@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
     long index, count;
     char *scratch;
-    Tasks *tasks; /* one for each part, for jobs that deal their own tasks */
+    Tasks *tasks; /* one for each part, for jobs that hand out their own tasks */
 } Part;
 
 typedef struct {

@@ -1,7 +1,7 @@
-/* Matrix products of any shape, with either factor transposed, summed in fp32.
+/* The blocked matmul, for any shape, with either operand transposed, accumulated in fp32.
  *
- * The right factor is copied a panel of columns at a time into the order in which a tile reads it, and stays in the
- * second cache while all rows of the left one pass. The left one is read in place unless `copies_left`.
+ * The right operand is copied a panel of columns at a time into the order in which a tile reads it, and stays in the
+ * L2 cache while all rows of the left one pass. The left one is read in place unless `copies_left`.
  */
 
 enum {
@@ -20,15 +20,15 @@ INLINE long stretch_of(long depth) { return rounded_up(pieces(depth, pieces(dept
 /* An odd number of lines, so that the rows of the copy do not compete for the same places in the cache. */
 INLINE long copy_stride(long stretch) { return rounded_up(stretch / IN_WORD, 16) | 16; }
 
-INLINE long tallest_block(const Product *p) {
+INLINE long tallest_block(const Matmul *p) {
     return copies_left(p) ? BLOCK_WORDS / copy_stride(stretch_of(p->depth)) / BLOCK_STEP * BLOCK_STEP : p->rows;
 }
 
-static long product_scratch(const void *job) { return (PANEL * DEEPEST / IN_WORD + BLOCK_WORDS) * sizeof(Word); }
+static long matmul_scratch(const void *job) { return (PANEL * DEEPEST / IN_WORD + BLOCK_WORDS) * sizeof(Word); }
 
 /* Takes tasks until there are none left: each is some columns of a block of rows, through the whole depth. Several
- * threads may draw on one count. `kept` says that the right factor is in the cache already. */
-static void multiply(const Product *whole, char *scratch, atomic_long *next_task, int kept) {
+ * threads may draw on one count. `kept` says that the right operand is in the cache already. */
+static void multiply(const Matmul *whole, char *scratch, atomic_long *next_task, int kept) {
     Word *panel = (Word *)scratch, *copy = panel + PANEL * DEEPEST / IN_WORD;
     const long stretch = stretch_of(whole->depth), stretches = pieces(whole->depth, stretch);
     const long height = rounded_up(pieces(whole->rows, pieces(whole->rows, tallest_block(whole))), ROWS);
@@ -39,7 +39,7 @@ static void multiply(const Product *whole, char *scratch, atomic_long *next_task
         const long row = task / across * height, first = task % across * width;
         const long end = least(first + width, whole->columns);
         for (long k = 0; k < whole->depth; k += stretch) {
-            Product block = part_of(whole, row, height, 0, whole->columns);
+            Matmul block = part_of(whole, row, height, 0, whole->columns);
             block.left = moved(block.left, 0, k), block.right = moved(block.right, k, 0);
             block.depth = least(stretch, whole->depth - k);
             if (k) block.addend = block.out, block.addend_stride = block.out_stride;
@@ -50,7 +50,7 @@ static void multiply(const Product *whole, char *scratch, atomic_long *next_task
                 block.left = (Matrix){(Element *)copy, copy_stride(stretch) * IN_WORD, 1};
             }
             for (long column = first; column < end; column += PANEL) {
-                const Product p = part_of(&block, 0, block.rows, column, PANEL);
+                const Matmul p = part_of(&block, 0, block.rows, column, PANEL);
                 long next = column + PANEL, next_k = k;
                 if (next >= end && k + stretch < whole->depth) next = first, next_k += stretch;
                 else if (next >= end) next = end % whole->columns, next_k = 0;

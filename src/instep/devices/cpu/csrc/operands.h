@@ -1,4 +1,6 @@
-/* What a matrix product is told, and the copies of its factors in the order in which they are read. */
+/* The arguments of a matmul, and the packing of its operands into the order in which they are read. */
+
+enum { MOST_UPRIGHT_ROWS = 64 }; /* see upright.h */
 
 typedef struct {
     const Element *data;
@@ -13,7 +15,7 @@ typedef struct {
     long addend_stride;
     Matrix left, right;
     long rows, columns, depth;
-} Product;
+} Matmul;
 
 /* Memory to fetch while computing: runs of `run_bytes`, `stride` bytes apart. */
 typedef struct {
@@ -35,9 +37,9 @@ INLINE Matrix moved(Matrix m, long row, long column) {
 
 INLINE Matrix transposed(Matrix m) { return (Matrix){m.data, m.column_stride, m.row_stride}; }
 
-/* The same product for a rectangle of the output. */
-INLINE Product part_of(const Product *whole, long row, long rows, long column, long columns) {
-    Product p = *whole;
+/* The same matmul for a rectangle of the output. */
+INLINE Matmul part_of(const Matmul *whole, long row, long rows, long column, long columns) {
+    Matmul p = *whole;
     p.out = (char *)p.out + (row * p.out_stride + column) * (p.out_is_fp32 ? sizeof(float) : sizeof(Element));
     if (p.addend) p.addend += row * p.addend_stride + column;
     p.left = moved(p.left, row, 0), p.right = moved(p.right, 0, column);
@@ -45,7 +47,7 @@ INLINE Product part_of(const Product *whole, long row, long rows, long column, l
     return p;
 }
 
-INLINE void finish(const Product *p, long row, long column, Vector sums, long n) {
+INLINE void finish(const Matmul *p, long row, long column, Vector sums, long n) {
     if (p->addend) sums += load_floats(p->addend + row * p->addend_stride + column, n);
     if (p->out_is_fp32) store_floats((float *)p->out + row * p->out_stride + column, sums, n);
     else store((Element *)p->out + row * p->out_stride + column, sums, n);

@@ -2,7 +2,7 @@
  *
  * A task is one key head of one piece of a segment. It gathers the keys and values that the piece sees, and goes
  * through its queries a block at a time, with the heads that share the keys as further rows. Only a block's scores ever
- * exist.
+ * exist. `dim` is the head dim, and `by_x` the gradient of x.
  */
 
 enum { BLOCK_ROWS = 96 };
@@ -13,12 +13,12 @@ typedef struct {
 } Piece;
 
 typedef struct {
-    Element *out;    /* (tokens, heads * group, width) */
+    Element *out;    /* (tokens, heads * group, dim) */
     float *log_sums; /* (tokens, heads * group), of the exponentiated scores */
     Heads query, key, value;
     const Piece *pieces;
-    const int64_t *contexts; /* places in the row */
-    long piece_count, longest, heads, group, width, window;
+    const int64_t *contexts; /* indices into the row */
+    long piece_count, longest, heads, group, dim, window;
     double scale; /* above 0 */
 } PackedAttention;
 
@@ -26,16 +26,16 @@ typedef struct {
     PackedAttention forward;
     Heads upstream;
     Element *by_query;        /* laid out like `out` */
-    float *by_key, *by_value; /* (tokens, heads, width), zeros */
+    float *by_key, *by_value; /* (tokens, heads, dim), zeros */
     atomic_long *turns;       /* (heads,), zeros: the piece that may add to those two */
 } AttentionBackward;
 
 typedef struct {
     long stride; /* of a block's scores */
-    char *for_products;
-    Element *keys, *values, *queries, *upstream, *weights, *slopes;
+    char *for_matmuls;
+    Element *keys, *values, *queries, *upstream, *weights, *by_scores;
     float *scores, *by_weights, *mixed, *by_keys, *by_values, *sums;
-} Room;
+} Workspace;
 
 /* Some tokens of a piece, and the stretch of its context that any of them sees. */
 typedef struct {
@@ -44,24 +44,24 @@ typedef struct {
 
 INLINE long block_tokens(const PackedAttention *a) { return pieces(BLOCK_ROWS, a->group); }
 
-static Room room_in(uintptr_t *scratch, const PackedAttention *a) {
-    const long rows = block_tokens(a) * a->group, context = a->longest * a->width;
-    Room room = {.stride = rounded_up(a->longest, 32) | 32,
-                 .for_products = TAKE(*scratch, char, product_scratch(NULL))};
-    room.keys = TAKE(*scratch, Element, context), room.values = TAKE(*scratch, Element, context);
-    room.by_keys = TAKE(*scratch, float, context), room.by_values = TAKE(*scratch, float, context);
-    room.queries = TAKE(*scratch, Element, rows * a->width), room.upstream = TAKE(*scratch, Element, rows * a->width);
-    room.mixed = TAKE(*scratch, float, rows * a->width), room.sums = TAKE(*scratch, float, rows);
-    room.scores = TAKE(*scratch, float, rows * room.stride);
-    room.by_weights = TAKE(*scratch, float, rows * room.stride);
+static Workspace workspace_in(uintptr_t *scratch, const PackedAttention *a) {
+    const long rows = block_tokens(a) * a->group, context = a->longest * a->dim;
+    Workspace work = {.stride = rounded_up(a->longest, 32) | 32,
+                      .for_matmuls = TAKE(*scratch, char, matmul_scratch(NULL))};
+    work.keys = TAKE(*scratch, Element, context), work.values = TAKE(*scratch, Element, context);
+    work.by_keys = TAKE(*scratch, float, context), work.by_values = TAKE(*scratch, float, context);
+    work.queries = TAKE(*scratch, Element, rows * a->dim), work.upstream = TAKE(*scratch, Element, rows * a->dim);
+    work.mixed = TAKE(*scratch, float, rows * a->dim), work.sums = TAKE(*scratch, float, rows);
+    work.scores = TAKE(*scratch, float, rows * work.stride);
+    work.by_weights = TAKE(*scratch, float, rows * work.stride);
     /* Each row's elements take the place of the fp32 numbers that they are made from, and so need no more cache. */
-    room.weights = (Element *)room.scores, room.slopes = (Element *)room.by_weights;
-    return room;
+    work.weights = (Element *)work.scores, work.by_scores = (Element *)work.by_weights;
+    return work;
 }
 
 static long attention_scratch(const void *job) {
     uintptr_t bytes = 0;
-    room_in(&bytes, job);
+    workspace_in(&bytes, job);
     return bytes;
 }
 
@@ -71,18 +71,18 @@ INLINE void copy_elements(Element *to, const Element *from, long count) {
     if (at < count) memcpy(to + at, from + at, (count - at) * sizeof(Element));
 }
 
-static void gather_context(const PackedAttention *a, const Room *room, Piece piece, long head) {
-    const int64_t *places = a->contexts + piece.context_start;
+static void gather_context(const PackedAttention *a, const Workspace *work, Piece piece, long head) {
+    const int64_t *indices = a->contexts + piece.context_start;
     for (long i = 0; i < piece.context_length; i++) {
-        copy_elements(room->keys + i * a->width, head_of(a->key, places[i], head), a->width);
-        copy_elements(room->values + i * a->width, head_of(a->value, places[i], head), a->width);
+        copy_elements(work->keys + i * a->dim, head_of(a->key, indices[i], head), a->dim);
+        copy_elements(work->values + i * a->dim, head_of(a->value, indices[i], head), a->dim);
     }
 }
 
 static void gather_block(const PackedAttention *a, Element *to, Heads from, Block block, long head) {
     for (long token = 0; token * a->group < block.rows; token++)
-        for (long i = 0; i < a->group; i++, to += a->width)
-            copy_elements(to, head_of(from, block.first + token, head * a->group + i), a->width);
+        for (long i = 0; i < a->group; i++, to += a->dim)
+            copy_elements(to, head_of(from, block.first + token, head * a->group + i), a->dim);
 }
 
 INLINE Block block_at(const PackedAttention *a, Piece piece, long token) {
@@ -92,7 +92,7 @@ INLINE Block block_at(const PackedAttention *a, Piece piece, long token) {
     return (Block){piece.first + token, position, tokens * a->group, start, position + tokens - start};
 }
 
-/* One of a block's rows: its place among all tokens' heads, and which of the block's scores count. */
+/* One of a block's rows: its index among all tokens' heads, and which of the block's scores count. */
 typedef struct {
     long index, from, count;
 } Query;
@@ -112,24 +112,23 @@ INLINE void clear_unseen(Element *weights, Query query, long seen) {
 }
 
 /* out = left * right, or out += left * right. */
-INLINE void multiply_into(const Room *room, float *out, long stride, int adds, Matrix left, Matrix right, long rows,
-                          long columns, long depth) {
-    multiply(&(Product){out, stride, 1, adds ? out : NULL, stride, left, right, rows, columns, depth},
-             room->for_products, &(atomic_long){0}, 1);
+INLINE void multiply_into(const Workspace *work, float *out, long stride, int adds, Matrix left, Matrix right,
+                          long rows, long columns, long depth) {
+    multiply(&(Matmul){out, stride, 1, adds ? out : NULL, stride, left, right, rows, columns, depth},
+             work->for_matmuls, &(atomic_long){0}, 1);
 }
 
-static void attend_block(const PackedAttention *a, const Room *room, Block block, long head) {
-    const long width = a->width, stride = room->stride;
+static void attend_block(const PackedAttention *a, const Workspace *work, Block block, long head) {
+    const long dim = a->dim, stride = work->stride;
     const float scale = a->scale;
-    const Matrix queries = {room->queries, width, 1}, weights = {room->weights, stride * IN_WORD, 1};
-    const Matrix keys = {room->keys + block.start * width, width, 1},
-                 values = {room->values + block.start * width, width, 1};
-    gather_block(a, room->queries, a->query, block, head);
-    multiply_into(room, room->scores, stride, 0, queries, transposed(keys), block.rows, block.seen, width);
+    const Matrix queries = {work->queries, dim, 1}, weights = {work->weights, stride * IN_WORD, 1};
+    const Matrix keys = {work->keys + block.start * dim, dim, 1}, values = {work->values + block.start * dim, dim, 1};
+    gather_block(a, work->queries, a->query, block, head);
+    multiply_into(work, work->scores, stride, 0, queries, transposed(keys), block.rows, block.seen, dim);
     for (long row = 0; row < block.rows; row++) {
         const Query query = query_at(a, block, head, row);
-        const float *scores = room->scores + row * stride + query.from, peak = peak_of(scores, query.count);
-        Element *own = room->weights + row * weights.row_stride;
+        const float *scores = work->scores + row * stride + query.from, peak = peak_of(scores, query.count);
+        Element *own = work->weights + row * weights.row_stride;
         Vector sum = {0};
         ALONG(at, n, query.count, {
             const Vector weight = only_first(exponential((load_floats(scores + at, n) - peak) * scale), n, 0);
@@ -137,65 +136,63 @@ static void attend_block(const PackedAttention *a, const Room *room, Block block
             sum += weight;
         });
         clear_unseen(own, query, block.seen);
-        room->sums[row] = total(sum);
-        a->log_sums[query.index] = peak * scale + logf(room->sums[row]);
+        work->sums[row] = total(sum);
+        a->log_sums[query.index] = peak * scale + logf(work->sums[row]);
     }
-    multiply_into(room, room->mixed, width, 0, weights, values, block.rows, width, block.seen);
+    multiply_into(work, work->mixed, dim, 0, weights, values, block.rows, dim, block.seen);
     for (long row = 0; row < block.rows; row++) {
-        Element *out = a->out + query_at(a, block, head, row).index * width;
-        const float share = 1 / room->sums[row];
-        ALONG(at, n, width, store(out + at, load_floats(room->mixed + row * width + at, n) * share, n));
+        Element *out = a->out + query_at(a, block, head, row).index * dim;
+        const float share = 1 / work->sums[row];
+        ALONG(at, n, dim, store(out + at, load_floats(work->mixed + row * dim + at, n) * share, n));
     }
 }
 
 static void attend(const void *job, Part part) {
     const PackedAttention *a = job;
-    const Room room = room_in(&(uintptr_t){(uintptr_t)part.scratch}, a);
+    const Workspace work = workspace_in(&(uintptr_t){(uintptr_t)part.scratch}, a);
     for (long task; (task = part.tasks->next++) < a->piece_count * a->heads;) {
         const Piece piece = a->pieces[task / a->heads];
-        gather_context(a, &room, piece, task % a->heads);
+        gather_context(a, &work, piece, task % a->heads);
         for (long token = 0; token < piece.length; token += block_tokens(a))
-            attend_block(a, &room, block_at(a, piece, token), task % a->heads);
+            attend_block(a, &work, block_at(a, piece, token), task % a->heads);
     }
 }
 
-static void attend_block_backward(const AttentionBackward *b, const Room *room, Block block, long head) {
+static void attend_block_backward(const AttentionBackward *b, const Workspace *work, Block block, long head) {
     const PackedAttention *a = &b->forward;
-    const long width = a->width, stride = room->stride, start = block.start * width;
+    const long dim = a->dim, stride = work->stride, start = block.start * dim;
     const float scale = a->scale;
-    const Matrix queries = {room->queries, width, 1}, upstream = {room->upstream, width, 1};
-    const Matrix keys = {room->keys + start, width, 1}, values = {room->values + start, width, 1};
-    const Matrix weights = {room->weights, stride * IN_WORD, 1}, slopes = {room->slopes, stride * IN_WORD, 1};
-    gather_block(a, room->queries, a->query, block, head);
-    gather_block(a, room->upstream, b->upstream, block, head);
-    multiply_into(room, room->scores, stride, 0, queries, transposed(keys), block.rows, block.seen, width);
-    multiply_into(room, room->by_weights, stride, 0, upstream, transposed(values), block.rows, block.seen, width);
+    const Matrix queries = {work->queries, dim, 1}, upstream = {work->upstream, dim, 1};
+    const Matrix keys = {work->keys + start, dim, 1}, values = {work->values + start, dim, 1};
+    const Matrix weights = {work->weights, stride * IN_WORD, 1}, by_scores = {work->by_scores, stride * IN_WORD, 1};
+    gather_block(a, work->queries, a->query, block, head);
+    gather_block(a, work->upstream, b->upstream, block, head);
+    multiply_into(work, work->scores, stride, 0, queries, transposed(keys), block.rows, block.seen, dim);
+    multiply_into(work, work->by_weights, stride, 0, upstream, transposed(values), block.rows, block.seen, dim);
     for (long row = 0; row < block.rows; row++) {
         const Query query = query_at(a, block, head, row);
-        const float *scores = room->scores + row * stride + query.from,
-                    *by_weights = room->by_weights + row * stride + query.from;
-        Element *own_weights = room->weights + row * weights.row_stride,
-                *own_slopes = room->slopes + row * slopes.row_stride;
+        const float *scores = work->scores + row * stride + query.from,
+                    *by_weights = work->by_weights + row * stride + query.from;
+        Element *own_weights = work->weights + row * weights.row_stride,
+                *own_by_scores = work->by_scores + row * by_scores.row_stride;
         Vector along = {0};
-        ALONG(at, n, width,
-              along += load(a->out + query.index * width + at, n) * load(room->upstream + row * width + at, n));
+        ALONG(at, n, dim, along += load(a->out + query.index * dim + at, n) * load(work->upstream + row * dim + at, n));
         const float mean = total(along), log_sum = a->log_sums[query.index];
         ALONG(at, n, query.count, {
             const Vector weight = exponential(load_floats(scores + at, n) * scale - log_sum);
-            const Vector slope = weight * scale * (load_floats(by_weights + at, n) - mean);
+            const Vector by_score = weight * scale * (load_floats(by_weights + at, n) - mean);
             store(own_weights + query.from + at, weight, n);
-            store(own_slopes + query.from + at, slope, n);
+            store(own_by_scores + query.from + at, by_score, n);
         });
         clear_unseen(own_weights, query, block.seen);
-        clear_unseen(own_slopes, query, block.seen);
+        clear_unseen(own_by_scores, query, block.seen);
     }
-    multiply_into(room, room->by_values + start, width, 1, transposed(weights), upstream, block.seen, width,
-                  block.rows);
-    multiply_into(room, room->by_keys + start, width, 1, transposed(slopes), queries, block.seen, width, block.rows);
-    multiply_into(room, room->mixed, width, 0, slopes, keys, block.rows, width, block.seen);
+    multiply_into(work, work->by_values + start, dim, 1, transposed(weights), upstream, block.seen, dim, block.rows);
+    multiply_into(work, work->by_keys + start, dim, 1, transposed(by_scores), queries, block.seen, dim, block.rows);
+    multiply_into(work, work->mixed, dim, 0, by_scores, keys, block.rows, dim, block.seen);
     for (long row = 0; row < block.rows; row++) {
-        Element *out = b->by_query + query_at(a, block, head, row).index * width;
-        ALONG(at, n, width, store(out + at, load_floats(room->mixed + row * width + at, n), n));
+        Element *out = b->by_query + query_at(a, block, head, row).index * dim;
+        ALONG(at, n, dim, store(out + at, load_floats(work->mixed + row * dim + at, n), n));
     }
 }
 
@@ -206,21 +203,21 @@ INLINE void add_floats(float *to, const float *from, long count) {
 static void attend_backward(const void *job, Part part) {
     const AttentionBackward *b = job;
     const PackedAttention *a = &b->forward;
-    const Room room = room_in(&(uintptr_t){(uintptr_t)part.scratch}, a);
+    const Workspace work = workspace_in(&(uintptr_t){(uintptr_t)part.scratch}, a);
     for (long task; (task = part.tasks->next++) < a->piece_count * a->heads;) {
-        const long head = task % a->heads, width = a->width;
+        const long head = task % a->heads, dim = a->dim;
         const Piece piece = a->pieces[task / a->heads];
-        gather_context(a, &room, piece, head);
-        memset(room.by_keys, 0, piece.context_length * width * sizeof(float));
-        memset(room.by_values, 0, piece.context_length * width * sizeof(float));
+        gather_context(a, &work, piece, head);
+        memset(work.by_keys, 0, piece.context_length * dim * sizeof(float));
+        memset(work.by_values, 0, piece.context_length * dim * sizeof(float));
         for (long token = 0; token < piece.length; token += block_tokens(a))
-            attend_block_backward(b, &room, block_at(a, piece, token), head);
+            attend_block_backward(b, &work, block_at(a, piece, token), head);
         /* Pieces share keys, and add in a fixed order so that threads change no bit. The one before has begun. */
         while (b->turns[head] != task / a->heads) sched_yield();
         for (long i = 0; i < piece.context_length; i++) {
-            const long at = (a->contexts[piece.context_start + i] * a->heads + head) * width;
-            add_floats(b->by_key + at, room.by_keys + i * width, width);
-            add_floats(b->by_value + at, room.by_values + i * width, width);
+            const long at = (a->contexts[piece.context_start + i] * a->heads + head) * dim;
+            add_floats(b->by_key + at, work.by_keys + i * dim, dim);
+            add_floats(b->by_value + at, work.by_values + i * dim, dim);
         }
         b->turns[head]++;
     }

@@ -43,7 +43,7 @@ USE(INSTRUCTIONS)
 #endif
 
 const Kernel VARIANT[] = {
-    {"multiply", sizeof(Product), multiply_part, product_scratch},
+    {"multiply", sizeof(Matmul), multiply_part, matmul_scratch},
     {"normalize", sizeof(Norm), normalize},
     {"normalize_backward", sizeof(NormBackward), normalize_backward},
     {"rotate", sizeof(Rotation), rotate},

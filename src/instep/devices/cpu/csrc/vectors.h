@@ -1,6 +1,6 @@
-/* Vectors of fp32, and how elements get in and out of them. All arithmetic but a product's multiplications is in fp32.
+/* Vectors of fp32, and how elements get in and out of them. All arithmetic but a matmul's multiplications is in fp32.
  *
- * A word is 32 bits: one fp32 element, or two of bf16. A product's step multiplies a word by a word in every lane, so
+ * A word is 32 bits: one fp32 element, or two of bf16. A matmul's step multiplies a word by a word in every lane, so
  * one tile serves both types.
  */
 
