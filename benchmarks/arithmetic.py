@@ -1,4 +1,4 @@
-"""The arithmetic that a result needs, and the rate at which this machine multiplies matrices."""
+"""The FLOPs that a result needs, and this machine's peak rate of matmuls."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -11,10 +11,10 @@ from instep.devices.cpu.accelerator import Cpu
 
 
 def necessary_operations(config: Any, rows: Iterable[tuple[Sequence[int], Sequence[int]]], *, outputs: int) -> int:
-    """Of a forward pass of a Llama-like model. Backward needs twice as many.
+    """The FLOPs of a forward pass of a Llama-like model. Backward needs twice as many.
 
-    Each row is its tokens and the positions that are read. A beginning that rows share counts once, what follows the
-    last reading does not count, and the last layer needs only keys and values where nothing is read.
+    Each row is its tokens and the positions that are read. A prefix that rows share counts once, what follows the
+    last of those does not count, and the last layer needs only keys and values where nothing is read.
     """
     tokens: dict[tuple[int, int], int] = {}
     seen: dict[int, int] = {}
@@ -26,28 +26,29 @@ def necessary_operations(config: Any, rows: Iterable[tuple[Sequence[int], Sequen
             seen[path[-1]] = len(path) - 1
         read.update(path[position + 1] for position in positions)
 
-    width, queries = config.hidden_size, config.num_attention_heads * config.head_dim
-    keys_and_values = 2 * width * config.num_key_value_heads * config.head_dim
+    hidden_size = config.hidden_size
+    queries = config.num_attention_heads * config.head_dim
+    keys_and_values = 2 * hidden_size * config.num_key_value_heads * config.head_dim
     rest_of_layer = {
-        token: width * (2 * queries + 3 * config.intermediate_size) + 2 * queries * n for token, n in seen.items()
+        token: hidden_size * (2 * queries + 3 * config.intermediate_size) + 2 * queries * n for token, n in seen.items()
     }
     layers = config.num_hidden_layers
-    products = layers * keys_and_values * len(seen) + (layers - 1) * sum(rest_of_layer.values())
-    return 2 * (products + sum(rest_of_layer[token] + width * outputs for token in read))
+    multiply_adds = layers * keys_and_values * len(seen) + (layers - 1) * sum(rest_of_layer.values())
+    return 2 * (multiply_adds + sum(rest_of_layer[token] + hidden_size * outputs for token in read))
 
 
 def matrix_rate(seconds: float = 1.0) -> float:
-    """Operations a second on a 512 x 576 by 576 x 1,536 product in the default precision, with all threads.
+    """FLOP/s on a 512 x 576 by 576 x 1,536 matmul in the default precision, with all threads.
 
     It is the faster of torch's kernel and instep's, each in the best of ten spells, with everything in the cache.
     """
     cpu = Cpu()
     x, weight = (torch.randn(rows, 576).to(DTYPES[cpu.fastest_precision()]) for rows in (512, 1536))
     rates = []
-    for multiply in (torch.mm, cpu.layer_kernels().multiply) * 10:
+    for matmul in (torch.mm, cpu.layer_kernels().matmul) * 10:
         began, count = time.perf_counter(), 0
-        while (passed := time.perf_counter() - began) < seconds / 20:
-            multiply(x, weight.T)
+        while time.perf_counter() - began < seconds / 20:
+            matmul(x, weight.T)
             count += 1
-        rates.append(count * 2 * 512 * weight.numel() / passed)
+        rates.append(count * 2 * 512 * weight.numel() / (time.perf_counter() - began))
     return max(rates)

@@ -50,9 +50,10 @@ def fastest(functions: list[Callable[[], Any]], repeats: int) -> list[float]:
 
 
 def layer_fusions(config: Any, kernels: LayerKernels, tokens: int, dtype: torch.dtype) -> dict[str, Fusion]:
-    """Those that training and decoding both use. With gradients on, each runs forward and backward."""
+    """The fusions that training and decoding both use. With gradients on, each runs forward and backward."""
     random = partial(torch.randn, dtype=dtype, requires_grad=True)
-    layers, norm = config.num_hidden_layers, LlamaRMSNorm(config.hidden_size).to(dtype)
+    layers = config.num_hidden_layers
+    norm = LlamaRMSNorm(config.hidden_size).to(dtype)
     hidden = random(1, tokens, config.hidden_size)
     query = random(1, tokens, config.num_attention_heads, config.head_dim).transpose(1, 2)
     key = random(1, tokens, config.num_key_value_heads, config.head_dim).transpose(1, 2)
@@ -112,22 +113,20 @@ def shares(fusions: dict[str, Fusion], whole_seconds: float, repeats: int) -> di
 
 
 def measure(model: str, precision: str, world: instep.World) -> dict[str, dict[str, float]]:
-    policy, kernels, dtype = trainable(model, world, precision), world.accelerator.layer_kernels(), DTYPES[precision]
-    config, forward, sampler = policy.model.config, policy.forward, make_sampler(policy)
+    language_model = trainable(model, world, precision)
+    kernels = world.accelerator.layer_kernels()
+    dtype = DTYPES[precision]
+    config, forward = language_model.model.config, language_model.forward
+    sampler = make_sampler(language_model)
     ids = np.random.default_rng(0).integers(config.vocab_size, size=(2 * ROWS, ROW_TOKENS))
     rows = [
         TokenSequence(row, (np.arange(ROW_TOKENS) >= ROW_TOKENS - TRAINED_TOKENS).astype(np.float32)) for row in ids
     ]
     request = [Request(ids[0, :2], count=DECODED_ROWS)]
-    step, two_micro_batches, rollout = fastest(
-        [
-            partial(policy.engine.step, rows[:ROWS], forward.loss, load=forward.load, cost=lambda row: len(row.ids)),
-            partial(policy.engine.step, rows, forward.loss, load=forward.load, cost=lambda row: len(row.ids)),
-            partial(sampler.sample, request, Sampling(max_new_tokens=DECODED_TOKENS)),
-        ],
-        repeats=3,
-    )
-    training = shares(training_fusions(config, kernels, dtype), two_micro_batches - step, repeats=25)
+    step = partial(language_model.engine.step, loss=forward.loss, load=forward.load, cost=lambda row: len(row.ids))
+    sample = partial(sampler.sample, request, Sampling(max_new_tokens=DECODED_TOKENS))
+    one_micro_batch, two_micro_batches, rollout = fastest([partial(step, rows[:ROWS]), partial(step, rows), sample], 3)
+    training = shares(training_fusions(config, kernels, dtype), two_micro_batches - one_micro_batch, repeats=25)
     with torch.no_grad():
         decoding = shares(layer_fusions(config, kernels, DECODED_ROWS, dtype), rollout / DECODED_TOKENS, repeats=200)
     return {f"training, {precision}": training, f"decoding, {precision}": decoding}

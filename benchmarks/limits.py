@@ -42,7 +42,7 @@ def train(options: argparse.Namespace, *flags: object, threads: int | None = Non
 
 
 def processes(options: argparse.Namespace) -> Iterator[str]:
-    """All runs train on the same batches. The first step, which meets the memory for the first time, is left out."""
+    """Two ranks against two independent runs, on the same batches. The first step, which warms up, is left out."""
 
     def speed(count: int) -> float:
         lines = train(options, "--processes", count, "--batch-size", 32, "--steps", 3, "--eval-share", 0, threads=1)[1:]
@@ -56,12 +56,14 @@ def processes(options: argparse.Namespace) -> Iterator[str]:
 
 
 def lengths(options: argparse.Namespace) -> Iterator[str]:
-    """Steps of 4,096 random tokens, the last third of each row trained."""
+    """Long rows against short, in steps of 4,096 random tokens with the last third of each row trained."""
     random = np.random.RandomState(0)
     with instep.start("cpu") as world:
         world.accelerator.tune()
-        policy = trainable(options.model, world)
-        config, seconds, operations = policy.model.config, {256: [], 2048: []}, {}
+        language_model = trainable(options.model, world)
+        config = language_model.model.config
+        seconds = {256: [], 2048: []}
+        operations = {}
         for _ in range(options.repeats + 1):
             for length, own in seconds.items():
                 weights = (np.arange(length) > 2 * length // 3).astype(np.float32)
@@ -69,19 +71,21 @@ def lengths(options: argparse.Namespace) -> Iterator[str]:
                     TokenSequence(ids, weights)
                     for ids in random.randint(100, config.vocab_size, (4096 // length, length))
                 ]
-                own.append(timed_step(policy, batch))
+                own.append(timed_step(language_model, batch))
                 rows = [(row.ids, np.flatnonzero(weights) - 1) for row in batch]
                 operations[length] = necessary_operations(config, rows, outputs=config.vocab_size)
-    ratios, allowed = np.divide(seconds[2048], seconds[256])[1:], operations[2048] / operations[256]
+    ratios = np.divide(seconds[2048], seconds[256])[1:]
+    allowed = operations[2048] / operations[256]
     yield f"In rows of 2,048, a token takes {spread(ratios, 2)} times as long as in rows of 256."
     yield f"It needs {allowed:.2f} times the arithmetic, which leaves {spread(ratios / allowed, 2)}."
 
 
 def start(options: argparse.Namespace) -> Iterator[str]:
-    """The command prints its summary just before its first step."""
+    """The time to the first step. The command prints its summary just before it."""
 
     def seconds_until(word: str, words: list[str]) -> float:
-        began, env = time.perf_counter(), {**os.environ, "PYTHONUNBUFFERED": "1"}
+        env = {**os.environ, "PYTHONUNBUFFERED": "1"}
+        began = time.perf_counter()
         with subprocess.Popen(words, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
             try:
                 next(line for line in process.stdout if line.startswith(word))
@@ -110,7 +114,7 @@ def growth(options: argparse.Namespace) -> Iterator[str]:
 
 
 def precision(options: argparse.Namespace) -> Iterator[str]:
-    """bf16 is the default on chips with instructions for it. Each run's held-out loss is in its own precision."""
+    """bf16 against fp32. Each run's held-out loss is in its own precision."""
     flags = "--batch-size", 2, "--steps", 100, "--eval-share", 0.02
     runs = {name: train(options, "--precision", name, *flags) for name in ("bf16", "fp32")}
     for name, lines in runs.items():

@@ -9,13 +9,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from instep.devices.cpu.native import Native
 from instep.training.loop import Loop
 
-PARTS = {"multiply": "products", "attend": "attention"}
+PARTS = {"multiply": "matmuls", "attend": "attention"}
 
 
 def watch_steps() -> Counter[str]:
     """Seconds by part, which grow as the steps run."""
     seconds: Counter[str] = Counter(dict.fromkeys((*PARTS.values(), "other kernels", "AdamW"), 0.0))
-    run_kernel, take_step, stepping = Native.run, Loop._take_step, False
+    run_kernel, take_step = Native.run, Loop._take_step
+    stepping = False
 
     def timed_kernel(native: Native, name: str, *args: Any) -> None:
         began = time.perf_counter()
@@ -29,7 +30,8 @@ def watch_steps() -> Counter[str]:
         return take_step(*args)
 
     def read_the_clock(sign: int) -> None:
-        seconds["AdamW"] += stepping * sign * time.perf_counter()
+        if stepping:
+            seconds["AdamW"] += sign * time.perf_counter()
 
     Native.run, Loop._take_step = timed_kernel, noted_step
     register_optimizer_step_pre_hook(lambda *_: read_the_clock(-1))

@@ -43,9 +43,10 @@ def trainable(model: str, world: instep.World, precision: str = "auto") -> Langu
     )
 
 
-def timed_step(policy: LanguageModel, batch: list[TokenSequence]) -> float:
-    began, forward = time.perf_counter(), policy.forward
-    policy.engine.step(
+def timed_step(language_model: LanguageModel, batch: list[TokenSequence]) -> float:
+    forward = language_model.forward
+    began = time.perf_counter()
+    language_model.engine.step(
         batch, forward.loss, weight=lambda row: row.weights.sum(), cost=lambda row: len(row.ids), load=forward.load
     )
     return time.perf_counter() - began
@@ -59,9 +60,16 @@ def tokenized(model: str, data: Path) -> Iterator[TokenSequence]:
         yield TokenSequence(ids, (np.arange(len(ids)) >= len(prompt)).astype(np.float32))
 
 
-def savings(policy: LanguageModel) -> dict[str, Callable[[], AbstractContextManager[Any]]]:
-    """For each, a way to do without."""
-    forward, engine = policy.forward, policy.engine
+def savings(language_model: LanguageModel) -> dict[str, Callable[[], AbstractContextManager[Any]]]:
+    """For each optimisation, a context that turns it off."""
+    forward, engine = language_model.forward, language_model.engine
+
+    @contextmanager
+    def one_row_a_micro_batch() -> Iterator[None]:
+        plan = engine.memory_plan
+        engine.memory_plan = replace(plan, step_cost=1)
+        yield
+        engine.memory_plan = plan
 
     @contextmanager
     def no_kernels() -> Iterator[None]:
@@ -70,15 +78,15 @@ def savings(policy: LanguageModel) -> dict[str, Callable[[], AbstractContextMana
             yield
 
     return {
-        "several rows a pass": lambda: patch.object(engine._passes, "plan", replace(engine.memory_plan, step_cost=1)),
-        "a shared beginning computed once": lambda: patch.object(
+        "several rows a micro-batch": one_row_a_micro_batch,
+        "a shared prefix computed once": lambda: patch.object(
             forward, "fast_paths", replace(forward.fast_paths, sharing=False)
         ),
         "logits at trained positions only": lambda: patch.object(
             forward, "fast_paths", replace(forward.fast_paths, chunked_head=False)
         ),
         "fused AdamW": lambda: patch.dict(engine.optimizer.param_groups[0], fused=False),
-        "compiled products": lambda: patch.object(matmul, "_is_faster", lambda *_: False),
+        "compiled matmuls": lambda: patch.object(matmul, "_is_faster", lambda *_: False),
         "compiled attention": lambda: patch.object(Cpu, "attention", Accelerator.attention),
         "any compiled kernel": no_kernels,
     }
@@ -95,20 +103,22 @@ def main() -> None:
     first, *batches = (list(islice(rows, BATCH)) for _ in range(options.repeats + 1))
 
     with instep.start("cpu") as world:
-        policy = trainable(options.model, world, options.precision)
-        timed_step(policy, first)
+        language_model = trainable(options.model, world, options.precision)
+        timed_step(language_model, first)
         # The allocator can't be set back, so these steps can't take turns with the others.
-        untuned = [timed_step(policy, batch) for batch in batches]
+        untuned = [timed_step(language_model, batch) for batch in batches]
         world.accelerator.tune()
-        timed_step(policy, first)
+        timed_step(language_model, first)
         ratios: dict[str, list[float]] = defaultdict(list)
         for batch, untuned_seconds in zip(batches, untuned, strict=True):
-            ratios["freed pages kept"].append(untuned_seconds / timed_step(policy, batch))
-            for name, without in savings(policy).items():
+            ratios["freed pages kept"].append(untuned_seconds / timed_step(language_model, batch))
+            for name, without in savings(language_model).items():
                 with without():
-                    seconds = timed_step(policy, batch)
-                ratios[name].append(seconds / timed_step(policy, batch))  # side by side, so that drift hits both
-        print(f"{world.accelerator.chip()}, {policy.engine.precision}\n\n| without | a step's time |\n|---|--:|")
+                    seconds = timed_step(language_model, batch)
+                with_everything = timed_step(language_model, batch)  # right after, so that drift hits both alike
+                ratios[name].append(seconds / with_everything)
+        print(f"{world.accelerator.chip()}, {language_model.engine.precision}\n")
+    print("| without | a step's time |\n|---|--:|")
     for name, values in ratios.items():
         print(f"| {name} | {spread(values, 2)} |")
 

@@ -44,7 +44,7 @@ def test_both_kinds_of_hccl_train_and_save(name, cards, settings, on_cpu, tmp_pa
         found, lines, marks = zip(*pool.run(body), strict=True)
     assert list(found) == [(name, "hccl", card) for card in cards]
     assert_same_run(lines[0], read_metrics(on_cpu))
-    assert min(marks) >= 10 if name == "hpu" else max(marks) == 0  # after each pass and each update
+    assert min(marks) >= 10 if name == "hpu" else max(marks) == 0  # after each micro-batch and each update
     saved = sorted((tmp_path / "run/checkpoints").iterdir())
     assert {folder.name: damage(folder) for folder in saved} == {f"step-00000{step}": None for step in (2, 4, 5)}
 

@@ -18,7 +18,7 @@ from instep.devices.cpu.decoding import CompiledDecoding
 from instep.devices.cpu.layers import CompiledLayers
 from instep.devices.ops import grad_accumulation
 from instep.devices.ops.attention import Packing, SegmentAttention
-from instep.devices.ops.decoding import MaskedCachedAttention, Places
+from instep.devices.ops.decoding import CachedAttention, Places
 from instep.devices.ops.layers import LayerKernels
 from instep.errors import InputError
 
@@ -75,7 +75,7 @@ def variant(request, monkeypatch):
     monkeypatch.setattr(native.Native, "parts", lambda *_: threads)
     torch.manual_seed(0)
     tables = {**usual.tables, dtype: table}
-    return Variant(replace(usual, tables=tables, vector_bytes=vector_bytes, all_products=frozenset(tables)), dtype)
+    return Variant(replace(usual, tables=tables, vector_bytes=vector_bytes, faster_matmuls=frozenset(tables)), dtype)
 
 
 def test_the_cpu_uses_them():
@@ -93,19 +93,19 @@ def among_nans(variant, rows, columns, transposed):
     return inner.T if transposed else inner
 
 
-def check_product(variant, rows, columns, depth, left_transposed, right_transposed):
+def check_matmul(variant, rows, columns, depth, left_transposed, right_transposed):
     left, right = (
         among_nans(variant, rows, depth, left_transposed),
         among_nans(variant, depth, columns, right_transposed),
     )
     bias, expected = variant.random(columns), left.double() @ right.double()
     margin = expected.abs().max() + 8  # so that a single small output is not held to its own size
-    for wide in (False, True):
-        found = variant.layers.multiply(left, right, bias + margin.item(), wide=wide)
-        assert found.dtype == (torch.float32 if wide else variant.dtype)
+    for in_fp32 in (False, True):
+        found = variant.layers.matmul(left, right, bias + margin.item(), in_fp32=in_fp32)
+        assert found.dtype == (torch.float32 if in_fp32 else variant.dtype)
         variant.check(found, expected + (bias + margin.item()).double())
     around = torch.full((rows + 2, columns), 2 * margin.item())
-    variant.layers.add_product(around[1:-1], left, right)
+    variant.layers.add_matmul(around[1:-1], left, right)
     variant.check(around, F.pad(expected, (0, 0, 1, 1)) + 2 * margin)
 
 
@@ -117,38 +117,38 @@ def check_product(variant, rows, columns, depth, left_transposed, right_transpos
     st.booleans(),
 )
 @settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
-def test_products_of_any_shape_and_layout(variant, rows, columns, depth, left_transposed, right_transposed):
-    check_product(variant, rows, columns, depth, left_transposed, right_transposed)
+def test_matmuls_of_any_shape_and_layout(variant, rows, columns, depth, left_transposed, right_transposed):
+    check_matmul(variant, rows, columns, depth, left_transposed, right_transposed)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 8, 9, 16, 23, 40, 49, 64, 65])
-def test_products_of_as_few_rows_as_decoding_has(variant, rows):
-    check_product(variant, rows, 331, 96, False, True)
+def test_matmuls_of_as_few_rows_as_decoding_has(variant, rows):
+    check_matmul(variant, rows, 331, 96, False, True)
 
 
 @pytest.mark.parametrize(
     "shape", [(200, 70, 4101), (1500, 20, 1020), (70, 130, 2048), (13, 65, 2080), (5, 5000, 64), (64, 50, 5440)]
 )
-def test_products_beyond_a_block(variant, shape):
+def test_matmuls_beyond_a_block(variant, shape):
     for left_transposed, right_transposed in ((False, True), (False, False), (True, False)):
-        check_product(variant, *shape, left_transposed, right_transposed)
+        check_matmul(variant, *shape, left_transposed, right_transposed)
 
 
-def test_products_can_take_turns_with_torchs(variant):
+def test_matmuls_can_take_turns_with_torchs(variant):
     """With AMX, each gives the same registers its own shapes."""
     for rows in (20, 70, 20):
         x, weight = variant.random(rows, 64), variant.random(72, 64)
         expected = x.double() @ weight.double().T
         variant.check(x @ weight.T, expected)
-        variant.check(variant.layers.multiply(x, weight.T), expected)
+        variant.check(variant.layers.matmul(x, weight.T), expected)
 
 
 def test_results_are_rounded_as_torch_rounds_them(variant):
-    """Ties, the largest values and a NaN with all bits set, as a bias on a product of zeros."""
+    """Ties, the largest values and a NaN with all bits set, as a bias on a matmul of zeros."""
     bits = [0x3F808000, 0x3F818000, 0x3F808001, 0x3F817FFF, 0x7F7FFFFF, 0x7F800000, 0x7FFFFFFF, 0x7F800001, 0x40490FDB]
     values = torch.tensor(bits, dtype=torch.int32).view(torch.float32)
     values, zeros = torch.cat([values, -values]), torch.zeros(2 * len(bits), 2, dtype=variant.dtype)
-    found = variant.layers.multiply(zeros[:1], zeros.T, values)
+    found = variant.layers.matmul(zeros[:1], zeros.T, values)
     torch.testing.assert_close(found[0], values.to(variant.dtype), rtol=0, atol=0, equal_nan=True)
 
 
@@ -177,8 +177,8 @@ def test_what_the_kernels_cannot_read_is_left_to_torch(variant):
     assert layers.rms_norm(x, weight[0, :16], 1e-5, 0) is None
     assert layers.rotate(x[None, None], x[None, :, :16], x[None, :, :16]) is None
     with pytest.raises(ValueError, match="can't be added"):
-        layers.add_product(torch.zeros(2, 31), x, weight)
-    with pytest.raises(ValueError, match="outside the cache"):
+        layers.add_matmul(torch.zeros(2, 31), x, weight)
+    with pytest.raises(ValueError, match="outside the KV cache"):
         CompiledDecoding(variant.native).attention(Places(torch.tensor([8]), 8, np.zeros((1, 2), np.int64)))
     with pytest.raises(ValueError, match="outside the row"):
         CompiledAttention(variant.native, Packing((2,), (np.array([0, 2]),)), None)
@@ -204,29 +204,29 @@ def test_a_linear_layers_gradient_goes_straight_to_its_sum(variant):
     variant.check(weight.grad, embedding.grad)
 
 
-@pytest.mark.parametrize(("width", "offset"), [(48, 0), (37, 1), (5, 0)])
-def test_the_norm(variant, width, offset):
+@pytest.mark.parametrize(("size", "offset"), [(48, 0), (37, 1), (5, 0)])
+def test_the_norm(variant, size, offset):
     variant.check_with_gradients(
         lambda x, weight: variant.layers.rms_norm(x.transpose(1, 2), weight, 1e-4, offset),
-        lambda x, weight: F.rms_norm(x.transpose(1, 2), (width,), weight + offset, 1e-4),
-        variant.random(1, 5, 3, width) / 100,
-        variant.random(width),
+        lambda x, weight: F.rms_norm(x.transpose(1, 2), (size,), weight + offset, 1e-4),
+        variant.random(1, 5, 3, size) / 100,
+        variant.random(size),
     )
 
 
-@pytest.mark.parametrize("width", [64, 6, 40])
-def test_the_rotary_embedding_turns_elements_half_a_head_apart(variant, width):
-    cosines, sines = variant.random(2, 1, 5, width)
+@pytest.mark.parametrize("head_dim", [64, 6, 40])
+def test_rope_rotates_elements_half_a_head_apart(variant, head_dim):
+    cosines, sines = variant.random(2, 1, 5, head_dim)
     variant.check_with_gradients(
         lambda x: variant.layers.rotate(x, cosines, sines),
-        lambda x: x * cosines + torch.cat([-x[..., width // 2 :], x[..., : width // 2]], 3) * sines,
-        variant.random(1, 5, 3, width).transpose(1, 2),
+        lambda x: x * cosines + torch.cat([-x[..., head_dim // 2 :], x[..., : head_dim // 2]], 3) * sines,
+        variant.random(1, 5, 3, head_dim).transpose(1, 2),
     )
 
 
-@pytest.mark.parametrize("width", [5, 2500])
-def test_reading_logits(variant, width):
-    logits, targets = torch.randn(7, width) * 9 + 200, torch.randint(width, (7,))
+@pytest.mark.parametrize("vocabulary", [5, 2500])
+def test_reading_logits(variant, vocabulary):
+    logits, targets = torch.randn(7, vocabulary) * 9 + 200, torch.randint(vocabulary, (7,))
     scaled = (logits.double() * 0.5).requires_grad_()
     log_probs = -F.cross_entropy(scaled, targets, reduction="none")
     expected = (
@@ -234,7 +234,7 @@ def test_reading_logits(variant, width):
         torch.distributions.Categorical(logits=scaled).entropy(),
         *torch.autograd.grad(-log_probs.sum(), scaled),
     )
-    found = LayerKernels().read_logits(logits.clone(), targets, 0.5, entropy=True, slopes=variant.dtype)
+    found = LayerKernels().read_logits(logits.clone(), targets, 0.5, entropy=True, grad_dtype=variant.dtype)
     for own, exact in zip(found, expected, strict=True):
         variant.check(own, exact.detach())
 
@@ -247,7 +247,7 @@ def test_a_nan_stays_one(variant):
     clean = torch.ones_like(x)
     assert layers.rms_norm(x, clean[0, 0, 0], 1e-5, 0)[0, 0, 1].isnan().all()
     assert attention(clean, x, clean, scale=1, window=None, soft_cap=None)[0, 1:].isnan().all()
-    log_probs, *_ = layers.read_logits(x[0, 0].float(), torch.zeros(3).long(), 1, entropy=False, slopes=None)
+    log_probs, *_ = layers.read_logits(x[0, 0].float(), torch.zeros(3).long(), 1, entropy=False, grad_dtype=None)
     assert log_probs.isnan().tolist() == [False, True, False]
 
 
@@ -258,8 +258,8 @@ def branching_row():
     return Packing(lengths, tuple(np.r_[: shared[n], starts[n] : starts[n + 1]] for n in range(len(lengths))))
 
 
-@pytest.mark.parametrize(("width", "group", "window"), [(64, 3, None), (20, 1, None), (80, 5, 37), (7, 2, 4)])
-def test_packed_attention_is_that_of_separate_rows(variant, width, group, window):
+@pytest.mark.parametrize(("head_dim", "group", "window"), [(64, 3, None), (20, 1, None), (80, 5, 37), (7, 2, 4)])
+def test_packed_attention_is_that_of_separate_rows(variant, head_dim, group, window):
     packing = branching_row()
 
     def separately(query, key, value):
@@ -271,7 +271,7 @@ def test_packed_attention_is_that_of_separate_rows(variant, width, group, window
             outputs.append((scores.softmax(2) @ values)[:, -length:])
         return torch.cat(outputs, 1).transpose(0, 1)[None]
 
-    inputs = [variant.random(1, sum(packing.lengths), n, width).transpose(1, 2) for n in (2 * group, 2, 2)]
+    inputs = [variant.random(1, sum(packing.lengths), n, head_dim).transpose(1, 2) for n in (2 * group, 2, 2)]
     for attention in (CompiledAttention(variant.native, packing, None), SegmentAttention(packing, torch.device("cpu"))):
         variant.check_with_gradients(
             lambda *given, own=attention: own(*given, scale=0.2, window=window, soft_cap=None), separately, *inputs
@@ -288,13 +288,16 @@ def test_threads_change_no_bit_of_attentions_gradients(variant, monkeypatch):
     assert torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
 
 
-@pytest.mark.parametrize(("width", "group"), [(32, 1), (96, 5)])
+@pytest.mark.parametrize(("head_dim", "group"), [(32, 1), (96, 5)])
 @pytest.mark.parametrize(("window", "soft_cap"), [(None, None), (7, None), (20, 1.5)])
-def test_cached_attention_is_that_of_separate_rows(variant, width, group, window, soft_cap):
+def test_cached_attention_is_that_of_separate_rows(variant, head_dim, group, window, soft_cap):
     """Rows 2 and 3 begin with the 13 tokens of row 1. The scores spread far enough for some weights to vanish."""
     positions, origins = [0, 37, 13, 22, 16], np.array([(0, 0), (1, 13), (1, 13), (1, 13), (4, 16)])
-    query, (key, value) = 9 * variant.random(1, 5, 2 * group, width).transpose(1, 2), variant.random(2, 1, 2, 5, width)
-    cache = variant.random(2, 6, 2, 40, width)
+    query, (key, value) = (
+        9 * variant.random(1, 5, 2 * group, head_dim).transpose(1, 2),
+        variant.random(2, 1, 2, 5, head_dim),
+    )
+    cache = variant.random(2, 6, 2, 40, head_dim)
     cache[:, 2:4, :, :13] = cache[:, 1:2, :, :13]
     stored, expected = cache.clone(), []
     for row, position in enumerate(positions):
@@ -307,7 +310,7 @@ def test_cached_attention_is_that_of_separate_rows(variant, width, group, window
 
     places = Places(torch.tensor(positions), 38, origins)
     compiled = CompiledDecoding(variant.native).attention(places)
-    for attend, own in ((compiled, cache.clone()), (MaskedCachedAttention(places), cache.float().clone())):
+    for attend, own in ((compiled, cache.clone()), (CachedAttention(places), cache.float().clone())):
         found = attend(query, key, value, *own, scale=0.3, window=window, soft_cap=soft_cap)
         tolerance = 3e-5 if variant.dtype == torch.float32 else 2e-2
         torch.testing.assert_close(found[0].double(), torch.stack(expected), atol=tolerance, rtol=0)

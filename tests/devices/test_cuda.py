@@ -58,7 +58,7 @@ def test_variable_length_attention_agrees_with_separate_rows(kernel, window, not
 
 @pytest.mark.parametrize(
     ("dtype", "options", "noted"),
-    [(torch.float32, {}, 0), (torch.bfloat16, {"soft_cap": 2.0}, 1), (torch.bfloat16, {"width": 12}, 1)],
+    [(torch.float32, {}, 0), (torch.bfloat16, {"soft_cap": 2.0}, 1), (torch.bfloat16, {"head_dim": 12}, 1)],
 )
 def test_what_the_kernel_cannot_do_goes_a_segment_at_a_time(dtype, options, noted, notices, monkeypatch):
     monkeypatch.setattr(torch_varlen, "varlen_attn", flash_kernel)
@@ -79,17 +79,17 @@ def test_a_kernel_that_fails_its_trial_is_not_used(kernel, reason, notices, monk
     assert len(notices) == 1 and reason in notices[0]
 
 
-@pytest.mark.parametrize(("precision", "route"), [("fp32", False), ("bf16", True), ("fp16", True)])
-def test_tf32_serves_mixed_precision_only_and_is_switched_back(precision, route):
-    def routes():
+@pytest.mark.parametrize(("precision", "tf32"), [("fp32", False), ("bf16", True), ("fp16", True)])
+def test_tf32_serves_mixed_precision_only_and_is_switched_back(precision, tf32):
+    def switches():
         with torch.backends.cudnn.flags():  # as some models do; it raises if the switches were set in mixed ways
             pass
         return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
 
-    before = routes()
+    before = switches()
     with Cuda().matrix_route(precision):
-        assert routes() == (route, route)
-    assert routes() == before
+        assert switches() == (tf32, tf32)
+    assert switches() == before
 
 
 def test_bf16_is_not_offered_where_it_would_be_emulated(monkeypatch):

@@ -25,9 +25,9 @@ def relative_error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
-def attention_agrees_with_separate_rows(accelerator, device, dtype, *, window=None, soft_cap=None, width=32):
+def attention_agrees_with_separate_rows(accelerator, device, dtype, *, window=None, soft_cap=None, head_dim=32):
     generator = torch.Generator().manual_seed(0)
-    query, key, value, cotangent = (torch.randn(1, heads, 44, width, generator=generator) for heads in (4, 2, 2, 4))
+    query, key, value, cotangent = (torch.randn(1, heads, 44, head_dim, generator=generator) for heads in (4, 2, 2, 4))
 
     def written_out(query, key, value):
         outputs = []
@@ -71,18 +71,18 @@ def half_precision_stays_near_fp32(world, settings, run, reference, precision):
 
 def passes_never_wait_for_the_device(world, settings, run, waits_so_far):
     """`waits_so_far()` counts by "file:line". From each step's first forward to its last backward, none may be ours."""
-    before, after, passes = {}, {}, []
+    before, after, micro_batches = {}, {}, []
 
     def listen(event):
         if event.phase == "forward":
             before.setdefault(event.step, waits_so_far())
         if event.phase == "accumulate":
             after[event.step] = waits_so_far()
-            passes.append(event.step)
+            micro_batches.append(event.step)
 
     with world.hooks.listening(EngineEvent, listen):
         train(world, settings, run, precision="bf16")
-    assert len(passes) > len(before)
+    assert len(micro_batches) > len(before)
 
     def ours(waits):
         return [place for place in waits if place.startswith(str(Path(instep.__file__).parent))]

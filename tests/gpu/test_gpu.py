@@ -42,7 +42,7 @@ def test_half_precision_stays_near_fp32(gpu, precision, settings, on_cpu, tmp_pa
     gpu.run(checks.half_precision_stays_near_fp32, settings, tmp_path / "run", on_cpu, precision)
 
 
-def test_passes_never_wait_for_the_gpu(gpu, settings, tmp_path):
+def test_micro_batches_never_wait_for_the_gpu(gpu, settings, tmp_path):
     def body(world):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

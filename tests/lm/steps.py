@@ -44,7 +44,7 @@ def plain_steps(make_model, batches=BATCHES, shift=0):
         total = 0
         for row in batch:
             ids, weights = torch.from_numpy(row.ids), torch.from_numpy(np.roll(row.weights, shift))
-            model(ids[None, :1])  # dynamic rotary scaling remembers a long row until it sees a short one
+            model(ids[None, :1])  # dynamic RoPE scaling remembers a long row until it sees a short one
             losses = F.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
             total = total + (losses * weights[1:]).sum() / sum(map(trained, batch))
         total.backward()
@@ -54,8 +54,8 @@ def plain_steps(make_model, batches=BATCHES, shift=0):
 
 def tuned_steps(world, make_model, micro_tokens, *faults, precision="fp32", **layout):
     settings = {"micro_tokens": micro_tokens, "precision": precision, "layout": Layout(**layout)}
-    policy = make_language_model(make_model(), lambda p: torch.optim.SGD(p, lr=0), world, **settings)
-    engine, forward, steps = policy.engine, policy.forward, []
+    language_model = make_language_model(make_model(), lambda p: torch.optim.SGD(p, lr=0), world, **settings)
+    engine, forward, steps = language_model.engine, language_model.forward, []
     with inject(world, *faults):
         for batch in BATCHES:
             report = engine.step(batch, forward.loss, weight=trained, cost=lambda row: len(row.ids), load=forward.load)

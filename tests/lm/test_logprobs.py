@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from instep.lm.building import ModelSpec, build_model
-from instep.lm.forward.chunked_head import Head, LogitTransform
+from instep.lm.forward.chunked_head import ChunkedHead, LogitTransform
 from instep.lm.forward.packing import pack, packed_length
 from instep.lm.lora.trainable_tokens import HeadParts
 from instep.lm.model import make_language_model
@@ -23,10 +23,10 @@ WITHOUT_A_CLASS = {
 def scores(world, folder, rows):
     model = build_model(ModelSpec(find_model(str(folder)), head="score"), "auto")
     head = model.score.weight.detach().clone()
-    policy = make_language_model(model, None, world, micro_tokens=1000)
-    forward = policy.forward
-    together = policy.engine.map(rows, forward.scores, load=forward.load_whole)
-    return head, torch.stack(together), policy.engine.map(rows[1:2], forward.scores, load=forward.load_whole)[0]
+    language_model = make_language_model(model, None, world, micro_tokens=1000)
+    forward = language_model.forward
+    together = language_model.engine.map(rows, forward.scores, load=forward.load_whole)
+    return head, torch.stack(together), language_model.engine.map(rows[1:2], forward.scores, load=forward.load_whole)[0]
 
 
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, *WITHOUT_A_CLASS])
@@ -53,7 +53,7 @@ def test_the_chunked_head_gives_the_gradient_of_any_loss(cap, chunk):
     logits = 0.5 * (hidden @ weight.index_add(0, rows, changes).T + bias)
     logits = (logits if cap is None else cap * torch.tanh(logits / cap)) / 0.6
     distribution = torch.distributions.Categorical(logits=logits)
-    head = Head(HeadParts(weight, bias, rows, changes), LogitTransform(0.5, cap).at(0.6), chunk)
+    head = ChunkedHead(HeadParts(weight, bias, rows, changes), LogitTransform(0.5, cap).at(0.6), chunk)
     found, entropy = head.log_probs(hidden, targets, entropy=True)
 
     torch.testing.assert_close(entropy, distribution.entropy())
@@ -64,7 +64,7 @@ def test_the_chunked_head_gives_the_gradient_of_any_loss(cap, chunk):
 
 
 @pytest.mark.parametrize("share", [False, True])
-def test_the_cost_of_a_pass_is_the_length_of_its_row(share):
+def test_the_cost_of_a_micro_batch_is_the_length_of_its_row(share):
     rows = [sequence.ids for sequence in sequences(0)]
     assert packed_length(rows, share=share) == len(pack(rows, share=share, round_size=int).ids)
     assert (packed_length(rows, share=share) < len(np.concatenate(rows))) == share

@@ -1,3 +1,5 @@
+"""Sequence packing, prefix sharing and the chunked LM head, each by itself."""
+
 import numpy as np
 import pytest
 import torch
@@ -9,14 +11,14 @@ from torch import nn
 import instep
 from instep.data.tokenized.sequence import TokenSequence
 from instep.lm.forward.attention import PACKED, current_attention
-from instep.lm.forward.chunked_head import Head, LogitTransform
+from instep.lm.forward.chunked_head import ChunkedHead, LogitTransform
 from instep.lm.forward.packing import pack
 from instep.lm.forward.probe import choose_fast_paths
 from instep.lm.lora.trainable_tokens import HeadParts
 from tests.lm.steps import sequences
 from tests.tiny import ARCHITECTURES, tiny_model
 
-# Runs of one token make long shared beginnings likely.
+# Runs of one token make long shared prefixes likely.
 rows = st.lists(st.tuples(st.integers(1, 2), st.integers(1, 9)), min_size=1, max_size=4).map(
     lambda runs: np.array([token for token, count in runs for _ in range(count)])
 )
@@ -63,7 +65,7 @@ def test_transformers_still_keeps_the_attention_setting_where_it_is_read():
 
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.3), LogitTransform(2.0, 1.5)])
 @pytest.mark.parametrize("chunk", [3, 64])
-def test_the_chunked_output_layer_equals_cross_entropy(transform, chunk):
+def test_the_chunked_lm_head_equals_cross_entropy(transform, chunk):
     torch.manual_seed(0)
     layer, hidden = nn.Linear(5, 11), torch.randn(8, 5, requires_grad=True)
     targets, weights = torch.randint(11, (8,)), torch.rand(8)
@@ -72,7 +74,7 @@ def test_the_chunked_output_layer_equals_cross_entropy(transform, chunk):
     losses = F.cross_entropy(logits, targets, reduction="none")
     expected, inputs = (losses * weights).sum(), (hidden, layer.weight, layer.bias)
 
-    head = Head(HeadParts(layer.weight, layer.bias), transform, chunk)
+    head = ChunkedHead(HeadParts(layer.weight, layer.bias), transform, chunk)
     loss, log_probs = head.weighted_loss(hidden, targets, weights)
     torch.testing.assert_close((loss, log_probs), (expected, -losses))
     torch.testing.assert_close(torch.autograd.grad(0.7 * loss, inputs), torch.autograd.grad(0.7 * expected, inputs))

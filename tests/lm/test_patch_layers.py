@@ -1,6 +1,7 @@
 """Which layers get the device's kernels. test_same_step.py shows that they leave every architecture's step as it is."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from transformers.models.llama import modeling_llama
 import instep
 from instep.devices.cpu import native
 from instep.devices.cpu.layers import CompiledLayers
-from instep.lm.forward.patch_layers import is_fused
+from instep.engine.blocks import Stage, has_transform
 from instep.lm.model import make_language_model
 from tests.lm.steps import BATCHES, FAST, assert_agrees, plain_steps, tuned_steps
 from tests.tiny import ARCHITECTURES, tiny_model
@@ -27,24 +28,43 @@ def world():
     ("architecture", "norms", "rotations"),
     [("llama", 5, 4), ("qwen3", 9, 4), ("gemma2", 9, 4), ("phi3", 5, 4), ("gpt2", 0, 0)],
 )
-def test_a_pass_runs_the_kernels(world, monkeypatch, architecture, norms, rotations):
-    own_rotary, calls, run = modeling_llama.apply_rotary_pos_emb, Counter(), native.Native.run
-    policy = make_language_model(tiny_model(architecture), None, world)
+def test_a_micro_batch_runs_the_kernels(world, monkeypatch, architecture, norms, rotations):
+    own_rope, calls, run = modeling_llama.apply_rotary_pos_emb, Counter(), native.Native.run
+    language_model = make_language_model(tiny_model(architecture), None, world)
     monkeypatch.setattr(native.Native, "run", lambda self, name, *rest: (calls.update([name]), run(self, name, *rest)))
-    policy.engine.map(BATCHES[1], policy.forward.log_probs, load=policy.forward.load)
+    language_model.engine.map(BATCHES[1], language_model.forward.log_probs, load=language_model.forward.load)
     assert (calls["normalize"], calls["rotate"]) == (norms, rotations)
     assert calls["attend"] == (0 if architecture == "gemma2" else 2)  # its scores have a soft cap
-    assert modeling_llama.apply_rotary_pos_emb is own_rotary
+    assert modeling_llama.apply_rotary_pos_emb is own_rope
+
+
+def test_other_models_keep_their_own_rope_while_a_patched_layer_runs_and_after_it_fails(world, monkeypatch):
+    model, other, ids = tiny_model(), tiny_model(), torch.arange(5)[None]
+    language_model = make_language_model(model, None, world)
+    own_rope, rotated = modeling_llama.apply_rotary_pos_emb, []
+    monkeypatch.setattr(CompiledLayers, "rotate", lambda *args: rotated.append(args))
+
+    def run_the_other_and_fail(*_):
+        assert modeling_llama.apply_rotary_pos_emb is not own_rope
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(other, ids).result()
+        raise ZeroDivisionError
+
+    model.model.layers[0].self_attn.q_proj.register_forward_hook(run_the_other_and_fail)
+    with pytest.raises(ZeroDivisionError):
+        language_model.forward.log_probs(model, language_model.forward.load(BATCHES[1]))
+    assert rotated == []
+    assert modeling_llama.apply_rotary_pos_emb is own_rope
 
 
 def test_no_linear_layer_gets_a_gradient_of_its_own_in_a_step(world):
-    policy, seen = make_language_model(tiny_model(), lambda p: torch.optim.SGD(p, lr=0), world), set()
-    for name, parameter in policy.model.named_parameters():
+    language_model, seen = make_language_model(tiny_model(), lambda p: torch.optim.SGD(p, lr=0), world), set()
+    for name, parameter in language_model.model.named_parameters():
         if parameter.dim() == 2:
             parameter.register_hook(lambda gradient, name=name: None if gradient is None else seen.add(name))
-    policy.engine.step(BATCHES[1], policy.forward.loss, load=policy.forward.load)
+    language_model.engine.step(BATCHES[1], language_model.forward.loss, load=language_model.forward.load)
     assert seen == {"model.embed_tokens.weight"}
-    assert all(gradient.any() for gradient in policy.engine.gradients().values())
+    assert all(gradient.any() for gradient in language_model.engine.gradients().values())
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.05)])
@@ -74,8 +94,9 @@ def test_layers_that_only_look_like_the_usual_ones_keep_their_own_code(world):
     first, second = model.model.layers
     first.input_layernorm.__class__ = CentredRMSNorm
     make_language_model(model, None, world)
-    assert not is_fused(first.input_layernorm)
-    assert all(map(is_fused, (first.mlp.up_proj, first.self_attn, second.input_layernorm)))
+    assert not has_transform(first.input_layernorm, Stage.KERNELS)
+    for layer in (first.mlp.up_proj, first.self_attn, second.input_layernorm):
+        assert has_transform(layer, Stage.KERNELS)
 
 
 def test_kernels_that_change_the_outputs_are_dropped_with_a_notice(world, monkeypatch, caplog):

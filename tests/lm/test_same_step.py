@@ -73,7 +73,7 @@ def test_activation_checkpointing_gives_the_same_step(ranks, architecture):
     assert_agrees(results, make)
 
 
-def test_dynamic_rotary_scaling_depends_on_no_other_row(ranks):
+def test_dynamic_rope_scaling_depends_on_no_other_row(ranks):
     def make():
         config = ARCHITECTURES["llama"]()
         config.max_position_embeddings = 30
@@ -101,9 +101,12 @@ def test_five_updates_follow_the_plain_loop(ranks):
     batches = [sequences(seed) for seed in range(5)]
 
     def train(world):
-        policy = make_language_model(tiny_model(), lambda p: torch.optim.SGD(p, lr=0.3), world, micro_tokens=64)
-        step = policy.engine.step
-        return [step(batch, policy.forward.loss, weight=trained, load=policy.forward.load).loss for batch in batches]
+        language_model = make_language_model(tiny_model(), lambda p: torch.optim.SGD(p, lr=0.3), world, micro_tokens=64)
+        step = language_model.engine.step
+        return [
+            step(batch, language_model.forward.loss, weight=trained, load=language_model.forward.load).loss
+            for batch in batches
+        ]
 
     model, expected = tiny_model(), []
     for batch in batches:
@@ -142,7 +145,7 @@ def with_a_twist(twist):
         ("restart", FastPaths(packing=True, chunked_head=True), "shared prompt once for each row"),
     ],
 )
-def test_each_saving_falls_back_alone_with_a_notice(caplog, twist, fast_paths, words):
+def test_each_fast_path_falls_back_alone_with_a_notice(caplog, twist, fast_paths, words):
     with instep.start("cpu") as world:
         result = tuned_steps(world, lambda: with_a_twist(twist), 400)
     assert result[1] == fast_paths

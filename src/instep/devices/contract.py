@@ -1,4 +1,4 @@
-"""What instep needs to know of a kind of device. A vendor's entry overrides what torch's own calls don't cover."""
+"""The `Accelerator` contract for a kind of device. A vendor's entry overrides what torch's own calls don't cover."""
 
 import os
 import sys
@@ -26,7 +26,7 @@ DTYPES: dict[str, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16,
 
 @dataclass(frozen=True)
 class Limits:
-    """What a device can't do. Each is worked around in one place."""
+    """The features that a device lacks. Each is worked around in one place."""
 
     no_float64: bool = False
     no_int64_collectives: bool = False
@@ -38,7 +38,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes, as this process sees them."""
+    """A device's memory in bytes, as this process sees it."""
 
     used: int
     peak: int
@@ -48,7 +48,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Finding:
-    """What looking for one kind of device turned up."""
+    """The result of detecting one kind of device."""
 
     state: Literal["found", "absent", "broken"]
     """Broken means that the device should be here and can't be used, which stops `--device auto`."""
@@ -72,7 +72,7 @@ class Accelerator:
     """Whether `--device auto` may choose it."""
     limits = Limits()
     fastest_micro_tokens = 16384
-    """Tokens in a pass beyond which the device gets no faster."""
+    """The tokens in a micro-batch beyond which the device gets no faster."""
     out_of_memory_signs: tuple[str, ...] = ()
     """Words that mark a RuntimeError as out-of-memory, where that is not always a `torch.OutOfMemoryError`."""
     _cap: int | None = None
@@ -93,7 +93,8 @@ class Accelerator:
         if count:
             return Finding("found", counted(count, "device") + self._visibility())
         nothing = f"torch {torch.__version__} sees no such device{self._visibility()}"
-        nothing += f" ({complaints[0].message})" if complaints else ""
+        if complaints:
+            nothing += f" ({complaints[0].message})"
         hidden = any(os.environ.get(name) in ("", "-1") for name in self.visibility_variables)
         if not hidden and (evidence := self.evidence()):
             return Finding("broken", f"{evidence}, but {nothing}")
@@ -142,7 +143,7 @@ class Accelerator:
         self.module.synchronize()
 
     def end_step(self) -> None:
-        """Tell a device that runs lazily that a pass or an update is complete."""
+        """Tell a device that runs lazily that a micro-batch or an update is complete."""
 
     def place(self, model: torch.nn.Module, device: torch.device) -> None:
         """Move a model to the device, keeping tied weights tied."""
@@ -162,8 +163,8 @@ class Accelerator:
 
     def memory(self) -> Memory:
         memory = self.read_memory()
-        room = memory.available if self._cap is None else min(memory.available, self._cap - memory.used)
-        return Memory(memory.used, memory.peak, max(0, room))
+        available = memory.available if self._cap is None else min(memory.available, self._cap - memory.used)
+        return Memory(memory.used, memory.peak, max(0, available))
 
     def read_memory(self) -> Memory:
         """The device's own figures, before any cap. What the allocator has cached counts as available."""
@@ -211,7 +212,7 @@ class Accelerator:
 
     @contextmanager
     def matrix_route(self, precision: Precision) -> Iterator[None]:
-        """Inside, matrix products take this chip's fastest route for the precision."""
+        """Inside, matmuls use this chip's fastest mode for the precision, such as TF32."""
         yield
 
     def round_size(self, size: int) -> int:
@@ -228,7 +229,7 @@ class Accelerator:
         return LayerKernels()
 
     def decoding(self) -> Decoding:
-        """The kernels for passes with one new token a row."""
+        """The kernels for decode steps, which have one new token a row."""
         return Decoding()
 
 

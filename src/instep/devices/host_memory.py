@@ -1,4 +1,4 @@
-"""How much of the host's memory a process may take, and a way to hold it to that."""
+"""Host memory: how much a process may take, and a limit that holds it to that."""
 
 import ctypes
 import resource
@@ -46,7 +46,7 @@ def _cgroup_headrooms() -> Iterator[int]:
 
 
 def _headroom(group: Path, limit_file: str, use_file: str, cache_keys: tuple[str, ...]) -> int:
-    limit, use = int((group / limit_file).read_text()), int((group / use_file).read_text())
+    limit, use = (int((group / name).read_text()) for name in (limit_file, use_file))
     statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     return max(0, limit - use + sum(int(statistics.get(key, 0)) for key in cache_keys))
 
@@ -78,11 +78,11 @@ _gaps = _Gaps()
 
 
 @contextmanager
-def growth_limited(room: int) -> Iterator[None]:
-    """Inside, an allocation that would grow the process by more than `room` bytes fails. Only Linux enforces it."""
+def growth_limited(headroom: int) -> Iterator[None]:
+    """Inside, an allocation that would grow the process by more than `headroom` bytes fails. Only Linux enforces it."""
     before = resource.getrlimit(resource.RLIMIT_DATA)
     mapped = getattr(psutil.Process().memory_info(), "data", None)
-    limit = None if mapped is None else mapped + max(0, room - _gaps.bytes())
+    limit = None if mapped is None else mapped + max(0, headroom - _gaps.bytes())
     if limit is None or (before[0] != resource.RLIM_INFINITY and before[0] <= limit):
         yield
         return

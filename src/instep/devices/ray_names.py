@@ -1,4 +1,4 @@
-"""Ray's words for devices. Imports no torch, which the driver of a Ray job does without."""
+"""Ray's names for devices. Imports no torch, which the driver of a Ray job does without."""
 
 RAY_RESOURCES = {"cuda": "GPU", "rocm": "GPU", "xpu": "GPU", "hpu": "HPU", "npu": "NPU", "mlu": "MLU"}
 """What Ray calls each kind of device that it counts."""

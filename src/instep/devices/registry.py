@@ -1,4 +1,4 @@
-"""Which accelerator a name means, and which one `auto` chooses."""
+"""The registry of accelerators: which one a name means, and which one `auto` chooses."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ def survey() -> Iterator[Candidate]:
 
 
 def _entries() -> dict[str, Callable[[], type[Accelerator]]]:
-    """Added entries come first, since one may present itself as a built-in device, and replace one of their name."""
+    """The loaders by name. Plug-ins' entries come first, since one may pose as a built-in device or replace it."""
     entries = {point.name: point.load for point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda p: p.name)}
     for entry in _BUILT_IN:
         entries.setdefault(entry.name, lambda entry=entry: entry)  # type: ignore[misc]

@@ -12,6 +12,8 @@ _CAUTIOUS = Limits(no_float64=True, no_average_collective=True)
 
 
 class IntelGpu(Accelerator):
+    """Intel's GPUs."""
+
     name = device_type = "xpu"
     backend = "xccl"
     visibility_variables = ("ZE_AFFINITY_MASK",)
@@ -22,6 +24,8 @@ class IntelGpu(Accelerator):
 
 
 class Ascend(Accelerator):
+    """Huawei's Ascend NPUs."""
+
     name = device_type = "npu"
     backend = "hccl"  # Gaudi's has the same name, so a backend's name never tells the device.
     plugins = ("torch_npu",)
@@ -31,6 +35,8 @@ class Ascend(Accelerator):
 
 
 class Cambricon(Accelerator):
+    """Cambricon's MLUs."""
+
     name = device_type = "mlu"
     backend = "cncl"
     plugins = ("torch_mlu",)
@@ -40,6 +46,8 @@ class Cambricon(Accelerator):
 
 
 class MooreThreads(Accelerator):
+    """Moore Threads' GPUs."""
+
     name = device_type = "musa"
     backend = "mccl"
     plugins = ("torch_musa",)
@@ -49,6 +57,8 @@ class MooreThreads(Accelerator):
 
 
 class Gaudi(Accelerator):
+    """Intel's Gaudi accelerators."""
+
     name = device_type = "hpu"
     backend = "hccl"
     plugins = ("habana_frameworks.torch", "habana_frameworks.torch.core", "habana_frameworks.torch.distributed.hccl")
@@ -62,8 +72,9 @@ class Gaudi(Accelerator):
         return super().count() if visible is None else min(super().count(), len(visible))
 
     def select(self, local_rank: int, local_size: int) -> torch.device:
-        """A process takes the card that HLS_MODULE_ID names, or any free one, and knows it as device 0."""
-        index, visible = self.index_for(local_rank, local_size), self._visible_modules()
+        """Set HLS_MODULE_ID. A process takes the card that it names, or any free one, and knows it as device 0."""
+        index = self.index_for(local_rank, local_size)
+        visible = self._visible_modules()
         if visible or local_size > 1:
             os.environ["HLS_MODULE_ID"] = visible[index] if visible else str(index)
         return torch.device(self.device_type, 0)
@@ -77,20 +88,22 @@ class Gaudi(Accelerator):
             import_module("habana_frameworks.torch.core").mark_step()
 
     def read_memory(self) -> Memory:
-        """The whole pool counts as reserved, and what is free is a part of it."""
+        """The pool's figures. The whole pool counts as reserved, and what is free is a part of it."""
         return Memory(self.module.memory_allocated(), self.module.max_memory_allocated(), self.module.mem_get_info()[0])
 
     def enforce_cap(self, limit: int) -> None:
-        """The pool's size is fixed when the card is opened."""
+        """No-op: the pool's size is fixed when the card is opened."""
 
     def release_memory(self) -> None:
-        """There is no cache to empty."""
+        """No-op: there is no cache to empty."""
 
     def precisions(self) -> tuple[Precision, ...]:
         return ("fp32", "bf16")
 
 
 class Apple(Accelerator):
+    """The GPU of Apple silicon."""
+
     name = device_type = "mps"
     backend = "gloo"
     limits = Limits(no_float64=True, host_staged_collectives=True, fixed_shapes=True)
@@ -105,15 +118,15 @@ class Apple(Accelerator):
         return torch.backends.mps.get_name()
 
     def tune(self) -> None:
-        """By default it swaps long before it raises, and a smaller pass is faster than that."""
+        """Cap memory. By default it swaps long before it raises, and a smaller micro-batch is faster than that."""
         self.enforce_cap(self._cap or self.module.recommended_max_memory())
 
     def read_memory(self) -> Memory:
-        """Memory is the host's. torch keeps no peak, so this is the most that the driver held when asked."""
+        """Unified memory. torch keeps no peak, so the peak is the most that the driver held when asked."""
         used, held = self.module.current_allocated_memory(), self.module.driver_allocated_memory()
         self._peak = max(self._peak, held)
-        room = min(self.module.recommended_max_memory(), held + host_memory.free_bytes())
-        return Memory(used, self._peak, room - used)
+        ceiling = min(self.module.recommended_max_memory(), held + host_memory.free_bytes())
+        return Memory(used, self._peak, ceiling - used)
 
     def enforce_cap(self, limit: int) -> None:
         self.module.set_per_process_memory_fraction(min(1.0, limit / self.module.recommended_max_memory()))

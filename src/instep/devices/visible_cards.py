@@ -6,7 +6,7 @@ from instep.devices.contract import Accelerator
 
 
 def first_card(accelerator: Accelerator) -> str | None:
-    """Tells this process's first visible device from its host's others. None if nothing hides any from it."""
+    """An id of this process's first visible device, unique on its host. None if no device is hidden from it."""
     listed = [os.environ[name] for name in accelerator.visibility_variables if name in os.environ]
     if not listed:
         return None

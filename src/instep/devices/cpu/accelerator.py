@@ -1,4 +1,4 @@
-"""The CPU."""
+"""The CPU's entry in the registry."""
 
 import platform
 from contextlib import AbstractContextManager
@@ -21,11 +21,14 @@ _BF16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16")
 
 
 class Cpu(Accelerator):
+    """The host's processor, with the compiled kernels where they exist."""
+
     name = "cpu"
     device_type = "cpu"
     backend = "instep"
-    # Matrix products are at full speed from a few hundred rows on, and longer passes only fall out of the cache.
+    # Matmuls are at full speed from a few hundred rows on, and longer micro-batches only fall out of the cache.
     fastest_micro_tokens = 768
+    out_of_memory_signs = ("can't allocate memory", "not enough memory", "std::bad_alloc")
 
     def __init__(self) -> None:
         self._ceilings: dict[str, int] = {}
@@ -50,8 +53,8 @@ class Cpu(Accelerator):
 
     def memory(self) -> Memory:
         used = host_memory.resident_bytes()
-        rooms = [int(_USABLE * host_memory.free_bytes()), *(ceiling - used for ceiling in self._ceilings.values())]
-        return Memory(used, host_memory.peak_bytes(), max(0, min(rooms)))
+        ceiling = min([used + int(_USABLE * host_memory.free_bytes()), *self._ceilings.values()])
+        return Memory(used, host_memory.peak_bytes(), max(0, ceiling - used))
 
     def cap_memory(self, limit: int) -> None:
         self._ceilings["cap"] = limit
@@ -62,12 +65,6 @@ class Cpu(Accelerator):
     def release_memory(self) -> None:
         host_memory.return_freed_pages()
 
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError):
-            return True
-        signs = ("can't allocate memory", "not enough memory", "std::bad_alloc")
-        return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-
     def out_of_memory_error(self) -> BaseException:
         return RuntimeError("DefaultCPUAllocator: can't allocate memory (injected)")
 
@@ -75,19 +72,22 @@ class Cpu(Accelerator):
         return ("fp32", "bf16", "fp16")
 
     def fastest_precision(self) -> Precision:
-        """bf16 is several times as fast as fp32 with instructions for it, and slower than fp32 without."""
+        """bf16 if the chip has instructions for it: it is several times as fast as fp32 then, and slower otherwise."""
         capabilities = torch.cpu.get_capabilities()
         return "bf16" if any(capabilities.get(name) for name in _BF16_INSTRUCTIONS) else "fp32"
 
     def attention(self, packing: Packing, device: torch.device) -> Attention:
-        general = super().attention(packing, device)
-        return CompiledAttention(kernels, packing, general) if (kernels := native.for_this_chip()) else general
+        fallback = super().attention(packing, device)
+        kernels = native.for_this_chip()
+        return CompiledAttention(kernels, packing, fallback) if kernels else fallback
 
     def layer_kernels(self) -> LayerKernels:
-        return CompiledLayers(kernels) if (kernels := native.for_this_chip()) else LayerKernels()
+        kernels = native.for_this_chip()
+        return CompiledLayers(kernels) if kernels else LayerKernels()
 
     def decoding(self) -> Decoding:
-        return CompiledDecoding(kernels) if (kernels := native.for_this_chip()) else Decoding()
+        kernels = native.for_this_chip()
+        return CompiledDecoding(kernels) if kernels else Decoding()
 
     def has_fused_optimizer(self) -> bool:
         return True

@@ -9,15 +9,19 @@ from torch import Tensor
 from instep.devices.cpu.native import Native, first_order_only, heads_fields, readable
 from instep.devices.ops.attention import Attention, Packing
 
-# A long segment is dealt to the threads in pieces, since it may have fewer key heads than there are threads.
+# A long segment goes to the threads in pieces, since it may have fewer key heads than there are threads.
 _LONGEST_PIECE = 256
 
 
 class CompiledAttention:
-    def __init__(self, native: Native, packing: Packing, general: Attention) -> None:
-        """`general` takes what the kernel can't: a soft cap, or values of another width than the keys."""
-        self.native, self._general, self._tokens = native, general, sum(packing.lengths)
-        pieces, first, start = [], 0, 0
+    """The compiled `Attention` kernel for one packed row."""
+
+    def __init__(self, native: Native, packing: Packing, fallback: Attention) -> None:
+        """`fallback` takes what the kernel can't: a soft cap, or values of another head dim than the keys."""
+        self.native, self._fallback = native, fallback
+        self._tokens = sum(packing.lengths)
+        pieces = []
+        first = start = 0
         for length, context in zip(packing.lengths, map(len, packing.contexts), strict=True):
             if context < length:
                 raise ValueError("A segment's context must hold its own tokens.")
@@ -36,19 +40,19 @@ class CompiledAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None, soft_cap: float | None
     ) -> Tensor:
-        dtype, heads, width = query.dtype, key.shape[1], query.shape[3]
+        heads, head_dim = key.shape[1], query.shape[3]
         inputs = query, key, value
-        if dtype in (torch.float16, torch.bfloat16) and not self.native.takes(*inputs):
+        if query.dtype in (torch.float16, torch.bfloat16) and not self.native.takes(*inputs):
             inputs = query.float(), key.float(), value.float()
         if not (
             self.native.takes(*inputs)
             and soft_cap is None
             and scale > 0
-            and key.shape == value.shape == (1, heads, self._tokens, width)
-            and query.shape == (1, query.shape[1] // heads * heads, self._tokens, width)
+            and key.shape == value.shape == (1, heads, self._tokens, head_dim)
+            and query.shape == (1, query.shape[1] // heads * heads, self._tokens, head_dim)
         ):
-            return self._general(query, key, value, scale=scale, window=window, soft_cap=soft_cap)
-        return _Attend.apply(self, *map(readable, inputs), max(0, window or 0), float(scale)).to(dtype)
+            return self._fallback(query, key, value, scale=scale, window=window, soft_cap=soft_cap)
+        return _Attend.apply(self, *map(readable, inputs), max(0, window or 0), float(scale)).to(query.dtype)
 
     def fields(
         self, out: Tensor, log_sums: Tensor, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float
@@ -62,8 +66,9 @@ class CompiledAttention:
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, row: CompiledAttention, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
-        _, heads, tokens, width = query.shape
-        out, log_sums = query.new_empty(1, tokens, heads, width), query.new_empty(tokens, heads, dtype=torch.float32)
+        _, heads, tokens, head_dim = query.shape
+        out = query.new_empty(1, tokens, heads, head_dim)
+        log_sums = query.new_empty(tokens, heads, dtype=torch.float32)
         fields = row.fields(out, log_sums, query, key, value, *settings)
         row.native.run("attend", query.dtype, row.native.parts(4 * query.numel()), *fields)
         ctx.row, ctx.settings = row, settings
@@ -73,11 +78,14 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved, native, upstream = ctx.saved_tensors, ctx.row.native, readable(upstream.transpose(1, 2))
-        out, (_, heads, tokens, width) = saved[0], saved[3].shape
-        by_query, turns = torch.empty_like(out), out.new_zeros(heads, dtype=torch.int64)
-        by_key, by_value = out.new_zeros(2, 1, tokens, heads, width, dtype=torch.float32)
+        native = ctx.row.native
+        upstream = readable(upstream.transpose(1, 2))
+        out, log_sums, query, key, value = ctx.saved_tensors
+        _, heads, tokens, head_dim = key.shape
+        turns = out.new_zeros(heads, dtype=torch.int64)
+        by_query = torch.empty_like(out)
+        by_key, by_value = out.new_zeros(2, 1, tokens, heads, head_dim, dtype=torch.float32)
         results = (tensor.data_ptr() for tensor in (by_query, by_key, by_value, turns))
-        fields = *ctx.row.fields(*saved, *ctx.settings), *heads_fields(upstream), *results
+        fields = *ctx.row.fields(out, log_sums, query, key, value, *ctx.settings), *heads_fields(upstream), *results
         native.run("attend_backward", out.dtype, native.parts(4 * out.numel()), *fields)
         return None, by_query.transpose(1, 2), by_key.transpose(1, 2), by_value.transpose(1, 2), None, None

@@ -1,4 +1,4 @@
-"""The CPU's compiled kernels, in `kernels/`. They take addresses, so their callers check all that they rely on."""
+"""The binding to the CPU's kernels in `csrc/`. They take addresses, so their callers check all that they rely on."""
 
 import ctypes
 import platform
@@ -27,13 +27,15 @@ _PLAIN = (Tensor, nn.Parameter)
 
 @dataclass(frozen=True)
 class Native:
+    """The compiled kernels that suit this processor, and the means to call them."""
+
     tables: Mapping[torch.dtype, Mapping[str, int]]
     """For each dtype that has kernels, their addresses by name."""
     vector_bytes: int
     parallel: int
     """The address of the function that runs work on torch's threads."""
-    all_products: frozenset[torch.dtype]
-    """The dtypes in which they multiply faster than torch at any size. In the others, only a few rows."""
+    faster_matmuls: frozenset[torch.dtype]
+    """The dtypes in which their matmul beats torch's at any size. In the others, it does so only for a few rows."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return for_this_chip, ()  # addresses mean nothing in another process
@@ -53,7 +55,7 @@ class Native:
         return min(torch.get_num_threads(), 1 + elements // _ELEMENTS_A_PART)
 
     def run(self, name: str, dtype: torch.dtype, parts: int, *fields: float) -> None:
-        """The fields are those of the kernel's struct, in order: an int for each long or pointer, else a float."""
+        """Run a kernel on the fields of its struct, in order: an int for each long or pointer, else a float."""
         _kernels.run(self.tables[dtype][name], self.parallel, parts, *fields)
 
 
@@ -63,7 +65,8 @@ def for_this_chip() -> Native | None:
         if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
             notice("instep was installed without its compiled kernels, so it is slower on the CPU than it could be.")
         return None
-    if not _kernels.avx2_fp32 or not (parallel := _torch_parallel()):
+    parallel = _torch_parallel()
+    if not _kernels.avx2_fp32 or not parallel:
         return None
     tables = {
         torch.float32: _kernels.avx512_fp32 or _kernels.avx2_fp32,
@@ -80,7 +83,7 @@ def for_this_chip() -> Native | None:
         tables,
         vector_bytes=64 if _kernels.avx512_fp32 else 32,
         parallel=parallel,
-        all_products=frozenset(dtype for dtype in faster if faster[dtype]),
+        faster_matmuls=frozenset(dtype for dtype in faster if faster[dtype]),
     )
 
 
@@ -92,7 +95,10 @@ def _torch_parallel() -> int | None:
 
 
 def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's `once_differentiable` stays silent if the incoming gradient is a constant, and terms go missing."""
+    """Make a backward refuse second derivatives.
+
+    torch's `once_differentiable` stays silent if the incoming gradient is a constant, and terms go missing.
+    """
 
     @wraps(backward)
     def checked(*args: Any) -> Any:
@@ -108,7 +114,7 @@ def address(tensor: Tensor | None) -> int:
 
 
 def readable(heads: Tensor) -> Tensor:
-    """(1, heads, rows, width), with the elements of a head next to each other."""
+    """The (1, heads, rows, head_dim) tensor, copied if need be to put the elements of a head next to each other."""
     return heads if heads.stride(3) == 1 else heads.clone(memory_format=torch.contiguous_format)
 
 

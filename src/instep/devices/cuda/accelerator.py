@@ -17,7 +17,7 @@ DEVICE_FILES = Path("/dev")
 
 
 class Kunlun(Accelerator):
-    """Its plug-in puts its own kernels behind `cuda` and BKCL behind `nccl`, so none of CUDA's fast paths is used."""
+    """Kunlun's XPUs. Their plug-in puts its kernels behind `cuda` and BKCL behind `nccl`, so CUDA's paths are off."""
 
     name = "kunlun"
     device_type = "cuda"
@@ -29,6 +29,8 @@ class Kunlun(Accelerator):
 
 
 class Cuda(Accelerator):
+    """NVIDIA's GPUs."""
+
     name = "cuda"
     device_type = "cuda"
     backend = "nccl"
@@ -44,7 +46,7 @@ class Cuda(Accelerator):
         return super().detect()
 
     def evidence(self) -> str | None:
-        """torch's usual build has CUDA, so only the hardware counts."""
+        """The GPU's device file. torch's usual build has CUDA, so only the hardware counts."""
         file = _nvidia_file()
         return f"{file} exists" if file and torch.backends.cuda.is_built() else None
 
@@ -52,7 +54,7 @@ class Cuda(Accelerator):
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new shape, and rows' shapes all differ.
 
     def send(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-        """A copy from pageable memory would wait for all queued work. torch keeps the pinned one until it is read."""
+        """Copy through pinned memory, which torch keeps until it is read. A pageable copy would wait for the GPU."""
         return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
 
     def out_of_memory_error(self) -> BaseException:
@@ -67,7 +69,7 @@ class Cuda(Accelerator):
 
     @contextmanager
     def matrix_route(self, precision: Precision) -> Iterator[None]:
-        """TF32 keeps ten bits, as fp16 does. So it serves mixed precision, and fp32 stays equal to the CPU's."""
+        """TF32 under mixed precision only. It keeps ten bits, as fp16 does, and fp32 must stay equal to the CPU's."""
         # The older switches, because setting the newer ones makes torch refuse models that read the older.
         matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
         try:
@@ -96,6 +98,8 @@ class Cuda(Accelerator):
 
 
 class Rocm(Cuda):
+    """AMD's GPUs."""
+
     name = "rocm"
     visibility_variables = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 

@@ -13,11 +13,14 @@ from torch.nn.attention import varlen
 from instep.devices.ops.attention import Attention, Packing, SegmentAttention, Send
 from instep.notices import notice
 
-_WIDEST_HEAD = 256
+_MAX_HEAD_DIM = 256
 
 
 class VarlenAttention:
-    """The kernel aligns a segment's queries with the end of its keys, so a shared prompt only needs gathering."""
+    """The variable-length flash kernel as an `Attention`.
+
+    It aligns a segment's queries with the end of its keys, so a shared prompt only needs gathering.
+    """
 
     def __init__(self, packing: Packing, send: Send, fallback: Attention) -> None:
         lengths = (packing.lengths, [len(context) for context in packing.contexts])
@@ -29,10 +32,11 @@ class VarlenAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None, soft_cap: float | None
     ) -> Tensor:
-        dtype, width = value.dtype, query.shape[-1]  # Under autocast, rotation leaves queries and keys in fp32.
+        head_dim = query.shape[-1]
+        dtype = value.dtype  # Under autocast, RoPE leaves queries and keys in fp32.
         if dtype not in (torch.bfloat16, torch.float16):
             return self._fallback(query, key, value, scale=scale, window=window, soft_cap=soft_cap)
-        if soft_cap is not None or width % 8 or width > _WIDEST_HEAD or value.shape[-1] != width:
+        if soft_cap is not None or head_dim % 8 or head_dim > _MAX_HEAD_DIM or value.shape[-1] != head_dim:
             _note_unfit()
             return self._fallback(query, key, value, scale=scale, window=window, soft_cap=soft_cap)
 
@@ -55,7 +59,7 @@ def _takes_grouped_heads() -> bool:
 
 @cache
 def _note_unfit() -> None:
-    notice("This model's soft cap or head width is beyond the flash kernel, so attention runs a segment at a time.")
+    notice("This model's soft cap or head dim is beyond the flash kernel, so attention runs a segment at a time.")
 
 
 @cache
@@ -76,7 +80,7 @@ def varlen_works(device: torch.device) -> bool:
 
 
 def _error(device: torch.device, window: int | None) -> float:
-    """On a prompt, two answers that share it and a row of its own, with grouped heads."""
+    """The kernel's relative error on a prompt, two answers that share it and a row of its own, with grouped heads."""
     contexts = (np.r_[0:9], np.r_[0:16], np.r_[0:9, 16:20], np.r_[20:32])
     packing = Packing((9, 7, 4, 12), contexts)
     generator = torch.Generator().manual_seed(0)

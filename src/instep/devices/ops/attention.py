@@ -17,7 +17,7 @@ Send = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Packing:
-    """Segments that follow each other in a row. A segment may continue earlier tokens, such as a shared prompt."""
+    """The segments of a packed row. A segment may continue earlier tokens, such as a shared prompt."""
 
     lengths: tuple[int, ...]
     """The tokens of each segment."""
@@ -36,19 +36,19 @@ class Packing:
 
 
 class Attention(Protocol):
-    """Made once a pass, and called by every layer."""
+    """An attention kernel for one packed row. It is made once a micro-batch, and called by every layer."""
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None, soft_cap: float | None
     ) -> Tensor:
-        """From (1, heads, tokens, width) to (1, tokens, heads, width). Keys and values may have fewer heads.
+        """From (1, heads, tokens, head_dim) to (1, tokens, heads, head_dim). Keys and values may have fewer heads.
 
         A token sees the last `window` positions, its own among them.
         """
 
 
 class SegmentAttention:
-    """One call a segment, so no work is spent between segments."""
+    """Attention with one SDPA call a segment, so no work is spent between segments."""
 
     def __init__(self, packing: Packing, device: torch.device, send: Send | None = None) -> None:
         self._packing = packing
@@ -80,19 +80,19 @@ class SegmentAttention:
             plain = length == context and soft_cap is None and (window is None or context <= window)
             mask = None if plain else self._mask(length, context, window, queries.dtype)
             heads = (tensor.transpose(1, 2) for tensor in (queries, keys, values))
-            outputs.append(_attend(*heads, mask=mask, scale=scale, soft_cap=soft_cap))
+            outputs.append(attend(*heads, mask=mask, scale=scale, soft_cap=soft_cap))
         return torch.cat(outputs, dim=1).to(dtype)
 
     def _mask(self, length: int, context: int, window: int | None, dtype: torch.dtype) -> Tensor:
         key = (length, context, window, dtype)
         if key not in self._masks:
             positions = torch.arange(context, device=self._device)
-            self._masks[key] = _additive(_visible(positions[context - length :], positions, window), dtype)
+            self._masks[key] = additive_mask(visible_keys(positions[context - length :], positions, window), dtype)
         return self._masks[key]
 
 
 class MaskedAttention:
-    """One call for the whole row, whose shapes depend on nothing but the row's length."""
+    """Attention with one masked SDPA call for the whole row, whose shapes depend on nothing but the row's length."""
 
     def __init__(self, packing: Packing, device: torch.device, send: Send | None = None) -> None:
         send = send or (lambda tensor: tensor.to(device))
@@ -108,25 +108,26 @@ class MaskedAttention:
         self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None, soft_cap: float | None
     ) -> Tensor:
         if (window, query.dtype) not in self._masks:
-            visible = self._same_sequence & _visible(self._positions, self._positions, window)
-            self._masks[window, query.dtype] = _additive(visible, query.dtype)
-        return _attend(query, key, value, mask=self._masks[window, query.dtype], scale=scale, soft_cap=soft_cap)
+            visible = self._same_sequence & visible_keys(self._positions, self._positions, window)
+            self._masks[window, query.dtype] = additive_mask(visible, query.dtype)
+        return attend(query, key, value, mask=self._masks[window, query.dtype], scale=scale, soft_cap=soft_cap)
 
 
-def _visible(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
+def visible_keys(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
+    """(queries, keys): whether each query sees each key, under causal attention with a sliding window."""
     distance = query_positions[:, None] - key_positions[None, :]
     return distance >= 0 if window is None else (distance >= 0) & (distance < window)
 
 
-def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """torch would convert a boolean mask on every call, and keep each copy for backward."""
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """An additive mask. torch would convert a boolean one on every call, and keep each copy for backward."""
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, float("-inf"))
 
 
-def _attend(
+def attend(
     query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None, scale: float, soft_cap: float | None
 ) -> Tensor:
-    """No mask means plain causal attention, so a soft cap needs one."""
+    """Attention under a mask. No mask means plain causal attention, so a soft cap needs one."""
     repeats = query.shape[1] // key.shape[1]
     # Accelerators' masked kernels take no grouped heads, and would leave the call to one that builds all scores.
     if repeats > 1 and (soft_cap is not None or (mask is not None and query.device.type != "cpu")):

@@ -1,6 +1,7 @@
-"""Lets a kernel add a weight's gradient straight to its fp32 sum, so that no gradient of a single pass exists.
+"""Fused gradient accumulation: a kernel adds a weight's gradient straight to its fp32 sum over the micro-batches.
 
-The engine offers its sums only during its own backward. In any other, kernels hand their gradients to autograd.
+That spares a temporary as large as the weight. The engine offers its sums only during its own backward pass. In any
+other, kernels hand their gradients to autograd.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +13,8 @@ from torch import Tensor
 
 
 class Offer(NamedTuple):
+    """A parameter's gradient sum, and a callback that records that the parameter got a gradient."""
+
     total: Tensor
     note_use: Callable[[], None]
 
@@ -21,7 +24,7 @@ _offers: dict[int, Offer] = {}
 
 @contextmanager
 def offering(offers: Mapping[int, Offer]) -> Iterator[None]:
-    """The keys are the `id`s of the parameters."""
+    """Inside, kernels may add to these sums. The keys are the `id`s of the parameters."""
     _offers.update(offers)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Let transformers' attention layers call the device's kernel for packed rows."""
+"""The attention function that lets transformers' layers call the device's kernel for packed rows."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ AttentionInterface.register(PACKED, _attend)
 
 
 def _window(module: Any) -> int | None:
-    """From the config, because some models tell only the mask, which a registered kernel never gets."""
+    """The layer's sliding window, from the config: some models put it only in the mask, which `_attend` never gets."""
     layer_types = getattr(module.config, "layer_types", None)
     if layer_types and layer_types[module.layer_idx] != _SLIDING:
         return None

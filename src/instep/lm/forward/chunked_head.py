@@ -1,4 +1,4 @@
-"""The output layer at trained positions only, in chunks, so that a pass's full logits never exist."""
+"""The LM head at trained positions only, in chunks, so that a micro-batch's full logits never exist."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,20 +11,20 @@ from instep.devices.ops import grad_accumulation
 from instep.devices.ops.layers import LayerKernels
 from instep.lm.lora.trainable_tokens import HeadParts
 
-# Backward finds this many bytes kept for each logit of a chunk, which on CPU covers most passes. It redoes the rest.
+# Bytes kept for backward for each logit of a chunk. On CPU that covers most micro-batches; the rest is recomputed.
 _KEPT_BYTES = 8
 
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does to its logits outside the output layer."""
+    """The scale and soft cap that a model applies to its logits after the LM head."""
 
     scale: float = 1.0
     soft_cap: float | None = None
 
     @classmethod
     def of(cls, config: Any) -> "LogitTransform":
-        """A reading of the usual settings. The probe checks it against the model."""
+        """The transform that the usual config keys describe. The probe checks it against the model."""
 
         def setting(name: str) -> Any:
             return getattr(config, name, None)
@@ -33,17 +33,21 @@ class LogitTransform:
         return cls(scale, setting("final_logit_softcapping"))
 
     def at(self, temperature: float) -> "LogitTransform":
-        return LogitTransform(self.scale / temperature, self.soft_cap and self.soft_cap / temperature)
+        soft_cap = None if self.soft_cap is None else self.soft_cap / temperature
+        return LogitTransform(self.scale / temperature, soft_cap)
 
 
 @dataclass(frozen=True)
-class Head:
-    """In all methods, hidden: (tokens, width). targets, weights and each token's results: (tokens,)."""
+class ChunkedHead:
+    """The LM head fused with the log-softmax, computed a chunk of tokens at a time.
+
+    In all methods, hidden: (tokens, hidden_size). targets, weights and each token's results: (tokens,).
+    """
 
     parts: HeadParts
     transform: LogitTransform
     chunk: int
-    """Tokens that have logits at a time."""
+    """The number of tokens that have logits at a time."""
     kernels: LayerKernels = field(default_factory=LayerKernels)
 
     def weighted_loss(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,79 +89,105 @@ def _needs_gradient(inputs: _Inputs) -> bool:
 
 
 class _Chunk:
-    """What is read from the distributions of a few tokens, in fp32."""
+    """One chunk's log-probabilities and, if asked, its entropies and logit gradients."""
 
     def __init__(
-        self, head: Head, inputs: _Inputs, targets: Tensor, start: int, *, slopes: bool = True, entropy: bool = False
+        self,
+        head: ChunkedHead,
+        inputs: _Inputs,
+        targets: Tensor,
+        start: int,
+        *,
+        grads: bool = True,
+        entropy: bool = False,
     ) -> None:
         self.span = slice(start, start + head.chunk)
-        scale, cap, dtype = head.transform.scale, head.transform.soft_cap, inputs.weight.dtype
-        logits = head.kernels.multiply(inputs.hidden[self.span], inputs.weight.T, inputs.bias, wide=True)
+        scale, cap = head.transform.scale, head.transform.soft_cap
+        logits = head.kernels.matmul(inputs.hidden[self.span], inputs.weight.T, inputs.bias, in_fp32=True)
         if inputs.changes is not None and head.parts.row_ids is not None:
             logits.index_add_(1, head.parts.row_ids, inputs.changes[self.span])
-        cap_slopes = None
+        cap_derivative = None
+        grad_dtype = inputs.weight.dtype if grads else None
         if cap is not None:
-            logits, scale = logits.mul_(scale / cap).tanh_(), cap
-            cap_slopes = logits.square().neg_().add_(1) if slopes else None
-        slopes_dtype = (dtype if cap is None else torch.float32) if slopes else None
-        self.log_probs, self.entropy, found = head.kernels.read_logits(
-            logits, targets[self.span], scale, entropy=entropy, slopes=slopes_dtype
+            logits.mul_(scale / cap).tanh_()
+            scale = cap
+            if grads:
+                cap_derivative = logits.square().neg_().add_(1)
+                grad_dtype = torch.float32
+        self.log_probs, self.entropy, logit_grads = head.kernels.read_logits(
+            logits, targets[self.span], scale, entropy=entropy, grad_dtype=grad_dtype
         )
-        self.slopes = found if found is None or cap_slopes is None else found.mul_(cap_slopes).to(dtype)
-        """The derivative of -log p(target) by each scaled logit, in the weight's dtype."""
+        if logit_grads is not None and cap_derivative is not None:
+            logit_grads = logit_grads.mul_(cap_derivative).to(inputs.weight.dtype)
+        self.logit_grads = logit_grads
+        """The gradient of -log p(target) by each scaled logit, in the weight's dtype."""
 
 
 class _Gradients:
-    """Of the sum of -factor * log p(target) by each of the inputs, a chunk at a time."""
+    """The gradients of the sum of -factor * log p(target) by each of the inputs, accumulated a chunk at a time."""
 
     def __init__(
-        self, head: Head, inputs: _Inputs, wanted: tuple[bool, ...], factors: Tensor, weight_sum: Tensor | None = None
+        self,
+        head: ChunkedHead,
+        inputs: _Inputs,
+        wanted: tuple[bool, ...],
+        factors: Tensor,
+        weight_sum: Tensor | None = None,
     ) -> None:
         """With a `weight_sum`, the weight's gradient is added to that and is no part of the result."""
-        self._row_ids, self._kernels, self._inputs, self._wanted = head.parts.row_ids, head.kernels, inputs, wanted
+        self._row_ids, self._kernels = head.parts.row_ids, head.kernels
+        self._inputs = inputs
+        _, self._wants_weight, self._wants_bias, self._wants_changes = wanted[:4]
         self._factors = (factors * head.transform.scale)[:, None]
         self._hidden: list[Tensor] = []
         self._changes: list[Tensor] = []
-        self._weight, self._returns_weight = weight_sum, weight_sum is None
+        self._weight = weight_sum
+        self._returns_weight = weight_sum is None
         self._bias: Tensor | None = None
 
     def add(self, chunk: _Chunk) -> None:
-        slopes, factors, weight = chunk.slopes, self._factors[chunk.span], self._inputs.weight
-        assert slopes is not None
-        if self._wanted[2]:
-            part = (factors.T @ slopes.float())[0]
+        weight = self._inputs.weight
+        logit_grads, factors = chunk.logit_grads, self._factors[chunk.span]
+        assert logit_grads is not None
+        if self._wants_bias:
+            part = (factors.T @ logit_grads.float())[0]
             self._bias = part if self._bias is None else self._bias.add_(part)
-        if self._wanted[3] and self._row_ids is not None:
-            self._changes.append(slopes.index_select(1, self._row_ids) * factors)
-        self._hidden.append(self._kernels.multiply(slopes, weight, wide=True) * factors)
-        if self._wanted[1]:
+        if self._wants_changes and self._row_ids is not None:
+            self._changes.append(logit_grads.index_select(1, self._row_ids) * factors)
+        self._hidden.append(self._kernels.matmul(logit_grads, weight, in_fp32=True) * factors)
+        if self._wants_weight:
             rows = (self._inputs.hidden[chunk.span] * factors).to(weight.dtype)
             if self._weight is None:
-                self._weight = self._kernels.multiply(slopes.T, rows, wide=True)
+                self._weight = self._kernels.matmul(logit_grads.T, rows, in_fp32=True)
             else:
-                self._kernels.add_product(self._weight, slopes.T, rows)
+                self._kernels.add_matmul(self._weight, logit_grads.T, rows)
 
     def result(self) -> tuple[Tensor | None, ...]:
-        weight, changes = self._weight if self._returns_weight else None, self._changes
-        return torch.cat(self._hidden), weight, self._bias, torch.cat(changes) if changes else None
+        weight = self._weight if self._returns_weight else None
+        changes = torch.cat(self._changes) if self._changes else None
+        return torch.cat(self._hidden), weight, self._bias, changes
 
 
 class _LossWithGradients(torch.autograd.Function):
-    """The loss is linear in each log-probability, so a chunk's gradients can be taken while its logits are there.
+    """The weighted loss, with its gradients computed in the forward pass.
 
-    Backward then only scales them, and no logit is kept or computed twice.
+    The loss is linear in each log-probability, so a chunk's gradients can be taken while its logits are there. Backward
+    then only scales them, and no logit is kept or computed twice.
     """
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        inputs, (head, targets, weights) = _Inputs(*arguments[:4]), arguments[4:]
-        gradients, log_probs = _Gradients(head, inputs, ctx.needs_input_grad, weights), []
+        inputs = _Inputs(*arguments[:4])
+        head, targets, weights = arguments[4:]
+        gradients = _Gradients(head, inputs, ctx.needs_input_grad, weights)
+        log_probs = []
         for start in range(0, len(targets), head.chunk):
             chunk = _Chunk(head, inputs, targets, start)
             log_probs.append(chunk.log_probs)
             gradients.add(chunk)
             del chunk
-        ctx.gradients, chosen = gradients.result(), torch.cat(log_probs)
+        ctx.gradients = gradients.result()
+        chosen = torch.cat(log_probs)
         ctx.mark_non_differentiable(chosen)
         return -(chosen * weights).sum(), chosen
 
@@ -168,18 +198,22 @@ class _LossWithGradients(torch.autograd.Function):
 
 
 class _LogProbs(torch.autograd.Function):
+    """The log-probabilities. The first `keep` chunks' logit gradients are kept for backward, which redoes the rest."""
+
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        inputs, (head, targets, with_entropy, keep) = _Inputs(*arguments[:4]), arguments[4:]
-        ctx.head, ctx.targets, ctx.kept = head, targets, {}
+        inputs = _Inputs(*arguments[:4])
+        head, targets, with_entropy, keep = arguments[4:]
+        ctx.head, ctx.targets = head, targets
+        ctx.kept = {}
         ctx.save_for_backward(*inputs)
         log_probs, entropies = [], []
         for start in range(0, len(targets), head.chunk):
-            chunk = _Chunk(head, inputs, targets, start, slopes=len(ctx.kept) < keep, entropy=with_entropy)
+            chunk = _Chunk(head, inputs, targets, start, grads=len(ctx.kept) < keep, entropy=with_entropy)
             log_probs.append(chunk.log_probs)
             if chunk.entropy is not None:
                 entropies.append(chunk.entropy)
-            if chunk.slopes is not None:
+            if chunk.logit_grads is not None:
                 ctx.kept[start] = chunk
             del chunk
         entropy = torch.cat(entropies) if with_entropy else None
@@ -189,7 +223,8 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        head, inputs = ctx.head, _Inputs(*ctx.saved_tensors)
+        head = ctx.head
+        inputs = _Inputs(*ctx.saved_tensors)
         weight_sum = grad_accumulation.take(id(head.parts.weight)) if ctx.needs_input_grad[1] else None
         gradients = _Gradients(head, inputs, ctx.needs_input_grad, -upstream, weight_sum)
         for start in range(0, len(ctx.targets), head.chunk):

@@ -1,4 +1,4 @@
-"""Run a model that is on the host in another dtype on the device, with one block there at a time."""
+"""Layer-wise execution: a model on the host runs on the device, in another dtype, with one block there at a time."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,8 +16,9 @@ from instep.lm.hf.loading import repeated_blocks
 
 @contextmanager
 def streamed(model: PreTrainedModel, world: World, dtype: torch.dtype) -> Iterator[None]:
-    """For forward passes only. Buffers and quantized weights stay on the device afterwards."""
-    holders, blocks = Holders(model), repeated_blocks(model)
+    """Inside, the model runs layer-wise, forward only. Buffers and quantized weights stay on the device afterwards."""
+    holders = Holders(model)
+    blocks = repeated_blocks(model)
     inner, outer = holders.by_block(blocks)
     move_buffers(model, world)
     for name in [name for name, parameter in model.named_parameters() if is_quantized(parameter)]:

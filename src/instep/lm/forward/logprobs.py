@@ -1,4 +1,4 @@
-"""From token sequences to log-probabilities and scores, by the fastest route that gives this model's own numbers."""
+"""The forward pass from token sequences to log-probabilities and scores, on the fast paths that the model allows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,41 +12,44 @@ from transformers import PreTrainedModel
 
 from instep.data.tokenized.sequence import TokenSequence
 from instep.distributed.world import World
-from instep.lm.forward.chunked_head import Head, LogitTransform
+from instep.lm.forward.chunked_head import ChunkedHead, LogitTransform
 from instep.lm.forward.packing import pack, packed_length
 from instep.lm.forward.rope import RotarySwitch
 from instep.lm.lora.trainable_tokens import head_parts
 
-# Logits held at a time, for each token of the device's fastest pass.
+# Logits held at a time, for each token of the device's fastest micro-batch.
 _LOGITS_PER_FASTEST_TOKEN = 2**15
 _WORTH_KEEPING_TOGETHER = 0.75
 
 
 @dataclass(frozen=True)
 class FastPaths:
-    """Which savings are on. Each has a slower path that works for any model."""
+    """The optimisations that are on: sequence packing, prefix sharing and the chunked LM head.
+
+    Each has a slower path that works for any model.
+    """
 
     packing: bool = False
     sharing: bool = False
     chunked_head: bool = False
 
     def describe(self) -> str:
-        names = {"packed rows": self.packing, "shared prompts": self.sharing, "chunked output layer": self.chunked_head}
+        names = {"packed rows": self.packing, "shared prompts": self.sharing, "chunked LM head": self.chunked_head}
         return ", ".join(name for name, on in names.items() if on) or "the model's own forward, a row at a time"
 
 
 @dataclass(frozen=True)
 class TokenValues:
-    """Each (tokens,): the trained tokens of all sequences, in order."""
+    """Values for the trained tokens of all sequences, in order. Each is (tokens,)."""
 
     log_probs: Tensor
     entropy: Tensor | None = None
-    """It carries no gradient."""
+    """The entropy of each token's distribution, which carries no gradient."""
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """What is wanted of one sequence."""
+class _LabeledSequence:
+    """A sequence, the positions whose outputs are read, and the target and loss weight of each."""
 
     ids: np.ndarray
     positions: np.ndarray
@@ -55,22 +58,27 @@ class _Reading:
 
 
 @dataclass(frozen=True)
-class _Call:
-    """One call of the model."""
+class _ModelCall:
+    """The inputs of one call of the model, on the device: a packed row, and the targets in it."""
 
     inputs: dict[str, Any]
-    places: Tensor
+    indices: Tensor
     """Where in the row the trained tokens are predicted."""
     targets: Tensor
     weights: Tensor
     counts: dict[int, int]
-    """Whose targets these are, in order: each sequence's index in the micro-batch, and how many it has."""
+    """The owners of the targets, in order: each sequence's index in the micro-batch, and how many it has."""
 
 
-MicroBatch = list[_Call]
+MicroBatch = list[_ModelCall]
 
 
 class Forward:
+    """A language model's forward pass: it loads micro-batches, and computes their losses, log-probabilities and scores.
+
+    It holds no weights. Each method takes the model, which the engine hands to the function that it calls.
+    """
+
     def __init__(self, model: PreTrainedModel, world: World, fast_paths: FastPaths) -> None:
         self.fast_paths = fast_paths
         self._accelerator, self._device = world.accelerator, world.device
@@ -82,11 +90,11 @@ class Forward:
         self._chunk = 1 << max(6, (logits // model.get_input_embeddings().num_embeddings).bit_length() - 1)
 
     def cost(self, sequences: Sequence[np.ndarray]) -> int:
-        """The tokens that a pass computes for these sequences of ids."""
+        """The tokens that a micro-batch computes for these sequences of ids."""
         return packed_length(sequences, share=self.fast_paths.sharing)
 
     def sharing_groups(self, sequences: Sequence[np.ndarray], budget: float) -> list[list[int]]:
-        """Runs of neighbours, by index, that cost much less together than apart and fit in one pass."""
+        """Runs of neighbours, by index, that cost much less together than apart and fit in one micro-batch."""
         groups: list[list[int]] = []
         cost = 0
         for index, ids in enumerate(sequences):
@@ -100,14 +108,16 @@ class Forward:
         return groups
 
     def load(self, sequences: Sequence[TokenSequence]) -> MicroBatch:
-        """To read where the trained tokens are predicted. Each sequence must have one."""
+        """A micro-batch that is read where the trained tokens are predicted. Each sequence must have one."""
         trained = [np.flatnonzero(sequence.weights) for sequence in sequences]
         pairs = zip(sequences, trained, strict=True)
-        return self._calls([_Reading(s.ids, at - 1, s.ids[at], s.weights[at]) for s, at in pairs])
+        return self._calls([_LabeledSequence(s.ids, at - 1, s.ids[at], s.weights[at]) for s, at in pairs])
 
     def load_whole(self, sequences: Sequence[np.ndarray]) -> MicroBatch:
-        """To read at the last token of each sequence of ids."""
-        return self._calls([_Reading(ids, np.array([len(ids) - 1]), np.zeros(1), np.ones(1)) for ids in sequences])
+        """A micro-batch that is read at the last token of each sequence of ids."""
+        return self._calls(
+            [_LabeledSequence(ids, np.array([len(ids) - 1]), np.zeros(1), np.ones(1)) for ids in sequences]
+        )
 
     def loss(self, model: PreTrainedModel, micro: MicroBatch) -> Tensor:
         """The sum of -weight * log p over all trained tokens."""
@@ -130,22 +140,22 @@ class Forward:
         return TokenValues(_flat(micro, log_probs), _flat(micro, found) if entropy else None)
 
     def values(self, model: PreTrainedModel, micro: MicroBatch) -> Tensor:
-        """A scorer's number in fp32 at each place that was loaded, in order."""
+        """A scorer's number in fp32 at each position that was loaded, in order."""
         return _flat(micro, [self._values(model, call) for call in micro])
 
     scores = values
 
-    def _calls(self, readings: Sequence[_Reading]) -> MicroBatch:
-        groups: dict[object, dict[int, _Reading]] = {}
-        for index, reading in enumerate(readings):
-            company = self._rotary.frequencies(len(reading.ids)) if self.fast_paths.packing else index
-            groups.setdefault(company, {})[index] = reading
+    def _calls(self, sequences: Sequence[_LabeledSequence]) -> MicroBatch:
+        groups: dict[object, dict[int, _LabeledSequence]] = {}
+        for index, sequence in enumerate(sequences):
+            key = self._rotary.frequencies(len(sequence.ids)) if self.fast_paths.packing else index
+            groups.setdefault(key, {})[index] = sequence
         return [self._call(group) for group in groups.values()]
 
-    def _call(self, group: dict[int, _Reading]) -> _Call:
-        readings = list(group.values())
-        # What follows the last reading changes nothing, unless the row's length chooses the rotary frequencies.
-        inputs = [r.ids if len(r.ids) > self._rotary.length else r.ids[: r.positions[-1] + 1] for r in readings]
+    def _call(self, group: dict[int, _LabeledSequence]) -> _ModelCall:
+        sequences = list(group.values())
+        # What follows the last position read changes nothing, unless the row's length chooses RoPE's frequencies.
+        inputs = [s.ids if len(s.ids) > self._rotary.length else s.ids[: s.positions[-1] + 1] for s in sequences]
         row = pack(inputs, share=self.fast_paths.sharing, round_size=self._accelerator.round_size)
         arguments: dict[str, Any] = {"input_ids": self._send(row.ids[None]), "use_cache": False}
         if self.fast_paths.packing or len(row.ids) > len(inputs[0]):
@@ -157,18 +167,18 @@ class Forward:
             values: np.ndarray = np.concatenate(arrays).astype(dtype)
             return self._send(np.pad(values, (0, self._accelerator.round_size(len(values)) - len(values))))
 
-        return _Call(
+        return _ModelCall(
             arguments,
-            places=joined([places[r.positions] for places, r in zip(row.places, readings, strict=True)], np.int64),
-            targets=joined([reading.targets for reading in readings], np.int64),
-            weights=joined([reading.weights for reading in readings], np.float32),
-            counts={index: len(reading.positions) for index, reading in group.items()},
+            indices=joined([places[s.positions] for places, s in zip(row.places, sequences, strict=True)], np.int64),
+            targets=joined([sequence.targets for sequence in sequences], np.int64),
+            weights=joined([sequence.weights for sequence in sequences], np.float32),
+            counts={index: len(sequence.positions) for index, sequence in group.items()},
         )
 
     def _send(self, array: np.ndarray) -> Tensor:
         return self._accelerator.send(torch.from_numpy(array), self._device)
 
-    def _loss(self, model: PreTrainedModel, call: _Call) -> tuple[Tensor, Tensor]:
+    def _loss(self, model: PreTrainedModel, call: _ModelCall) -> tuple[Tensor, Tensor]:
         if self.fast_paths.chunked_head:
             hidden = self._hidden(model, call)
             return self._head(model, 1.0).weighted_loss(hidden, call.targets, call.weights)
@@ -176,30 +186,30 @@ class Forward:
         return -(log_probs * call.weights).sum(), log_probs.detach()
 
     def _log_probs(
-        self, model: PreTrainedModel, call: _Call, temperature: float = 1.0, entropy: bool = False
+        self, model: PreTrainedModel, call: _ModelCall, temperature: float = 1.0, entropy: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         if self.fast_paths.chunked_head:
             hidden = self._hidden(model, call)
             return self._head(model, temperature).log_probs(hidden, call.targets, entropy=entropy)
-        logits = self._run(model, model, call).logits[0].index_select(0, call.places)
-        everything = (logits.float() / temperature).log_softmax(1)
-        entropies = torch.special.entr(everything.detach().exp()).sum(1) if entropy else None
-        return everything.gather(1, call.targets[:, None])[:, 0], entropies
+        logits = self._run(model, model, call).logits[0].index_select(0, call.indices)
+        log_softmax = (logits.float() / temperature).log_softmax(1)
+        entropies = torch.special.entr(log_softmax.detach().exp()).sum(1) if entropy else None
+        return log_softmax.gather(1, call.targets[:, None])[:, 0], entropies
 
-    def _values(self, model: PreTrainedModel, call: _Call) -> Tensor:
-        hidden = self._run(model, model.base_model, call)[0][0].index_select(0, call.places)
+    def _values(self, model: PreTrainedModel, call: _ModelCall) -> Tensor:
+        hidden = self._run(model, model.base_model, call)[0][0].index_select(0, call.indices)
         # In fp32, since bf16 would leave a score under three digits, and training reads differences of scores.
         head = model.score
         return F.linear(hidden.float(), head.weight.float(), None if head.bias is None else head.bias.float())[:, 0]
 
-    def _head(self, model: PreTrainedModel, temperature: float) -> Head:
+    def _head(self, model: PreTrainedModel, temperature: float) -> ChunkedHead:
         parts = head_parts(model.get_output_embeddings())
         if parts is None:
-            raise TypeError("the output layer is not a linear one")
-        return Head(parts, self._transform.at(temperature), self._chunk, self._kernels)
+            raise TypeError("the LM head is not a linear one")
+        return ChunkedHead(parts, self._transform.at(temperature), self._chunk, self._kernels)
 
-    def _hidden(self, model: PreTrainedModel, call: _Call) -> Tensor:
-        """Run the whole model, whatever it wraps and projects, but give its output layer a single token."""
+    def _hidden(self, model: PreTrainedModel, call: _ModelCall) -> Tensor:
+        """Run the whole model, whatever it wraps and projects, but give its LM head a single token."""
         captured = []
 
         def capture(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
@@ -208,9 +218,9 @@ class Forward:
 
         with model.get_output_embeddings().register_forward_pre_hook(capture):
             self._run(model, model, call)
-        return captured[0][0].index_select(0, call.places)
+        return captured[0][0].index_select(0, call.indices)
 
-    def _run(self, model: PreTrainedModel, part: nn.Module, call: _Call) -> Any:
+    def _run(self, model: PreTrainedModel, part: nn.Module, call: _ModelCall) -> Any:
         if self._rotary.dynamic:
             self._rotary.forget(model)
         return part(**call.inputs)

@@ -1,4 +1,4 @@
-"""Lay token sequences out as one row without padding, holding a beginning that they share only once."""
+"""Sequence packing: token sequences as one row without padding, with each shared prefix held only once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ _SHORTEST_SHARED = 8
 
 @dataclass(frozen=True)
 class PackedRow:
+    """Several sequences as one row of token ids, with each token's position in its own sequence."""
+
     ids: np.ndarray
     positions: np.ndarray
     packing: Packing
@@ -22,11 +24,12 @@ class PackedRow:
 
 
 def pack(sequences: Sequence[np.ndarray], *, share: bool, round_size: Callable[[int], int]) -> PackedRow:
-    """A shared beginning may be a system prompt, the prompt of two answers, or a conversation's earlier turns."""
+    """Pack sequences into a row. A shared prefix may be a system prompt, two answers' prompt, or earlier turns."""
     # In sorted order, the sequence that shares most with another is the one just before it.
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].tolist() if share else index)
     places = [np.empty(0, np.int64)] * len(sequences)
-    pieces, contexts, total = [], [], 0
+    pieces, contexts = [], []
+    total = 0
     for previous, index in zip([order[0], *order], order, strict=False):
         ids = sequences[index]
         shared = _shared_length(ids, sequences[previous]) if share and previous != index else 0

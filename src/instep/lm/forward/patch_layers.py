@@ -1,13 +1,15 @@
-"""Let the layers that most models share run on the device's kernels. Classes, parameters and hooks stay as they are.
+"""Runs a model's linear layers, RMS norms and RoPE on the device's kernels.
 
-A layer gets a `forward` of its own, which reads the weights on each call, so they may be cast, sharded or swapped.
+Each such layer gets a transform of its `forward`, so classes, parameters and hooks stay as they are. The weights are
+read on every call, so they may be cast, sharded or swapped.
 """
 
 import inspect
+import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -16,97 +18,103 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from instep.devices.ops.layers import LayerKernels
+from instep.engine.blocks import Stage, add_transform, remove_transform
 
-_ROTARY = "apply_rotary_pos_emb"
-
-
-class _Fused(partial[Any]):
-    """Marks a `forward` that was set here."""
+_ROPE = "apply_rotary_pos_emb"
+_ROPE_LOCK = threading.RLock()
 
 
 def fuse(model: PreTrainedModel, kernels: LayerKernels) -> None:
-    """Each layer that is recognised is tried or read here. The probe then checks the whole model."""
+    """Give the kernels each layer that they are found to reproduce. The probe then checks the whole model."""
     if not kernels.fuses:
         return
-    head, rotating = model.get_output_embeddings(), cache(partial(_with_fused_rotary, kernels))
-
-    def faster(module: nn.Module) -> _Fused | None:
-        if type(module) is nn.Linear:
-            return _Fused(_linear, kernels, module, module is head)
-        if settings := _norm_settings(module):
-            return _Fused(_norm, kernels, module, *settings)
-        return _Fused(own, module) if (own := rotating(type(module).forward)) else None
-
-    for module in model.modules():
-        if "forward" not in vars(module) and (forward := faster(module)):
-            module.forward = forward
+    lm_head = model.get_output_embeddings()
+    has_usual_rope = cache(partial(_has_usual_rope, kernels))
+    for layer in model.modules():
+        if "forward" in vars(layer):  # it has been replaced, and may do anything
+            continue
+        model_file = type(layer).forward.__module__
+        if type(layer) is nn.Linear:
+            add_transform(layer, Stage.KERNELS, partial(_linear, kernels, layer, layer is lm_head))
+        elif settings := _norm_settings(layer):
+            add_transform(layer, Stage.KERNELS, partial(_rms_norm, kernels, layer, *settings))
+        elif "Attention" in type(layer).__name__ and has_usual_rope(model_file):
+            add_transform(layer, Stage.KERNELS, partial(_attention, kernels, model_file))
 
 
 def unfuse(model: nn.Module) -> None:
-    for module in filter(is_fused, model.modules()):
-        del module.forward
+    for layer in model.modules():
+        remove_transform(layer, Stage.KERNELS)
 
 
-def is_fused(module: nn.Module) -> bool:
-    return isinstance(vars(module).get("forward"), _Fused)
+def _linear(kernels: LayerKernels, layer: nn.Linear, is_lm_head: bool, _: Callable[..., Any], input: Tensor) -> Tensor:
+    """A linear layer. Logits stay in fp32, as in training, so that sampling and training see the same probabilities."""
+    return kernels.linear(input, layer.weight, layer.bias, in_fp32=is_lm_head)
 
 
-def _linear(kernels: LayerKernels, layer: nn.Linear, is_head: bool, input: Tensor) -> Tensor:
-    """The kernel's logits stay in fp32, as in training, so that a sampled token has the probability that it sees."""
-    return kernels.linear(input, layer.weight, layer.bias, wide=is_head)
+def _rms_norm(
+    kernels: LayerKernels,
+    layer: Any,
+    epsilon: float,
+    offset: int,
+    forward: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    output = None if kwargs else kernels.rms_norm(args[0], layer.weight, epsilon, offset)
+    return forward(*args, **kwargs) if output is None else output
 
 
-def _norm(kernels: LayerKernels, layer: Any, epsilon: float, offset: int, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    found = None if kwargs else kernels.rms_norm(args[0], layer.weight, epsilon, offset)
-    return type(layer).forward(layer, *args, **kwargs) if found is None else found
-
-
-def _norm_settings(module: nn.Module) -> tuple[float, int] | None:
-    """Its epsilon and offset: some models scale by the weight, and some by 1 + weight."""
-    weight, epsilon = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if not (type(module).__name__.endswith("RMSNorm") and isinstance(weight, Tensor) and weight.dim() == 1 and epsilon):
+def _norm_settings(layer: nn.Module) -> tuple[float, int] | None:
+    """The epsilon and offset of an RMS norm, found by trial: some models scale by weight, and some by 1 + weight."""
+    weight = getattr(layer, "weight", None)
+    epsilon = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
+    if not (type(layer).__name__.endswith("RMSNorm") and isinstance(weight, Tensor) and weight.dim() == 1 and epsilon):
         return None
-    if len(inspect.signature(module.forward).parameters) != 1:
+    if len(inspect.signature(layer.forward).parameters) != 1:
         return None
     trial = torch.arange(len(weight), dtype=torch.float32)[None, None].sin() / 300  # small, so that epsilon shows
     with suppress(Exception):  # it may need its input in the weight's dtype
-        found, normal = module.forward(trial), F.rms_norm(trial, weight.shape, eps=epsilon)
+        output, normalized = layer.forward(trial), F.rms_norm(trial, weight.shape, eps=epsilon)
         for offset in (0, 1):
-            if torch.allclose(found, normal * (weight.float() + offset), rtol=1e-5, atol=1e-7):
+            if torch.allclose(output, normalized * (weight.float() + offset), rtol=1e-5, atol=1e-7):
                 return epsilon, offset
     return None
 
 
-def _with_fused_rotary(kernels: LayerKernels, forward: Any) -> Callable[..., Any] | None:
-    """The rotary embedding is no layer, but a function that each model's file defines and calls by one name.
+def _attention(
+    kernels: LayerKernels, model_file: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """An attention layer's own forward, with the kernel's RoPE.
 
-    So this is a copy of `forward` that finds another function under that name. Other models are not affected.
+    RoPE is no layer, but a function that each of transformers' model files defines under one name. So that function is
+    replaced for the length of this call. The lock keeps two threads from restoring each other's replacement.
     """
-    inner = inspect.unwrap(forward)
-    if not (isinstance(inner, FunctionType) and _ROTARY in inner.__code__.co_names):
-        return None
-    own = inner.__globals__.get(_ROTARY)
-    numbers = torch.arange(6 * 3 * 64, dtype=torch.float32).sin().view(1, 6, 3, 64)
-    trial, fused = (numbers[:, :2], numbers[:, 2:4], numbers[:, 4], numbers[:, 5]), partial(_rotary, kernels, own)
-    with suppress(Exception):  # it may take other arguments; and some pair neighbouring elements instead
-        if own and all(torch.allclose(a, b, atol=1e-6) for a, b in zip(fused(*trial), own(*trial), strict=True)):
-            return _seeing(forward, {_ROTARY: fused})
-    return None
+    module = sys.modules[model_file]
+    with _ROPE_LOCK:
+        own_rope = getattr(module, _ROPE)
+        try:
+            setattr(module, _ROPE, partial(_rope, kernels, own_rope, threading.get_ident()))
+            return forward(*args, **kwargs)
+        finally:
+            setattr(module, _ROPE, own_rope)
 
 
-def _seeing(function: Any, names: dict[str, Any]) -> FunctionType:
-    """A copy that has other values for some global names. Its decorators are copied too, and call the copy."""
-    own, cells = function.__globals__, function.__closure__
-    if wrapped := getattr(function, "__wrapped__", None):
-        cells = tuple(CellType(_seeing(wrapped, names)) if c.cell_contents is wrapped else c for c in cells)
-    copy = FunctionType(function.__code__, own if wrapped else own | names, None, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
-def _rotary(kernels: LayerKernels, own: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 4 and not kwargs:
+def _rope(kernels: LayerKernels, own_rope: Callable[..., Any], thread: int, *args: Any, **kwargs: Any) -> Any:
+    """RoPE of (query, key, cosines, sines). A call from another thread is another model's, and gets `own_rope`."""
+    if threading.get_ident() == thread and len(args) == 4 and not kwargs:
         query, key = kernels.rotate(args[0], *args[2:]), kernels.rotate(args[1], *args[2:])
         if query is not None and key is not None:
             return query, key
-    return own(*args, **kwargs)
+    return own_rope(*args, **kwargs)
+
+
+def _has_usual_rope(kernels: LayerKernels, model_file: str) -> bool:
+    """Whether the file's RoPE gives the kernel's numbers. Some pair neighbouring elements instead."""
+    numbers = torch.arange(6 * 3 * 64, dtype=torch.float32).sin().view(1, 6, 3, 64)
+    trial = numbers[:, :2], numbers[:, 2:4], numbers[:, 4], numbers[:, 5]
+    with suppress(Exception):  # the file may have none, or one that takes other arguments
+        own_rope = getattr(sys.modules[model_file], _ROPE)
+        fused = _rope(kernels, own_rope, threading.get_ident(), *trial)
+        return all(torch.allclose(a, b, atol=1e-6) for a, b in zip(fused, own_rope(*trial), strict=True))
+    return False

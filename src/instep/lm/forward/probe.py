@@ -1,4 +1,4 @@
-"""Find which savings leave this model's outputs as they are, by trying each against the model itself."""
+"""The probe, which finds the fast paths that leave a model's outputs as they are by trying each against the model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +34,7 @@ _FALLBACKS = {
 
 
 def choose_fast_paths(model: PreTrainedModel, world: World) -> Forward:
-    """The model is tried in fp32, a block at a time. It is left with the attention and the layers that it takes."""
+    """Probe the model in fp32, a block at a time. It is left with the attention and the fused layers that passed."""
     kernels = world.accelerator.layer_kernels()
     unfuse(model)
     with torch.no_grad(), streamed(model, world, torch.float32), short_window(model.config.get_text_config()):
@@ -43,21 +43,22 @@ def choose_fast_paths(model: PreTrainedModel, world: World) -> Forward:
         fuse(model, kernels)
         if probe.obstacle(fast_paths):
             unfuse(model)
-            fast_paths = _savings_that_work(model, probe)
+            fast_paths = _paths_that_work(model, probe)
             fuse(model, kernels)
-            if any(world.all_gather_object(kernels.fuses)) and (obstacle := probe.obstacle(fast_paths)):
+            obstacle = probe.obstacle(fast_paths) if any(world.all_gather_object(kernels.fuses)) else None
+            if obstacle:
                 notice(f"This model's layers run on torch's own kernels, which is slower: {obstacle}.")
                 unfuse(model)
         probe.set_attention(fast_paths)
     return Forward(model, world, fast_paths)
 
 
-def _savings_that_work(model: PreTrainedModel, probe: "_Probe") -> FastPaths:
+def _paths_that_work(model: PreTrainedModel, probe: "_Probe") -> FastPaths:
     fast_paths = FastPaths()
-    for saving, fallback in _FALLBACKS.items():
-        if (saving == "sharing" and not fast_paths.packing) or (saving == "chunked_head" and is_scorer(model)):
+    for path, fallback in _FALLBACKS.items():
+        if (path == "sharing" and not fast_paths.packing) or (path == "chunked_head" and is_scorer(model)):
             continue
-        candidate = replace(fast_paths, **{saving: True})
+        candidate = replace(fast_paths, **{path: True})
         if obstacle := probe.obstacle(candidate):
             notice(f"{fallback}, which is slower: {obstacle}.")
         else:
@@ -66,15 +67,16 @@ def _savings_that_work(model: PreTrainedModel, probe: "_Probe") -> FastPaths:
 
 
 class _Probe:
-    """Three rows of random tokens, of unequal length, two of which begin alike."""
+    """The model's own outputs on three random rows of unequal length, two of which share a prefix."""
 
     def __init__(self, model: PreTrainedModel, world: World) -> None:
-        self._model, self._world, self._own_attention = model, world, current_attention(model)
-        width = min(max(_LENGTHS), RotarySwitch.of(model.config.get_text_config()).length)
+        self._model, self._world = model, world
+        self._own_attention = current_attention(model)
+        length = min(max(_LENGTHS), RotarySwitch.of(model.config.get_text_config()).length)
         vocabulary = model.get_input_embeddings().weight.shape[0]
-        ids = np.random.RandomState(0).randint(vocabulary // 8, vocabulary // 2, (len(_LENGTHS), width))
+        ids = np.random.RandomState(0).randint(vocabulary // 8, vocabulary // 2, (len(_LENGTHS), length))
         ids[2, :_SHARED] = ids[0, :_SHARED]
-        weights = (np.arange(width) > 0).astype(np.float32)
+        weights = (np.arange(length) > 0).astype(np.float32)
         self._sequences = [TokenSequence(row[:n], weights[:n]) for row, n in zip(ids, _LENGTHS, strict=True)]
 
         tokens = torch.from_numpy(ids).long()
@@ -83,7 +85,7 @@ class _Probe:
             outputs = _scores_everywhere(model, inputs)
         else:
             outputs = model(**inputs).logits.cpu().float().log_softmax(2)[:, :-1].gather(2, tokens[:, 1:, None])
-        self._expected = torch.cat([row[: min(n, width) - 1, 0] for row, n in zip(outputs, _LENGTHS, strict=True)])
+        self._expected = torch.cat([row[: min(n, length) - 1, 0] for row, n in zip(outputs, _LENGTHS, strict=True)])
 
     def set_attention(self, fast_paths: FastPaths) -> None:
         wanted = PACKED if fast_paths.packing else self._own_attention
@@ -91,18 +93,19 @@ class _Probe:
             self._model.set_attn_implementation(wanted)
 
     def obstacle(self, fast_paths: FastPaths) -> str | None:
-        """Why any rank can't take the route."""
+        """Why some rank can't take these fast paths, or None. All ranks must call it."""
         return next(filter(None, self._world.all_gather_object(self._own_obstacle(fast_paths))), None)
 
     def _own_obstacle(self, fast_paths: FastPaths) -> str | None:
-        if fast_paths.chunked_head and head_parts(self._model.get_output_embeddings()) is None:
-            return "its output layer is not a plain linear one"
-        if fast_paths.packing and (layers := unpackable_layers(self._model)):
+        model = self._model
+        if fast_paths.chunked_head and head_parts(model.get_output_embeddings()) is None:
+            return "its LM head is not a plain linear one"
+        if fast_paths.packing and (layers := unpackable_layers(model)):
             return f"its {' and '.join(sorted(layers))} layers can't tell packed rows apart"
-        forward = Forward(self._model, self._world, fast_paths)
+        forward = Forward(model, self._world, fast_paths)
         try:
             self.set_attention(fast_paths)
-            model, micro = self._model, forward.load(self._sequences)
+            micro = forward.load(self._sequences)
             found = forward.values(model, micro) if is_scorer(model) else torch.cat(forward.log_probs(model, micro))
             difference = float((found.cpu() - self._expected).abs().max())
         except Exception as error:  # whatever a model makes of a call that it was not written for
@@ -119,7 +122,8 @@ def _scores_everywhere(model: PreTrainedModel, inputs: dict[str, Any]) -> Tensor
     outputs: list[Tensor] = []
     config = model.config.get_text_config()
     # Without a pad token, transformers refuses a batch.
-    pad, config.pad_token_id = getattr(config, "pad_token_id", None), 0
+    pad = getattr(config, "pad_token_id", None)
+    config.pad_token_id = 0
     try:
         with model.score.register_forward_hook(lambda layer, arguments, output: outputs.append(output)):
             model(**inputs)
@@ -130,7 +134,7 @@ def _scores_everywhere(model: PreTrainedModel, inputs: dict[str, Any]) -> Tensor
 
 @contextmanager
 def short_window(config: Any) -> Iterator[None]:
-    """A real window is longer than the probe, and would go untested."""
+    """Inside, the sliding window is short. A real one is longer than the probe, and would go untested."""
     window = getattr(config, "sliding_window", None)
     if not window:
         yield

@@ -1,4 +1,4 @@
-"""Rotary embeddings whose frequencies depend on the largest position in a pass, so a long row would change others."""
+"""RoPE scaling that depends on the largest position in a micro-batch, so that a long row would change the others."""
 
 import sys
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from torch import nn
 
 @dataclass(frozen=True)
 class RotarySwitch:
+    """The sequence length at which a model's RoPE switches to other frequencies."""
+
     length: int = sys.maxsize
     """Rows up to this long all have the same frequencies."""
     dynamic: bool = False
@@ -25,11 +27,13 @@ class RotarySwitch:
         return cls()
 
     def frequencies(self, length: int) -> int:
-        """The same number for rows that may share a pass."""
-        return 0 if length <= self.length else length if self.dynamic else 1
+        """An id of the frequencies at this length. Rows with the same id may share a call of the model."""
+        if length <= self.length:
+            return 0
+        return length if self.dynamic else 1
 
     def forget(self, model: nn.Module) -> None:
-        """Dynamic scaling keeps the frequencies of the longest row so far, until it sees a short one."""
+        """Reset dynamic scaling, which keeps the frequencies of the longest row so far until it sees a short one."""
         for module in model.modules():
             if getattr(module, "rope_type", None) == "dynamic":
                 start = module.inv_freq.new_zeros(1, 1)  # type: ignore[operator]
