@@ -14,7 +14,7 @@ from instep.distributed.launch import environment
 from instep.distributed.launch.supervisor import Supervisor
 from instep.engine.events import ErrorEvent
 from instep.errors import EXIT_BAD_INPUT, InputError, InstepError
-from instep.jobs import exit
+from instep.jobs import termination
 from instep.jobs.gc_tuning import collecting_as_usual_once_working
 from instep.notices import notice
 
@@ -63,7 +63,7 @@ def run_on_ranks(
         local_size = os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", "1"))
         if processes is not None and str(processes) not in (local_size, os.environ.get("WORLD_SIZE")):
             raise InputError(f"--processes is {processes}, but the launcher started {local_size}. Leave the flag out.")
-        if max_restarts and not exit.is_supervised():
+        if max_restarts and not termination.is_supervised():
             notice("--max-restarts does nothing under torchrun or srun. Use torchrun's own, or requeue the job.")
     else:
         processes = processes or _default_processes(device)
@@ -98,7 +98,7 @@ def _run_rank(job: Job, **settings: Any) -> int:
     ):
         world.accelerator.tune()
         places = world.all_gather_object((socket.gethostname(), os.getpid()))
-        exit.places = places
+        termination.places = places
         try:
             status = job(world) or 0
             world.barrier()
@@ -114,10 +114,10 @@ def _run_rank(job: Job, **settings: Any) -> int:
 def _agreed_refusal(world: "World", reasons: Mapping[int, str]) -> InstepError:
     """The message is given once in each log, and says where if only some hosts have that input."""
     first = min(rank for rank, reason in reasons.items() if reason.startswith(_BAD_INPUT))
-    hosts = [host for host, _ in exit.places]
+    hosts = [host for host, _ in termination.places]
     has_own_log = hosts[world.rank] != hosts[first] and world.local_rank == 0 and environment.LAUNCHER not in os.environ
     if world.rank != first and not has_own_log:
-        return exit.AlreadyReported(EXIT_BAD_INPUT)
+        return termination.AlreadyReported(EXIT_BAD_INPUT)
     everywhere = {hosts[rank] for rank, reason in reasons.items() if reason == reasons[first]} == set(hosts)
     return InputError(("" if everywhere else f"On {hosts[first]}: ") + reasons[first].removeprefix(_BAD_INPUT))
 

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from instep.console import messages
-from instep.jobs import exit
+from instep.jobs import termination
 from instep.jobs.gc_tuning import collect_rarely
 
 
 def run_as_process(work: Callable[[list[str]], int]) -> NoReturn:
     """Call `work(argv)` with signals and notices set up, and exit with its status or its error's."""
-    exit.install()
+    termination.install()
     messages.show_notices()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a reply or a path may hold what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -22,9 +22,9 @@ def run_as_process(work: Callable[[list[str]], int]) -> NoReturn:
     # Each device's entry imports its own plug-in. Left to torch, a broken one would fail every `import torch`.
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     try:
-        exit.accept_signals()
+        termination.accept_signals()
         collect_rarely()
         status = work(sys.argv[1:])
     except (Exception, KeyboardInterrupt) as error:
-        status = exit.report(error)
-    exit.leave(status)
+        status = termination.report(error)
+    termination.leave(status)
