@@ -33,11 +33,11 @@ def main():
         [python.with_name("mpiexec"), "-n", "2", python, collectives_rank.__file__, "mpich"],
     ]
     by_round = defaultdict(lambda: [float("inf")] * rounds)
-    for turn in range(rounds):
+    for index in range(rounds):
         for command in commands:
             output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=600).stdout
             for *key, seconds in json.loads(output):
-                by_round[tuple(key)][turn] = min(by_round[tuple(key)][turn], seconds)
+                by_round[tuple(key)][index] = min(by_round[tuple(key)][index], seconds)
 
     mpich = subprocess.check_output([python.with_name("mpichversion"), "--version"], text=True).split()[-1]
     print(f"{Cpu().chip()}; torch {version('torch')}; MPICH {mpich}. Microseconds, the median of {rounds} rounds.\n")

@@ -16,7 +16,7 @@ PATIENCE = 200
 
 
 class Command:
-    """Runs in a process group of its own, as a shell would start it. Leaving `with` ends all that is left of it."""
+    """A command in a process group of its own, as a shell would start it. Leaving `with` ends all that is left."""
 
     def __init__(self, *arguments, launcher=INSTEP, stdin="", env=()):
         self._output = [tempfile.NamedTemporaryFile("a+") for _ in range(2)]  # noqa: SIM115
@@ -45,7 +45,7 @@ class Command:
         return self.process.wait(PATIENCE)
 
     def wait_until(self, condition, pause=0.02):
-        """False if the command ended first."""
+        """Wait for `condition()`. False if the command ended first."""
         deadline = time.monotonic() + PATIENCE
         while not condition():
             if self.process.poll() is not None:
@@ -80,11 +80,10 @@ class Command:
         return self
 
     def __exit__(self, *_):
-        with suppress(psutil.Error):  # torchrun's ranks have groups of their own
-            for child in (
-                psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
-            ):
-                child.kill()
+        if self.process.poll() is None:
+            with suppress(psutil.Error):  # torchrun's ranks have groups of their own
+                for child in psutil.Process(self.process.pid).children(recursive=True):
+                    child.kill()
         self.signal_group(signal.SIGKILL)
         self.process.wait()
         for file in self._output:

@@ -22,8 +22,10 @@ STEPS_PER_KILL = 8
 
 
 def kill_loop(folder, kills, seed, say=lambda text: None):
-    """Gives a count of what happened."""
-    generator, happened, out = random.Random(seed), Counter(), folder / "killed"
+    """Kill and resume a run `kills` times, and give a count of what happened."""
+    generator = random.Random(seed)
+    happened = Counter()
+    out = folder / "killed"
     settings = {
         "model": save_tiny_model(folder / "tiny"),
         "data": write_rows(folder / "rows.jsonl", conversations(120)),
@@ -57,17 +59,19 @@ def kill_loop(folder, kills, seed, say=lambda text: None):
             _kill(job, victim, generator)
             assert job.wait() != 0 and job.is_gone()
             assert "damaged" not in job.stderr, job.stderr
-        happened.update([f"while {moment}", f"of {victim}", *["left a save half done"] * is_saving()])
+        happened.update([f"while {moment}", f"of {victim}"])
+        if is_saving():
+            happened["left a save half done"] += 1
         say(f"kill {number + 1}: {victim} of {processes}, while {moment}")
 
-    for name in ("killed", "calm"):
+    for name in ("killed", "undisturbed"):
         with Command("sft", *flags(settings), "--out", folder / name, "--processes", 1) as job:
             assert job.wait() == 0, job.stderr
-    killed, calm = read_metrics(out), read_metrics(folder / "calm")
+    killed, undisturbed = read_metrics(out), read_metrics(folder / "undisturbed")
     assert [line["step"] for line in killed] == list(range(1, settings["steps"] + 1))
-    assert_same_run(killed, calm)
+    assert_same_run(killed, undisturbed)
     say(f"Each of {len(killed)} steps is logged once.")
-    say(f"Held-out loss {killed[-1]['eval_loss']}, and undisturbed {calm[-1]['eval_loss']}.")
+    say(f"Held-out loss {killed[-1]['eval_loss']}, and undisturbed {undisturbed[-1]['eval_loss']}.")
     return happened
 
 

@@ -71,7 +71,8 @@ class Pool:
 
     def __init__(self, size, device="cpu", env=()):
         self.folder = tempfile.TemporaryDirectory(prefix="instep-ranks-")
-        self.processes, self.pipes, self.closed = [], [], False
+        self.processes, self.pipes = [], []
+        self.closed = False
         for rank in range(size):
             environment = {
                 **os.environ,
@@ -91,7 +92,8 @@ class Pool:
     def run(self, function, *args, timeout=180):
         """Each rank's `function(world, *args)`, or `function(*args)` with no device. Closures work too."""
         try:
-            _Pickler(request := io.BytesIO()).dump((function, args))
+            request = io.BytesIO()
+            _Pickler(request).dump((function, args))
             for pipe in self.pipes:
                 pipe.send_bytes(request.getvalue())
             return self._collect(timeout)

@@ -48,7 +48,7 @@ class Bench:
         return ["sft", *flags(self.settings | {"out": self.folder / name} | changes)]
 
     def assert_agrees(self, name, steps=STEPS):
-        """With the same run in one process that nothing disturbed."""
+        """Compare with the same run in one process that nothing disturbed."""
         if steps not in self._undisturbed:
             with redirect_stdout(io.StringIO()):
                 assert run(self.sft(f"undisturbed-{steps}", steps=steps, save_every=0)) == 0
@@ -59,7 +59,7 @@ class Bench:
         say(f"Each of {len(found)} steps is logged once. Losses differ from an undisturbed run's by up to {worst:.1e}.")
 
     def step(self, name):
-        """The last that the run has logged."""
+        """The last step that the run has logged."""
         metrics = self.folder / name / "metrics.jsonl"
         return metrics.read_text().count("\n") if metrics.exists() else 0
 
@@ -69,7 +69,7 @@ def say(text):
 
 
 def wait_for(what, condition, log):
-    """Gives the seconds that it took."""
+    """Wait for `condition()`, and give the seconds that it took."""
     began = time.monotonic()
     while not condition():
         assert time.monotonic() - began < PATIENCE, f"Waited in vain for {what}:\n{log()}"
@@ -78,7 +78,7 @@ def wait_for(what, condition, log):
 
 
 def steps_since(text, marker, count=1):
-    """The steps that a log shows after the marker's so-manyth appearance."""
+    """The steps that a log shows after appearance number `count` of the marker."""
     parts = text.split(marker, count)
     return parts[-1].count("tokens/s") if len(parts) > count else 0
 

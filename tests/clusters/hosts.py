@@ -14,10 +14,10 @@ def fixed(bench, hosts):
     with ExitStack() as stack:
         jobs = []
         for number, host in enumerate(hosts):
-            place = ["--nnodes", 2, "--node-rank", number, "--nproc-per-node", 2 - number, "--master-addr", "host-a"]
+            options = ["--nnodes", 2, "--node-rank", number, "--nproc-per-node", 2 - number, "--master-addr", "host-a"]
             jobs.append(
                 stack.enter_context(
-                    host.start("torchrun", *place, "-m", "instep", *bench.sft("fixed", steps=20, strategy="shard"))
+                    host.start("torchrun", *options, "-m", "instep", *bench.sft("fixed", steps=20, strategy="shard"))
                 )
             )
         for job in jobs:
@@ -54,7 +54,7 @@ def refusals(bench, hosts):
 
 
 def unreachable(bench, hosts):
-    """hosts that meet, and then can't open further connections"""
+    """hosts that rendezvous, and then can't open further connections"""
     job = {"WORLD_SIZE": "2", "MASTER_ADDR": "host-a", "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "lo"}
     with ExitStack() as stack:
         words = ["instep", *bench.sft("unreachable", timeout=TIMEOUT)]
@@ -66,7 +66,7 @@ def unreachable(bench, hosts):
 
 def elastic(bench, hosts):
     """a host is killed, comes back, and is then cut off"""
-    # The one that goes has the first rank, and with it the run's folder. --start-over must act only once.
+    # The one that goes has rank 0, and with it the run's folder. --start-over must act only once.
     leaver, stayer = hosts
     words = ["torchrun", "--nnodes", "1:2", "--nproc-per-node", 1, "--max-restarts", 5, "--rdzv-backend", "c10d"]
     words += ["--rdzv-endpoint", f"{stayer.name}:29400", "--rdzv-id", "sft", "--rdzv-conf", "last_call_timeout=20"]

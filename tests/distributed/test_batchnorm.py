@@ -29,8 +29,8 @@ def batch(seed, offset=0.0):
     return 2 * rows + torch.arange(7).view(7, 1, 1, 1) + offset, gradient
 
 
-def passes(layer, own=slice(None), device="cpu", offset=0.0, dtype=torch.float32):
-    """Two training passes and one in evaluation."""
+def run_layer(layer, own=slice(None), device="cpu", offset=0.0, dtype=torch.float32):
+    """Two micro-batches in training and one in evaluation."""
     seen = {}
     for seed in (1, 2):
         rows, gradient = (each[own].to(dtype).to(device) for each in batch(seed, offset))
@@ -52,57 +52,59 @@ def assert_equal_to_one_process(outcomes, expected, **tolerance):
         torch.testing.assert_close(each, statistics[0], rtol=0, atol=0)
 
 
-SHARES = [slice(0, 5), slice(5, 5), slice(5, 7)]
+LOCAL_BATCHES = [slice(0, 5), slice(5, 5), slice(5, 7)]
 
 
 def synchronised(world, options=(), **settings):
     layer = SyncBatchNorm.convert(stock(**dict(options)))
     world.accelerator.place(layer, world.device)
-    return passes(layer, SHARES[world.rank], world.device, **settings)
+    return run_layer(layer, LOCAL_BATCHES[world.rank], world.device, **settings)
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"momentum": None}, {"affine": False}, {"track_running_stats": False}], ids=str
 )
-def test_shares_of_5_0_and_2_equal_batchnorm_on_all_7(three, options):
-    assert_equal_to_one_process(three.run(synchronised, options), passes(stock(**options)))
+def test_local_batches_of_5_0_and_2_equal_batchnorm_on_all_7(three, options):
+    assert_equal_to_one_process(three.run(synchronised, options), run_layer(stock(**options)))
 
 
 def test_on_a_device_with_all_limits(ranks):
-    assert_equal_to_one_process(pool_for(ranks, 3, "sim with all limits").run(synchronised), passes(stock()))
+    assert_equal_to_one_process(pool_for(ranks, 3, "sim with all limits").run(synchronised), run_layer(stock()))
 
 
 def test_a_large_mean_does_not_swamp_the_variance(ranks):
     """At 10,000 the mean of the squares has no fp32 digits left for a variance of 8."""
     outcomes = ranks(3).run(lambda world: synchronised(world, offset=1e4))
-    exact = passes(stock(torch.float64), offset=1e4, dtype=torch.float64)
+    exact = run_layer(stock(torch.float64), offset=1e4, dtype=torch.float64)
     assert_equal_to_one_process(outcomes, exact, rtol=2e-3, atol=5e-3)
 
 
 def test_bf16_rows_keep_their_dtype_and_have_fp32_statistics(ranks):
     outcomes = ranks(3).run(lambda world: synchronised(world, dtype=torch.bfloat16))
     assert outcomes[0][0]["output 1"].dtype == torch.bfloat16
-    expected = passes(stock(), dtype=torch.bfloat16)
+    expected = run_layer(stock(), dtype=torch.bfloat16)
     assert_equal_to_one_process(outcomes, expected, rtol=2e-2, atol=2e-2)
     torch.testing.assert_close(outcomes[0][2], expected[2])
 
 
-def test_a_fillers_rows_count_for_nothing(ranks):
+def test_the_rows_of_a_dummy_micro_batch_count_for_nothing(ranks):
     def work(world):
         with world.filler() if world.rank == 1 else nullcontext():
-            return passes(SyncBatchNorm.convert(stock(), world), [SHARES[0], slice(0, 3), SHARES[2]][world.rank])
+            return run_layer(
+                SyncBatchNorm.convert(stock(), world), [LOCAL_BATCHES[0], slice(0, 3), LOCAL_BATCHES[2]][world.rank]
+            )
 
     outcomes = ranks(3).run(work)
     assert not outcomes[1][0]["input gradient 2"].any()
     outcomes[1][0] = {name: value[:0] for name, value in outcomes[1][0].items()}
-    assert_equal_to_one_process(outcomes, passes(stock()))
+    assert_equal_to_one_process(outcomes, run_layer(stock()))
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_a_pass_of_fillers_only_changes_nothing(ranks, size):
+def test_dummy_micro_batches_on_all_ranks_change_nothing(ranks, size):
     def work(world):
         with world.filler():
-            return passes(SyncBatchNorm.convert(stock()))
+            return run_layer(SyncBatchNorm.convert(stock()))
 
     for seen, gradients, statistics in ranks(size).run(work):
         assert seen["output 1"].isfinite().all() and not any(each.any() for each in gradients.values())
@@ -134,27 +136,27 @@ def test_with_torchs_default_group_and_distributed_data_parallel(tmp_path):
         rank = int(os.environ["RANK"])
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=3)
         layer = SyncBatchNorm.convert(stock())
-        outcome = passes(copy.deepcopy(layer), SHARES[rank])
+        outcome = run_layer(copy.deepcopy(layer), LOCAL_BATCHES[rank])
         model = nn.parallel.DistributedDataParallel(layer)
         for seed in (1, 2):
             rows, gradient = batch(seed)
-            model(rows[SHARES[rank]]).backward(gradient[SHARES[rank]])
+            model(rows[LOCAL_BATCHES[rank]]).backward(gradient[LOCAL_BATCHES[rank]])
         return outcome, layer.weight.grad * 3
 
     with Pool(3, device=None) as pool:
         outcomes, averaged = zip(*pool.run(work), strict=True)
-    expected = passes(stock())
+    expected = run_layer(stock())
     assert_equal_to_one_process(outcomes, expected)
     torch.testing.assert_close(averaged[1], expected[1]["weight"])
 
 
 def test_with_no_group_it_is_batchnorm():
-    torch.testing.assert_close(passes(SyncBatchNorm.convert(stock())), passes(stock()), rtol=0, atol=0)
+    torch.testing.assert_close(run_layer(SyncBatchNorm.convert(stock())), run_layer(stock()), rtol=0, atol=0)
 
 
 def test_state_dicts_load_both_ways():
     trained = stock()
-    passes(trained)
+    run_layer(trained)
     ours, back = SyncBatchNorm(4), nn.SyncBatchNorm(4)
     ours.load_state_dict(trained.state_dict())
     back.load_state_dict(ours.state_dict())

@@ -88,7 +88,10 @@ DISAGREEMENTS = {
     ),
     "indivisible": (lambda w: w.reduce_scatter(ones(w, 4)), ".* the input's 4 elements don't divide among 3 ranks."),
     "no such root": (lambda w: w.reduce(ones(w, 1), dst=3), ".* its root, 3, is not among the group's ranks 0 to 2."),
-    "no such reduction": (lambda w: w.all_reduce(ones(w, 1), "mean"), ".* 'mean' is no reduction. They are sum, avg.*"),
+    "no such reduction": (
+        lambda w: w.all_reduce(ones(w, 1), "mean"),
+        ".* 'mean' is not a reduction. They are sum, avg.*",
+    ),
     "no integer average": (
         lambda w: w.all_reduce(ones(w, 1, dtype=torch.int32), "avg"),
         ".* avg is not defined for int32.",
@@ -206,7 +209,7 @@ def test_one_mark_stands_for_all_asynchronous_calls_in_flight(three, learns_by):
     assert three.run(work) == [({0: "first"}, True)] * 3
 
 
-def test_after_an_asynchronous_call_fails_on_one_rank_its_later_calls_meet_no_wrong_partner(ranks):
+def test_after_an_asynchronous_call_fails_on_one_rank_its_later_calls_are_not_matched_with_the_wrong_call(ranks):
     def work(world):
         too_large = torch.zeros(1).expand(2**50)  # Its contiguous copy can't be allocated.
         first, second = torch.ones(1), torch.ones(1) * 10

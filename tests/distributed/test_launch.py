@@ -1,4 +1,4 @@
-"""Launchers' variables, and how ranks first meet. The real launchers are the other modules of this folder."""
+"""Launchers' variables, and the rendezvous. tests/clusters runs the real launchers."""
 
 import os
 import socket
@@ -10,9 +10,9 @@ import pytest
 import instep
 from instep.cli.main import run
 from instep.distributed.errors import MissingRankError
-from instep.distributed.launch import environment as launchers
-from instep.distributed.launch.ray.workers import refuse_wrong_places, share_out
-from instep.distributed.launch.rendezvous import Arrival, choose_interface
+from instep.distributed.launch import environment
+from instep.distributed.launch.ray.workers import check_address_and_out, plan_workers
+from instep.distributed.launch.rendezvous import RankInfo, choose_interface
 from instep.errors import InputError, InstepError
 from tests.distributed.worlds import caught
 from tests.ranks import Pool
@@ -31,28 +31,28 @@ TASK = {
 
 
 @pytest.fixture
-def environment():
+def environ():
     with mock.patch.dict(os.environ, clear=True):
         yield os.environ
 
 
-def test_a_task_gets_torchruns_variables(environment):
-    environment.update(TASK, MASTER_PORT="1234")
-    assert launchers.is_launched()
+def test_a_task_gets_torchruns_variables(environ):
+    environ.update(TASK, MASTER_PORT="1234")
+    assert environment.is_launched()
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS")
-    assert [environment[name] for name in names] == ["25", "28", "1", "4", "gpu07", "1234", "6"]
+    assert [environ[name] for name in names] == ["25", "28", "1", "4", "gpu07", "1234", "6"]
 
 
 @pytest.mark.parametrize(
     ("nodes", "first"), [("a,b", "a"), ("r[1-2]-n[007,9-12],z", "r1-n007"), ("login,gpu[1,3]", "login")]
 )
 def test_the_first_node(nodes, first):
-    assert launchers.slurm_variables(TASK | {"SLURM_STEP_NODELIST": nodes})["MASTER_ADDR"] == first
+    assert environment.slurm_variables(TASK | {"SLURM_STEP_NODELIST": nodes})["MASTER_ADDR"] == first
 
 
 def test_neighbouring_jobs_and_steps_have_different_ports():
     changes = [{"SLURM_JOB_ID": str(job), "SLURM_STEP_ID": str(step)} for job in range(100) for step in range(20)]
-    assert len({launchers.slurm_variables(TASK | change)["MASTER_PORT"] for change in changes}) == len(changes)
+    assert len({environment.slurm_variables(TASK | change)["MASTER_PORT"] for change in changes}) == len(changes)
 
 
 @pytest.mark.parametrize(
@@ -64,16 +64,16 @@ def test_neighbouring_jobs_and_steps_have_different_ports():
         pytest.param(TASK | {"RANK": "3"}, id="torchrun under srun"),
     ],
 )
-def test_what_is_no_task_of_a_parallel_step_is_left_alone(environment, monkeypatch, variables):
+def test_what_is_no_task_of_a_parallel_step_is_left_alone(environ, monkeypatch, variables):
     monkeypatch.setattr(os, "isatty", lambda descriptor: True)
-    environment.update(variables)
-    launchers.adopt_slurm()
-    assert "WORLD_SIZE" not in environment
+    environ.update(variables)
+    environment.adopt_slurm()
+    assert "WORLD_SIZE" not in environ
 
 
 def test_variables_that_make_no_sense_are_refused():
     with pytest.raises(InputError, match="SLURM_LOCALID is not set"):
-        launchers.slurm_variables({name: value for name, value in TASK.items() if name != "SLURM_LOCALID"})
+        environment.slurm_variables({name: value for name, value in TASK.items() if name != "SLURM_LOCALID"})
 
 
 def agent(name, restarts=0):
@@ -97,13 +97,13 @@ def agent(name, restarts=0):
         pytest.param({}, {}, False, id="no launcher"),
     ],
 )
-def test_start_over_acts_once_in_a_launch(environment, monkeypatch, before, after, is_restart):
-    with mock.patch.dict(environment, before):
-        marks = launchers.launch_marks()
-        assert not launchers.is_restart_of(marks)  # a program that asks twice means it twice
-    monkeypatch.setattr(launchers, "_THIS_PROCESS", "a later process")
-    environment.update(after)
-    assert launchers.is_restart_of(marks) == is_restart
+def test_start_over_acts_once_in_a_launch(environ, monkeypatch, before, after, is_restart):
+    with mock.patch.dict(environ, before):
+        marks = environment.launch_marks()
+        assert not environment.is_restart_of(marks)  # a program that asks twice means it twice
+    monkeypatch.setattr(environment, "_THIS_PROCESS", "a later process")
+    environ.update(after)
+    assert environment.is_restart_of(marks) == is_restart
 
 
 def free_port():
@@ -112,7 +112,7 @@ def free_port():
         return str(holder.getsockname()[1])
 
 
-def test_ranks_meet_through_sruns_variables_and_take_their_own_cards():
+def test_ranks_rendezvous_through_sruns_variables_and_take_their_own_cards():
     port = free_port()
 
     def work():
@@ -130,21 +130,21 @@ def test_ranks_meet_through_sruns_variables_and_take_their_own_cards():
             return refusals, world.all_gather_object((world.rank, world.local_rank, world.local_size))
 
     with Pool(2, device=None) as pool:
-        for (one_card, two_kinds), places in pool.run(work):
+        for (one_card, two_kinds), layout in pool.run(work):
             assert "2 processes and 1 device under CARDS='0'" in one_card
             assert "has cpu and rank 1 on" in two_kinds
-            assert places == [(0, 0, 2), (1, 1, 2)]
+            assert layout == [(0, 0, 2), (1, 1, 2)]
 
 
-def test_a_port_that_is_taken_or_closed_is_named(environment):
-    environment.update(WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+def test_a_port_that_is_taken_or_closed_is_named(environ):
+    environ.update(WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
     with socket.create_server(("127.0.0.1", 0)) as other:
-        environment.update(RANK="0", MASTER_PORT=str(other.getsockname()[1]))
+        environ.update(RANK="0", MASTER_PORT=str(other.getsockname()[1]))
         with pytest.raises(InstepError, match=r"another program has it\. Set MASTER_PORT"):
             instep.start("cpu", timeout=0.3)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        environment.update(RANK="1", MASTER_PORT=str(deaf.getsockname()[1]))
+        environ.update(RANK="1", MASTER_PORT=str(deaf.getsockname()[1]))
         with pytest.raises(MissingRankError, match=r"to reach rank 0 at 127\.0\.0\.1, port \d+ \(Connection refused"):
             instep.start("cpu", timeout=0.3)
 
@@ -152,12 +152,12 @@ def test_a_port_that_is_taken_or_closed_is_named(environment):
 @pytest.mark.parametrize(
     ("rank", "name_means", "expected"), [(0, "127.0.1.1", "fast"), (1, "127.0.1.1", "slow"), (1, "10.9.0.2", None)]
 )
-def test_gloo_is_kept_off_loopback_between_hosts(environment, monkeypatch, rank, name_means, expected):
+def test_gloo_is_kept_off_loopback_between_hosts(environ, monkeypatch, rank, name_means, expected):
     interfaces = {"lo": "127.0.0.1", "fast": "10.0.0.1", "slow": "10.0.0.2"}
     monkeypatch.setattr("psutil.net_if_addrs", lambda: {k: [mock.Mock(address=v)] for k, v in interfaces.items()})
-    ways = [("127.0.0.1", "127.0.1.1"), ("10.0.0.2", "10.0.0.1")]
-    choose_interface([Arrival(name_means, "cpu", None, None, *way) for way in ways], rank)
-    assert environment.get("GLOO_SOCKET_IFNAME") == expected
+    addresses = [("127.0.0.1", "127.0.1.1"), ("10.0.0.2", "10.0.0.1")]
+    choose_interface([RankInfo(name_means, "cpu", None, None, *ends) for ends in addresses], rank)
+    assert environ.get("GLOO_SOCKET_IFNAME") == expected
 
 
 GPU_NODES = [{"CPU": 4}, {"CPU": 64, "GPU": 8}, {"CPU": 24, "GPU": 4}]
@@ -173,15 +173,15 @@ GPU_NODES = [{"CPU": 4}, {"CPU": 64, "GPU": 8}, {"CPU": 24, "GPU": 4}]
     ],
 )
 def test_what_ray_is_asked_for(nodes, device, processes, expected):
-    assert share_out(nodes, device, processes) == expected
+    assert plan_workers(nodes, device, processes) == expected
 
 
-def test_a_run_is_not_put_where_ray_deletes_it(environment, tmp_path, monkeypatch):
+def test_a_run_is_not_put_where_ray_deletes_it(environ, tmp_path, monkeypatch):
     (job := tmp_path / "session" / "runtime_resources" / "working_dir_files").mkdir(parents=True)
     monkeypatch.chdir(job)
-    refuse_wrong_places(str(tmp_path / "run"))
+    check_address_and_out(str(tmp_path / "run"))
     with pytest.raises(InputError, match="which Ray deletes"):
-        refuse_wrong_places("runs/sft")
+        check_address_and_out("runs/sft")
 
 
 def test_ray_refuses_what_it_cannot_run(monkeypatch):

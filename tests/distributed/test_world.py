@@ -32,7 +32,7 @@ def test_one_process_needs_no_group():
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ({"WORLD_SIZE": "2", "RANK": "2"}, "RANK=2 with WORLD_SIZE=2 is no place"),
+        ({"WORLD_SIZE": "2", "RANK": "2"}, "RANK=2 with WORLD_SIZE=2 is not a rank"),
         ({"LOCAL_RANK": "first"}, "LOCAL_RANK=first with"),
         ({"WORLD_SIZE": "2", "RANK": "0"}, "lacks MASTER_ADDR and MASTER_PORT"),
     ],
@@ -169,8 +169,8 @@ def test_messages_keep_their_order_within_a_tag(ranks):
     assert ranks(2).run(work)[1] == [1, 9, 25, 0, 4, 16]
 
 
-@pytest.mark.parametrize("filler", [None, 0])
-def test_gradients_flow_through_gather_and_reduce_as_in_one_process(three, filler):
+@pytest.mark.parametrize("dummy_rank", [None, 0])
+def test_gradients_flow_through_gather_and_reduce_as_in_one_process(three, dummy_rank):
     def leaves():
         return [torch.randn(n, 3, generator=torch.Generator().manual_seed(n)).requires_grad_() for n in (4, 0, 2)]
 
@@ -179,19 +179,19 @@ def test_gradients_flow_through_gather_and_reduce_as_in_one_process(three, fille
 
     def work(world):
         own = leaves()[world.rank].detach().to(world.device).requires_grad_()
-        with world.filler() if world.rank == filler else nullcontext():
+        with world.filler() if world.rank == dummy_rank else nullcontext():
             value = loss(
                 world.rank, own, world.differentiable_all_gather(own), world.differentiable_all_reduce(own.sum(0))
             )
-        (value * (world.rank != filler)).backward()
+        (value * (world.rank != dummy_rank)).backward()
         return value.item(), own.grad.cpu()
 
-    rows = {rank: leaf for rank, leaf in enumerate(leaves()) if rank != filler}
+    rows = {rank: leaf for rank, leaf in enumerate(leaves()) if rank != dummy_rank}
     everything = torch.cat(list(rows.values()))
     losses = {rank: loss(rank, own, everything, everything.sum(0)) for rank, own in rows.items()}
     sum(losses.values()).backward()
     for rank, (value, gradient) in enumerate(three.run(work)):
-        if rank == filler:
+        if rank == dummy_rank:
             assert not gradient.any()
         else:
             torch.testing.assert_close((value, gradient), (losses[rank].item(), rows[rank].grad), rtol=1e-5, atol=1e-5)

@@ -19,7 +19,7 @@ ENDLESS = ["--steps", "100000"]
 
 
 @pytest.fixture
-def calm(sft, tmp_path, monkeypatch):
+def undisturbed(sft, tmp_path, monkeypatch):
     monkeypatch.setattr("instep.devices.cpu.accelerator.Cpu.tune", lambda self: None)
     assert run([*sft, "--out", str(tmp_path / "calm")]) == 0
     return read_metrics(tmp_path / "calm")
@@ -29,7 +29,7 @@ def training(job):
     assert job.wait_until(lambda: "tokens/s" in job.stdout), job.stderr
 
 
-def test_the_supervisor_and_torchrun_give_the_same_run_and_one_summary(sft, tmp_path, calm):
+def test_the_supervisor_and_torchrun_give_the_same_run_and_one_summary(sft, tmp_path, undisturbed):
     with Command(*sft, "--processes", 3, "--max-length", 100) as job:
         assert job.wait() == 0 and job.is_gone(0)
         lines = job.stdout.splitlines()
@@ -42,7 +42,7 @@ def test_the_supervisor_and_torchrun_give_the_same_run_and_one_summary(sft, tmp_
     with Command(*sft, "--out", tmp_path / "torchrun", launcher=TWO_UNDER_TORCHRUN) as job:
         assert job.wait() == 0, job.stderr
         assert "processes       2" in job.stdout
-    assert_same_run(read_metrics(tmp_path / "torchrun"), calm)
+    assert_same_run(read_metrics(tmp_path / "torchrun"), undisturbed)
 
 
 def test_each_way_of_stopping_saves_on_all_ranks_and_leaves_no_process(sft, settings):
@@ -93,7 +93,7 @@ def test_a_signal_while_the_ranks_start_stops_them(sft, settings):
     assert not settings["out"].exists()
 
 
-def test_an_error_on_one_rank_ends_the_job_without_waiting_for_the_others_pass(sft):
+def test_an_error_on_one_rank_ends_the_job_without_waiting_for_the_others_micro_batch(sft):
     with Command(*sft, "--processes", 2, env={"INSTEP_FAULTS": "error rank=1 step=3; hang rank=0 step=3"}) as job:
         assert job.wait() == 1 and job.is_gone(0)
         assert job.stderr.startswith("Rank 1 failed:\nTraceback") and job.stderr.endswith("an injected error\n")
@@ -106,12 +106,12 @@ def test_a_dead_rank_is_named_and_its_peer_does_not_save(sft, settings):
     assert saved_steps(settings["out"] / "checkpoints") == []
 
 
-def test_a_restart_continues_from_the_checkpoint_even_after_start_over(sft, settings, calm):
+def test_a_restart_continues_from_the_checkpoint_even_after_start_over(sft, settings, undisturbed):
     more = ["--processes", 2, "--max-restarts", 1, "--save-every", 2, "--start-over"]
     with Command(*sft, *more, env={"INSTEP_FAULTS": "kill rank=0 step=6"}) as job:
         assert job.wait() == 0
         assert "Restarting from the last checkpoint (1 of 1)" in job.stderr and "resuming" in job.stdout
-    assert_same_run(read_metrics(settings["out"]), calm)
+    assert_same_run(read_metrics(settings["out"]), undisturbed)
 
 
 def test_a_stuck_rank_is_named_with_its_stack(sft):

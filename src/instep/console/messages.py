@@ -1,4 +1,4 @@
-"""Where the command's words go."""
+"""A command's output: its console, and its messages and notices on standard error."""
 
 import logging
 import os
@@ -21,9 +21,9 @@ def console(*, stderr: bool = False) -> "Console":
     # Under NO_COLOR rich still sends bold and dim, which the convention allows, but logs are better without.
     colors: Literal["auto"] | None = None if os.environ.get("NO_COLOR") else "auto"
     # A notebook asks for colours, but can't move the cursor. And rich would make each line an HTML output there.
-    moves = None if (sys.stderr if stderr else sys.stdout).isatty() else False
+    interactive = None if (sys.stderr if stderr else sys.stdout).isatty() else False
     plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "force_jupyter": False}
-    return Console(stderr=stderr, color_system=colors, force_interactive=moves, **plain)
+    return Console(stderr=stderr, color_system=colors, force_interactive=interactive, **plain)
 
 
 def say(message: str) -> None:
@@ -32,28 +32,30 @@ def say(message: str) -> None:
     sys.stderr.flush()
 
 
-class _Notices(logging.Handler):
+class _NoticeHandler(logging.Handler):
+    """Prints each notice once, on rank 0. The engine tells all ranks of what happens on one alone."""
+
     def __init__(self) -> None:
         super().__init__()
         self._shown: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        # What happens on one rank alone, the engine tells all ranks, so the first can speak for them.
         if os.environ.get("RANK", "0") == "0" and message not in self._shown:
             self._shown.add(message)
             say(f"note: {message}")
 
 
 def show_notices() -> None:
-    logger.handlers = [_Notices()]
+    """Print notices for the rest of this process, as a command does."""
+    logger.handlers = [_NoticeHandler()]
     logger.propagate = False
 
 
 @contextmanager
 def showing_notices() -> Iterator[None]:
-    """For a Python call. A program that has set up logging keeps its own way."""
-    handler = logging.NullHandler() if logger.hasHandlers() else _Notices()
+    """Print notices during a Python call, unless the program has set up logging of its own."""
+    handler = logging.NullHandler() if logger.hasHandlers() else _NoticeHandler()
     logger.addHandler(handler)
     try:
         yield

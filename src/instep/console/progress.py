@@ -15,7 +15,9 @@ _RECENT_STEPS = 20
 _SHOWN = ("loss", "accuracy", "reward", "kl")
 
 
-class _Display:
+class _ProgressDisplay:
+    """An observer of the training loop that prints its summary, steps and evaluations."""
+
     def __init__(self, unit: str) -> None:
         self._console, self._unit = console(), unit
         self._bar: Progress | None = None
@@ -25,7 +27,9 @@ class _Display:
     def started(self, summary: Mapping[str, str], step: int, steps: int) -> None:
         self.close()
         self._steps = steps
-        for name, value in {**summary, **({"resuming": f"after step {step:,}"} if step else {})}.items():
+        if step:
+            summary = {**summary, "resuming": f"after step {step:,}"}
+        for name, value in summary.items():
             self._print(f"{name:15} {value}")
         if self._console.is_interactive:
             columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
@@ -62,12 +66,13 @@ class _Display:
 def _evaluation(line: Mapping[str, Any], prefix: str) -> str:
     names = [name for name in line if name.startswith(prefix) and not name.removeprefix(prefix).startswith("start_")]
     figures = "  ".join(f"{name.removeprefix(prefix)} {line[name]:.5g}" for name in names if line[name] is not None)
-    return figures and f"held-out {figures}"
+    return f"held-out {figures}" if figures else ""
 
 
 @contextmanager
-def showing_progress(unit: str = "tokens") -> Iterator[_Display]:
-    display = _Display(unit)
+def showing_progress(unit: str = "tokens") -> Iterator[_ProgressDisplay]:
+    """An observer that shows progress, with the speed in `unit` a second."""
+    display = _ProgressDisplay(unit)
     try:
         yield display
     finally:

@@ -1,4 +1,4 @@
-"""Progress for a Python call, whose steps may take a millisecond."""
+"""Throttled progress for a Python call, whose steps may take a millisecond."""
 
 import sys
 import time
@@ -13,14 +13,17 @@ from instep.training.run import metrics
 _REDRAW_SECONDS, _NEW_LINE_SECONDS = 0.1, 5.0
 
 
-class _Unhurried:
-    """Passes on the first and the last step, evaluations, and now and then a step between."""
+class _Throttled:
+    """An observer that forwards the first and the last step, evaluations, and now and then a step between."""
 
     def __init__(self, display: Observer) -> None:
-        self._display, self._steps, self._next_at = display, 0, 0.0
+        self._display = display
+        self._steps = 0
+        self._next_at = 0.0
 
     def started(self, summary: Mapping[str, str], step: int, steps: int) -> None:
-        self._steps, self._next_at = steps, 0.0
+        self._steps = steps
+        self._next_at = 0.0
         self._display.started(summary, step, steps)
 
     def stepped(self, line: Mapping[str, Any]) -> None:
@@ -31,8 +34,9 @@ class _Unhurried:
 
 @contextmanager
 def observing(unit: str, *, shown: bool) -> Iterator[Observer | None]:
+    """A throttled progress display, or None if it is not `shown`."""
     if not shown:
         yield None
         return
     with showing_progress(unit) as display:
-        yield _Unhurried(display)
+        yield _Throttled(display)

@@ -1,4 +1,4 @@
-"""Batch normalisation over the rows of all ranks, on any device."""
+"""SyncBatchNorm: batch normalisation over the local batches of all ranks, on any device."""
 
 from copy import deepcopy
 from functools import lru_cache
@@ -17,31 +17,32 @@ from instep.distributed.startup import DEFAULT_TIMEOUT
 from instep.distributed.world import World, live_world
 from instep.notices import notice
 
-_STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_TORCH_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class SyncBatchNorm(internals.BatchNorm):
-    """Takes the arguments and the state dict of torch's BatchNorm, and input of shape (rows, channels, ...).
+    """BatchNorm whose statistics are over the rows of all ranks.
 
-    In training, every rank must run each forward and backward pass, with any number of rows or none.
+    It takes the arguments and the state dict of torch's BatchNorm, and input of shape (rows, channels, ...). In
+    training, every rank must run each forward and backward pass, with any number of rows or none.
     """
 
     world: World | None = None
-    """None means the live world, or else torch's default group."""
+    """The ranks to synchronise with. None means the live world, or else torch's default group."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or (collectives := self._collectives(input.device.type)) is None:
             return super().forward(input)
         self._check_input_dim(input)
-        filling = isinstance(collectives, World) and collectives.filling
-        if collectives.size == 1 and input.numel() and not filling:
+        dummy = isinstance(collectives, World) and collectives.filling
+        if collectives.size == 1 and input.numel() and not dummy:
             return super().forward(input)
-        count, mean, variance = _statistics(input.detach()[:0] if filling else input.detach(), collectives)
+        count, mean, variance = _statistics(input.detach()[:0] if dummy else input.detach(), collectives)
         if count.is_cpu and count == 1:  # Elsewhere, reading the count would stall the device.
             raise ValueError("SyncBatchNorm got one value per channel on all ranks together. Training needs more.")
-        self._track(count, mean, variance)
+        self._update_running_stats(count, mean, variance)
         scale = torch.rsqrt(variance + self.eps)
-        return _Normalize.apply(input, self.weight, self.bias, count, mean, scale, collectives, filling)
+        return _Normalize.apply(input, self.weight, self.bias, count, mean, scale, collectives, dummy)
 
     @classmethod
     def convert(cls, module: nn.Module, world: World | None = None) -> nn.Module:
@@ -49,16 +50,15 @@ class SyncBatchNorm(internals.BatchNorm):
         converted: dict[nn.Module, nn.Module] = {}
 
         def visit(path: str, old: nn.Module) -> nn.Module:
-            if isinstance(old, _STOCK) and type(old).forward in {kind.forward for kind in _STOCK}:
+            if isinstance(old, _TORCH_LAYERS) and type(old).forward in {kind.forward for kind in _TORCH_LAYERS}:
                 new = cls(old.num_features, old.eps, old.momentum, old.affine, old.track_running_stats)
                 for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
                     setattr(new, name, getattr(old, name))
                 new.world = world
                 return new.train(old.training)
             if isinstance(old, internals.BatchNorm) and not isinstance(old, cls):
-                notice(
-                    f"{path or 'The model'} is a {type(old).__name__}, no plain BatchNorm, and stays unsynchronised."
-                )
+                name = path or "The model"
+                notice(f"{name} is a {type(old).__name__}, not a plain BatchNorm, and stays unsynchronised.")
             return old
 
         for path, old in list(module.named_modules(remove_duplicate=False)):
@@ -71,13 +71,13 @@ class SyncBatchNorm(internals.BatchNorm):
     def _collectives(self, device_type: str) -> Collectives | None:
         if world := self.world or live_world():
             return world
-        return _beside(dist.group.WORLD, device_type) if dist.is_available() and dist.is_initialized() else None
+        return _collectives_on(dist.group.WORLD, device_type) if dist.is_available() and dist.is_initialized() else None
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2 or input.shape[1] != self.num_features:
             raise ValueError(f"SyncBatchNorm needs (rows, {self.num_features}, ...) and got {tuple(input.shape)}.")
 
-    def _track(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
+    def _update_running_stats(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
         if not self.track_running_stats or self.running_mean is None or self.running_var is None:
             return
         assert self.num_batches_tracked is not None
@@ -89,18 +89,18 @@ class SyncBatchNorm(internals.BatchNorm):
             running.copy_(running.to(value.dtype).lerp(value, counted.to(value.dtype) * momentum))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A saved module belongs to whichever world is live when it runs again."""
+        """The state without the world: a saved module joins whichever world is live when it runs again."""
         return {**super().__getstate__(), "world": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
-        """A copy stays in the same world."""
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__({**deepcopy(self.__getstate__(), memo), "world": self.world})
-        return twin
+        """A copy that stays in the same world."""
+        copy = memo[id(self)] = type(self).__new__(type(self))
+        copy.__setstate__({**deepcopy(self.__getstate__(), memo), "world": self.world})
+        return copy
 
 
 @lru_cache(maxsize=1)
-def _beside(process_group: dist.ProcessGroup, device_type: str) -> Collectives:
+def _collectives_on(process_group: dist.ProcessGroup, device_type: str) -> Collectives:
     return Collectives(adopt(process_group, device_type, Limits(), DEFAULT_TIMEOUT))
 
 
@@ -113,20 +113,16 @@ def _statistics(input: Tensor, collectives: Collectives) -> tuple[Tensor, Tensor
     channels = input.shape[1]
     values = input.to(torch.promote_types(input.dtype, torch.float32))
     if input.numel():
-        own = torch.cat(
-            [
-                *torch.var_mean(values, _other_dims(input), correction=0),
-                values.new_full((1,), input.numel() // channels),
-            ]
-        )
+        moments = torch.var_mean(values, _other_dims(input), correction=0)
+        own = torch.cat([*moments, values.new_full((1,), input.numel() // channels)])
     else:
         own = values.new_zeros(2 * channels + 1)
     variances, means, counts = collectives.all_gather(own).split([channels, channels, 1], dim=1)
     count = counts.sum()
-    shares = counts / count.clamp(min=1)
-    mean = (shares * means).sum(0)
-    variance = (shares * (variances + (means - mean).square())).sum(0)
-    return count, mean, variance + (count == 0)  # With fillers only, a variance of 1 keeps their values in range.
+    weights = counts / count.clamp(min=1)
+    mean = (weights * means).sum(0)
+    variance = (weights * (variances + (means - mean).square())).sum(0)
+    return count, mean, variance + (count == 0)  # If all ranks have dummies, a variance of 1 keeps values in range.
 
 
 class _Normalize(torch.autograd.Function):
@@ -140,33 +136,32 @@ class _Normalize(torch.autograd.Function):
         mean: Tensor,
         scale: Tensor,
         collectives: Collectives,
-        filling: bool,
+        dummy: bool,
     ) -> Tensor:
         gain = scale if weight is None else scale * weight
         ctx.save_for_backward(input, count, mean, scale, gain)
-        ctx.collectives, ctx.filling = collectives, filling
-        output = (input - _along(mean, input)).mul_(_along(gain, input))
-        return (output if bias is None else output.add_(_along(bias, input))).to(input.dtype)
+        ctx.collectives, ctx.dummy = collectives, dummy
+        output = (input - _expand(mean, input)).mul_(_expand(gain, input))
+        return (output if bias is None else output.add_(_expand(bias, input))).to(input.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, count, mean, scale, gain = ctx.saved_tensors
-        if ctx.filling:
+        if ctx.dummy:
             ctx.collectives.all_reduce(mean.new_zeros(2, len(mean)))
             gradients = torch.zeros_like(input), torch.zeros_like(mean), torch.zeros_like(mean)
         else:
             gradient = gradient.to(mean.dtype)
-            normalized = (input - _along(mean, input)).mul_(_along(scale, input))
+            normalized = (input - _expand(mean, input)).mul_(_expand(scale, input))
             # The parameters' gradients are this rank's own. Whoever sums gradients over the ranks completes them.
-            of_weight, of_bias = (gradient * normalized).sum(_other_dims(input)), gradient.sum(_other_dims(input))
-            slope, shift = ctx.collectives.all_reduce(torch.stack([of_weight, of_bias])) / count.clamp(min=1)
-            of_input = normalized.mul_(_along(-slope, input)).add_(gradient).sub_(_along(shift, input))
-            gradients = of_input.mul_(_along(gain, input)), of_weight, of_bias
-        return *(each if needed else None for each, needed in zip(gradients, ctx.needs_input_grad, strict=False)), *[
-            None
-        ] * 5
+            grad_weight, grad_bias = (gradient * normalized).sum(_other_dims(input)), gradient.sum(_other_dims(input))
+            slope, shift = ctx.collectives.all_reduce(torch.stack([grad_weight, grad_bias])) / count.clamp(min=1)
+            grad_input = normalized.mul_(_expand(-slope, input)).add_(gradient).sub_(_expand(shift, input))
+            gradients = grad_input.mul_(_expand(gain, input)), grad_weight, grad_bias
+        wanted = [each if needed else None for each, needed in zip(gradients, ctx.needs_input_grad, strict=False)]
+        return *wanted, None, None, None, None, None
 
 
-def _along(per_channel: Tensor, input: Tensor) -> Tensor:
+def _expand(per_channel: Tensor, input: Tensor) -> Tensor:
     return per_channel.view(-1, *[1] * (input.dim() - 2))

@@ -1,4 +1,4 @@
-"""What a collective raises. Importable without torch."""
+"""The errors that a collective raises. Importable without torch."""
 
 from collections.abc import Iterable, Mapping
 
@@ -6,11 +6,11 @@ from instep.errors import InstepError
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """ "rank 1" or "ranks 0, 2, 3", with a long list cut short."""
+    """Ranks in words, as "rank 1" or "ranks 0, 2, 3", with a long list cut short."""
     numbers = [str(rank) for rank in ranks]
     if len(numbers) > 12:
         return f"ranks {', '.join(numbers[:8])} and {len(numbers) - 8} more"
-    return f"rank{'s' * (len(numbers) != 1)} {', '.join(numbers)}"
+    return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers)}"
 
 
 class MismatchError(InstepError):
@@ -18,14 +18,14 @@ class MismatchError(InstepError):
 
 
 class WorkFailedError(InstepError):
-    """Some ranks marked the work in hand as failed instead of joining this collective. The group stays usable."""
+    """Some ranks called `mark_failed` instead of joining this collective. The group stays usable."""
 
     def __init__(self, reasons: Mapping[int, str]) -> None:
         self.reasons = dict(reasons)
         super().__init__(self.reasons)
 
     def __str__(self) -> str:
-        return " ".join(f"Rank {rank} marked the work in hand as failed: {why}" for rank, why in self.reasons.items())
+        return " ".join(f"Rank {rank} marked its work as failed: {why}" for rank, why in self.reasons.items())
 
 
 class LostRankError(InstepError):

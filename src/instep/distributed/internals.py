@@ -1,4 +1,4 @@
-"""Every use of a private or renamed torch name in this package."""
+"""Every private or renamed torch name that `instep.distributed` uses."""
 
 from typing import Any
 
@@ -20,11 +20,12 @@ OLD_NAMES = {
 
 
 def renamed(group: Any, name: str) -> Any:
+    """A process group's method, under its present name or its old one."""
     return getattr(group, name, None) or getattr(group, OLD_NAMES[name])
 
 
 def attach_gloo(group: dist.ProcessGroup, backend: Any) -> None:
-    """torch asks a group's CPU backend for its name and its device types."""
+    """Make `backend` the CPU backend of `group`, which torch asks for its name and its device types."""
     group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
     group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
 
@@ -38,8 +39,8 @@ def sender_of(work: dist.Work) -> int:
     return work._source_rank()
 
 
-class Work(dist.Work):
-    """torch asks a finished receive for its sender by a private name."""
+class WorkBase(dist.Work):
+    """torch's Work, with the private method by which torch asks a finished receive for its sender."""
 
     def _source_rank(self) -> int:
         return self.source_rank()

@@ -1,7 +1,7 @@
-"""Work that one rank does for all, such as writing the run's folder."""
+"""Work that rank 0 does for all ranks, such as writing the run folder."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import torch.distributed
@@ -14,39 +14,43 @@ _HEARTBEAT_SECONDS = 0.25
 
 
 def on_rank_zero(world: World, function: Callable[[], Result]) -> Result:
-    """Every rank gets the result, or the worded error. However long it takes, no rank times out waiting."""
+    """Run `function` on rank 0, and give every rank its result or its InstepError.
+
+    However long it takes, no rank times out waiting: rank 0 broadcasts a heartbeat meanwhile.
+    """
     if world.size == 1:
         return function()
     if not torch.distributed.is_initialized():  # the world has closed, and there is nobody to tell
         return function() if world.rank == 0 else None  # type: ignore[return-value]
     with ThreadPoolExecutor(1) as executor:
         future = executor.submit(function) if world.rank == 0 else None
-        news = None
-        while news is None:
-            if future is not None and wait([future], _HEARTBEAT_SECONDS).done:
-                error = future.exception()
-                news = (None, error) if isinstance(error, InstepError) else (future.result(), None)
-            news = world.broadcast_object(news)
-    result, error = news
+        outcome = None
+        while outcome is None:
+            outcome = world.broadcast_object(_outcome(future) if future else None)
+    result, error = outcome
     if error is not None:
         raise error
-    return result  # type: ignore[return-value]
+    return result
 
 
 def on_each_host(world: World, function: Callable[[], Result]) -> dict[int, Result]:
-    """As `on_rank_zero`, for the first rank of every host. The results are by rank."""
+    """As `on_rank_zero`, on local rank 0 of every host. The results are by rank."""
     if world.size == 1:
         return {0: function()}
     with ThreadPoolExecutor(1) as executor:
         future = executor.submit(function) if 0 in (world.rank, world.local_rank) else None
-        everyones: list[Any] = [None]
-        while None in everyones:
-            news: tuple[Any, ...] | None = None if future else ()
-            if future is not None and wait([future], _HEARTBEAT_SECONDS).done:
-                error = future.exception()
-                news = (None, error) if isinstance(error, InstepError) else (future.result(), None)
-            everyones = world.all_gather_object(news)
-    for _, error in filter(None, everyones):
-        if error is not None:
-            raise error
-    return {rank: news[0] for rank, news in enumerate(everyones) if news}
+        outcomes: list[Any] = [None]
+        while None in outcomes:
+            outcomes = world.all_gather_object(_outcome(future) if future else ())
+    finished = {rank: outcome for rank, outcome in enumerate(outcomes) if outcome}
+    if errors := [error for _, error in finished.values() if error is not None]:
+        raise errors[0]
+    return {rank: result for rank, (result, _) in finished.items()}
+
+
+def _outcome(future: Future[Any]) -> tuple[Any, InstepError | None] | None:
+    """The result and the InstepError, or None if it is still running after a heartbeat. Other errors are raised."""
+    if not wait([future], _HEARTBEAT_SECONDS).done:
+        return None
+    error = future.exception()
+    return (None, error) if isinstance(error, InstepError) else (future.result(), None)

@@ -1,4 +1,7 @@
-"""Makes "instep" known to torch.distributed. `import torch` calls this through an entry point, so it loads nothing."""
+"""Registration of the "instep" backend with torch.distributed.
+
+`import torch` calls this through an entry point, so it loads nothing until a group is made.
+"""
 
 from typing import Any
 

@@ -1,10 +1,10 @@
-"""Find the device and join the other ranks."""
+"""`instep.start`: device selection and the rendezvous, which together make a process's world."""
 
 import os
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
@@ -17,7 +17,7 @@ from instep.distributed.collectives.adoption import adopt
 from instep.distributed.collectives.api import Collectives
 from instep.distributed.errors import PeerDiedError
 from instep.distributed.launch import environment, rendezvous
-from instep.distributed.launch.rendezvous import Arrival
+from instep.distributed.launch.rendezvous import RankInfo
 from instep.distributed.launch.store import open_store
 from instep.distributed.registration import register_backend
 from instep.distributed.transport.members import Members
@@ -42,26 +42,27 @@ def start(device: str = "auto", *, timeout: float = DEFAULT_TIMEOUT, max_memory:
     adopted = dist.is_available() and dist.is_initialized()
     if not adopted:
         environment.adopt_slurm()
-    rank, size = (dist.get_rank(), dist.get_world_size()) if adopted else _place("RANK", "WORLD_SIZE", 0, 1)
-    arrivals, store = [_arrival(accelerator)], None
-    with _joining(rank):
+    rank, size = (dist.get_rank(), dist.get_world_size()) if adopted else _rank_and_size("RANK", "WORLD_SIZE", 0, 1)
+    infos = [_own_info(accelerator)]
+    store = None
+    with _reporting_store_errors(rank):
         if size > 1 and adopted:
-            arrivals = _gather_arrivals(arrivals[0], timeout)
+            infos = _gather_infos(infos[0], timeout)
         elif size > 1:
-            store, arrivals = _call_roll(arrivals[0], rank, size, timeout)
-        rendezvous.require_one_kind_of_device(arrivals)
-        environment.note_agents(each.agent for each in arrivals)
+            store, infos = _rendezvous(infos[0], rank, size, timeout)
+        rendezvous.require_one_kind_of_device(infos)
+        environment.record_agents(each.agent for each in infos)
 
-        hosts = [each.host for each in arrivals]
-        counted_place = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
-        local_rank, local_size = _place("LOCAL_RANK", "LOCAL_WORLD_SIZE", *counted_place)
-        selected = _select(accelerator, local_rank, local_size, arrivals, rank)
+        hosts = [each.host for each in infos]
+        by_host = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+        local_rank, local_size = _rank_and_size("LOCAL_RANK", "LOCAL_WORLD_SIZE", *by_host)
+        selected = _select(accelerator, local_rank, local_size, infos, rank)
         if limit is not None:
             accelerator.cap_memory(limit)
         if store is not None:
             register_backend()  # in case torch was told not to load extensions
-            patience = timedelta(seconds=timeout)
-            dist.init_process_group(accelerator.backend, rank=rank, world_size=size, store=store, timeout=patience)
+            longest = timedelta(seconds=timeout)
+            dist.init_process_group(accelerator.backend, rank=rank, world_size=size, store=store, timeout=longest)
         return World(
             accelerator,
             selected,
@@ -73,41 +74,44 @@ def start(device: str = "auto", *, timeout: float = DEFAULT_TIMEOUT, max_memory:
         )
 
 
-def _place(rank_variable: str, size_variable: str, rank: int, size: int) -> tuple[int, int]:
-    """A rank and a size from the environment. The arguments stand in where a variable is not set."""
+def _rank_and_size(rank_variable: str, size_variable: str, rank: int, size: int) -> tuple[int, int]:
+    """A rank and a size from the environment. `rank` and `size` are the defaults."""
     texts = os.environ.get(rank_variable, str(rank)), os.environ.get(size_variable, str(size))
     if not all(text.isdecimal() for text in texts) or int(texts[0]) >= int(texts[1]):
-        raise InputError(f"{rank_variable}={texts[0]} with {size_variable}={texts[1]} is no place in a job.")
+        raise InputError(f"{rank_variable}={texts[0]} with {size_variable}={texts[1]} is not a rank of a job.")
     return int(texts[0]), int(texts[1])
 
 
-def _arrival(accelerator: Accelerator) -> Arrival:
-    # A launcher that says how many ranks the host has, and shows them enough devices, leaves nothing to find out.
+def _own_info(accelerator: Accelerator) -> RankInfo:
+    """This rank's side of the rendezvous.
+
+    Its card is looked up only if the host's ranks may outnumber the devices that this one sees.
+    """
     sharing = os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", "1"))
     in_doubt = sharing.isdecimal() and int(sharing) > accelerator.count()
     card = first_card(accelerator) if in_doubt else None
-    return Arrival(socket.gethostname(), accelerator.name, card, environment.agent())
+    return RankInfo(socket.gethostname(), accelerator.name, card, environment.agent())
 
 
-def _call_roll(own: Arrival, rank: int, size: int, timeout: float) -> tuple[dist.Store, list[Arrival]]:
-    store, way = open_store(rank, size, timeout)
-    own = Arrival(**asdict(own) | (asdict(way) if way else {}))
-    store, arrivals = rendezvous.call_roll(Members(rank, tuple(range(size)), timeout), store, own)
-    rendezvous.choose_interface(arrivals, rank)
-    return store, arrivals
+def _rendezvous(own: RankInfo, rank: int, size: int, timeout: float) -> tuple[dist.Store, list[RankInfo]]:
+    store, own_address, store_address = open_store(rank, size, timeout)
+    own = replace(own, own_address=own_address, store_address=store_address)
+    store, infos = rendezvous.exchange_infos(Members(rank, tuple(range(size)), timeout), store, own)
+    rendezvous.choose_interface(infos, rank)
+    return store, infos
 
 
-def _gather_arrivals(own: Arrival, timeout: float) -> list[Arrival]:
+def _gather_infos(own: RankInfo, timeout: float) -> list[RankInfo]:
     group = adopt(dist.group.WORLD, "cpu", Limits(), timeout)
-    arrivals = Collectives(group).all_gather_object(own)
+    infos = Collectives(group).all_gather_object(own)
     group.release()
-    return arrivals
+    return infos
 
 
 def _select(
-    accelerator: Accelerator, local_rank: int, local_size: int, arrivals: Sequence[Arrival], rank: int
+    accelerator: Accelerator, local_rank: int, local_size: int, infos: Sequence[RankInfo], rank: int
 ) -> torch.device:
-    if rendezvous.has_own_card(arrivals, rank):
+    if rendezvous.has_own_card(infos, rank):
         return accelerator.select(0, 1)
     selected = accelerator.select(local_rank, local_size)
     if os.environ.get(environment.LAUNCHER) == "srun" and (devices := accelerator.default_processes()) > local_size:
@@ -119,12 +123,12 @@ def _select(
 
 
 @contextmanager
-def _joining(rank: int) -> Iterator[None]:
+def _reporting_store_errors(rank: int) -> Iterator[None]:
     try:
         yield
     except (dist.DistNetworkError, dist.DistStoreError) as error:
         raise PeerDiedError(
-            f"Rank {rank} lost the connection to the first host while the ranks were meeting "
+            f"Rank {rank} lost the connection to rank 0's host during the rendezvous "
             f"({str(error).splitlines()[0].rstrip('.')}).",
             [0],
         ) from None

@@ -1,4 +1,4 @@
-"""The ranks of a job: this one's place among them, its device, and their collectives."""
+"""The world: the ranks of a job, this process's rank and device among them, and their collectives."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -26,7 +26,10 @@ def live_world() -> "World | None":
 
 
 class World(Collectives):
-    """Made by `instep.start`, or by `subgroup`. Use it in a `with` block, or `close` it."""
+    """A job's ranks as this process sees them: its rank, its device, and the collectives between them.
+
+    Made by `instep.start`, or by `subgroup`. Use it in a `with` block, or `close` it.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class World(Collectives):
         self.process_group = process_group
         """torch's group of the same ranks. None for a process that runs alone."""
         self.local_rank, self.local_size = local_rank, local_size
-        """This process's place among the job's processes on its host."""
+        """This process's rank among the job's processes on its host, and their number."""
         self.hooks: Hooks = parent.hooks if parent else Hooks()
         self._owns_process_group, self._parent = owns_process_group, parent
         self._subgroups: list[World] = []
@@ -60,13 +63,17 @@ class World(Collectives):
 
     @property
     def filling(self) -> bool:
+        """Whether this rank is running a dummy micro-batch, inside `filler`."""
         return self._filling or (self._parent is not None and self._parent.filling)
 
     @contextmanager
     def filler(self) -> Iterator[None]:
-        """A pass that only keeps this rank in step. Its rows count for nothing in the differentiable collectives and
-        in SyncBatchNorm."""
-        before, self._filling = self._filling, True
+        """Mark the work inside as a dummy micro-batch, which only keeps this rank in step with the others.
+
+        Its rows count for nothing in the differentiable collectives and in SyncBatchNorm.
+        """
+        before = self._filling
+        self._filling = True
         try:
             yield
         finally:
@@ -83,22 +90,21 @@ class World(Collectives):
     def subgroup(self, ranks: Iterable[int], *, timeout: float | None = None) -> "World | None":
         """A world of these ranks, numbered from 0 in their order here, or None on the others. All ranks call it."""
         if self._parent is not None:
-            raise InputError("A subgroup can't be divided again. Make each subgroup from the whole world.")
+            raise InputError("A subgroup can't have subgroups. Make each subgroup from the whole world.")
         chosen = sorted(ranks)
-        for rank, theirs in enumerate(lists := self.all_gather_object(chosen)):
-            if theirs != lists[0]:
-                raise MismatchError(
-                    f"subgroup: rank 0 listed {lists[0]} as its members and rank {rank} listed {theirs}."
-                )
+        first, *others = self.all_gather_object(chosen)
+        for rank, theirs in enumerate(others, 1):
+            if theirs != first:
+                raise MismatchError(f"subgroup: rank 0 listed {first} as its members and rank {rank} listed {theirs}.")
         if not chosen or len(set(chosen) & set(range(self.size))) != len(chosen):
             raise InputError(f"A subgroup needs distinct ranks from 0 to {self.size - 1}, and got {chosen}.")
         timeout = self._group.members.timeout if timeout is None else timeout
-        group = self.process_group and dist.new_group(chosen, timeout=timedelta(seconds=timeout))
+        group = dist.new_group(chosen, timeout=timedelta(seconds=timeout)) if self.process_group else None
         if self.rank not in chosen:
             return None
-        place = {"local_rank": self.local_rank, "local_size": self.local_size}
+        local = {"local_rank": self.local_rank, "local_size": self.local_size}
         world = World(
-            self.accelerator, self.device, group, **place, timeout=timeout, owns_process_group=True, parent=self
+            self.accelerator, self.device, group, **local, timeout=timeout, owns_process_group=True, parent=self
         )
         self._subgroups.append(world)
         return world
@@ -122,7 +128,7 @@ class World(Collectives):
             subgroup._close(orderly=orderly)
         self._group.release()
         # Shutting down a device's backend can wait for peers, which after an exception may never come.
-        may_wait = bool(self._group.device_routes) and not orderly
+        may_wait = bool(self._group.device_transports) and not orderly
         if self._owns_process_group and self.process_group and dist.is_initialized() and not may_wait:
             dist.destroy_process_group(self.process_group)
 

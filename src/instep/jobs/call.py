@@ -1,4 +1,4 @@
-"""Where a call's work runs: in this process, in the job that it belongs to, or in ranks started for it."""
+"""The launch of a Python call's work: in this process, in the job that it belongs to, or in new ranks."""
 
 import atexit
 import gc
@@ -32,7 +32,7 @@ _SOURCES, _JOB, RESULT = "sources", "job", "result"
 
 
 def ranks_to_start(config: HardwareConfig) -> int:
-    """0 if the work belongs in this process."""
+    """The number of ranks to start for a call, or 0 if the work belongs in this process."""
     if live_world() is not None or is_launched() or torch.distributed.is_initialized():
         return 0
     processes = config.processes or find_accelerator(config.device).default_processes()
@@ -40,6 +40,7 @@ def ranks_to_start(config: HardwareConfig) -> int:
 
 
 def run_here(job: Callable[[World], Result], config: HardwareConfig) -> Result:
+    """Run `job` in this process, on the live world or on a new one."""
     with messages.showing_notices(), _world(config) as world:
         if config.processes not in (None, world.size, world.local_size):
             raise InputError(f"processes={config.processes}, but this job already has {world.size}. Leave it out.")
@@ -58,10 +59,12 @@ def _world(config: HardwareConfig) -> Iterator[World]:
         if config.max_memory is not None:
             world.accelerator.cap_memory(parse_bytes(config.max_memory))
         yield world
-    elif (world := start(config.device, timeout=config.timeout, max_memory=config.max_memory)).size == 1:
+        return
+    world = start(config.device, timeout=config.timeout, max_memory=config.max_memory)
+    if world.size == 1:
         with world:
             yield world
-    else:  # A launcher's ranks can meet only once, so their world stays open for later calls.
+    else:  # A launcher's ranks can rendezvous only once, so their world stays open for later calls.
         try:
             yield world
         except BaseException as error:
@@ -73,7 +76,10 @@ def _world(config: HardwareConfig) -> Iterator[World]:
 
 
 def run_in_ranks(job: Callable[[World], Result], config: HardwareConfig, processes: int) -> Result:
-    """The first rank's result. The job travels by value, so a script needs no `__main__` guard and is not run again."""
+    """Run `job` in new rank processes, and give rank 0's result.
+
+    The job travels by value, so a script needs no `__main__` guard and is not run again.
+    """
     said: list[str] = []
 
     def say(message: str) -> None:
@@ -93,7 +99,7 @@ def run_in_ranks(job: Callable[[World], Result], config: HardwareConfig, process
 
 
 def _write_job(folder: Path, job: Callable[[World], Any], config: HardwareConfig) -> None:
-    (folder / _SOURCES).write_bytes(pickle.dumps((sys.path, _typed_sources())))
+    (folder / _SOURCES).write_bytes(pickle.dumps((sys.path, _notebook_sources())))
     try:
         # Plain pickling would write a tensor's whole storage once for each row that is a view of it.
         torch.save((job, config), folder / _JOB, pickle_module=SimpleNamespace(__name__="", Pickler=_Pickler))
@@ -105,7 +111,10 @@ def _write_job(folder: Path, job: Callable[[World], Any], config: HardwareConfig
 
 
 def read_job(folder: Path) -> tuple[Callable[[World], Any], HardwareConfig]:
-    """Only the caller can write in the folder. Mapped tensors are shared among the ranks until they change."""
+    """The job and its config, in a rank.
+
+    Only the caller can write in the folder. Mapped tensors are shared among the ranks until they change.
+    """
     sys.path[:], sources = pickle.loads((folder / _SOURCES).read_bytes())
     linecache.cache.update(sources)
     return torch.load(folder / _JOB, map_location="cpu", weights_only=False, mmap=True)
@@ -118,6 +127,6 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _typed_sources() -> dict[str, tuple]:
+def _notebook_sources() -> dict[str, tuple]:
     """A notebook's cells, which are in no file. Tracebacks show them, and a reward function is known by its source."""
     return {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}

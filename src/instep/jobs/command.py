@@ -1,4 +1,4 @@
-"""Run a command's work on every rank, starting the ranks first if nobody else has."""
+"""The launch of a command's work on every rank, starting the ranks first if no launcher has."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ from instep.distributed.launch.supervisor import Supervisor
 from instep.engine.events import ErrorEvent
 from instep.errors import EXIT_BAD_INPUT, InputError, InstepError
 from instep.jobs import termination
-from instep.jobs.gc_tuning import collecting_as_usual_once_working
+from instep.jobs.gc_tuning import restoring_gc_at_first_event
 from instep.notices import notice
 
 if TYPE_CHECKING:
@@ -48,16 +48,15 @@ def run_on_ranks(
     max_restarts: int = 0,
     out: str | None = None,
 ) -> int:
-    """The exit status of `job(world)`, which writes in `out`. Ranks are this same command line, run again."""
+    """Run `job(world)`, which writes in `out`, and give the exit status. New ranks run this command line again."""
     if processes is not None and processes < 1:
         raise InputError(f"--processes is {processes}, but it takes at least one process to do anything.")
     if (argv := _ray_command.get()) is not None:
         try:
             from instep.distributed.launch.ray.train import run_on_ray
         except ImportError as error:
-            raise InputError(
-                f"Ray Train did not load ({error}). Install instep[ray], here and on every node."
-            ) from None
+            problem = f"Ray Train did not load ({error}). Install instep[ray], here and on every node."
+            raise InputError(problem) from None
         return run_on_ray([*_INSTEP, *argv], device, processes, out=out, max_restarts=max_restarts, say=say)
     if environment.is_launched():
         local_size = os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", "1"))
@@ -92,29 +91,28 @@ def _run_rank(job: Job, **settings: Any) -> int:
 
     with (
         start(**settings) as world,
-        collecting_as_usual_once_working(world.hooks),
+        restoring_gc_at_first_event(world.hooks),
         faults.from_environment(world),
         world.hooks.listening(ErrorEvent, _fail_at_once),
     ):
         world.accelerator.tune()
-        places = world.all_gather_object((socket.gethostname(), os.getpid()))
-        termination.places = places
+        termination.rank_processes = world.all_gather_object((socket.gethostname(), os.getpid()))
         try:
             status = job(world) or 0
             world.barrier()
         except InputError as error:
-            raise _agreed_refusal(world, world.mark_failed(f"{_BAD_INPUT}{error}")) from error
+            raise _shared_input_error(world, world.mark_failed(f"{_BAD_INPUT}{error}")) from error
         except WorkFailedError as error:
             if any(reason.startswith(_BAD_INPUT) for reason in error.reasons.values()):
-                raise _agreed_refusal(world, error.reasons) from error
+                raise _shared_input_error(world, error.reasons) from error
             raise
     return status
 
 
-def _agreed_refusal(world: "World", reasons: Mapping[int, str]) -> InstepError:
-    """The message is given once in each log, and says where if only some hosts have that input."""
+def _shared_input_error(world: "World", reasons: Mapping[int, str]) -> InstepError:
+    """This rank's error for bad input. Each log gets the message once, with the host if only some hosts have it."""
     first = min(rank for rank, reason in reasons.items() if reason.startswith(_BAD_INPUT))
-    hosts = [host for host, _ in termination.places]
+    hosts = [host for host, _ in termination.rank_processes]
     has_own_log = hosts[world.rank] != hosts[first] and world.local_rank == 0 and environment.LAUNCHER not in os.environ
     if world.rank != first and not has_own_log:
         return termination.AlreadyReported(EXIT_BAD_INPUT)
@@ -123,6 +121,6 @@ def _agreed_refusal(world: "World", reasons: Mapping[int, str]) -> InstepError:
 
 
 def _fail_at_once(event: ErrorEvent) -> None:
-    """The engine would wait to tell the other ranks of a bug. The launcher can end them sooner."""
+    """Raise a bug at once. The engine would wait to tell the other ranks, and the launcher can end them sooner."""
     if not isinstance(event.error, InstepError):
         raise event.error

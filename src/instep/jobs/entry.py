@@ -27,4 +27,4 @@ def run_as_process(work: Callable[[list[str]], int]) -> NoReturn:
         status = work(sys.argv[1:])
     except (Exception, KeyboardInterrupt) as error:
         status = termination.report(error)
-    termination.leave(status)
+    termination.exit_process(status)

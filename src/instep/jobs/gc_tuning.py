@@ -1,4 +1,4 @@
-"""Fewer garbage collections while a command starts."""
+"""Garbage collector settings: fewer collections while a command starts."""
 
 import gc
 from contextlib import AbstractContextManager
@@ -14,6 +14,6 @@ def collect_rarely() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
-def collecting_as_usual_once_working(hooks: Hooks) -> AbstractContextManager[None]:
-    """Ends `collect_rarely` at a model's first micro-batch. From then on, garbage may hold large tensors."""
+def restoring_gc_at_first_event(hooks: Hooks) -> AbstractContextManager[None]:
+    """End `collect_rarely` at a model's first micro-batch. From then on, garbage may hold large tensors."""
     return hooks.listening(Event, lambda event: gc.set_threshold(*_USUAL))

@@ -1,4 +1,4 @@
-"""A rank that a Python call started. Its argument is the caller's private folder, which holds the job."""
+"""The main module of a rank that a Python call started. Its argument is the private folder that holds the job."""
 
 import pickle
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""How the command ends: one message for one cause, however many ranks there are, and the right status."""
+"""The end of a process: one message for one cause, however many ranks there are, and the right exit status."""
 
 import faulthandler
 import os
@@ -13,25 +13,25 @@ from typing import NoReturn
 from instep.console.messages import say
 from instep.distributed.errors import LostRankError, MissingRankError, PeerDiedError, WorkFailedError
 from instep.distributed.launch import environment
-from instep.distributed.launch.supervisor import STACK_SIGNAL, STOP_SIGNALS, Cause, Link
+from instep.distributed.launch.supervisor import STACK_SIGNAL, STOP_SIGNALS, ExitCause, SupervisorLink
 from instep.errors import EXIT_FAULT, EXIT_STOPPED, InputError, InstepError, StoppedError
 
-_link: Link | None = None
-places: list[tuple[str, int]] = []
-"""Each rank's host and process id, once they have met."""
+_link: SupervisorLink | None = None
+rank_processes: list[tuple[str, int]] = []
+"""Each rank's host and process id, after the rendezvous."""
 
 
 class AlreadyReported(InstepError):
-    """Another rank gives the message."""
+    """An error whose message another rank gives."""
 
     def __init__(self, exit_status: int) -> None:
         self.exit_status = exit_status
 
 
 def install() -> None:
-    """Until training starts there is nothing to save, so a stop signal interrupts at once."""
+    """Link to the supervisor, and make a stop signal interrupt at once: until training there is nothing to save."""
     global _link
-    _link = Link.inherited()
+    _link = SupervisorLink.inherited()
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
     faulthandler.register(STACK_SIGNAL)
@@ -42,7 +42,7 @@ def is_supervised() -> bool:
 
 
 def accept_signals() -> None:
-    """The supervisor starts its ranks with these held back."""
+    """Unblock the signals that the supervisor starts its ranks with blocked."""
     environment.adopt_slurm()  # so that all that follows, and the message if a signal is waiting, knows its rank
     signal.pthread_sigmask(signal.SIG_UNBLOCK, (*STOP_SIGNALS, STACK_SIGNAL))
 
@@ -55,50 +55,52 @@ def report(error: BaseException) -> int:
     if _link is not None:
         _link.send(cause)
         return cause.status
-    # Under another launcher, ranks that have not met yet all make the same mistake, and all are stopped alike.
-    same_everywhere = cause.status == EXIT_STOPPED or (isinstance(error, InputError) and not places)
+    # Under another launcher, ranks before the rendezvous all make the same mistake, and all are stopped alike.
+    same_everywhere = cause.status == EXIT_STOPPED or (isinstance(error, InputError) and not rank_processes)
     has_one_log = environment.LAUNCHER in os.environ and isinstance(error, StoppedError)
-    if not cause.text or (same_everywhere and os.environ.get("RANK" if has_one_log else "LOCAL_RANK", "0") != "0"):
+    is_first = os.environ.get("RANK" if has_one_log else "LOCAL_RANK", "0") == "0"
+    if not cause.text or (same_everywhere and not is_first):
         if "LOCAL_RANK" in os.environ:
-            time.sleep(3)  # the launcher ends all ranks when one exits, so let the speaker speak first
+            time.sleep(3)  # the launcher ends all ranks when one exits, so let the one that reports go first
         return cause.status
     say(cause.text)
     for rank in cause.stuck:
-        if places and places[rank][0] == socket.gethostname():
+        if rank_processes and rank_processes[rank][0] == socket.gethostname():
             say(f"Rank {rank} is at:")
             with suppress(ProcessLookupError):
-                os.kill(places[rank][1], STACK_SIGNAL)
+                os.kill(rank_processes[rank][1], STACK_SIGNAL)
             time.sleep(0.5)
     return cause.status
 
 
-def _cause(error: BaseException) -> Cause:
+def _cause(error: BaseException) -> ExitCause:
     if isinstance(error, KeyboardInterrupt):
-        return Cause(EXIT_STOPPED, "Stopped.")
+        return ExitCause(EXIT_STOPPED, "Stopped.")
     if isinstance(error, StoppedError):
-        return Cause(EXIT_STOPPED, str(error))
+        return ExitCause(EXIT_STOPPED, str(error))
     if isinstance(error, AlreadyReported):
-        return Cause(error.exit_status, witness=True)
+        return ExitCause(error.exit_status, secondary=True)
     if isinstance(error, InstepError):
         stuck = list(error.ranks) if isinstance(error, MissingRankError) else []
-        text = f"error: {error}{_whereabouts(error)}"
-        return Cause(error.exit_status, text, isinstance(error, PeerDiedError | WorkFailedError), stuck)
+        text = f"error: {error}{_host_hint(error)}"
+        return ExitCause(error.exit_status, text, isinstance(error, PeerDiedError | WorkFailedError), stuck)
     if isinstance(error, BrokenPipeError):  # whoever read the output has gone, as `head` does
-        return Cause(128 + signal.SIGPIPE)
+        return ExitCause(128 + signal.SIGPIPE)
     heading = f"Rank {os.environ['RANK']} failed:\n" if "RANK" in os.environ else ""
-    return Cause(EXIT_FAULT, heading + "".join(traceback.format_exception(error)).rstrip())
+    return ExitCause(EXIT_FAULT, heading + "".join(traceback.format_exception(error)).rstrip())
 
 
-def _whereabouts(error: InstepError) -> str:
-    if not isinstance(error, LostRankError) or not error.ranks or len({host for host, _ in places}) < 2:
+def _host_hint(error: InstepError) -> str:
+    """A sentence that names the hosts of lost ranks, in a job with several hosts."""
+    if not isinstance(error, LostRankError) or not error.ranks or len({host for host, _ in rank_processes}) < 2:
         return ""
-    hosts = sorted({places[rank][0] for rank in error.ranks})
+    hosts = sorted({rank_processes[rank][0] for rank in error.ranks})
     silent = isinstance(error, MissingRankError) and hosts != [socket.gethostname()]
-    return f" That is on {', '.join(hosts[:8])}{', which may also be down or cut off' * silent}."
+    return f" That is on {', '.join(hosts[:8])}" + (", which may also be down or cut off." if silent else ".")
 
 
-def leave(status: int) -> NoReturn:
-    """After a fault, don't wait for threads and destructors, which may be waiting for a dead peer."""
+def exit_process(status: int) -> NoReturn:
+    """Exit. After a fault, don't wait for threads and destructors, which may be waiting for a dead peer."""
     if status == 0:
         sys.exit(0)
     for stream in (sys.stdout, sys.stderr):

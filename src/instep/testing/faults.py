@@ -1,4 +1,4 @@
-"""Inject a fault at a chosen rank, step and phase.
+"""Fault injection at a chosen rank, step and phase.
 
 In a program: `with inject(world, Fault("oom", rank=1, step=5, phase="backward")): ...`
 In a command: `INSTEP_FAULTS="oom rank=1 step=5 phase=backward; nan step=7" instep sft ...`
@@ -67,6 +67,8 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Fault:
+    """A fault to inject: its kind, and the rank, step and phase at which it fires."""
+
     kind: str
     """oom, error, full-disk, nan (in a gradient), hang, slow (three seconds), kill or sigterm."""
     rank: int | None = None
@@ -75,7 +77,7 @@ class Fault:
     """From 1. None for any step."""
     phase: str = "forward"
     times: int = 1
-    """How often it strikes on a rank. It never strikes after the launcher has restarted the job."""
+    """How often it fires on a rank. It never fires after the launcher has restarted the job."""
 
     def __post_init__(self) -> None:
         if self.kind not in _KINDS:
@@ -86,21 +88,22 @@ class Fault:
 
 @contextmanager
 def inject(world: "World", *faults: Fault) -> Iterator[Counter[Fault]]:
-    """Inside, the faults strike. Gives how often each has struck on this rank."""
-    struck: Counter[Fault] = Counter()
+    """Inject the faults inside this block. Gives how often each has fired on this rank."""
+    fired: Counter[Fault] = Counter()
 
-    def strike(event: Event) -> None:
+    def fire(event: Event) -> None:
         for fault in faults:
             due = fault.phase == event.phase and fault.step in (None, event.step) and fault.rank in (None, world.rank)
-            if due and struck[fault] < fault.times and restart_count() == 0:
-                struck[fault] += 1
+            if due and fired[fault] < fault.times and restart_count() == 0:
+                fired[fault] += 1
                 _KINDS[fault.kind](world, event)
 
-    with world.hooks.listening(Event, strike):
-        yield struck
+    with world.hooks.listening(Event, fire):
+        yield fired
 
 
 def from_environment(world: "World") -> AbstractContextManager[Counter[Fault]]:
+    """Inject the faults that INSTEP_FAULTS lists."""
     return inject(world, *(_parse(text) for text in os.environ.get("INSTEP_FAULTS", "").split(";") if text.strip()))
 
 

@@ -8,13 +8,13 @@ if brake := os.environ.get("CLUSTER_TEST_BRAKE"):
 
     _emit = Hooks.emit
 
-    def _dawdle(hooks, event):
-        """A tiny model would finish before a host has had time to leave and come back."""
+    def _slow_emit(hooks, event):
+        """Slow each step. A tiny model would finish before a host has had time to leave and come back."""
         if event.phase == "update" and os.path.exists(brake):
             time.sleep(0.5)
         _emit(hooks, event)
 
-    Hooks.emit = _dawdle
+    Hooks.emit = _slow_emit
 
 if os.environ.get("CLUSTER_TEST_CARDS"):
     from instep.testing.sim import Simulated

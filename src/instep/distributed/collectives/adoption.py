@@ -1,4 +1,4 @@
-"""Checked collectives beside any torch process group, whoever made it."""
+"""Adoption of a torch process group, whoever made it: checked collectives over the same ranks."""
 
 import torch.distributed as dist
 
@@ -6,7 +6,7 @@ from instep.devices.contract import Limits
 from instep.distributed.collectives import BACKEND
 from instep.distributed.collectives.group import Group
 from instep.distributed.collectives.process_group import ProcessGroup
-from instep.distributed.transport.device import DeviceRoute
+from instep.distributed.transport.device import DeviceTransport
 from instep.distributed.transport.members import Members
 
 
@@ -20,7 +20,7 @@ def adopt(process_group: dist.ProcessGroup | None, device_type: str, limits: Lim
     group = Group(members, process_group.get_group_store())
     native = device_type != "cpu" and backend_of(process_group, device_type) not in ("gloo", BACKEND)
     if native and not limits.host_staged_collectives and group.size > 1:
-        group.device_routes[device_type] = DeviceRoute(group.host, process_group, limits)
+        group.device_transports[device_type] = DeviceTransport(group.host, process_group, limits)
     return group
 
 

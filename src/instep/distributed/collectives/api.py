@@ -1,4 +1,4 @@
-"""The collectives, under torch's names."""
+"""The collective calls that users make, under torch's names."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,22 +9,25 @@ from instep.distributed.collectives import operations
 from instep.distributed.collectives.buffers import Parts, is_plain_on_host
 from instep.distributed.collectives.group import Group
 from instep.distributed.transport.base import NATIVE_REDUCTIONS
-from instep.distributed.transport.signature import Account, Disagreement, call_site, describe
+from instep.distributed.transport.signature import CallReport, SignatureMismatch, call_site, signature_of
 
 
 class Collectives:
-    """Each call returns its result. With `async_op=True` it returns a handle whose `wait()` does, and raises there.
+    """A group's checked collectives, which `World` inherits.
 
-    Ranks compare their calls before anything moves. If they differ, all raise MismatchError and the group stays usable.
+    Each call returns its result. With `async_op=True` it returns a handle whose `wait()` does, and raises there.
+
+    Ranks compare signatures before anything moves. If they differ, all raise MismatchError and the group stays usable.
     Buffers need the right number of elements and may have any shape and layout. A buffer with a part for each rank may
     be a list of tensors or one tensor.
     """
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self.rank, self.size, self.transport = group.rank, group.size, group.transport
+        self.rank, self.size = group.rank, group.size
+        self.transport = group.transport_info
         # Small messages in shared memory take less time than preparing their buffers would, so plain ones skip that.
-        self._direct = group.host.reducible if group.transport.name == "shared memory" else frozenset()
+        self._direct = group.host.reducible if self.transport.name == "shared memory" else frozenset()
 
     def all_reduce(self, tensor: Tensor, op: str = "sum", async_op: bool = False, check: bool = True) -> Any:
         """Reduce in place, by sum, avg, product, min, max, band, bor or bxor.
@@ -34,17 +37,13 @@ class Collectives:
         group = self._group
         if async_op:
             return group.run_async(operations.all_reduce, tensor, op, check)
-        if group.lane.in_use or not (
-            is_plain_on_host(tensor)
-            and (dtype := tensor.dtype) in self._direct
-            and type(op) is str
-            and op in NATIVE_REDUCTIONS
-        ):
+        is_native = type(op) is str and op in NATIVE_REDUCTIONS
+        if group.queue.in_use or not (is_native and is_plain_on_host(tensor) and tensor.dtype in self._direct):
             return group.run(operations.all_reduce, tensor, op, check)
         try:
-            group.host.all_reduce(describe("all_reduce", dtype, tensor.numel(), op), tensor, op)
-        except Disagreement as disagreement:
-            raise group.explain(Account(disagreement.call, call_site())) from None
+            group.host.all_reduce(signature_of("all_reduce", tensor.dtype, tensor.numel(), op), tensor, op)
+        except SignatureMismatch as mismatch:
+            raise group.explain(CallReport(mismatch.call, call_site())) from None
         return tensor
 
     def all_gather(self, tensor: Tensor, out: Parts | None = None, async_op: bool = False) -> Any:
@@ -52,17 +51,17 @@ class Collectives:
         group = self._group
         if async_op:
             return group.run_async(operations.all_gather, tensor, out)
-        if group.lane.in_use or not (is_plain_on_host(tensor) and (dtype := tensor.dtype) in self._direct):
+        if group.queue.in_use or not (is_plain_on_host(tensor) and tensor.dtype in self._direct):
             return group.run(operations.all_gather, tensor, out)
-        count = tensor.numel()
+        dtype, count = tensor.dtype, tensor.numel()
         if out is None:
             out = tensor.new_empty((self.size, *tensor.shape))
         elif not (is_plain_on_host(out) and out.dtype is dtype and out.numel() == self.size * count):
             return group.run(operations.all_gather, tensor, out)
         try:
-            group.host.all_gather(describe("all_gather", dtype, count), tensor, out)
-        except Disagreement as disagreement:
-            raise group.explain(Account(disagreement.call, call_site())) from None
+            group.host.all_gather(signature_of("all_gather", dtype, count), tensor, out)
+        except SignatureMismatch as mismatch:
+            raise group.explain(CallReport(mismatch.call, call_site())) from None
         return out
 
     def all_gather_uneven(self, tensor: Tensor, out: Sequence[Tensor] | None = None, async_op: bool = False) -> Any:
@@ -74,7 +73,7 @@ class Collectives:
         return self._run(async_op, operations.reduce, tensor, dst, op)
 
     def reduce_scatter(self, source: Parts, op: str = "sum", out: Tensor | None = None, async_op: bool = False) -> Any:
-        """This rank's part of the reduction. A tensor is divided along its first dimension."""
+        """This rank's shard of the reduction. A tensor is split along its first dimension."""
         return self._run(async_op, operations.reduce_scatter, source, op, out)
 
     def broadcast(self, tensor: Tensor, src: int = 0, async_op: bool = False, check: bool = True) -> Any:
@@ -98,12 +97,13 @@ class Collectives:
         return self._run(async_op, operations.barrier)
 
     def send(self, tensor: Tensor, dst: int, tag: int = 0, async_op: bool = False) -> Any:
-        pending = self._group.pairs.send(tensor, dst, tag)
+        """Send `tensor` to `dst`, whose `recv` must name the same tag."""
+        pending = self._group.send_recv.send(tensor, dst, tag)
         return pending if async_op else pending.wait()
 
     def recv(self, tensor: Tensor, src: int | None, tag: int = 0, async_op: bool = False) -> Any:
         """Fill `tensor` from `src`, or from any rank if that is None."""
-        pending = self._group.pairs.recv(tensor, src, tag)
+        pending = self._group.send_recv.recv(tensor, src, tag)
         return pending if async_op else pending.wait()
 
     def all_gather_object(self, value: Any) -> list[Any]:
@@ -111,6 +111,7 @@ class Collectives:
         return self._group.run(operations.all_gather_object, value)
 
     def broadcast_object(self, value: Any, src: int = 0) -> Any:
+        """The value of `src`, pickled to the other ranks."""
         return self._group.run(operations.broadcast_object, value, src)
 
     def mark_failed(self, reason: str) -> dict[int, str]:

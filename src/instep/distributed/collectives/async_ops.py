@@ -1,4 +1,4 @@
-"""Asynchronous collectives: their handles, and the thread that runs them in the order they were called."""
+"""Asynchronous collectives: their handles, and the queue that runs them in the order they were called."""
 
 import threading
 from collections.abc import Callable
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Pending(Generic[T]):
-    """An asynchronous call. Leave its tensors alone until `wait` has returned."""
+    """The handle of an asynchronous call. Leave its tensors alone until `wait` has returned."""
 
     def __init__(self, future: Future[Any], finish: Callable[[], T]) -> None:
         """`future` is the part that runs in the background. `finish` waits for it, and does the rest."""
@@ -32,6 +32,7 @@ class Pending(Generic[T]):
 
 
 def fulfil(future: Future[T], job: Callable[[], T]) -> None:
+    """Run `job`, and put its result or its exception in `future`."""
     try:
         result = job()
     except Exception as error:
@@ -41,9 +42,12 @@ def fulfil(future: Future[T], job: Callable[[], T]) -> None:
 
 
 @dataclass
-class _Stretch:
-    """The calls made until the caller learns of a failure. Those after the one that failed must not reach the other
-    ranks: a marking rank stands in for one call only, and after an error here they would meet the wrong partner."""
+class _FailureScope:
+    """The calls made until the caller learns of a failure.
+
+    Those after the one that failed must not reach the other ranks: `mark_failed` takes the place of one call only, and
+    after an error here they would be matched with the wrong call.
+    """
 
     failure: Exception | None = None
 
@@ -59,54 +63,56 @@ class _Stretch:
             raise
 
 
-class Lane:
+class AsyncQueue:
+    """A group's queue of asynchronous collectives, and the background thread that runs them in order."""
+
     def __init__(self) -> None:
         self.in_use = False
-        """Whether a blocking call must `settle` first."""
+        """Whether a blocking call must `flush` first."""
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._last: Future[None] | None = None
-        self._stretch = _Stretch()
+        self._scope = _FailureScope()
 
-    def submit(self, job: Callable[[], Any], *, here: bool, then: Callable[[Any], T]) -> Pending[T]:
-        """Run `job` after all earlier ones, `here` or in the background. `wait` passes its result through `then`."""
+    def submit(self, job: Callable[[], Any], *, inline: bool, then: Callable[[Any], T]) -> Pending[T]:
+        """Run `job` after all earlier ones, `inline` or in the background. `wait` passes its result through `then`."""
         future: Future[Any] = Future()
-        stretch, inference = self._stretch, torch.is_inference_mode_enabled()
+        scope = self._scope
+        inference = torch.is_inference_mode_enabled()
         self.in_use = True
-        if here or self._on_own_thread():
+        if inline or self._on_own_thread():
             self._drain()
-            fulfil(future, lambda: stretch.run(job))
+            fulfil(future, lambda: scope.run(job))
         else:
-            # A second future, because this job's turn lasts until the first one's callbacks have run.
-            turn: Future[None] = Future()
-            self._last = turn
+            done: Future[None] = Future()  # Unlike `future`, it is set only after that one's callbacks have run.
+            self._last = done
 
-            def take_turn() -> None:
+            def run() -> None:
                 with torch.inference_mode(inference):
-                    fulfil(future, lambda: stretch.run(job))
-                turn.set_result(None)
+                    fulfil(future, lambda: scope.run(job))
+                done.set_result(None)
 
-            self._jobs.put(take_turn)
+            self._jobs.put(run)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="instep collectives", daemon=True)
                 self._thread.start()
 
         def finish() -> T:
             error = future.exception()
-            if error is not None and error is self._stretch.failure:
-                self._stretch = _Stretch()
+            if error is not None and error is self._scope.failure:
+                self._scope = _FailureScope()
             return then(future.result())
 
         return Pending(future, finish)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Wait for all earlier calls, and raise the failure that one of them met if the caller hasn't seen it yet."""
         if self._on_own_thread():
             return
         self._drain()
         self.in_use = False
-        if failure := self._stretch.failure:
-            self._stretch = _Stretch()
+        if failure := self._scope.failure:
+            self._scope = _FailureScope()
             raise failure
 
     def close(self) -> None:
@@ -120,7 +126,7 @@ class Lane:
             wait([self._last])
 
     def _on_own_thread(self) -> bool:
-        """True inside a callback, such as a communication hook, whose collectives can't wait for their turn."""
+        """True inside a callback, such as a communication hook, whose collectives can't wait in the queue."""
         return threading.current_thread() is self._thread
 
     def _serve(self) -> None:

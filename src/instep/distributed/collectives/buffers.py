@@ -1,4 +1,4 @@
-"""Between a caller's tensors, of any shape, layout and dtype, and the flat buffers that routes move."""
+"""Conversions between a caller's tensors, of any shape, layout and dtype, and a transport's flat buffers."""
 
 from collections.abc import Sequence
 from typing import TypeGuard
@@ -6,24 +6,24 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
-from instep.distributed.transport.signature import Refusal, dtype_name
+from instep.distributed.transport.signature import BadCall, dtype_name
 
 Parts = Tensor | Sequence[Tensor]
-"""Something for each rank: a list, or one tensor that holds all of it in rank order."""
+"""A part for each rank: a list, or one tensor that holds all of it in rank order."""
 
 HOST = torch.device("cpu")
 
 
 def require_dense(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Tensor):
-        raise Refusal(f"passed a {type(tensor).__name__} where a tensor belongs.")
-    if tensor.layout != torch.strided or tensor.is_meta or _is_hollow(tensor):
-        raise Refusal(f"passed a {type(tensor).__name__} with no dense memory of its own. Pass local, dense values.")
+        raise BadCall(f"passed a {type(tensor).__name__} where a tensor belongs.")
+    if tensor.layout != torch.strided or tensor.is_meta or _has_no_storage(tensor):
+        raise BadCall(f"passed a {type(tensor).__name__} with no dense memory of its own. Pass local, dense values.")
     return tensor
 
 
-def _is_hollow(tensor: Tensor) -> bool:
-    """A wrapper such as a DTensor, or a tensor whose storage was freed."""
+def _has_no_storage(tensor: Tensor) -> bool:
+    """Whether it is a wrapper such as a DTensor, or a tensor whose storage was freed."""
     return tensor.is_cpu and tensor.numel() > 0 and not tensor.data_ptr()
 
 
@@ -39,11 +39,11 @@ def is_plain_on_host(tensor: object) -> TypeGuard[Tensor]:
     )
 
 
-def require_fit(buffer: Tensor, name: str, dtype: torch.dtype, count: int) -> None:
+def require_buffer(buffer: Tensor, name: str, dtype: torch.dtype, count: int) -> None:
     if require_dense(buffer).dtype != dtype:
-        raise Refusal(f"{name} is of {dtype_name(buffer.dtype)}, unlike the {dtype_name(dtype)} that is being moved.")
+        raise BadCall(f"{name} is of {dtype_name(buffer.dtype)}, unlike the {dtype_name(dtype)} that is being moved.")
     if buffer.numel() != count:
-        raise Refusal(
+        raise BadCall(
             f"{name} holds {buffer.numel()} elements where {count} are needed. "
             "Buffers must have an identical number of elements; their shapes may differ."
         )
@@ -51,16 +51,16 @@ def require_fit(buffer: Tensor, name: str, dtype: torch.dtype, count: int) -> No
 
 def require_parts(parts: Parts | None, name: str, dtype: torch.dtype, counts: Sequence[int]) -> None:
     if isinstance(parts, Tensor):
-        require_fit(parts, name, dtype, sum(counts))
+        require_buffer(parts, name, dtype, sum(counts))
         return
-    for index, (part, count) in enumerate(zip(one_for_each(parts, name, len(counts)), counts, strict=True)):
-        require_fit(part, f"entry {index} of {name}", dtype, count)
+    for index, (part, count) in enumerate(zip(require_one_per_rank(parts, name, len(counts)), counts, strict=True)):
+        require_buffer(part, f"entry {index} of {name}", dtype, count)
 
 
-def one_for_each(parts: Sequence[Tensor] | None, name: str, size: int) -> Sequence[Tensor]:
+def require_one_per_rank(parts: Sequence[Tensor] | None, name: str, size: int) -> Sequence[Tensor]:
     if not isinstance(parts, Sequence) or len(parts) != size:
         given = f"{len(parts)} entries" if isinstance(parts, Sequence) else "no entries"
-        raise Refusal(f"{name} has {given} for a group of {size}. It needs one for each rank.")
+        raise BadCall(f"{name} has {given} for a group of {size}. It needs one for each rank.")
     return [require_dense(part) for part in parts]
 
 
@@ -83,16 +83,16 @@ def is_direct(parts: Parts, device: torch.device) -> bool:
     return parts.device == device and parts.is_contiguous() and not parts.is_conj() and not parts.is_neg()
 
 
-def landing(parts: Parts, device: torch.device) -> Tensor:
-    """A flat buffer to receive into. Follow with `deliver`."""
+def recv_buffer(parts: Parts, device: torch.device) -> Tensor:
+    """A flat buffer to receive into. Follow with `copy_back`."""
     if is_direct(parts, device):
         return flatten(parts, device)
     tensors = [parts] if isinstance(parts, Tensor) else parts
     return torch.empty(sum(part.numel() for part in tensors), dtype=tensors[0].dtype, device=device)
 
 
-def deliver(flat: Tensor, parts: Parts) -> None:
-    """Copy what `flatten` or `landing` gave for `parts` back to them, unless it is their own memory."""
+def copy_back(flat: Tensor, parts: Parts) -> None:
+    """Copy what `flatten` or `recv_buffer` gave for `parts` back to them, unless it is their own memory."""
     if not is_direct(parts, flat.device):
         tensors = [parts] if isinstance(parts, Tensor) else parts
         for values, part in zip(flat.split([part.numel() for part in tensors]), tensors, strict=True):
@@ -100,5 +100,5 @@ def deliver(flat: Tensor, parts: Parts) -> None:
 
 
 def as_bytes(flat: Tensor) -> Tensor:
-    """Moving data as bytes needs no dtype of any backend."""
+    """The same memory as bytes, which every backend can move whatever the dtype."""
     return flat.view(torch.uint8)

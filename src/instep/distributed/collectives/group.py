@@ -1,103 +1,108 @@
-"""A set of ranks with their routes. It runs operations in order, and finds out why a round went wrong."""
+"""The group behind a world: its transports, the order of its operations, and the errors when ranks disagree."""
 
 import atexit
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from instep.distributed.collectives.async_ops import Lane, Pending
+from instep.distributed.collectives.async_ops import AsyncQueue, Pending
 from instep.distributed.collectives.operations import Steps
-from instep.distributed.collectives.send_recv import Pairs
+from instep.distributed.collectives.send_recv import SendRecv
 from instep.distributed.errors import MismatchError, WorkFailedError
-from instep.distributed.transport.base import Alone, Route, exchange
-from instep.distributed.transport.connect import Transport, choose_transport, meet
-from instep.distributed.transport.gloo import Gloo
+from instep.distributed.transport import signature
+from instep.distributed.transport.base import SingleRankTransport, Transport, exchange
+from instep.distributed.transport.connect import TransportInfo, choose_transport, fresh_store
+from instep.distributed.transport.gloo import GlooTransport
 from instep.distributed.transport.members import Members
-from instep.distributed.transport.signature import Account, Disagreement, Refusal, call_site, describe, verdict
+from instep.distributed.transport.signature import BadCall, CallReport, SignatureMismatch, call_site, signature_of
 
 T = TypeVar("T")
 
 
 class Group:
+    """A set of ranks with their transports. It runs operations in order, and finds out why a round went wrong.
+
+    A round is one comparison of signatures, with the data that moves if they agree.
+    """
+
     def __init__(self, members: Members, store: dist.Store | None, *, serves_torch: bool = False) -> None:
         """Every member makes it at the same point. A group of one needs no store."""
         self.members, self.rank, self.size = members, members.rank, members.size
         self._serves_torch = serves_torch
-        self.host: Route = Alone()
-        self.transport = Transport("none", "there is one process")
-        self.gloo: Gloo | None = None
+        self.host: Transport = SingleRankTransport()
+        self.transport_info = TransportInfo("none", "there is one process")
+        self.gloo: GlooTransport | None = None
         if store is not None and self.size > 1:
-            self.gloo = meet(members, store)
+            self.gloo = GlooTransport(members, fresh_store(members, store, "group"))
             try:
-                self.host, self.transport = choose_transport(members, self.gloo)
+                self.host, self.transport_info = choose_transport(members, self.gloo)
             except BaseException as error:
                 members.leave(error)
                 self.gloo.close()
                 raise
-        self.device_routes: dict[str, Route] = {}
+        self.device_transports: dict[str, Transport] = {}
         """By device type. Tensors of other types are staged through the host."""
-        self.lane = Lane()
-        self._pairs = Pairs(members, self.gloo) if self.gloo else None
+        self.queue = AsyncQueue()
+        self._send_recv = SendRecv(members, self.gloo) if self.gloo else None
         atexit.register(self.close)
 
     def close(self) -> None:
         """Leave without waiting for anyone."""
         atexit.unregister(self.close)
         self.members.leave()
-        self.lane.close()
-        if self._pairs is not None:
-            self._pairs.close()
+        self.queue.close()
+        if self._send_recv is not None:
+            self._send_recv.close()
         if self.gloo is not None:
             self.gloo.close()
 
     @property
-    def pairs(self) -> Pairs:
-        if self._pairs is None:
+    def send_recv(self) -> SendRecv:
+        if self._send_recv is None:
             raise MismatchError(f"send and recv need a second rank, and this group has one ({call_site()}).")
-        return self._pairs
+        return self._send_recv
 
     def release(self) -> None:
-        """Close, unless this is the inside of a torch process group, which ends with that."""
+        """Close, unless this group serves a torch process group, whose shutdown closes it."""
         if not self._serves_torch:
             self.close()
 
     def run(self, operation: Callable[..., Steps[T]], *args: Any) -> T:
-        if self.lane.in_use:
-            self.lane.settle()
-        return _conclude(self._launch(operation, args, None))
+        if self.queue.in_use:
+            self.queue.flush()
+        return _finish(self._launch(operation, args, None))
 
     def run_async(self, operation: Callable[..., Steps[T]], *args: Any) -> Pending[T]:
-        site = call_site()
+        launch = partial(self._launch, operation, args, call_site())
         if _all_on_host(args):
-            return self.lane.submit(
-                lambda: _conclude(self._launch(operation, args, site)), here=False, then=lambda result: result
-            )
+            return self.queue.submit(lambda: _finish(launch()), inline=False, then=lambda result: result)
         # A device's work is queued by the caller's thread, on its stream and in its order among other backend calls.
-        return self.lane.submit(lambda: self._launch(operation, args, site), here=True, then=_conclude)
+        return self.queue.submit(launch, inline=True, then=_finish)
 
     def mark_failed(self, reason: str) -> dict[int, str]:
         try:
-            self.lane.settle()
+            self.queue.flush()
         except WorkFailedError as earlier:
-            return earlier.reasons  # An asynchronous call has already stood for this rank in that round.
+            return earlier.reasons  # An asynchronous call has already taken this rank's place in that round.
         except Exception:
             pass  # An asynchronous call failed on this rank, so the others are waiting in it. Its handle raises that.
-        error = self._stand_in(Account(describe("mark_failed"), call_site(), failure=str(reason)))
+        error = self._report_instead(CallReport(signature_of("mark_failed"), call_site(), failure=str(reason)))
         assert isinstance(error, WorkFailedError)
         return error.reasons
 
-    def explain(self, account: Account) -> WorkFailedError | MismatchError:
-        """Follows a disagreement, on every rank."""
-        accounts = exchange(self.host, self.size, describe("explaining a mismatch"), account)
-        return verdict(dict(zip(self.members.job_ranks, accounts, strict=True)))
+    def explain(self, report: CallReport) -> WorkFailedError | MismatchError:
+        """Exchange every rank's report after a signature mismatch, and give the error. All ranks call it."""
+        reports = exchange(self.host, self.size, signature_of("explaining a mismatch"), report)
+        return signature.error_from(dict(zip(self.members.job_ranks, reports, strict=True)))
 
-    def _stand_in(self, account: Account) -> WorkFailedError | MismatchError:
-        """Take the place of a round, with a call that fits no collective."""
-        with suppress(Disagreement):
-            self.host.agree(describe("reporting a failure"))
-        return self.explain(account)
+    def _report_instead(self, report: CallReport) -> WorkFailedError | MismatchError:
+        """Take this rank's place in a round, with a signature that fits no collective, and then `explain`."""
+        with suppress(SignatureMismatch):
+            self.host.agree(signature_of("reporting a failure"))
+        return self.explain(report)
 
     def _launch(
         self, operation: Callable[..., Steps[T]], args: tuple[Any, ...], site: str | None
@@ -105,13 +110,14 @@ class Group:
         steps = operation(self, *args)
         try:
             return steps, next(steps)
-        except Disagreement as disagreement:
-            raise self.explain(Account(disagreement.call, site or call_site())) from None
-        except Refusal as refusal:
-            raise self._stand_in(Account(describe(operation.__name__), site or call_site(), str(refusal))) from None
+        except SignatureMismatch as mismatch:
+            raise self.explain(CallReport(mismatch.call, site or call_site())) from None
+        except BadCall as invalid:
+            report = CallReport(signature_of(operation.__name__), site or call_site(), invalid=str(invalid))
+            raise self._report_instead(report) from None
 
 
-def _conclude(launched: tuple[Steps[T], dist.Work | None]) -> T:
+def _finish(launched: tuple[Steps[T], dist.Work | None]) -> T:
     steps, work = launched
     if work is not None:
         work.wait()

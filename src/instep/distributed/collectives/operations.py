@@ -1,7 +1,7 @@
-"""The collectives, built on a route's primitives.
+"""The collectives' implementations, built on a transport's primitives.
 
 Each is a generator that yields once, when its last message has been sent, so that an asynchronous call on a device can
-leave the rest for `wait`. It raises Refusal only before a round, where the group can stand in for it.
+leave the rest for `wait`. It raises BadCall only before a round, where the group can report it to all ranks.
 """
 
 import math
@@ -13,20 +13,11 @@ import torch
 from torch import Tensor
 from torch.distributed import Work
 
-from instep.distributed.collectives.buffers import (
-    HOST,
-    Parts,
-    as_bytes,
-    deliver,
-    flatten,
-    landing,
-    one_for_each,
-    require_dense,
-    require_parts,
-)
+from instep.distributed.collectives import buffers
+from instep.distributed.collectives.buffers import HOST, Parts, as_bytes, copy_back, flatten, recv_buffer
 from instep.distributed.collectives.reductions import reduce_flat, require_reduction
-from instep.distributed.transport.base import Route, exchange, exchange_pickled
-from instep.distributed.transport.signature import Call, Refusal, describe
+from instep.distributed.transport.base import Sizes, Transport, exchange, exchange_pickled, host_bytes
+from instep.distributed.transport.signature import BadCall, Signature, signature_of
 
 if TYPE_CHECKING:
     from instep.distributed.collectives.group import Group
@@ -36,23 +27,23 @@ Steps = Generator[Work | None, None, T]
 
 
 def all_reduce(group: "Group", tensor: Tensor, op: str, check: bool) -> Steps[Tensor]:
-    route, device = _way(group, tensor)
+    transport, device = _transport_for(group, tensor)
     require_reduction(op, tensor.dtype)
     flat = flatten(tensor, device)
-    yield from reduce_flat(route, _call("all_reduce", tensor, op, checked=check), group.rank, group.size, flat)
-    deliver(flat, tensor)
+    yield from reduce_flat(transport, _signature("all_reduce", tensor, op, checked=check), group.rank, group.size, flat)
+    copy_back(flat, tensor)
     return tensor
 
 
 def reduce(group: "Group", tensor: Tensor, dst: int, op: str) -> Steps[Tensor | None]:
-    route, device = _way(group, tensor)
+    transport, device = _transport_for(group, tensor)
     require_reduction(op, tensor.dtype)
-    call = _call("reduce", tensor, op, _root(group, dst))
+    call = _signature("reduce", tensor, op, _root(group, dst))
     flat = flatten(tensor, device) if group.rank == dst else flatten(tensor, device).clone()
-    yield from reduce_flat(route, call, group.rank, group.size, flat)
+    yield from reduce_flat(transport, call, group.rank, group.size, flat)
     if group.rank != dst:
         return None
-    deliver(flat, tensor)
+    copy_back(flat, tensor)
     return tensor
 
 
@@ -60,158 +51,149 @@ def reduce_scatter(group: "Group", source: Parts, op: str, out: Tensor | None) -
     if out is None:
         own = _split(source, group.size)[group.rank]
         out = own.new_empty(own.shape)
-    route, device = _way(group, out)
+    transport, device = _transport_for(group, out)
     require_reduction(op, out.dtype)
-    require_parts(source, "the input", out.dtype, [out.numel()] * group.size)
-    flat = landing(out, device)
-    yield from reduce_flat(
-        route, _call("reduce_scatter", out, op), group.rank, group.size, flatten(source, device), flat
-    )
-    deliver(flat, out)
+    buffers.require_parts(source, "the input", out.dtype, [out.numel()] * group.size)
+    flat = recv_buffer(out, device)
+    call = _signature("reduce_scatter", out, op)
+    yield from reduce_flat(transport, call, group.rank, group.size, flatten(source, device), flat)
+    copy_back(flat, out)
     return out
 
 
 def broadcast(group: "Group", tensor: Tensor, src: int, check: bool) -> Steps[Tensor]:
-    route, device = _way(group, tensor)
-    call = _call("broadcast", tensor, root=_root(group, src), checked=check)
-    flat = flatten(tensor, device) if group.rank == src else landing(tensor, device)
-    yield route.broadcast(call, as_bytes(flat), src)
+    transport, device = _transport_for(group, tensor)
+    call = _signature("broadcast", tensor, root=_root(group, src), checked=check)
+    flat = flatten(tensor, device) if group.rank == src else recv_buffer(tensor, device)
+    yield transport.broadcast(call, as_bytes(flat), src)
     if group.rank != src:
-        deliver(flat, tensor)
+        copy_back(flat, tensor)
     return tensor
 
 
 def all_gather(group: "Group", tensor: Tensor, out: Parts | None) -> Steps[Parts]:
-    route, device = _way(group, tensor)
+    transport, device = _transport_for(group, tensor)
     out = _gathering_into(out, tensor, group.size)
-    flat = landing(out, device)
-    yield route.all_gather(_call("all_gather", tensor), as_bytes(flatten(tensor, device)), as_bytes(flat))
-    deliver(flat, out)
+    flat = recv_buffer(out, device)
+    yield transport.all_gather(_signature("all_gather", tensor), as_bytes(flatten(tensor, device)), as_bytes(flat))
+    copy_back(flat, out)
     return out
 
 
 def all_gather_uneven(group: "Group", tensor: Tensor, out: Sequence[Tensor] | None) -> Steps[Sequence[Tensor]]:
-    route, device = _way(group, tensor)
-    call = _call("all_gather_uneven", tensor, count=0)
-    shapes = exchange(group.host, group.size, call, tuple(tensor.shape))
+    transport, device = _transport_for(group, tensor)
+    shapes = exchange(group.host, group.size, _signature("all_gather_uneven", tensor, count=0), tuple(tensor.shape))
     out = _receiving_into(out, tensor, shapes)
     longest = max(map(math.prod, shapes))
     padded = torch.zeros(longest, dtype=tensor.dtype, device=device)
     padded[: tensor.numel()] = flatten(tensor, device)
     gathered = padded.new_empty(group.size * longest)
-    yield route.all_gather(_call("all_gather_uneven", tensor, count=longest), as_bytes(padded), as_bytes(gathered))
+    call = _signature("all_gather_uneven", tensor, count=longest)
+    yield transport.all_gather(call, as_bytes(padded), as_bytes(gathered))
     for row, part in zip(gathered.view(group.size, longest), out, strict=True):
         part.detach().copy_(row[: part.numel()].view(part.shape))
     return out
 
 
 def gather(group: "Group", tensor: Tensor, dst: int, out: Parts | None) -> Steps[Parts | None]:
-    call = _call("gather", require_dense(tensor), root=_root(group, dst))
+    call = _signature("gather", buffers.require_dense(tensor), root=_root(group, dst))
     out = _gathering_into(out, tensor, group.size) if group.rank == dst else None
-    counts = [[tensor.numel() * (to == dst) for to in range(group.size)]] * group.size
-    yield from _deal(group, call, tensor, tensor, tensor.new_empty(0) if out is None else out, counts)
+    counts = [[tensor.numel() if to == dst else 0 for to in range(group.size)]] * group.size
+    yield from _move(group, call, tensor, tensor, tensor.new_empty(0) if out is None else out, counts)
     return out
 
 
 def scatter(group: "Group", out: Tensor, source: Parts | None, src: int) -> Steps[Tensor]:
-    call = _call("scatter", require_dense(out), root=_root(group, src))
+    call = _signature("scatter", buffers.require_dense(out), root=_root(group, src))
     if group.rank == src:
-        require_parts(source, "the input", out.dtype, [out.numel()] * group.size)
-    counts = [[out.numel() * (sender == src)] * group.size for sender in range(group.size)]
-    yield from _deal(
-        group, call, out, source if source is not None and group.rank == src else out.new_empty(0), out, counts
-    )
+        buffers.require_parts(source, "the input", out.dtype, [out.numel()] * group.size)
+    counts = [[out.numel() if sender == src else 0] * group.size for sender in range(group.size)]
+    sent = source if source is not None and group.rank == src else out.new_empty(0)
+    yield from _move(group, call, out, sent, out, counts)
     return out
 
 
 def all_to_all(group: "Group", source: Parts, out: Parts | None) -> Steps[Parts]:
     parts = _split(source, group.size)
     like = parts[0]
-    require_parts(parts, "the input", like.dtype, [part.numel() for part in parts])
-    shapes = exchange(group.host, group.size, _call("all_to_all", like, count=0), [tuple(part.shape) for part in parts])
+    buffers.require_parts(parts, "the input", like.dtype, [part.numel() for part in parts])
+    call = _signature("all_to_all", like, count=0)
+    shapes = exchange(group.host, group.size, call, [tuple(part.shape) for part in parts])
     if out is None and isinstance(source, Tensor):
         out = source.new_empty(source.shape)
     out = _receiving_into(out, like, [row[group.rank] for row in shapes])
     counts = [[math.prod(shape) for shape in row] for row in shapes]
-    yield from _deal(group, _call("all_to_all", like, count=sum(map(sum, counts))), like, source, out, counts)
+    yield from _move(group, _signature("all_to_all", like, count=sum(map(sum, counts))), like, source, out, counts)
     return out
 
 
 def barrier(group: "Group") -> Steps[None]:
-    group.host.agree(describe("barrier"))
+    group.host.agree(signature_of("barrier"))
     yield None
 
 
 def all_gather_object(group: "Group", value: Any) -> Steps[list[Any]]:
-    values = exchange_pickled(group.host, group.size, describe("all_gather_object"), _pickled(value))
+    values = exchange_pickled(group.host, group.size, signature_of("all_gather_object"), _pickled(value))
     yield None
     return values
 
 
 def broadcast_object(group: "Group", value: Any, src: int) -> Steps[Any]:
-    call = describe("broadcast_object", root=_root(group, src))
+    call = signature_of("broadcast_object", root=_root(group, src))
     pickled = _pickled(value) if group.rank == src else b""
     length = exchange(group.host, group.size, call, len(pickled))[src]
-    content = bytearray(pickled or length)
-    yield group.host.broadcast(
-        describe(call.operation, torch.uint8, length), torch.frombuffer(content, dtype=torch.uint8), src
-    )
+    content = bytearray(pickled) if group.rank == src else bytearray(length)
+    yield group.host.broadcast(signature_of(call.operation, torch.uint8, length), host_bytes(content), src)
     return value if group.rank == src else pickle.loads(content)
 
 
-def _deal(group: "Group", call: Call, like: Tensor, source: Parts, out: Parts, counts: list[list[int]]) -> Steps[None]:
+def _move(group: "Group", call: Signature, like: Tensor, source: Parts, out: Parts, counts: Sizes) -> Steps[None]:
     """Move `counts[a][b]` elements from rank a's `source` to rank b's `out`."""
-    route, device = _way(group, like)
-    flat = landing(out, device)
+    transport, device = _transport_for(group, like)
+    flat = recv_buffer(out, device)
     sizes = [[count * like.itemsize for count in row] for row in counts]
-    yield route.all_to_all(call, as_bytes(flatten(source, device)), as_bytes(flat), sizes)
-    deliver(flat, out)
+    yield transport.all_to_all(call, as_bytes(flatten(source, device)), as_bytes(flat), sizes)
+    copy_back(flat, out)
 
 
-def _way(group: "Group", tensor: Tensor) -> tuple[Route, torch.device]:
-    """The route for a tensor and the device of its buffers, which is the host for a tensor that is staged there."""
-    route = group.device_routes.get(require_dense(tensor).device.type, group.host)
-    return route, HOST if route.on_host else tensor.device
+def _transport_for(group: "Group", tensor: Tensor) -> tuple[Transport, torch.device]:
+    """The transport for a tensor, and the device of its buffers: the host for a tensor that is staged there."""
+    transport = group.device_transports.get(buffers.require_dense(tensor).device.type, group.host)
+    return transport, HOST if transport.on_host else tensor.device
 
 
-def _call(
-    operation: str,
-    tensor: Tensor,
-    reduction: str = "",
-    root: int = 0,
-    *,
-    count: int | None = None,
-    checked: bool = True,
-) -> Call:
+def _signature(
+    operation: str, tensor: Tensor, op: str = "", root: int = 0, *, count: int | None = None, checked: bool = True
+) -> Signature:
     count = tensor.numel() if count is None else count
-    return describe(operation, tensor.dtype, count, reduction, root, tensor.device.type, checked)
+    return signature_of(operation, tensor.dtype, count, op, root, tensor.device.type, checked)
 
 
 def _root(group: "Group", root: int) -> int:
     if root not in range(group.size):
-        raise Refusal(f"its root, {root!r}, is not among the group's ranks 0 to {group.size - 1}.")
+        raise BadCall(f"its root, {root!r}, is not among the group's ranks 0 to {group.size - 1}.")
     return root
 
 
 def _split(source: Parts, size: int) -> Sequence[Tensor]:
     if not isinstance(source, Tensor):
-        return one_for_each(source, "the input", size)
-    if require_dense(source).numel() % size:
-        raise Refusal(f"the input's {source.numel()} elements don't divide among {size} ranks.")
+        return buffers.require_one_per_rank(source, "the input", size)
+    if buffers.require_dense(source).numel() % size:
+        raise BadCall(f"the input's {source.numel()} elements don't divide among {size} ranks.")
     return (source if source.dim() and len(source) % size == 0 else source.reshape(-1)).tensor_split(size)
 
 
 def _gathering_into(out: Parts | None, tensor: Tensor, size: int) -> Parts:
     if out is None:
         return tensor.new_empty((size, *tensor.shape))
-    require_parts(out, "the output", tensor.dtype, [tensor.numel()] * size)
+    buffers.require_parts(out, "the output", tensor.dtype, [tensor.numel()] * size)
     return out
 
 
 def _receiving_into(out: Any, like: Tensor, shapes: list[tuple[int, ...]]) -> Any:
     if out is None:
         return [like.new_empty(shape) for shape in shapes]
-    require_parts(out, "the output", like.dtype, [math.prod(shape) for shape in shapes])
+    buffers.require_parts(out, "the output", like.dtype, [math.prod(shape) for shape in shapes])
     return out
 
 
@@ -221,4 +203,4 @@ def _pickled(value: Any) -> bytes:
     except MemoryError:
         raise  # The caller may mark the work as failed, and try again.
     except Exception as error:  # An object's own methods may raise anything.
-        raise Refusal(f"its object can't be pickled: {error}.") from error
+        raise BadCall(f"its object can't be pickled: {error}.") from error

@@ -1,4 +1,4 @@
-"""The checked collectives as a torch.distributed process group."""
+"""The "instep" backend: the checked collectives as a torch.distributed process group."""
 
 # mypy: disable-error-code="override"
 # torch calls only the first of each method's overloads.
@@ -24,8 +24,8 @@ from instep.distributed.transport.members import Members
 _REDUCTIONS = {getattr(dist.ReduceOp, name.upper()): name for name in REDUCTIONS}
 
 
-class Work(internals.Work):
-    """Calls that are under way, or none if they were blocking. `tensors` are what they fill."""
+class CallWork(internals.WorkBase):
+    """torch's handle on calls that are under way, or on none if they were blocking. They fill `tensors`."""
 
     def __init__(self, tensors: Sequence[Tensor], calls: Sequence[Pending[Any]] = ()) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class Work(internals.Work):
 
 
 class ProcessGroup(dist.ProcessGroup):
-    """Methods have the names and arguments that torch calls them with."""
+    """A process group of the "instep" backend. Methods have the names and arguments that torch calls them with."""
 
     def __init__(self, options: Any) -> None:
         rank, size = options.group_rank, options.group_size
@@ -74,10 +74,9 @@ class ProcessGroup(dist.ProcessGroup):
         self._store = options.store
         self.group = Group(members, options.store, serves_torch=True)
         self._collectives = Collectives(self.group)
-        if self.group.gloo is not None:
-            internals.attach_gloo(self, self.group.gloo.backend)
-        else:
-            internals.attach_gloo(self, dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options.timeout))
+        gloo = self.group.gloo
+        backend = gloo.backend if gloo else dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options.timeout)
+        internals.attach_gloo(self, backend)
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -93,75 +92,75 @@ class ProcessGroup(dist.ProcessGroup):
 
     abort = shutdown
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
+    def allreduce(self, tensors: Any, opts: Any = None) -> CallWork:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         if tensors[0].is_sparse:
             for tensor in tensors:
                 total = self._collectives.all_reduce(*_reduction(tensor.to_dense(), opts))
                 tensor.copy_(total.to_sparse(tensor.sparse_dim()))
-            return Work(tensors)
+            return CallWork(tensors)
         calls = [_reduction(tensor, opts, in_place=True) for tensor in tensors]
-        return _each(opts, tensors, self._collectives.all_reduce, calls)
+        return _run(opts, tensors, self._collectives.all_reduce, calls)
 
     allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
+    def reduce(self, tensors: list[Tensor], opts: Any) -> CallWork:
         tensor, reduction = _reduction(tensors[0], opts, in_place=True)
-        return _each(opts, tensors, self._collectives.reduce, [(tensor, opts.rootRank, reduction)])
+        return _run(opts, tensors, self._collectives.reduce, [(tensor, opts.rootRank, reduction)])
 
-    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        return _each(opts, tensors, self._collectives.broadcast, [(tensors[0], opts.rootRank if opts else 0)])
+    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> CallWork:
+        return _run(opts, tensors, self._collectives.broadcast, [(tensors[0], opts.rootRank if opts else 0)])
 
-    def allgather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None) -> Work:
+    def allgather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None) -> CallWork:
         uneven = len({part.numel() for part in outs[0]}) > 1
         collective = self._collectives.all_gather_uneven if uneven else self._collectives.all_gather
-        return _each(opts, outs[0], collective, [(tensors[0], outs[0])])
+        return _run(opts, outs[0], collective, [(tensors[0], outs[0])])
 
-    def allgather_coalesced(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None) -> Work:
+    def allgather_coalesced(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None) -> CallWork:
         calls = [(tensor, [row[index] for row in outs]) for index, tensor in enumerate(tensors)]
-        return _each(opts, [part for row in outs for part in row], self._collectives.all_gather, calls)
+        return _run(opts, [part for row in outs for part in row], self._collectives.all_gather, calls)
 
-    def all_gather_single(self, out: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+    def all_gather_single(self, out: Tensor, tensor: Tensor, opts: Any = None) -> CallWork:
         return self.all_gather_single_coalesced([out], [tensor], opts)
 
-    def all_gather_single_coalesced(self, outs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:
-        return _each(opts, outs, self._collectives.all_gather, list(zip(tensors, outs, strict=True)))
+    def all_gather_single_coalesced(self, outs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> CallWork:
+        return _run(opts, outs, self._collectives.all_gather, list(zip(tensors, outs, strict=True)))
 
-    def reduce_scatter(self, outs: list[Tensor], sources: list[Any], opts: Any = None) -> Work:
+    def reduce_scatter(self, outs: list[Tensor], sources: list[Any], opts: Any = None) -> CallWork:
         calls = [(*_reduction(source, opts), out) for source, out in zip(sources, outs, strict=True)]
-        return _each(opts, outs, self._collectives.reduce_scatter, calls)
+        return _run(opts, outs, self._collectives.reduce_scatter, calls)
 
     reduce_scatter_single_coalesced = reduce_scatter  # type: ignore[assignment]
 
-    def reduce_scatter_single(self, out: Tensor, source: Tensor, opts: Any = None) -> Work:
+    def reduce_scatter_single(self, out: Tensor, source: Tensor, opts: Any = None) -> CallWork:
         return self.reduce_scatter([out], [source], opts)
 
-    def gather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
+    def gather(self, outs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> CallWork:
         out = outs[0] if outs else []
-        return _each(opts, out, self._collectives.gather, [(tensors[0], opts.rootRank, out)])
+        return _run(opts, out, self._collectives.gather, [(tensors[0], opts.rootRank, out)])
 
-    def scatter(self, outs: list[Tensor], sources: list[list[Tensor]], opts: Any) -> Work:
-        return _each(opts, outs, self._collectives.scatter, [(outs[0], sources[0] if sources else None, opts.rootRank)])
+    def scatter(self, outs: list[Tensor], sources: list[list[Tensor]], opts: Any) -> CallWork:
+        return _run(opts, outs, self._collectives.scatter, [(outs[0], sources[0] if sources else None, opts.rootRank)])
 
-    def alltoall(self, outs: list[Tensor], sources: list[Tensor], opts: Any = None) -> Work:
-        return _each(opts, outs, self._collectives.all_to_all, [(sources, outs)])
+    def alltoall(self, outs: list[Tensor], sources: list[Tensor], opts: Any = None) -> CallWork:
+        return _run(opts, outs, self._collectives.all_to_all, [(sources, outs)])
 
     def all_to_all_single(
         self, out: Tensor, source: Tensor, out_splits: list[int], source_splits: list[int], opts: Any = None
-    ) -> Work:
+    ) -> CallWork:
         sent = source.split(source_splits) if source_splits else source
-        return _each(opts, [out], self._collectives.all_to_all, [(sent, out.split(out_splits) if out_splits else out)])
+        return _run(opts, [out], self._collectives.all_to_all, [(sent, out.split(out_splits) if out_splits else out)])
 
-    def barrier(self, opts: Any = None) -> Work:
-        return _each(opts, [], self._collectives.barrier, [()])
+    def barrier(self, opts: Any = None) -> CallWork:
+        return _run(opts, [], self._collectives.barrier, [()])
 
-    def send(self, tensors: list[Tensor], dst: int, tag: int) -> Work:
-        return Work(tensors, [self._collectives.send(tensors[0], dst, tag, async_op=True)])
+    def send(self, tensors: list[Tensor], dst: int, tag: int) -> CallWork:
+        return CallWork(tensors, [self._collectives.send(tensors[0], dst, tag, async_op=True)])
 
-    def recv(self, tensors: list[Tensor], src: int | None, tag: int) -> Work:
-        return Work(tensors, [self._collectives.recv(tensors[0], src, tag, async_op=True)])
+    def recv(self, tensors: list[Tensor], src: int | None, tag: int) -> CallWork:
+        return CallWork(tensors, [self._collectives.recv(tensors[0], src, tag, async_op=True)])
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> CallWork:
         return self.recv(tensors, None, tag)
 
 
@@ -169,12 +168,13 @@ for _name, _old_name in internals.OLD_NAMES.items():
     setattr(ProcessGroup, _old_name, getattr(ProcessGroup, _name))
 
 
-def _each(opts: Any, results: Sequence[Tensor], collective: Callable[..., Any], calls: list[tuple[Any, ...]]) -> Work:
+def _run(opts: Any, results: Sequence[Tensor], collective: Callable[..., Any], calls: list[tuple]) -> CallWork:
+    """Call `collective` with each tuple of arguments in `calls`, blocking or not as `opts` says."""
     if results and not results[0].is_cpu:
         notice_once(f"The instep backend stages {results[0].device.type} tensors through the host, which is slow.")
     async_op = getattr(opts, "asyncOp", True)
     handles = [collective(*args, async_op=async_op) for args in calls]
-    return Work(results, handles if async_op else ())
+    return CallWork(results, handles if async_op else ())
 
 
 def _reduction(source: Any, opts: Any, *, in_place: bool = False) -> tuple[Any, str]:

@@ -1,4 +1,4 @@
-"""Send and receive. Both ends swap a description first, and data moves only if the two fit."""
+"""Point-to-point send and recv. Both ends swap a description first, and data moves only if the two fit."""
 
 import json
 import threading
@@ -9,23 +9,26 @@ from torch import Tensor
 
 from instep.distributed import internals
 from instep.distributed.collectives.async_ops import Pending, fulfil
-from instep.distributed.collectives.buffers import HOST, as_bytes, deliver, flatten, landing, require_dense
+from instep.distributed.collectives.buffers import HOST, as_bytes, copy_back, flatten, recv_buffer, require_dense
 from instep.distributed.errors import LostRankError, MismatchError
 from instep.distributed.transport.base import host_bytes
-from instep.distributed.transport.gloo import FOREVER, Gloo
-from instep.distributed.transport.members import SLICE, Members, slices
-from instep.distributed.transport.signature import Refusal, call_site, dtype_name
+from instep.distributed.transport.gloo import FOREVER, GlooTransport
+from instep.distributed.transport.members import POLL_SECONDS, Members, polls
+from instep.distributed.transport.signature import BadCall, call_site, dtype_name
 
 TAGS = range(2**29)
 _OFFER, _ANSWER, _DATA = range(3)  # Each of the user's tags is three of gloo's.
 _DESCRIPTION_BYTES = 1024
-_SLICES_PER_PROBE = 5
+_POLLS_PER_PROBE = 5
 
 
-class Pairs:
-    """Each transfer has a thread, because gloo's waits for a single peer can't be interrupted or resumed."""
+class SendRecv:
+    """A group's sends and receives, over gloo.
 
-    def __init__(self, members: Members, gloo: Gloo) -> None:
+    Each transfer has a thread, because gloo's waits for a single peer can't be interrupted or resumed.
+    """
+
+    def __init__(self, members: Members, gloo: GlooTransport) -> None:
         self._members, self._gloo = members, gloo
         self._latest: dict[tuple[str, int | None, int], Future[int]] = {}
         self._threads: list[threading.Thread] = []
@@ -36,47 +39,49 @@ class Pairs:
 
         def transfer() -> int:
             self._message("send", host_bytes(own), dst, 3 * tag + _OFFER)
-            self._message("recv", host_bytes(theirs := bytearray(len(own))), dst, 3 * tag + _ANSWER)
+            theirs = bytearray(len(own))
+            self._message("recv", host_bytes(theirs), dst, 3 * tag + _ANSWER)
             self._compare(self._members.rank, own, dst, theirs)
             return self._message("send", data, dst, 3 * tag + _DATA)
 
         return self._start("send", dst, tag, transfer, lambda: tensor)
 
     def recv(self, tensor: Tensor, src: int | None, tag: int) -> Pending[Tensor]:
-        """The handle's future holds the sender, which is whoever comes first if `src` is None."""
+        """Receive into `tensor`. The handle's future holds the sender: whoever comes first, if `src` is None."""
         own = self._describe("recv", tensor, src, tag)
-        flat = landing(tensor, HOST)
+        flat = recv_buffer(tensor, HOST)
 
         def transfer() -> int:
-            sender = self._message("recv", host_bytes(theirs := bytearray(len(own))), src, 3 * tag + _OFFER)
+            theirs = bytearray(len(own))
+            sender = self._message("recv", host_bytes(theirs), src, 3 * tag + _OFFER)
             self._message("send", host_bytes(own), sender, 3 * tag + _ANSWER)
             self._compare(sender, theirs, self._members.rank, own)
             return self._message("recv", as_bytes(flat), sender, 3 * tag + _DATA)
 
         def finish() -> Tensor:
-            deliver(flat, tensor)
+            copy_back(flat, tensor)
             return tensor
 
         return self._start("recv", src, tag, transfer, finish)
 
     def close(self) -> None:
-        """Call after leaving the group, which makes the transfers fail."""
+        """Wait for the transfers' threads. Call it after leaving the group, which makes the transfers fail."""
         for thread in self._threads:
             thread.join(timeout=1)
 
     def _describe(self, operation: str, tensor: Tensor, peer: int | None, tag: int) -> bytearray:
-        members, site = self._members, call_site()
+        members = self._members
         members.require_usable()
         try:
             require_dense(tensor)
             if peer not in members.peers and not (peer is None and operation == "recv"):
-                raise Refusal(f"{peer!r} is not another rank of this group of {members.size}.")
+                raise BadCall(f"{peer!r} is not another rank of this group of {members.size}.")
             if tag not in TAGS:
-                raise Refusal(f"its tag, {tag!r}, is not between 0 and {TAGS[-1]}.")
-        except Refusal as refusal:
+                raise BadCall(f"its tag, {tag!r}, is not between 0 and {TAGS[-1]}.")
+        except BadCall as invalid:
             rank = members.job_ranks[members.rank]
-            raise MismatchError(f"Rank {rank} called {operation} ({site}) but {refusal}") from None
-        description = json.dumps([f"{tensor.numel()} of {dtype_name(tensor.dtype)}", site[-150:]])
+            raise MismatchError(f"Rank {rank} called {operation} ({call_site()}) but {invalid}") from None
+        description = json.dumps([f"{tensor.numel()} of {dtype_name(tensor.dtype)}", call_site()[-150:]])
         return bytearray(description.encode().ljust(_DESCRIPTION_BYTES))
 
     def _compare(self, sender: int, offer: bytearray, receiver: int, answer: bytearray) -> None:
@@ -105,27 +110,27 @@ class Pairs:
         return internals.sender_of(work) if peer is None else peer
 
     def _await(self, future: Future[int], operation: str, peer: int | None) -> None:
-        members, deserted = self._members, False
-        for count in slices(members.timeout):
-            if wait([future], SLICE).done:
+        members = self._members
+        peers_gone = False
+        for count in polls(members.timeout):
+            if wait([future], POLL_SECONDS).done:
                 return
             members.require_usable()
-            if deserted:  # Only now, since the last peer may have finished the transfer and then left.
+            if peers_gone:  # Only now, since the last peer may have finished the transfer and then left.
                 raise members.dead(operation, members.peers)
             # gloo never fails a receive from any rank, even when none is left.
-            deserted = peer is None and count % _SLICES_PER_PROBE == 0 and self._gloo.is_deserted()
+            peers_gone = peer is None and count % _POLLS_PER_PROBE == 0 and self._gloo.all_peers_gone()
         raise members.missing(operation, members.peers if peer is None else [peer])
 
     def _start(
         self, operation: str, peer: int | None, tag: int, transfer: Callable[[], int], finish: Callable[[], Tensor]
     ) -> Pending[Tensor]:
-        members = self._members
         future: Future[int] = Future()
         self._latest = {key: each for key, each in self._latest.items() if not each.done()}
         before = self._latest.get((operation, peer, tag))
         self._latest[operation, peer, tag] = future
 
-        def in_turn() -> int:
+        def in_order() -> int:
             wait([before] if before else [])
             return transfer()
 
@@ -134,11 +139,11 @@ class Pairs:
                 self._await(future, operation, peer)
                 future.result()
             except LostRankError as error:
-                members.leave(error)
+                self._members.leave(error)
                 raise
             return finish()
 
-        thread = threading.Thread(target=fulfil, args=(future, in_turn), name=f"instep {operation}", daemon=True)
+        thread = threading.Thread(target=fulfil, args=(future, in_order), name=f"instep {operation}", daemon=True)
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         thread.start()
         return Pending(future, waited)

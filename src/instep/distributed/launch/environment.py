@@ -1,4 +1,4 @@
-"""What the launcher that started this process says about it. Imports no torch.
+"""The launcher's environment variables, and what they say about this process. Imports no torch.
 
 torchrun's variables are the common language: Slurm's are translated into them, and the Ray launcher sets them.
 """
@@ -40,7 +40,10 @@ def adopt_slurm() -> None:
 
 
 def slurm_variables(given: Mapping[str, str]) -> dict[str, str]:
-    """Nothing for a batch script itself, which has no step, or for a single task, which may start its own ranks."""
+    """torchrun's variables for a task of srun.
+
+    There are none for a batch script itself, which has no step, or for a single task, which may start its own ranks.
+    """
     if given.get("SLURM_STEP_NUM_TASKS", "1") == "1":
         return {}
     try:
@@ -72,7 +75,7 @@ def slurm_variables(given: Mapping[str, str]) -> dict[str, str]:
 
 
 def _tasks_by_node(text: str) -> list[int]:
-    """Slurm writes 8, 8, 8, 4 as "8(x3),4"."""
+    """The number of tasks on each node. Slurm writes 8, 8, 8, 4 as "8(x3),4"."""
     counts = []
     for part in text.split(","):
         count, _, repeats = part.removesuffix(")").partition("(x")
@@ -81,25 +84,28 @@ def _tasks_by_node(text: str) -> list[int]:
 
 
 def _first_node(nodes: str) -> str:
-    """Of "rack[1-2]-node[07-09,12],login" that is rack1-node07."""
+    """The first name in a node list. Of "rack[1-2]-node[07-09,12],login" that is rack1-node07."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
 def agent() -> str | None:
-    """Names the torchrun that started this rank, through all its restarts: its log folder has a random name."""
+    """An id of the torchrun agent that started this rank, from the random name of its log folder.
+
+    It stays the same through all restarts.
+    """
     parts = PurePath(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parts  # .../FOLDER/attempt_0/0/error.json
     if len(parts) < 4:
         return None
     return "agent " + hashlib.sha256(f"{socket.gethostname()} {parts[-4]}".encode()).hexdigest()[:12]
 
 
-def note_agents(agents: Iterable[str | None]) -> None:
-    """The other hosts' too, since after a change of hosts any of them may have the first rank."""
+def record_agents(agents: Iterable[str | None]) -> None:
+    """Remember all hosts' agents for `launch_marks`, since after a change of hosts any of them may have rank 0."""
     _other_agents.update(filter(None, agents))
 
 
 def launch_marks() -> list[str]:
-    """What a run records, so that `is_restart_of` can recognise this launch later."""
+    """The ids of this launch. A run records them, so that `is_restart_of` can recognise it later."""
     return sorted({_THIS_PROCESS, *_agents(), *filter(None, [os.environ.get(LAUNCH_ID), _slurm_job()])})
 
 

@@ -1,7 +1,7 @@
-"""Start a job's ranks on this host, watch them, and end with the first cause. Imports no torch.
+"""The supervisor: instep's own launcher, for the ranks of one host. Imports no torch.
 
-Each rank holds one end of a socket pair. It sends its last words through it, and learns from it that the supervisor
-is gone.
+Each rank holds one end of a socket pair. It sends the cause of its exit through it, and learns from it that the
+supervisor is gone.
 """
 
 import ctypes
@@ -31,24 +31,20 @@ RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
 LAUNCH_ID = "TORCHELASTIC_RUN_ID"
 _LINK = "INSTEP_SUPERVISOR_FD"
 _POLL_SECONDS = 0.05
-# A rank that only saw a peer vanish is not the cause. This is how long the real one has to show itself.
-_WITNESS_SECONDS = 2.0
+_FIRST_CAUSE_SECONDS = 2.0
+"""How long to wait for the first cause, while the only failures are of ranks that saw a peer vanish."""
 
 
 @dataclass(frozen=True)
-class Cause:
-    """Why a rank ended."""
+class ExitCause:
+    """Why a rank ended: its exit status, and the message for the user."""
 
     status: int
     text: str = ""
-    witness: bool = False
-    """It ended because another rank did."""
+    secondary: bool = False
+    """Whether it ended because another rank did."""
     stuck: Sequence[int] = ()
     """The ranks that it waited for in vain."""
-
-
-def usable_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 
 def restart_count() -> int:
@@ -56,10 +52,12 @@ def restart_count() -> int:
 
 
 class Rank(Protocol):
+    """A rank as a supervisor sees it, on this host or on a Ray worker."""
+
     rank: int
 
-    def cause(self) -> Cause | None:
-        """None while it runs and has nothing to say."""
+    def cause(self) -> ExitCause | None:
+        """Why it ends, or None while it runs and has reported nothing."""
 
     def has_ended(self) -> bool: ...
 
@@ -75,7 +73,7 @@ class LocalRank:
         self._link.setblocking(False)
         self._received = b""
         environment = {**environment, "RANK": str(rank), _LINK: str(theirs.fileno())}
-        with theirs, _signals_held():
+        with theirs, _signals_blocked():
             self._process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], **options
             )
@@ -86,19 +84,20 @@ class LocalRank:
     def send_signal(self, number: int) -> None:
         self._process.send_signal(number)
 
-    def cause(self) -> Cause | None:
+    def cause(self) -> ExitCause | None:
         status = self._process.poll()
         with suppress(OSError):
             while chunk := self._link.recv(1 << 16):
                 self._received += chunk
         if self._received.endswith(b"\n"):
-            return Cause(**json.loads(self._received.splitlines()[0]))
+            return ExitCause(**json.loads(self._received.splitlines()[0]))
         if status is None:
             return None
-        if status < 0:
-            hint = " The kernel does that when memory runs out; see --max-memory." if -status == signal.SIGKILL else ""
-            return Cause(128 - status, f"error: Rank {self.rank} was killed by {signal.Signals(-status).name}.{hint}")
-        return Cause(status)
+        if status >= 0:
+            return ExitCause(status)
+        name = signal.Signals(-status).name
+        hint = " The kernel does that when memory runs out; see --max-memory." if name == "SIGKILL" else ""
+        return ExitCause(128 - status, f"error: Rank {self.rank} was killed by {name}.{hint}")
 
     def end(self) -> None:
         self._process.kill()
@@ -106,15 +105,16 @@ class LocalRank:
         self._link.close()
 
 
-def _threads_for_each(size: int) -> int:
+def _threads_per_rank(size: int) -> int:
     import psutil
 
-    return max(1, min(len(usable_cores()), psutil.cpu_count(logical=False) or os.cpu_count() or 1) // size)
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(usable, psutil.cpu_count(logical=False) or os.cpu_count() or 1) // size)
 
 
 @contextmanager
-def _signals_held() -> Iterator[None]:
-    """A child inherits this, so a signal to a rank that is still starting waits until the rank has its handlers."""
+def _signals_blocked() -> Iterator[None]:
+    """Block the stop signals. A child inherits that, so a signal to a starting rank waits for its handlers."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, STACK_SIGNAL))
     try:
         yield
@@ -123,13 +123,17 @@ def _signals_held() -> Iterator[None]:
 
 
 class Supervisor:
+    """A launcher that starts a job's ranks, watches them, restarts them if asked, and ends with the first cause."""
+
     def __init__(self, command: Sequence[str], size: int, *, max_restarts: int, say: Callable[[str], None]) -> None:
-        self._command, self._size, self._max_restarts, self._say = command, size, max_restarts, say
+        self._command, self._size = command, size
+        self._max_restarts = max_restarts
+        self._say = say
         self._signals: list[int] = []
         self._id = uuid.uuid4().hex
 
     def run(self) -> int:
-        """The job's exit status. No rank is left when it returns."""
+        """Run the job, and give its exit status. No rank is left when it returns."""
         numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._note_signal) for number in numbers}
         try:
@@ -167,7 +171,7 @@ class Supervisor:
     def _started(self, shared: Mapping[str, str]) -> Iterator[Sequence[Rank]]:
         """All ranks, with `shared` in their environment. None is left afterwards."""
         with tempfile.TemporaryDirectory(prefix="instep-") as folder, ExitStack() as cleanup:
-            environment = {"OMP_NUM_THREADS": str(_threads_for_each(self._size)), **os.environ, **shared}
+            environment = {"OMP_NUM_THREADS": str(_threads_per_rank(self._size)), **os.environ, **shared}
             environment |= {"WORLD_SIZE": str(self._size), "LOCAL_WORLD_SIZE": str(self._size)}
             environment |= {"MASTER_ADDR": "127.0.0.1", "INSTEP_STORE_FILE": os.path.join(folder, "store")}
             ranks = []
@@ -176,32 +180,35 @@ class Supervisor:
                 cleanup.callback(ranks[-1].end)
             yield ranks
 
-    def _watch(self, ranks: Sequence[Rank]) -> Cause:
-        causes: dict[int, Cause] = {}
-        asked_to_stop, witnessed_at = False, None
+    def _watch(self, ranks: Sequence[Rank]) -> ExitCause:
+        causes: dict[int, ExitCause] = {}
+        asked_to_stop = False
+        first_failure_at = None
         while True:
             if self._signals.count(signal.SIGINT) > 1:
-                return Cause(EXIT_INTERRUPTED, "Interrupted twice: stopped without saving.")
-            causes |= {r.rank: cause for r in ranks if r.rank not in causes and (cause := r.cause())}
+                return ExitCause(EXIT_INTERRUPTED, "Interrupted twice: stopped without saving.")
+            for rank in ranks:
+                if rank.rank not in causes and (cause := rank.cause()):
+                    causes[rank.rank] = cause
             stopped = [cause for cause in causes.values() if cause.status == EXIT_STOPPED]
             failed = [cause for cause in causes.values() if cause.status not in (0, EXIT_STOPPED)]
-            if first := next((cause for cause in failed if not cause.witness), None):
+            if first := next((cause for cause in failed if not cause.secondary), None):
                 return first
             if all(rank.has_ended() and rank.rank in causes for rank in ranks):
-                return next(iter(stopped + failed), Cause(0))
+                return next(iter(stopped + failed), ExitCause(0))
             if (self._signals or stopped) and not asked_to_stop:
                 # Always SIGTERM: a terminal has sent its Ctrl-C to the ranks already, and a second would end them.
                 for rank in ranks:
                     rank.send_signal(signal.SIGTERM)
                 asked_to_stop = True
             if failed:
-                witnessed_at = witnessed_at or time.monotonic()
-                if time.monotonic() - witnessed_at > _WITNESS_SECONDS:
+                first_failure_at = first_failure_at or time.monotonic()
+                if time.monotonic() - first_failure_at > _FIRST_CAUSE_SECONDS:
                     return next(iter(stopped + failed))
             time.sleep(_POLL_SECONDS)
 
 
-class Link:
+class SupervisorLink:
     """A rank's end of the connection to its supervisor."""
 
     def __init__(self, descriptor: int) -> None:
@@ -213,11 +220,11 @@ class Link:
         threading.Thread(target=self._die_with_supervisor, name="instep-lifeline", daemon=True).start()
 
     @classmethod
-    def inherited(cls) -> "Link | None":
+    def inherited(cls) -> "SupervisorLink | None":
         descriptor = os.environ.pop(_LINK, None)
         return None if descriptor is None else cls(int(descriptor))
 
-    def send(self, cause: Cause) -> None:
+    def send(self, cause: ExitCause) -> None:
         self._socket.sendall(json.dumps(asdict(cause)).encode() + b"\n")
 
     def _die_with_supervisor(self) -> None:

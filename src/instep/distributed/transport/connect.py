@@ -1,4 +1,4 @@
-"""How the members of a new group find each other, and choose what carries their messages on the host."""
+"""A new group's rendezvous in the store, and the choice of its transport on the host."""
 
 import os
 import secrets
@@ -12,10 +12,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from instep.distributed.transport.base import Route, exchange
-from instep.distributed.transport.gloo import Gloo
-from instep.distributed.transport.members import SLICE, Members
-from instep.distributed.transport.signature import describe
+from instep.distributed.transport.base import Transport, exchange
+from instep.distributed.transport.gloo import GlooTransport
+from instep.distributed.transport.members import POLL_SECONDS, Members
+from instep.distributed.transport.signature import signature_of
 from instep.errors import InputError
 from instep.notices import notice
 
@@ -34,27 +34,27 @@ _JOINING = "joining the group"
 
 
 @dataclass(frozen=True)
-class Transport:
-    """What carries a group's CPU tensors, its objects and its checks."""
+class TransportInfo:
+    """The name of a group's host transport, which carries its CPU tensors, objects and checks, and why it has it."""
 
     name: str
     """"shared memory", "gloo", or "none" for one process."""
     reason: str
 
 
-def meet(members: Members, store: dist.Store) -> Gloo:
-    return Gloo(members, fresh_store(members, store, "group"))
-
-
 def fresh_store(members: Members, store: dist.Store, purpose: str) -> dist.Store:
-    """Agree on a prefix that is new, since a store may hold the keys of an earlier group or attempt."""
+    """A part of `store` under a new prefix that all members agree on.
+
+    A store may hold the keys of an earlier group or attempt.
+    """
     store = dist.PrefixStore(f"instep/{purpose}", store)
 
     def absent() -> list[int]:
         return [rank for rank in range(1, members.size) if not store.check([f"{token}/joined/{rank}"])]
 
     def welcome() -> list[int]:
-        for rank in (waiting := absent()):
+        waiting = absent()
+        for rank in waiting:
             if store.check([f"hello/{rank}"]):
                 store.set(f"welcome/{store.get(f'hello/{rank}').decode()}", token)
         return waiting
@@ -73,66 +73,70 @@ def fresh_store(members: Members, store: dist.Store, purpose: str) -> dist.Store
 
 
 def await_ranks(members: Members, awaited: Callable[[], list[int]], culprits: Callable[[], list[int]] = list) -> None:
+    """Poll until `awaited()` lists no rank. At the time-out, name the `culprits()`, or else the awaited ranks."""
     waited = 0.0
     while ranks := awaited():
         if waited > members.timeout:
             raise members.missing(_JOINING, culprits() or ranks)
-        pause = min(SLICE, 0.001 + waited / 10)
+        pause = min(POLL_SECONDS, 0.001 + waited / 10)
         time.sleep(pause)
         waited += pause
 
 
-def choose_transport(members: Members, gloo: Gloo) -> tuple[Route, Transport]:
+def choose_transport(members: Members, gloo: GlooTransport) -> tuple[Transport, TransportInfo]:
     """Shared memory if every member can use it, and gloo otherwise."""
 
-    def tell(value: Any) -> list[Any]:
-        return exchange(gloo, members.size, describe(_JOINING), value)
+    def gather(value: Any) -> list[Any]:
+        return exchange(gloo, members.size, signature_of(_JOINING), value)
 
-    def instead(problem: str) -> tuple[Route, Transport]:
+    def fall_back(problem: str) -> tuple[Transport, TransportInfo]:
         if members.rank == 0:
             notice_once(f"Collectives use gloo, which is slower than shared memory: {problem}.")
-        return gloo, Transport("gloo", problem)
+        return gloo, TransportInfo("gloo", problem)
 
-    wishes, hosts, obstacles = zip(
-        *tell((os.environ.get("INSTEP_TRANSPORT", ""), _host(), SHARED_MEMORY_OBSTACLE)), strict=True
-    )
-    if unknown := set(wishes) - {"", "auto", "gloo"}:
+    own = (os.environ.get("INSTEP_TRANSPORT", ""), _host(), SHARED_MEMORY_OBSTACLE)
+    requested, hosts, obstacles = zip(*gather(own), strict=True)
+    if unknown := set(requested) - {"", "auto", "gloo"}:
         raise InputError(f"INSTEP_TRANSPORT is {min(unknown)!r}. It can be auto or gloo.")
-    if "gloo" in wishes:
-        return gloo, Transport("gloo", "INSTEP_TRANSPORT asks for it")
+    if "gloo" in requested:
+        return gloo, TransportInfo("gloo", "INSTEP_TRANSPORT asks for it")
     if len(set(hosts)) > 1:
-        return gloo, Transport("gloo", f"the ranks are on {len(set(hosts))} hosts")
+        return gloo, TransportInfo("gloo", f"the ranks are on {len(set(hosts))} hosts")
     if problem := next(filter(None, obstacles), None):
-        return instead(problem)
+        return fall_back(problem)
 
-    descriptor = path = route = None
+    descriptor = path = transport = None
     try:
         if members.rank == 0:
             descriptor = shared_memory.create_segment(members.size)
             path = f"/proc/{os.getpid()}/fd/{descriptor}"
     except OSError as error:
         problem = f"no shared memory could be had ({error})"
-    paths, problems, cores = zip(*tell((path, problem, os.sched_getaffinity(0))), strict=True)
+    paths, problems, cores = zip(*gather((path, problem, os.sched_getaffinity(0))), strict=True)
     if problems[0]:
-        return instead(problems[0])
+        return fall_back(problems[0])
 
     try:
         if descriptor is None:
             descriptor = os.open(paths[0], os.O_RDWR)
-        route = shared_memory.SharedMemory(members, descriptor, crowded=members.size > len(set().union(*cores)))
+        oversubscribed = members.size > len(set().union(*cores))
+        transport = shared_memory.SharedMemoryTransport(members, descriptor, oversubscribed=oversubscribed)
     except OSError as error:
         problem = f"rank {members.job_ranks[members.rank]} could not attach to the shared memory ({error})"
-    problem = next(filter(None, tell(problem)), None)
-    if route is None or problem:
-        if route is not None:
-            route.close()
-        return instead(str(problem))
-    members.on_leaving.append(route.close)
-    return route, Transport("shared memory", "all ranks are on one host")
+    problem = next(filter(None, gather(problem)), None)
+    if transport is None or problem:
+        if transport is not None:
+            transport.close()
+        return fall_back(str(problem))
+    members.on_leaving.append(transport.close)
+    return transport, TransportInfo("shared memory", "all ranks are on one host")
 
 
 def _host() -> tuple[str, ...]:
-    """Equal on processes that can reach each other's descriptors. Containers of one machine count as hosts."""
+    """An identity of this host, equal on processes that can reach each other's file descriptors.
+
+    Containers of one machine count as different hosts.
+    """
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return file.read(), os.readlink("/proc/self/ns/pid"), os.readlink("/proc/self/ns/net")

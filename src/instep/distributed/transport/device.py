@@ -1,22 +1,24 @@
-"""The route of an accelerator: calls are compared on the host, and then the device's own backend moves the data."""
+"""The transport of an accelerator, through its own backend, such as NCCL."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from instep.devices.contract import Limits
-from instep.distributed.transport.base import Route, Sizes
+from instep.distributed.transport.base import Sizes, Transport
 from instep.distributed.transport.primitives import Primitives
-from instep.distributed.transport.signature import Call
+from instep.distributed.transport.signature import Signature
 from instep.notices import notice
 
 
-class DeviceRoute:
+class DeviceTransport:
+    """An accelerator's transport: signatures are compared on the host, and the device's backend moves the data."""
+
     on_host = False
 
-    def __init__(self, host: Route, group: dist.ProcessGroup, limits: Limits) -> None:
+    def __init__(self, host: Transport, group: dist.ProcessGroup, limits: Limits) -> None:
         self.agree = host.agree
         self._host, self._primitives = host, Primitives(group)
         self._lacking: set[str] = set()
@@ -25,32 +27,31 @@ class DeviceRoute:
             | (set() if limits.no_int64_collectives else {torch.int64})
         )
 
-    def all_reduce(self, call: Call, data: Tensor, reduction: str) -> dist.Work | None:
+    def all_reduce(self, call: Signature, data: Tensor, reduction: str) -> dist.Work | None:
         self.agree(call)
         return self._primitives.all_reduce(data, reduction) if data.numel() else None
 
-    def broadcast(self, call: Call, data: Tensor, root: int) -> dist.Work | None:
+    def broadcast(self, call: Signature, data: Tensor, root: int) -> dist.Work | None:
         self.agree(call)
         return self._primitives.broadcast(data, root) if data.numel() else None
 
-    def all_gather(self, call: Call, source: Tensor, out: Tensor) -> dist.Work | None:
+    def all_gather(self, call: Signature, source: Tensor, out: Tensor) -> dist.Work | None:
         return self._move("all_gather", call, source.numel(), source, out)
 
-    def reduce_scatter(self, call: Call, source: Tensor, out: Tensor, reduction: str) -> dist.Work | None:
+    def reduce_scatter(self, call: Signature, source: Tensor, out: Tensor, reduction: str) -> dist.Work | None:
         return self._move("reduce_scatter", call, source.numel(), source, out, reduction)
 
-    def all_to_all(self, call: Call, source: Tensor, out: Tensor, sizes: Sizes) -> dist.Work | None:
+    def all_to_all(self, call: Signature, source: Tensor, out: Tensor, sizes: Sizes) -> dist.Work | None:
         return self._move("all_to_all", call, max(map(max, sizes)), source, out, sizes)
 
-    def _move(self, name: str, call: Call, amount: int, source: Tensor, out: Tensor, *args: object) -> dist.Work | None:
-        """One of the primitives that a backend need not have."""
+    def _move(self, name: str, call: Signature, size: int, source: Tensor, out: Tensor, *args: Any) -> dist.Work | None:
+        """Run a primitive that a backend need not have, through the host if this one lacks it."""
         self.agree(call)
-        if not amount:
+        if not size:
             return None
         if name not in self._lacking:
-            native: Callable[..., dist.Work] = getattr(self._primitives, name)
             try:
-                return native(source, out, *args)
+                return getattr(self._primitives, name)(source, out, *args)
             except RuntimeError as error:
                 if not isinstance(error, NotImplementedError) and "does not support" not in str(error):
                     raise

@@ -1,4 +1,4 @@
-"""The route between hosts: gloo, with waits that can be interrupted and errors that name a rank."""
+"""The gloo transport, which works between hosts."""
 
 import os
 import re
@@ -17,25 +17,27 @@ from torch import Tensor
 
 from instep.distributed.errors import PeerDiedError
 from instep.distributed.transport import primitives
-from instep.distributed.transport.base import NOTE_BYTES, Sizes, host_bytes
-from instep.distributed.transport.members import SLICE, Members, slices
-from instep.distributed.transport.signature import Call, Disagreement
+from instep.distributed.transport.base import INLINE_BYTES, Sizes, host_bytes
+from instep.distributed.transport.members import POLL_SECONDS, Members, polls
+from instep.distributed.transport.signature import Signature, SignatureMismatch
 
 FOREVER = timedelta(days=20)
-"""gloo's own time-out names nobody, so ours comes first."""
+"""The time-out that gloo is given. Its own error names no rank, so ours must come first."""
 
 _PROBE_TAG = 2**31 - 1
 _UNREACHABLE = "unreachable"
-_CARD_BYTES = 8 + NOTE_BYTES
-_ROLL_CALL_SECONDS = 3.0
+_HEADER_BYTES = 8 + INLINE_BYTES
+_ASKING_SECONDS = 3.0
 _RELEASE_SECONDS = 5.0
-_LOOK_AROUND_SECONDS = 5.0
+_PEER_CHECK_SECONDS = 5.0
 
 _Start = Callable[[Tensor], dist.Work]
 """Starts a transfer, given its input."""
 
 
-class Gloo:
+class GlooTransport:
+    """A transport over gloo, with waits that can be interrupted and errors that name a rank."""
+
     on_host = True
     reducible = frozenset({torch.float32, torch.float64, torch.bfloat16, torch.uint8, torch.int32, torch.int64})
 
@@ -45,12 +47,12 @@ class Gloo:
         self._primitives = primitives.Primitives(self.backend, FOREVER)
         self._process = os.getpid()
         self._lent: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        """An entry lasts as long as gloo holds that transfer's tensors."""
+        """The inputs of transfers. An entry lasts as long as gloo holds that transfer's tensors."""
         self._failed: list[dist.Work] = []
-        members.on_leaving.append(self._hang_up)
+        members.on_leaving.append(self._disconnect)
 
     def close(self) -> None:
-        """Call after leaving the group. Waits until gloo's threads have freed the tensors of finished transfers.
+        """Wait until gloo's threads have freed the tensors of finished transfers. Call it after leaving the group.
 
         That takes the GIL, and a thread that asks for it once the interpreter has begun to exit aborts the process.
         """
@@ -62,108 +64,112 @@ class Gloo:
         # They free them under the lock of their queue. This call takes that lock, has no tensors, and fails unseen.
         self.backend.barrier(dist.BarrierOptions())
 
-    def is_deserted(self) -> bool:
+    def all_peers_gone(self) -> bool:
         """Whether every peer has died or left."""
         return all(self._probe(rank) is None for rank in self._members.peers)
 
-    def agree(self, call: Call) -> None:
+    def agree(self, call: Signature) -> None:
         if call.checked:
             self._compare(call)
 
-    def all_reduce(self, call: Call, data: Tensor, reduction: str) -> None:
+    def all_reduce(self, call: Signature, data: Tensor, reduction: str) -> None:
         self._move(call, data.numel(), data, lambda lent: self._primitives.all_reduce(lent, reduction))
 
-    def reduce_scatter(self, call: Call, source: Tensor, out: Tensor, reduction: str) -> None:
+    def reduce_scatter(self, call: Signature, source: Tensor, out: Tensor, reduction: str) -> None:
         # gloo's own does the same, behind a wait that can't be interrupted.
         total = source.clone()
         self.all_reduce(call, total, reduction)
         out.copy_(total.view(self._members.size, out.numel())[self._members.rank])
 
-    def all_gather(self, call: Call, source: Tensor, out: Tensor) -> None:
-        if source.numel() <= NOTE_BYTES:
+    def all_gather(self, call: Signature, source: Tensor, out: Tensor) -> None:
+        if source.numel() <= INLINE_BYTES:
             out.view(self._members.size, source.numel()).copy_(self._compare(call, source)[:, : source.numel()])
         else:
             self._move(call, source.numel(), source, lambda lent: self._primitives.all_gather(lent, out))
 
-    def broadcast(self, call: Call, data: Tensor, root: int) -> None:
+    def broadcast(self, call: Signature, data: Tensor, root: int) -> None:
         self._move(call, data.numel(), data, lambda lent: self._primitives.broadcast(lent, root))
 
-    def all_to_all(self, call: Call, source: Tensor, out: Tensor, sizes: Sizes) -> None:
+    def all_to_all(self, call: Signature, source: Tensor, out: Tensor, sizes: Sizes) -> None:
         self._move(call, max(map(max, sizes)), source, lambda lent: self._primitives.all_to_all(lent, out, sizes))
 
-    def _compare(self, call: Call, note: Tensor | None = None) -> Tensor:
-        """Send every peer the call's digest, and `note` with it. Returns the notes, a row for each rank."""
-        sent, cards = self._cards(call, note)
-        self._finish(call, sent, lambda lent: self._primitives.all_to_all(lent, cards, None), cards)
-        if (_digests(cards) != call.digest).any():
-            raise Disagreement(call)
-        return cards[:, 8:]
+    def _compare(self, call: Signature, payload: Tensor | None = None) -> Tensor:
+        """Send every peer the signature's digest, and `payload` with it. Returns the payloads, a row for each rank."""
+        sent, headers = self._headers(call, payload)
+        self._finish(call, sent, lambda lent: self._primitives.all_to_all(lent, headers, None), headers)
+        if (_digests(headers) != call.digest).any():
+            raise SignatureMismatch(call)
+        return headers[:, 8:]
 
-    def _cards(self, call: Call, note: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Cards go straight to each peer, not round a ring, so a blank row is a rank that has not arrived."""
+    def _headers(self, call: Signature, payload: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The headers to send, each a digest and a payload, and blank rows to receive the peers' in.
+
+        Headers go straight to each peer, not round a ring, so a row that stays blank is a rank that has not arrived.
+        """
         size = self._members.size
-        sent, received = (host_bytes(bytearray(size * _CARD_BYTES)).view(size, -1) for _ in range(2))
+        sent, received = (host_bytes(bytearray(size * _HEADER_BYTES)).view(size, -1) for _ in range(2))
         _digests(sent).fill_(call.digest)
-        if note is not None:
-            sent[:, 8 : 8 + note.numel()] = note
+        if payload is not None:
+            sent[:, 8 : 8 + payload.numel()] = payload
         return sent, received
 
-    def _lend(self, source: Tensor) -> Tensor:
-        """An alias for gloo alone to hold."""
-        alias = source.detach()
-        self._lent[id(alias)] = alias
-        return alias
-
-    def _move(self, call: Call, amount: int, source: Tensor, start: _Start) -> None:
+    def _move(self, call: Signature, amount: int, source: Tensor, start: _Start) -> None:
         self.agree(call)
         if amount:
             self._finish(call, source, start, None)
 
-    def _finish(self, call: Call, source: Tensor, start: _Start, cards: Tensor | None) -> None:
+    def _finish(self, call: Signature, source: Tensor, start: _Start, headers: Tensor | None) -> None:
+        """Start a transfer and wait for it. Any failure makes this rank leave the group."""
         members = self._members
         members.require_usable()
-        key = id(alias := self._lend(source))
+        alias = source.detach()  # for gloo alone to hold
+        key = id(alias)
+        self._lent[key] = alias
         work = None
         try:
             work = start(alias)  # An interrupt just after this must leave the group too: the peers have the message.
             del alias
             left = members.timeout
-            while not self._completes(work, min(_LOOK_AROUND_SECONDS, left)):
+            while not self._completes(work, min(_PEER_CHECK_SECONDS, left)):
                 # A transfer that starts just as a connection closes may never be told.
-                if self.is_deserted() and not self._completes(work, SLICE):
+                if self.all_peers_gone() and not self._completes(work, POLL_SECONDS):
                     raise members.dead(call.operation, members.peers)
-                if (left := left - _LOOK_AROUND_SECONDS) <= 0:
-                    raise members.missing(call.operation, _blank(self._roll_call(call) if cards is None else cards))
+                left -= _PEER_CHECK_SECONDS
+                if left <= 0:
+                    arrived = self._ask_who_waits(call) if headers is None else headers
+                    raise members.missing(call.operation, _absent(arrived))
             try:
                 work.wait()
             except RuntimeError as error:
-                suspects = members.peers if cards is None else _blank(cards)
+                suspects = members.peers if headers is None else _absent(headers)
                 if dead := self._disconnected(suspects) or self._disconnected(members.peers):
-                    time.sleep(2 * SLICE)  # Let the others see who died before this rank hangs up too.
+                    time.sleep(2 * POLL_SECONDS)  # Let the others see who died before this rank leaves too.
                     raise members.dead(call.operation, dead) from error
                 raise
         except BaseException as error:
             # The traceback holds this work, so `close` can't wait for its end. Kept here, it is never gloo's to free.
-            self._failed += [] if work is None else [work]
+            if work is not None:
+                self._failed.append(work)
             self._lent.pop(key, None)
             members.leave(error)
             raise
 
     def _completes(self, work: dist.Work, seconds: float) -> bool:
-        for _ in slices(seconds):
-            with suppress(RuntimeError):  # Either the slice is over or the work has failed.
-                work.wait(timedelta(seconds=SLICE))
+        for _ in polls(seconds):
+            with suppress(RuntimeError):  # Either the poll is over or the work has failed.
+                work.wait(timedelta(seconds=POLL_SECONDS))
             if work.is_completed():
                 return True
             self._members.require_usable()
         return False
 
-    def _roll_call(self, call: Call) -> Tensor:
-        """After data stopped flowing: the cards of those who are stuck in the same wait."""
-        sent, cards = self._cards(call)
-        self._failed.append(work := self._primitives.all_to_all(sent, cards, None))
-        self._completes(work, _ROLL_CALL_SECONDS)
-        return cards
+    def _ask_who_waits(self, call: Signature) -> Tensor:
+        """The headers of the ranks that are stuck in the same wait, after data has stopped flowing."""
+        sent, headers = self._headers(call)
+        work = self._primitives.all_to_all(sent, headers, None)
+        self._failed.append(work)
+        self._completes(work, _ASKING_SECONDS)
+        return headers
 
     def _disconnected(self, ranks: list[int]) -> list[int]:
         return [rank for rank in ranks if self._probe(rank) is None]
@@ -175,8 +181,8 @@ class Gloo:
         except RuntimeError:
             return None
 
-    def _hang_up(self) -> None:
-        """gloo has no abort, but when a receive times out it closes every connection and fails all its work."""
+    def _disconnect(self) -> None:
+        """Close every connection and fail all work. gloo has no abort, but does this when a receive times out."""
         if os.getpid() != self._process:
             return  # A forked child shares its parent's connections.
         for rank in self._members.peers:
@@ -186,28 +192,32 @@ class Gloo:
 
 
 def _connect(members: Members, store: dist.Store) -> Any:
-    """On a thread, because gloo waits many times its time-out for a peer that can't get through, deaf to signals."""
+    """A gloo backend that is connected to all members.
+
+    It connects on a thread, because gloo waits many times its time-out for a peer that can't get through, and handles
+    no signals meanwhile.
+    """
+    seconds = members.timeout + 60
     connecting: Future[Any] = Future()
 
     def connect() -> None:
-        patience = timedelta(seconds=members.timeout + 60)
         try:
-            connecting.set_result(dist.ProcessGroupGloo(store, members.rank, members.size, patience))
+            connecting.set_result(dist.ProcessGroupGloo(store, members.rank, members.size, timedelta(seconds=seconds)))
         except Exception as error:
             connecting.set_exception(error)
 
     threading.Thread(target=connect, name="instep-connect", daemon=True).start()
     who = f"Rank {members.job_ranks[members.rank]}"
-    problem = f"{who} was not connected to the other ranks after {members.timeout + 60:g} s"
-    for _ in slices(members.timeout + 60):
-        if wait([connecting], SLICE).done:
+    problem = f"{who} was not connected to the other ranks after {seconds:g} s"
+    for _ in polls(seconds):
+        if wait([connecting], POLL_SECONDS).done:
             if (error := connecting.exception()) is None:
                 return connecting.result()
             reason = re.sub(r"\[[^]]*\.cc:\d+\] ", "", str(error).partition("\n")[0])
             problem = f"{who} could not connect to the other ranks ({reason})"
             with suppress(RuntimeError):
                 store.set(_UNREACHABLE, problem)
-                time.sleep(5 * SLICE)  # this rank may hold the store
+                time.sleep(5 * POLL_SECONDS)  # this rank may hold the store
             break
         if store.check([_UNREACHABLE]):
             problem = store.get(_UNREACHABLE).decode()
@@ -218,9 +228,9 @@ def _connect(members: Members, store: dist.Store) -> Any:
     )
 
 
-def _digests(cards: Tensor) -> Tensor:
-    return cards.view(torch.int64)[:, 0]
+def _digests(headers: Tensor) -> Tensor:
+    return headers.view(torch.int64)[:, 0]
 
 
-def _blank(cards: Tensor) -> list[int]:
-    return [rank for rank, digest in enumerate(_digests(cards).tolist()) if not digest]
+def _absent(headers: Tensor) -> list[int]:
+    return [rank for rank, digest in enumerate(_digests(headers).tolist()) if not digest]

@@ -1,26 +1,28 @@
-"""Who is in a group, how long they wait for each other, and whether the group can still be used."""
+"""A group's membership: who is in it, how long they wait for each other, and whether it can still be used."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from instep.distributed.errors import LostRankError, MissingRankError, PeerDiedError, name_ranks
 
-SLICE = 0.1
-"""Seconds between a waiting rank's looks around."""
+POLL_SECONDS = 0.1
+"""How often a waiting rank handles signals and looks for dead peers."""
 
 
-def slices(seconds: float) -> range:
-    """Waits count slices instead of reading the clock, so that a job which was suspended does not time out."""
-    return range(int(seconds / SLICE) + 1)
+def polls(seconds: float) -> range:
+    """The polls that make up `seconds`. Waits count these, not the clock, so a suspended job does not time out."""
+    return range(int(seconds / POLL_SECONDS) + 1)
 
 
 @dataclass
 class Members:
+    """The ranks of a group, numbered from 0, and the errors that name them."""
+
     rank: int
     job_ranks: tuple[int, ...]
     """Each member's rank in the whole job, which is what errors name."""
     timeout: float
-    loss: LostRankError | None = None
+    error: LostRankError | None = None
     """Why the group can no longer be used."""
     on_leaving: list[Callable[[], None]] = field(default_factory=list)
 
@@ -42,20 +44,19 @@ class Members:
         return PeerDiedError(f"{operation} can't finish: {name_ranks(named)} died or left the group.", named)
 
     def require_usable(self) -> None:
-        if self.loss is not None:
-            raise type(self.loss)(str(self.loss), self.loss.ranks)
+        if self.error is not None:
+            raise type(self.error)(str(self.error), self.error.ranks)
 
     def leave(self, cause: BaseException | None = None) -> None:
         """End this rank's membership, so that peers which wait for it raise. Later calls raise too."""
-        if self.loss is not None:
+        if self.error is not None:
             return
         if isinstance(cause, LostRankError):
-            self.loss = type(cause)(str(cause), cause.ranks)  # a copy: the original's traceback holds tensors
+            self.error = type(cause)(str(cause), cause.ranks)  # a copy: the original's traceback holds tensors
         elif cause is not None:
-            self.loss = LostRankError(
-                f"The group is unusable: {type(cause).__name__} cut one of its collectives short."
-            )
+            name = type(cause).__name__
+            self.error = LostRankError(f"The group is unusable: {name} cut one of its collectives short.")
         else:
-            self.loss = LostRankError("The group has been closed, so it runs no more collectives.")
+            self.error = LostRankError("The group has been closed, so it runs no more collectives.")
         while self.on_leaving:
             self.on_leaving.pop()()

@@ -1,4 +1,4 @@
-"""A route's primitives as calls to a torch process group or backend."""
+"""A transport's primitives as calls to a torch process group or backend."""
 
 from datetime import timedelta
 from typing import Any
@@ -11,13 +11,14 @@ from instep.distributed.transport.base import NATIVE_REDUCTIONS, Sizes
 
 
 class Primitives:
+    """The unchecked, asynchronous calls of a torch process group or backend, whichever torch version it has."""
+
     def __init__(self, group: Any, timeout: timedelta | None = None) -> None:
         self._group, self._timeout = group, timeout
 
     def all_reduce(self, data: Tensor, reduction: str) -> dist.Work:
-        return self._group.allreduce(
-            [data], self._options(dist.AllreduceOptions, reduceOp=NATIVE_REDUCTIONS[reduction])
-        )
+        options = self._options(dist.AllreduceOptions, reduceOp=NATIVE_REDUCTIONS[reduction])
+        return self._group.allreduce([data], options)
 
     def reduce_scatter(self, source: Tensor, out: Tensor, reduction: str) -> dist.Work:
         options = self._options(dist.ReduceScatterOptions, reduceOp=NATIVE_REDUCTIONS[reduction])
@@ -31,7 +32,7 @@ class Primitives:
         return self._group.broadcast([data], self._options(dist.BroadcastOptions, rootRank=root))
 
     def all_to_all(self, source: Tensor, out: Tensor, sizes: Sizes | None) -> dist.Work:
-        """Without `sizes`, in equal parts."""
+        """An all-to-all of `sizes` bytes, or of equal parts if that is None."""
         rank = self._group.rank()
         splits = ([row[rank] for row in sizes], sizes[rank]) if sizes else ([], [])
         options = self._options(dist.AllToAllOptions)

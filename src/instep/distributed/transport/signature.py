@@ -1,4 +1,4 @@
-"""What ranks compare before they move anything, and how a difference is put into words."""
+"""A collective's signature, which ranks compare before they move anything, and the error when they differ."""
 
 import hashlib
 import os
@@ -16,8 +16,8 @@ from instep.distributed.errors import MismatchError, WorkFailedError, name_ranks
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
-    """One rank's side of a collective. Make it with `describe`."""
+class Signature:
+    """One rank's call of a collective, as far as all ranks must agree on it. Make it with `signature_of`."""
 
     operation: str
     dtype: str = ""
@@ -26,13 +26,13 @@ class Call:
     root: int = 0
     device: str = ""
     digest: int = field(default=0, compare=False)
-    """Stands for the fields above. Never zero."""
+    """A hash of the fields above, which is what travels. Never zero."""
     checked: bool = field(default=True, compare=False)
     """False lets a transport skip the comparison where it would cost a message."""
 
 
 @lru_cache(maxsize=4096)
-def describe(
+def signature_of(
     operation: str,
     dtype: torch.dtype | None = None,
     count: int = 0,
@@ -40,35 +40,37 @@ def describe(
     root: int = 0,
     device: str = "cpu",
     checked: bool = True,
-) -> Call:
+) -> Signature:
     fields = (operation, dtype_name(dtype) if dtype else "", int(count), reduction, int(root), device)
     digest = hashlib.blake2b(repr(fields).encode(), digest_size=8).digest()
-    return Call(*fields, int.from_bytes(digest) >> 1 | 1, checked)
+    return Signature(*fields, int.from_bytes(digest) >> 1 | 1, checked)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-class Disagreement(Exception):
-    """Raised on every rank by a transport that found their calls to differ. The group turns it into words."""
+class SignatureMismatch(Exception):
+    """Raised on every rank by a transport that found their signatures to differ. The group words the error."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Signature) -> None:
         self.call = call
 
 
-class Refusal(Exception):
+class BadCall(Exception):
     """This rank's own arguments don't fit together. The group tells the other ranks, which would otherwise wait."""
 
 
 @dataclass(frozen=True)
-class Account:
+class CallReport:
     """What a rank was doing in a round that went wrong."""
 
-    call: Call
+    call: Signature
     site: str
-    refusal: str | None = None
+    invalid: str | None = None
+    """What is wrong with its own arguments."""
     failure: str | None = None
+    """The reason that it gave to `mark_failed`."""
 
 
 _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (instep.distributed, torch))
@@ -92,26 +94,24 @@ _TOPICS = (
 )
 
 
-def verdict(accounts: Mapping[int, Account]) -> WorkFailedError | MismatchError:
-    """The error for a round that went wrong. It depends only on `accounts`, so it is the same on every rank."""
-    if failures := {rank: each.failure for rank, each in accounts.items() if each.failure is not None}:
+def error_from(reports: Mapping[int, CallReport]) -> WorkFailedError | MismatchError:
+    """The error for a round that went wrong. It depends only on `reports`, so it is the same on every rank."""
+    if failures := {rank: each.failure for rank, each in reports.items() if each.failure is not None}:
         return WorkFailedError(failures)
-    operation = next(iter(accounts.values())).call.operation
-    if refusals := {rank: each for rank, each in accounts.items() if each.refusal is not None}:
-        parts = _alike(refusals, lambda each: f"called {each.call.operation} ({each.site}) but {each.refusal}")
+    if invalid := {rank: each for rank, each in reports.items() if each.invalid is not None}:
+        parts = _clauses(invalid, lambda each: f"called {each.call.operation} ({each.site}) but {each.invalid}")
         return MismatchError(" ".join(_capitalized(part) for part in parts))
-    name, topic, verb = next(
-        row for row in _TOPICS if len({getattr(each.call, row[0]) for each in accounts.values()}) > 1
-    )
-    parts = _alike(accounts, lambda each: f"{verb.format(getattr(each.call, name))} ({each.site})")
-    return MismatchError(f"{operation}: ranks disagree on {topic}. {_capitalized('; '.join(parts))}.")
+    calls = [each.call for each in reports.values()]
+    name, topic, verb = next(row for row in _TOPICS if len({getattr(call, row[0]) for call in calls}) > 1)
+    parts = _clauses(reports, lambda each: f"{verb.format(getattr(each.call, name))} ({each.site})")
+    return MismatchError(f"{calls[0].operation}: ranks disagree on {topic}. {_capitalized('; '.join(parts))}.")
 
 
-def _alike(accounts: Mapping[int, Account], wording: Callable[[Account], str]) -> list[str]:
+def _clauses(reports: Mapping[int, CallReport], wording: Callable[[CallReport], str]) -> list[str]:
     """One clause for each set of ranks of which the same is said."""
     ranks = defaultdict(list)
-    for rank, account in accounts.items():
-        ranks[wording(account)].append(rank)
+    for rank, report in reports.items():
+        ranks[wording(report)].append(rank)
     return [f"{name_ranks(them)} {said}" for said, them in ranks.items()]
 
 

@@ -1,6 +1,5 @@
 """The simulated device's collective backend: gloo moves the bytes, after the refusals of a vendor's library."""
 
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -15,8 +14,8 @@ from instep.testing.sim.memory import on_host
 
 
 def register_backend(backend: str) -> torch.library.Library:
-    """A group of this backend has nothing for CPU tensors, unless it is a composite that names gloo as well."""
-    dist.Backend.register_backend(backend, _connect, devices=[device_type()])
+    """Register `backend` for the simulated device. It takes no CPU tensors, unless in a composite with gloo."""
+    dist.Backend.register_backend(backend, dist.ProcessGroupGloo, devices=[device_type()])
     library = torch.library.Library("c10d", "IMPL")
     # In front of torch's own kernels, which can then be called without the GIL: gloo's threads need it.
     for name, _ in list(internals.schemas("c10d", internals.KEY)):
@@ -24,18 +23,15 @@ def register_backend(backend: str) -> torch.library.Library:
     return library
 
 
-def _connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    return dist.ProcessGroupGloo(store, rank, size, timeout)
-
-
 def _communicate(name: str, keys: Any, /, *args: Any) -> Any:
-    limits, carry_on = hardware().limits, partial(internals.after_backend_select, "c10d", name, keys)
+    limits = hardware().limits
+    redispatch = partial(internals.after_backend_select, "c10d", name, keys)
     if not internals.is_for_device(keys):
-        return carry_on(*args)
+        return redispatch(*args)
     if limits.host_staged_collectives:
         raise RuntimeError(f"{name}: the simulated device has no collectives of its own. Stage them through the host.")
 
-    def lower(value: Any) -> Any:
+    def to_host(value: Any) -> Any:
         if limits.no_average_collective and internals.is_average(value):
             raise RuntimeError(f"{name}: the simulated backend can't average. Sum, then divide.")
         if not isinstance(value, torch.Tensor):
@@ -48,4 +44,4 @@ def _communicate(name: str, keys: Any, /, *args: Any) -> Any:
             raise RuntimeError(f"{name}: the simulated backend needs contiguous buffers.")
         return on_host(value)
 
-    return carry_on(*map_leaves(lower, args))
+    return redispatch(*map_leaves(to_host, args))

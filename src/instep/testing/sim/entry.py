@@ -9,6 +9,8 @@ BACKEND = "simccl"
 
 
 class Simulated(Accelerator):
+    """The accelerator `sim`, whose memory and limits are those of `hardware()`."""
+
     name = device_type = "sim"
     automatic = False
     fastest_micro_tokens = 1024

@@ -1,4 +1,4 @@
-"""What this process's simulated device is like, and what it has counted."""
+"""The state of this process's simulated device: its limits, its memory, and what it has counted."""
 
 import os
 import sys
@@ -21,11 +21,13 @@ _NOT_CALLERS = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__,
 
 
 class SimulatedOutOfMemory(RuntimeError):
-    """Deliberately no `torch.OutOfMemoryError`: several vendors' errors are not either."""
+    """The device's out-of-memory error. Like several vendors' errors, it is not a `torch.OutOfMemoryError`."""
 
 
 @dataclass
 class Hardware:
+    """One simulated device: its limits and memory, and counts of its synchronisations and shapes."""
+
     limits: Limits
     capacity: int
     """Bytes of memory."""

@@ -1,4 +1,4 @@
-"""Every operator of the simulated device: check what a real one would refuse, count, and let the CPU compute."""
+"""The simulated device's operators. Each checks what a real device would refuse, counts, and lets the CPU compute."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,18 +10,18 @@ from instep.devices.cpu.accelerator import Cpu
 from instep.testing.sim import internals
 from instep.testing.sim.hardware import SimulatedOutOfMemory, hardware
 from instep.testing.sim.internals import device_type
-from instep.testing.sim.memory import follow, on_device, on_host
+from instep.testing.sim.memory import on_device, on_host, sync_layout
 
 _operator = partial(internals.find_operator, "aten")
 _COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _READ_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_MATRIX_PRODUCTS = "linear matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d scaled_dot_product_attention"
+_MATMULS = "linear matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d scaled_dot_product_attention"
 _NEED_FP32 = "softmax.int log_softmax.int layer_norm group_norm cross_entropy_loss nll_loss mse_loss"
 
 
 def register_kernels() -> list[torch.library.Library]:
-    """The kernels stay registered for as long as the result is kept."""
+    """Register every operator. They stay registered for as long as the result is kept."""
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     on_cpu = dict(internals.schemas("aten", "CPU"))
     generic = dict(internals.schemas("aten", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"))
@@ -34,7 +34,7 @@ def register_kernels() -> list[torch.library.Library]:
 
     autocast = f"Autocast{internals.KEY}"
     everything.fallback(torch.library.fallthrough_kernel, autocast)
-    for name in _MATRIX_PRODUCTS.split():
+    for name in _MATMULS.split():
         aten.impl(name, partial(_autocast, name, partial(torch.get_autocast_dtype, device_type())), autocast)
     for name in _NEED_FP32.split():
         aten.impl(name, partial(_autocast, name, lambda: torch.float32), autocast)
@@ -52,39 +52,39 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 def _compute(name: str, /, *args: Any, **kwargs: Any) -> Any:
     family = name.partition(".")[0]
     inputs: list[tuple[torch.Tensor, torch.Tensor]] = []
-    strays: list[torch.Tensor] = []
+    foreign: list[torch.Tensor] = []
 
-    def lower(value: Any) -> Any:
+    def to_host(value: Any) -> Any:
         if isinstance(value, torch.device) and value.type == device_type():
             return torch.device("cpu")
         if not isinstance(value, torch.Tensor):
             return value
         if value.device.type != device_type():
-            strays.append(value)
+            foreign.append(value)
             return value
         inputs.append((value, on_host(value)))
         return inputs[-1][1]
 
-    host_args, host_kwargs = map_leaves(lower, (args, kwargs))
+    host_args, host_kwargs = map_leaves(to_host, (args, kwargs))
     leaves_device = kwargs.get("device") is not None and kwargs["device"].type != device_type()
     if leaves_device and kwargs["device"].type not in ("cpu", "meta"):
         raise RuntimeError(f"{name} was asked for a tensor on {kwargs['device']} in a run on {device_type()}.")
     if family in _COPIES:
         asynchronous = kwargs.get("non_blocking") or args[-1] is True
-        waits = (leaves_device or bool(strays)) and not asynchronous
+        waits = (leaves_device or bool(foreign)) and not asynchronous
     else:
-        _refuse_strays(name, strays, allowed=args[1] if family in _INDEXING else ())
+        _refuse_foreign(name, foreign, allowed=args[1] if family in _INDEXING else ())
         waits = _reads_values(name, family, args, kwargs)
     if waits:
         hardware().synchronize()
-    hardware().shapes[family].add(tuple(twin.shape for _, twin in inputs))
+    hardware().shapes[family].add(tuple(host_view.shape for _, host_view in inputs))
 
-    def lift(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or any(value is stray for stray in strays):
+    def to_device(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or any(value is each for each in foreign):
             return value
-        for tensor, twin in inputs:
-            if value is twin:
-                return follow(tensor, twin)
+        for tensor, host_view in inputs:
+            if value is host_view:
+                return sync_layout(tensor, host_view)
         if value.dtype in (torch.float64, torch.complex128) and hardware().limits.no_float64:
             raise TypeError(f"{name} would make a {value.dtype} tensor, which the simulated device does not have.")
         return on_device(value)
@@ -95,16 +95,16 @@ def _compute(name: str, /, *args: Any, **kwargs: Any) -> Any:
         if Cpu().is_out_of_memory(error):
             raise SimulatedOutOfMemory(f"The simulated device has no room for the result of {name}.") from error
         raise
-    return result if leaves_device else map_leaves(lift, result)
+    return result if leaves_device else map_leaves(to_device, result)
 
 
-def _refuse_strays(name: str, strays: list[torch.Tensor], allowed: Any) -> None:
-    """As on real devices, scalars and indices may come from the CPU."""
-    for stray in strays:
-        if stray.dim() and not any(stray is index for index in allowed):
+def _refuse_foreign(name: str, foreign: list[torch.Tensor], allowed: Any) -> None:
+    """Refuse tensors of another device. As on real devices, scalars and indices may come from the CPU."""
+    for tensor in foreign:
+        if tensor.dim() and not any(tensor is index for index in allowed):
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but {name} got one of shape "
-                f"{tuple(stray.shape)} on {stray.device} beside those on {device_type()}."
+                f"{tuple(tensor.shape)} on {tensor.device} beside those on {device_type()}."
             )
 
 

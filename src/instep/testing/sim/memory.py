@@ -1,4 +1,4 @@
-"""Device tensors that live in host memory: each has a CPU twin over the same bytes."""
+"""The simulated device's memory: its tensors live in host memory, each with a CPU view of the same bytes."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ from instep.testing.sim.internals import device_type
 _SET = torch.ops.aten.set_.source_Storage_storage_offset
 
 
-class _Block:
-    """Keeps host memory alive, and counted as the device's, for as long as a device storage points at it."""
+class _Allocation:
+    """Host memory that counts as the device's, and stays alive, for as long as a device storage points at it."""
 
     size = 0
 
@@ -25,7 +25,7 @@ class _Block:
         self.device.used -= self.size
 
     def resize(self, size: int) -> None:
-        """As FSDP2 frees a weight and takes it back. What is read in between is NaN."""
+        """Free the memory or take it back, as FSDP2 does with a weight. What is read in between is NaN."""
         if size not in (0, self.host.nbytes()):
             raise RuntimeError("The simulated device can only empty a storage, and give it its size back.")
         self.device.allocate(size - self.size)
@@ -41,39 +41,39 @@ class _Block:
 
 
 def device_storage(host: torch.UntypedStorage) -> torch.UntypedStorage:
-    block = _Block(host)
+    allocation = _Allocation(host)
     storage = internals.storage_at(host.data_ptr(), host.nbytes(), torch.device(device_type(), 0))
     # To copy or save a storage, torch would ask the device's allocator, and one can't be written in Python.
-    storage.block, storage.clone, storage.cpu = block, block.clone, block.cpu
-    storage.resize_, storage.size = block.resize, lambda: block.size
+    storage.allocation, storage.clone, storage.cpu = allocation, allocation.clone, allocation.cpu
+    storage.resize_, storage.size = allocation.resize, lambda: allocation.size
     return storage
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """The CPU tensor over a device tensor's bytes."""
     storage: Any = tensor.untyped_storage()
-    twin = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    twin.set_(storage.block.host, tensor.storage_offset(), tensor.shape, tensor.stride())
-    return twin.conj() if tensor.is_conj() else twin
+    host_view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    host_view.set_(storage.allocation.host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return host_view.conj() if tensor.is_conj() else host_view
 
 
-def on_device(twin: torch.Tensor) -> torch.Tensor:
+def on_device(host_view: torch.Tensor) -> torch.Tensor:
     """A new device tensor over a CPU tensor's bytes."""
-    return _lay(internals.blank_tensor(twin.dtype), device_storage(twin.untyped_storage()), twin)
+    return _set_storage(internals.blank_tensor(host_view.dtype), device_storage(host_view.untyped_storage()), host_view)
 
 
-def follow(tensor: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
-    """Catch up with an in-place operator, which may have reshaped the twin or moved it to larger memory."""
+def sync_layout(tensor: torch.Tensor, host_view: torch.Tensor) -> torch.Tensor:
+    """Catch up with an in-place operator, which may have reshaped the host view or moved it to larger memory."""
     storage: Any = tensor.untyped_storage()
-    host = twin.untyped_storage()
-    if host is not storage.block.host or host.nbytes() != storage.nbytes():
-        return _lay(tensor, device_storage(host), twin)
-    return tensor if _layout(tensor) == _layout(twin) else _lay(tensor, storage, twin)
+    host = host_view.untyped_storage()
+    if host is not storage.allocation.host or host.nbytes() != storage.nbytes():
+        return _set_storage(tensor, device_storage(host), host_view)
+    return tensor if _layout(tensor) == _layout(host_view) else _set_storage(tensor, storage, host_view)
 
 
 def _layout(tensor: torch.Tensor) -> tuple:
     return tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def _lay(tensor: torch.Tensor, storage: torch.UntypedStorage, twin: torch.Tensor) -> torch.Tensor:
-    return internals.call_cpu_kernel(_SET, tensor, storage, *_layout(twin))
+def _set_storage(tensor: torch.Tensor, storage: torch.UntypedStorage, host_view: torch.Tensor) -> torch.Tensor:
+    return internals.call_cpu_kernel(_SET, tensor, storage, *_layout(host_view))

@@ -1,4 +1,4 @@
-"""Teach torch the simulated device type, as importing a vendor's plug-in does."""
+"""The simulated device's plug-in, which adds its device type to torch as importing a vendor's does."""
 
 from contextlib import nullcontext
 from functools import cache
@@ -14,7 +14,7 @@ from instep.testing.sim.kernels import register_kernels
 
 @cache
 def install(device_type: str, backend: str) -> list[torch.library.Library]:
-    """Once in a process, and for good: torch can't forget a device type."""
+    """Add the device type, once in a process and for good: torch can't forget one."""
     module = SimpleNamespace(
         is_available=lambda: True,
         is_initialized=lambda: True,

@@ -1,36 +1,38 @@
-"""The actor between a Ray job's driver and its workers. It stands apart so that it need not import Ray Train."""
+"""The mailbox between a Ray job's driver and its workers. It stands apart so that it need not import Ray Train."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 
-from instep.distributed.launch.supervisor import Cause
+from instep.distributed.launch.supervisor import ExitCause
 
 
 @dataclass(frozen=True)
-class News:
-    """What a worker has seen of its process since it last posted."""
+class WorkerUpdate:
+    """A worker's report of its rank process: the output since it last posted, and whether and why it has ended."""
 
     rank: int
     host: str
     stdout: bytes = b""
     stderr: bytes = b""
-    cause: Cause | None = None
+    cause: ExitCause | None = None
     has_ended: bool = False
 
 
 class Mailbox:
+    """A Ray actor that holds workers' updates for the driver, and the driver's signals for the workers."""
+
     def __init__(self) -> None:
-        self._news: list[News] = []
+        self._updates: list[WorkerUpdate] = []
         self._signals: dict[int, list[int]] = defaultdict(list)
 
-    def post(self, news: News) -> list[int]:
-        """Gives the signals that the driver wants sent to this rank."""
-        self._news.append(news)
-        return self._signals.pop(news.rank, [])
+    def post(self, update: WorkerUpdate) -> list[int]:
+        """Take an update, and give the signals that the driver wants sent to that rank."""
+        self._updates.append(update)
+        return self._signals.pop(update.rank, [])
 
-    def collect(self) -> list[News]:
-        news, self._news = self._news, []
-        return news
+    def collect(self) -> list[WorkerUpdate]:
+        updates, self._updates = self._updates, []
+        return updates
 
-    def order(self, rank: int, number: int) -> None:
+    def request_signal(self, rank: int, number: int) -> None:
         self._signals[rank].append(number)

@@ -1,4 +1,4 @@
-"""Start a job's ranks on a Ray cluster, as the workers of Ray Train.
+"""The Ray launcher, which starts a job's ranks as the workers of Ray Train.
 
 Each worker runs the command as a child process, which therefore gets signals, reports its cause and dies with its
 worker just as it does with the supervisor. Output and causes reach the driver through a mailbox.
@@ -26,16 +26,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from instep.devices.ray_names import RAY_TRAIN_SETTINGS
 from instep.distributed.launch.environment import LAUNCHER
-from instep.distributed.launch.ray.mailbox import Mailbox, News
-from instep.distributed.launch.ray.workers import refuse_wrong_places, share_out
-from instep.distributed.launch.supervisor import Cause, LocalRank, Rank, Supervisor
+from instep.distributed.launch.ray.mailbox import Mailbox, WorkerUpdate
+from instep.distributed.launch.ray.workers import check_address_and_out, plan_workers
+from instep.distributed.launch.supervisor import ExitCause, LocalRank, Rank, Supervisor
 from instep.errors import EXIT_BAD_INPUT, EXIT_FAULT, EXIT_STOPPED, InputError
 from instep.notices import notice
 
 _POLL_SECONDS = 0.2
 _POSTS_A_SECOND = 500
-"""Of all workers together, which one actor can take."""
-_WIND_UP_SECONDS = 120
+"""The most that all workers together post, which one actor can take."""
+_SHUTDOWN_SECONDS = 120
 
 
 def run_on_ray(
@@ -48,8 +48,8 @@ def run_on_ray(
     say: Callable[[str], None],
 ) -> int:
     """Run `python ARGUMENTS` on every worker of the cluster that RAY_ADDRESS names, or that this host is part of."""
-    refuse_wrong_places(out)
-    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # a further process, whose news no rank reads
+    check_address_and_out(out)
+    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # a further process, whose reports no rank reads
     try:
         runtime = {"env_vars": RAY_TRAIN_SETTINGS}
         ray.init("auto", log_to_driver=False, logging_level=logging.ERROR, runtime_env=runtime)
@@ -60,43 +60,47 @@ def run_on_ray(
         ) from error
     try:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        size, resources = share_out(nodes, device, processes)
+        size, resources = plan_workers(nodes, device, processes)
         supervisor = _RaySupervisor(arguments, size, resources, out, max_restarts=max_restarts, say=say)
         status = supervisor.run()
     finally:
         ray.shutdown()
-    if out and supervisor.first_host and status == 0 and not os.path.isdir(os.path.expanduser(out)):
+    if out and supervisor.rank_zero_host and status == 0 and not os.path.isdir(os.path.expanduser(out)):
         notice(
-            f"This host does not see {out}, which was written on {supervisor.first_host}. "
+            f"This host does not see {out}, which was written on {supervisor.rank_zero_host}. "
             "If that is the node's own disk, copy the run before the node is given up."
         )
     return status
 
 
 def _work(arguments: Sequence[str], shared: Mapping[str, str], folder: str, out: str | None, mailbox: Any) -> None:
+    """A worker's job: run the rank as a child process, and relay its output, its end and the driver's signals."""
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
     address, port = broadcast_from_rank_zero(_free_address() if rank == 0 else None)
     host = socket.gethostname()
     if out and not os.path.isabs(os.path.expanduser(out)) and not os.path.isdir(folder):
         text = f"error: --out {out} is relative to {folder}, which {host} lacks. Name a folder that all nodes mount."
-        ray.get(mailbox.post.remote(News(rank, host, cause=Cause(EXIT_BAD_INPUT, text), has_ended=True)))
+        ray.get(mailbox.post.remote(WorkerUpdate(rank, host, cause=ExitCause(EXIT_BAD_INPUT, text), has_ended=True)))
         return
-    place = {"WORLD_SIZE": size, "LOCAL_RANK": context.get_local_rank(), "MASTER_ADDR": address, "MASTER_PORT": port}
-    place["LOCAL_WORLD_SIZE"] = context.get_local_world_size()
-    environment = {**os.environ, **shared, **{name: str(value) for name, value in place.items()}}
+    environment = {**os.environ, **shared, "WORLD_SIZE": str(size), "MASTER_ADDR": address, "MASTER_PORT": str(port)}
+    environment["LOCAL_RANK"] = str(context.get_local_rank())
+    environment["LOCAL_WORLD_SIZE"] = str(context.get_local_world_size())
     with tempfile.TemporaryFile("a+b", 0) as stdout, tempfile.TemporaryFile("a+b", 0) as stderr:
         options = {"stdout": stdout, "stderr": stderr, "cwd": folder if os.path.isdir(folder) else None}
         process = LocalRank([sys.executable, *arguments], rank, environment, **options)
         try:
-            read, has_ended = [0, 0], False
+            offsets = {stdout.fileno(): 0, stderr.fileno(): 0}
+            has_ended = False
             while not has_ended:
                 time.sleep(max(_POLL_SECONDS, size / _POSTS_A_SECOND))
-                has_ended, cause, output = process.has_ended(), process.cause(), []
-                for index, descriptor in enumerate((stdout.fileno(), stderr.fileno())):
-                    output.append(os.pread(descriptor, os.fstat(descriptor).st_size - read[index], read[index]))
-                    read[index] += len(output[-1])
-                for number in ray.get(mailbox.post.remote(News(rank, host, output[0], output[1], cause, has_ended))):
+                has_ended, cause = process.has_ended(), process.cause()
+                output = []
+                for descriptor, offset in offsets.items():
+                    output.append(os.pread(descriptor, os.fstat(descriptor).st_size - offset, offset))
+                    offsets[descriptor] += len(output[-1])
+                update = WorkerUpdate(rank, host, output[0], output[1], cause, has_ended)
+                for number in ray.get(mailbox.post.remote(update)):
                     process.send_signal(number)
         finally:
             process.end()
@@ -110,29 +114,28 @@ def _free_address() -> tuple[str, int]:
 
 
 @dataclass
-class _Worker:
+class _RemoteRank:
     """A rank as the driver knows it."""
 
     rank: int
     mailbox: Any = field(repr=False)
-    latest: News | None = None
+    latest: WorkerUpdate | None = None
 
-    def cause(self) -> Cause | None:
+    def cause(self) -> ExitCause | None:
         return self.latest.cause if self.latest else None
 
     def has_ended(self) -> bool:
         return self.latest is not None and self.latest.has_ended
 
     def send_signal(self, number: int) -> None:
-        self.mailbox.order.remote(self.rank, int(number))
+        self.mailbox.request_signal.remote(self.rank, int(number))
         if self.latest is None:  # Ray may still be waiting for room in the cluster
-            self.conclude(Cause(EXIT_STOPPED, "Stopped."))
+            self.mark_ended(ExitCause(EXIT_STOPPED, "Stopped."))
 
-    def conclude(self, cause: Cause) -> None:
+    def mark_ended(self, cause: ExitCause) -> None:
         if not self.has_ended():
-            self.latest = News(
-                self.rank, self.latest.host if self.latest else "", cause=self.cause() or cause, has_ended=True
-            )
+            host = self.latest.host if self.latest else ""
+            self.latest = WorkerUpdate(self.rank, host, cause=self.cause() or cause, has_ended=True)
 
 
 class _RaySupervisor(Supervisor):
@@ -141,7 +144,7 @@ class _RaySupervisor(Supervisor):
     ) -> None:
         super().__init__(arguments, size, **settings)
         self._resources, self._out = dict(resources), out
-        self.first_host = ""
+        self.rank_zero_host = ""
 
     @contextmanager
     def _started(self, shared: Mapping[str, str]) -> Iterator[Sequence[Rank]]:
@@ -149,24 +152,25 @@ class _RaySupervisor(Supervisor):
         mailbox = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
         own = {name: value for name, value in os.environ.items() if name.startswith("INSTEP_")}
         work = partial(_work, self._command, {**own, **shared, LAUNCHER: "ray"}, os.getcwd(), self._out, mailbox)
-        workers = [_Worker(rank, mailbox) for rank in range(self._size)]
+        workers = [_RemoteRank(rank, mailbox) for rank in range(self._size)]
         attempt = _Attempt(work, workers, self._resources, mailbox)
         try:
             yield workers
         finally:
             attempt.end()
-            self.first_host = workers[0].latest.host if workers[0].latest else ""
+            self.rank_zero_host = workers[0].latest.host if workers[0].latest else ""
 
 
 class _Attempt:
     """One run of a trainer, which Ray does not retry: the supervisor knows which causes are worth a restart."""
 
     def __init__(
-        self, work: Callable[[], None], workers: Sequence[_Worker], resources: dict[str, int], mailbox: Any
+        self, work: Callable[[], None], workers: Sequence[_RemoteRank], resources: dict[str, int], mailbox: Any
     ) -> None:
         self._workers, self._mailbox = workers, mailbox
         self._failure: BaseException | None = None
-        self._has_begun, self._is_over = False, threading.Event()
+        self._has_begun = False
+        self._is_over = threading.Event()
         # Ray wants a place for its own records. The run's state is all in --out.
         self._records = tempfile.TemporaryDirectory(prefix="instep-ray-", ignore_cleanup_errors=True)
         never = ray.train.FailureConfig(max_failures=0, max_preemption_failures=0)
@@ -193,35 +197,37 @@ class _Attempt:
         try:
             while not is_last:
                 is_last = self._is_over.wait(_POLL_SECONDS) or not self._training.is_alive()
-                for news in ray.get(self._mailbox.collect.remote()):
-                    for stream, written in ((sys.stdout, news.stdout), (sys.stderr, news.stderr)):
+                for update in ray.get(self._mailbox.collect.remote()):
+                    for stream, written in ((sys.stdout, update.stdout), (sys.stderr, update.stderr)):
                         stream.buffer.write(written)
                         stream.buffer.flush()
                     self._has_begun = True
-                    if not self._workers[news.rank].has_ended():
-                        self._workers[news.rank].latest = news
+                    if not self._workers[update.rank].has_ended():
+                        self._workers[update.rank].latest = update
         except Exception as error:  # the cluster has gone, or whoever read the output
             self._failure = self._failure or error
         for worker in self._workers:
-            worker.conclude(_cause_of(self._failure, worker.rank))
+            worker.mark_ended(_cause_of(self._failure, worker.rank))
 
     def end(self) -> None:
-        """The next attempt needs this one's place in the cluster."""
+        """Kill the ranks and wait for the trainer, since the next attempt needs this one's resources."""
         for worker in self._workers:
-            self._mailbox.order.remote(worker.rank, int(signal.SIGKILL))
+            self._mailbox.request_signal.remote(worker.rank, int(signal.SIGKILL))
         if self._has_begun:
-            self._training.join(_WIND_UP_SECONDS)
+            self._training.join(_SHUTDOWN_SECONDS)
         self._is_over.set()
-        self._relaying.join(_WIND_UP_SECONDS)
+        self._relaying.join(_SHUTDOWN_SECONDS)
         self._records.cleanup()
 
 
-def _cause_of(failure: BaseException | None, rank: int) -> Cause:
-    """For a rank that did not report its own end."""
+def _cause_of(failure: BaseException | None, rank: int) -> ExitCause:
+    """The cause for a rank that did not report its own end."""
     by_rank = getattr(failure, "worker_failures", None)
     own = by_rank.get(rank) if by_rank else failure
     if own is None:
-        return Cause(EXIT_FAULT, witness=True)
+        return ExitCause(EXIT_FAULT, secondary=True)
     if hasattr(own, "health_check_failure"):
-        return Cause(EXIT_FAULT, f"error: Ray lost the worker of rank {rank}: its process or its node died or hung.")
-    return Cause(EXIT_FAULT, f"error: Ray Train failed{f' on rank {rank}' * bool(by_rank)}: {str(own).strip()}")
+        text = f"error: Ray lost the worker of rank {rank}: its process or its node died or hung."
+        return ExitCause(EXIT_FAULT, text)
+    where = f" on rank {rank}" if by_rank else ""
+    return ExitCause(EXIT_FAULT, f"error: Ray Train failed{where}: {str(own).strip()}")
