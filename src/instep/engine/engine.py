@@ -16,7 +16,7 @@ from instep.distributed.world import World
 from instep.engine import optimizer_state
 from instep.engine.events import EngineEvent, EnginePhase
 from instep.engine.loss_scale import LossScale
-from instep.engine.microbatch import work
+from instep.engine.microbatch import tasks
 from instep.engine.microbatch.budget import MemoryPlan
 from instep.engine.microbatch.loss_sums import LOSS, LossResult, Totals, Weight, trained_names
 from instep.engine.microbatch.retry import Passes
@@ -123,7 +123,7 @@ class Engine:
         *,
         weight: Weight | Mapping[str, Weight] | None = None,
         cost: Weight | None = None,
-        load: work.Load | None = None,
+        load: tasks.Load | None = None,
     ) -> StepReport:
         """Update the model on one global batch, on every rank or on none.
 
@@ -142,7 +142,7 @@ class Engine:
         try:
             while True:
                 factor = scale.value if scale else 1.0
-                accumulation = work.Accumulation(forward, self._announce, weights, buffers, totals, factor)
+                accumulation = tasks.Accumulation(forward, self._announce, weights, buffers, totals, factor)
                 with torch.enable_grad():
                     results = self._run(accumulation, costs, coupled)
                 means = totals.means([sums for sums, _ in results])
@@ -180,15 +180,15 @@ class Engine:
         fn: Callable[[Any, Any], Sequence[Any] | Tensor],
         *,
         cost: Weight | None = None,
-        load: work.Load | None = None,
+        load: tasks.Load | None = None,
     ) -> list[Any]:
         """Each item's result, in order, on the host of every rank. Runs in evaluation mode, without gradients.
 
         `fn(model, load(some_items))` returns one result for each of those items.
         """
         self._require_model()
-        mapping = work.Mapping(partial(self._forward, fn, items, load), self._announce, self._weights)
-        with work.evaluating(self.model):
+        mapping = tasks.Mapping(partial(self._forward, fn, items, load), self._announce, self._weights)
+        with tasks.evaluating(self.model):
             shares = self._run(mapping, _costs(items, cost), self._loss_communicates)
         results = {index: result for share in shares for index, result in share.items()}
         return [results[index] for index in range(len(items))]
@@ -348,14 +348,14 @@ class Engine:
             )
 
     def _forward(
-        self, function: work.Function, items: Sequence[Any], load: work.Load | None, indices: Sequence[int]
+        self, function: tasks.Function, items: Sequence[Any], load: tasks.Load | None, indices: Sequence[int]
     ) -> Any:
         part = [items[index] for index in indices]
         micro = load(part) if load else part
         with self._casting():
             return self._weights.forward(partial(function, self.model, micro))
 
-    def _run(self, job: work.Accumulation | work.Mapping, costs: list[float], coupled: bool) -> list[Any]:
+    def _run(self, job: tasks.Accumulation | tasks.Mapping, costs: list[float], coupled: bool) -> list[Any]:
         self._weights.refresh(if_outdated=True)
         with self.world.accelerator.matrix_route(self.precision):
             results, retries = self._passes.run(
