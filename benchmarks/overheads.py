@@ -10,7 +10,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -29,7 +31,7 @@ LOOP_EXCHANGES = 1
 
 
 def timed(world: instep.World, action: Callable[[], Any]) -> float:
-    """Until the last rank is done."""
+    """The seconds until the last rank is done."""
     world.barrier()
     began = time.perf_counter()
     action()
@@ -50,15 +52,18 @@ def measure(world: instep.World, model: str, rows: int, repeats: int) -> list[st
         engine.step(batch, forward.loss, cost=lambda row: ROW_TOKENS, load=forward.load)
 
     # Each exchange of a step is recorded, then replayed back to back. Timed in place, it would mostly measure how
-    # long the faster rank waits for the slower, which the gradient sum would wait for anyway.
+    # long the faster rank waits for the slower, which the gradients' all-reduce would wait for anyway.
     exchanged: list[Any] = []
     gather, broadcast = world.all_gather_object, world.broadcast_object
-    with_recording = {"all_gather_object": gather, "broadcast_object": broadcast}
-    for name, original in with_recording.items():
-        setattr(world, name, lambda value, call=original: (exchanged.append(value), call(value))[1])
-    step()
-    for name in with_recording:
-        delattr(world, name)
+
+    def recorded(collective: Callable[[Any], Any], value: Any) -> Any:
+        exchanged.append(value)
+        return collective(value)
+
+    with patch.multiple(
+        world, all_gather_object=partial(recorded, gather), broadcast_object=partial(recorded, broadcast)
+    ):
+        step()
     exchanged += exchanged[:LOOP_EXCHANGES]
     agreement = timed(world, lambda: [gather(value) for _ in range(200) for value in exchanged]) / 200
 

@@ -109,7 +109,7 @@ def test_the_cap_still_holds_once_freed_pages_have_been_handed_back():
         assert -100_000_000 < pool.run(fill)[0] <= 0
 
 
-def test_a_single_item_turns_on_recomputation_and_then_stops_all_ranks(ranks):
+def test_a_single_item_turns_on_activation_checkpointing_and_then_stops_all_ranks(ranks):
     def train(world):
         model = Toy()
         engine = Engine(model, lambda p: torch.optim.SGD(p, lr=0), world=world, micro_cost=1, blocks=model.blocks)

@@ -44,7 +44,7 @@ def synchronised(world, steps, *faults):
 
 
 @pytest.mark.parametrize("size", [1, 3])
-def test_sync_batch_norm_with_shares_of_five_two_and_none_equals_batch_norm_on_all(ranks, size):
+def test_sync_batch_norm_on_local_batches_of_five_two_and_none_equals_batch_norm_on_all(ranks, size):
     expected, state = plain(1)
     for step, found, _ in ranks(size).run(synchronised, 1):
         assert_same_step(step, expected)
@@ -53,7 +53,7 @@ def test_sync_batch_norm_with_shares_of_five_two_and_none_equals_batch_norm_on_a
 
 @pytest.mark.parametrize("phase", ["forward", "backward", "accumulate"])
 @pytest.mark.parametrize("rank", [1, 2])
-def test_all_ranks_retry_together_and_statistics_do_not_count_the_failed_pass(ranks, phase, rank):
+def test_all_ranks_retry_together_and_statistics_do_not_count_the_failed_micro_batch(ranks, phase, rank):
     _, state = plain(6)
     for _, found, retries in ranks(3).run(synchronised, 6, Fault("oom", rank=rank, step=5, phase=phase)):
         assert retries == [0, 0, 0, 0, 1, 0]
@@ -71,7 +71,7 @@ def test_coupled_rows_are_split_only_when_the_same_size_fails_twice(ranks):
     assert [result[1:] for result in ranks(2).run(train, 2)] == [(2, 3)] * 2
 
 
-def test_a_loss_that_communicates_gets_fillers_and_errors_release_the_others(ranks):
+def test_a_loss_that_communicates_gets_dummy_micro_batches_and_errors_release_the_others(ranks):
     def train(world):
         def centred(model, batch):
             outputs = model(batch)
@@ -90,7 +90,7 @@ def test_a_loss_that_communicates_gets_fillers_and_errors_release_the_others(ran
         assert_same_step(step, (value.item(), gradients(model.named_parameters())))
 
 
-def test_plain_batch_norm_ends_each_step_with_rank_zeros_statistics_and_forgets_failed_passes(ranks):
+def test_plain_batch_norm_ends_each_step_with_rank_zeros_statistics_and_forgets_failed_attempts(ranks):
     def train(world):
         engine = Engine(network(nn.BatchNorm2d), sgd, world=world)
         with inject(world, Fault("oom", rank=0, phase="accumulate")):

@@ -1,8 +1,9 @@
-"""Whatever the ranks divide, a step is the plain loop's."""
+"""Whatever the ranks shard, a step is the plain loop's."""
 
 import copy
 import gc
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -11,48 +12,29 @@ from torch import nn
 import instep
 from instep import Engine, InputError
 from instep.engine.microbatch.budget import MemoryPlan
-from instep.engine.parallel import shards as rows
+from instep.engine.parallel.shards import ShardExchange, local_shard
 from instep.engine.report import ItemTooLargeError
 from instep.testing.faults import Fault, inject
 from instep.testing.sim import simulate
 from tests.agreement import assert_same_step, gradient_error, gradients
-from tests.engine.toy import Toy, plain_steps, sgd, toy_loss, toy_rows, toy_step
+from tests.engine.strategies import (
+    BATCHES,
+    assert_plain,
+    engine_of,
+    hook_gradient,
+    predictions,
+    steps_of,
+    whole_weights,
+)
+from tests.engine.toy import Toy, sgd, toy_loss, toy_step
 from tests.hearing import notices
 
-DIVIDING = ["shard-optimizer", "shard"]
-# The toy runs a row at a time, so ranks make unequal numbers of calls. Two rows leave a third rank empty.
-BATCHES = [toy_rows(), toy_rows((3, 8), seed=2), toy_rows((2, 2, 1), seed=3)]
+SHARDING = ["shard-optimizer", "shard"]
 
 
-def engine_of(world, strategy, optimizer=sgd, model=None, **options):
-    model = model or Toy(seed=world.rank)
-    return Engine(model, optimizer, world=world, blocks=model.blocks, strategy=strategy, **options)
-
-
-def steps_of(engine, batches=BATCHES, loss=toy_loss):
-    moved = ([row.to(engine.world.device) for row in batch] for batch in batches)
-    return [(toy_step(engine, batch, loss).loss, engine.gradients()) for batch in moved]
-
-
-def whole_weights(engine):
-    return {name: weight.cpu().clone() for name, weight in engine.state_dict()["weights"].items()}
-
-
-def predictions(engine):
-    items = [row.to(engine.world.device) for row in BATCHES[0]]
-    return torch.cat(engine.map(items, lambda model, part: [model(row).float() for row in part], cost=len))
-
-
-def assert_plain(found, weights, **options):
-    history, expected = plain_steps(BATCHES, **options)
-    for step, plain in zip(found, history, strict=True):
-        assert_same_step(step, plain)
-    torch.testing.assert_close(weights, dict(expected))
-
-
-@pytest.mark.parametrize("strategy", DIVIDING)
+@pytest.mark.parametrize("strategy", SHARDING)
 @pytest.mark.parametrize(("size", "micro_cost"), [(1, None), (2, None), (3, None), (3, 4)])
-def test_clipped_steps_with_unequal_and_empty_shares_equal_a_plain_loop(ranks, strategy, size, micro_cost):
+def test_clipped_steps_with_unequal_and_empty_local_batches_equal_a_plain_loop(ranks, strategy, size, micro_cost):
     def train(world):
         engine = engine_of(world, strategy, micro_cost=micro_cost, max_grad_norm=0.5)
         held = sum(map(torch.numel, engine.parameters().values()))
@@ -65,7 +47,7 @@ def test_clipped_steps_with_unequal_and_empty_shares_equal_a_plain_loop(ranks, s
 
 
 @pytest.mark.parametrize("offload", [False, True])
-@pytest.mark.parametrize("strategy", ["replicate", *DIVIDING])
+@pytest.mark.parametrize("strategy", ["replicate", *SHARDING])
 def test_on_a_device_steps_agree_and_offloaded_state_is_on_the_host(ranks, strategy, offload):
     def train(world):
         engine = engine_of(world, strategy, offload=offload, micro_cost=8)
@@ -148,7 +130,7 @@ def test_out_of_memory_on_one_sharded_rank_releases_the_others_and_counts_nothin
         if where == "inside a block":
             inner.register_forward_hook(fail)
         elif where == "inside backward":
-            inner.register_forward_hook(lambda module, inputs, output: output.register_hook(fail) and None)
+            inner.register_forward_hook(partial(hook_gradient, fail))
         with inject(world, *([] if "inside" in where else [Fault("oom", rank=1, phase=where)])):
             history = steps_of(engine)
         return history, whole_weights(engine), engine.retries, engine.memory_plan.step_cost is None
@@ -165,7 +147,7 @@ def wide_model():
     return model
 
 
-def test_memory_that_really_runs_out_in_a_sharded_pass_gives_the_same_step_or_none(ranks):
+def test_memory_that_really_runs_out_in_a_sharded_micro_batch_gives_the_same_step_or_none(ranks):
     def train(world):
         batch = list(torch.randn(4, 64, 128, generator=torch.Generator().manual_seed(0)).to(world.device))
         engine = engine_of(world, "shard", lambda parameters: torch.optim.SGD(parameters, lr=0), wide_model())
@@ -205,7 +187,7 @@ def test_each_strategy_and_offload_hold_less_of_the_device(ranks):
     assert list(ranks(2, "sim").run(measure)[0].values()) == pytest.approx([4, 3 + 1.5, 2, 0], abs=0.05)
 
 
-@pytest.mark.parametrize("strategy", DIVIDING)
+@pytest.mark.parametrize("strategy", SHARDING)
 def test_a_gradient_that_is_not_finite_on_one_rank_skips_the_step_on_all(ranks, strategy):
     def train(world):
         engine = engine_of(world, strategy)
@@ -219,7 +201,7 @@ def test_a_gradient_that_is_not_finite_on_one_rank_skips_the_step_on_all(ranks, 
 
 
 @pytest.mark.parametrize("working_copies", [False, True])
-@pytest.mark.parametrize("strategy", DIVIDING)
+@pytest.mark.parametrize("strategy", SHARDING)
 def test_fp16_redoes_an_overflow_and_matches_replicated_weights(ranks, strategy, working_copies):
     def train(world, strategy):
         engine = engine_of(world, strategy, precision="fp16", working_copies=working_copies)
@@ -238,8 +220,8 @@ def test_fp16_redoes_an_overflow_and_matches_replicated_weights(ranks, strategy,
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("strategy", ["replicate", *DIVIDING])
-def test_a_snapshot_stands_in_for_the_weights_and_the_average_follows_them(ranks, strategy, precision):
+@pytest.mark.parametrize("strategy", ["replicate", *SHARDING])
+def test_a_snapshot_replaces_the_weights_and_the_average_follows_them(ranks, strategy, precision):
     def train(world):
         model = Toy()
         model.register_forward_pre_hook(lambda module, inputs: inputs[0].to(module.out.weight.dtype))
@@ -311,16 +293,16 @@ def test_sync_batch_norm_works_under_shard(ranks):
         assert_same_step(step, (value.item(), gradients(model.named_parameters())))
 
 
-def test_rows_travel_whole_through_messages_smaller_than_a_tensor(ranks):
+def test_shards_travel_whole_through_messages_smaller_than_a_tensor(ranks):
     def exchange(world):
         def make(rank):
             generator = torch.Generator().manual_seed(rank)
             return [torch.randn(shape, generator=generator) for shape in [(7, 5), (1, 9), (2,), (0, 3), (9, 2, 2)]]
 
-        messages, own = rows.Exchange(world, largest_message=100), make(world.rank)
+        messages, own = ShardExchange(world, largest_message=100), make(world.rank)
         messages.reduce_scatter(own)
         wholes = [torch.zeros_like(tensor, dtype=torch.float64) for tensor in own]
-        messages.all_gather([rows.own_rows(tensor, world) for tensor in own], wholes)
+        messages.all_gather([local_shard(tensor, world) for tensor in own], wholes)
         torch.testing.assert_close(
             [whole.float() for whole in wholes], list(map(sum, zip(*map(make, range(3)), strict=True)))
         )
@@ -328,9 +310,9 @@ def test_rows_travel_whole_through_messages_smaller_than_a_tensor(ranks):
     ranks(3).run(exchange)
 
 
-def test_what_cannot_be_divided_is_refused_or_reported(ranks):
+def test_what_cannot_be_sharded_is_refused_or_reported(ranks):
     def refuse(world):
-        for strategy in DIVIDING:
+        for strategy in SHARDING:
             with pytest.raises(InputError, match="Adafactor updates a weight from its whole matrix"):
                 engine_of(world, strategy, torch.optim.Adafactor)
         model = Toy()
@@ -341,7 +323,7 @@ def test_what_cannot_be_divided_is_refused_or_reported(ranks):
                 Engine(model, sgd, world=world, strategy="shard", blocks=blocks)
         with notices() as said:
             engine = Engine(model, sgd, world=world, strategy="shard")
-        assert said == ["The engine was given no `blocks`, so each pass gathers the whole model at once."]
+        assert said == ["The engine was given no `blocks`, so each micro-batch gathers the whole model at once."]
         assert_plain(steps_of(engine), whole_weights(engine))
         with pytest.raises(RuntimeError, match="only inside the function given to"):
             engine_of(world, "shard").model(torch.ones(1, 4))

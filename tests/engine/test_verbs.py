@@ -152,7 +152,7 @@ def test_a_detached_loss_is_reported(caplog):
     assert "depends on no trained parameter" in caplog.text
 
 
-def test_map_keeps_no_pass_alive_through_a_view():
+def test_map_keeps_no_micro_batch_alive_through_a_view():
     bases = []
 
     def first_values(model, rows):

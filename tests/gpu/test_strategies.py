@@ -1,13 +1,15 @@
 """Sharding and offload on a real accelerator, with its streams, against the run on the CPU."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from instep.testing.faults import Fault
 from tests.agreement import assert_same_run
-from tests.engine import test_strategies as toys
+from tests.engine.strategies import assert_plain, engine_of, hook_gradient, steps_of, whole_weights
 from tests.gpu import checks
-from tests.recipes import test_strategies as recipes
+from tests.recipes.strategies import assert_agree, runs_of, traced
 from tests.tiny import read_metrics
 
 GPUS = torch.cuda.device_count()
@@ -32,25 +34,25 @@ def test_sharded_half_precision_stays_near_fp32(ranks, precision, settings, on_c
 @pytest.mark.parametrize("processes", PROCESSES)
 def test_running_out_of_memory_inside_a_sharded_backward_counts_nothing_twice(ranks, processes):
     def train(world):
-        engine, calls = toys.engine_of(world, "shard"), []
+        engine, calls = engine_of(world, "shard"), []
 
         def fail(_):
             calls.append(None)
             if world.rank == 0 and len(calls) == 2:
                 raise world.accelerator.out_of_memory_error()
 
-        engine.model.blocks[0][1].register_forward_hook(lambda _, inputs, output: output.register_hook(fail) and None)
-        return toys.steps_of(engine), toys.whole_weights(engine), engine.retries
+        engine.model.blocks[0][1].register_forward_hook(partial(hook_gradient, fail))
+        return steps_of(engine), whole_weights(engine), engine.retries
 
     for history, weights, retries in ranks(processes, "cuda").run(train):
-        toys.assert_plain(history, weights)
+        assert_plain(history, weights)
         assert retries == 1
 
 
 @pytest.mark.parametrize(("lora_rank", "offload"), [(None, False), (2, True)])
 def test_sharded_ppo_agrees_with_replicated(ranks, tmp_path, lora_rank, offload):
-    runs = recipes.runs_of("ppo", tmp_path, ranks)
+    runs = runs_of("ppo", tmp_path, ranks)
     runs.settings["lora_rank"] = lora_rank
     faults = [Fault("oom", phase="backward", step=2)]
-    found = recipes.traced(runs, "sharded", 1, "cuda", faults, strategy="shard", offload=offload)
-    recipes.assert_agree(found, recipes.traced(runs, "whole", 1, "cuda"))
+    found = traced(runs, "sharded", 1, "cuda", faults, strategy="shard", offload=offload)
+    assert_agree(found, traced(runs, "whole", 1, "cuda"))

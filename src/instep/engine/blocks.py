@@ -50,7 +50,7 @@ def remove_transform(module: nn.Module, stage: Stage) -> None:
     if stack.transforms:
         return
     del vars(module)[_STACK]
-    if module.forward is stack:  # else the user has wrapped it since, and their wrapper stays
+    if vars(module).get("forward") is stack:  # else the user has wrapped it since, and their wrapper stays
         del module.forward
         if stack.own_was_on_instance:
             module.forward = stack.own

@@ -1,4 +1,4 @@
-"""What the engine tells its caller."""
+"""What the engine tells its caller: a step's report, and its errors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,15 +8,15 @@ from instep.errors import InstepError
 
 @dataclass(frozen=True)
 class StepReport:
-    """One step, as every rank sees it."""
+    """The outcome of one step, as every rank sees it."""
 
     loss: float
     grad_norm: float
-    """Before clipping."""
+    """The global gradient norm, before clipping."""
     retries: int = 0
     """How often work was redone, after running out of memory or an overflow in fp16."""
     skipped: bool = False
-    """The loss or the gradient was not finite, so no rank updated."""
+    """Whether the update was skipped on every rank, because the loss or the gradient was not finite."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """The loss function's other named sums, each divided by the global total of its weight."""
 
@@ -46,4 +46,4 @@ class UpdateFailedError(InstepError):
 
 
 class WorkDroppedError(InstepError):
-    """A listener raises this to abandon the work in hand. Every rank then raises it, and nothing was updated."""
+    """A listener abandoned the current `step` or `map` by raising this. Every rank raises it; nothing was updated."""

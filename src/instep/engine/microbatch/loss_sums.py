@@ -1,4 +1,4 @@
-"""Named sums over items, each divided by the global total of its weight."""
+"""A loss function's named sums over items, each divided by the global total of its weight."""
 
 import math
 from collections import defaultdict
@@ -11,18 +11,19 @@ from torch import Tensor
 from instep.errors import InputError
 
 Weight = Callable[[Any], float]
+"""An item's weight in the loss, or its cost."""
 LossResult = Tensor | Mapping[str, Tensor | float]
 LOSS = "loss"
 
 
 def trained_names(names: Iterable[str]) -> list[str]:
-    """`loss` alone if there is one, so that its parts can be logged beside it. Otherwise every `..._loss`."""
+    """The sums to train: `loss` if there is one, so that its terms can be logged beside it, or else every `*_loss`."""
     names = list(names)
     return [LOSS] if LOSS in names else [name for name in names if name.endswith("_loss")]
 
 
 class Totals:
-    """Every rank knows the whole batch, so these need no communication."""
+    """The global batch's total weight for each named sum. Every rank knows the batch, so it takes no collective."""
 
     def __init__(self, items: Sequence[Any], weight: Weight | Mapping[str, Weight] | None) -> None:
         self._named: dict[str, float] = {}
@@ -38,7 +39,8 @@ class Totals:
 
     def means(self, sums_by_rank: Sequence[Mapping[str, float]]) -> dict[str, float]:
         names = dict.fromkeys(name for sums in sums_by_rank for name in sums)
-        if names and (unmatched := [name for name, total in self._named.items() if total and name not in names]):
+        unmatched = [name for name, total in self._named.items() if total and name not in names]
+        if names and unmatched:
             raise InputError(f"`weight` names {unmatched}, but the loss function returned only {list(names)}.")
         return {name: sum(sums.get(name, 0.0) for sums in sums_by_rank) * self.factor(name) for name in names}
 
@@ -51,6 +53,7 @@ def _total(items: Sequence[Any], weight: Weight) -> float:
 
 
 def named_sums(result: LossResult) -> dict[str, Tensor | float]:
+    """A loss function's result as a dict of scalars, of which at least one is trained."""
     sums: dict[str, Any] = dict(result) if isinstance(result, Mapping) else {LOSS: result}
     for name, value in sums.items():
         if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)):
@@ -62,7 +65,7 @@ def named_sums(result: LossResult) -> dict[str, Tensor | float]:
 
 
 class Tally:
-    """A rank's sums. They stay on the device until all passes are queued, so that no pass waits for the last."""
+    """A rank's running sums. They stay on the device until `read`, so that no micro-batch waits for the one before."""
 
     def __init__(self) -> None:
         self._tensors: dict[str, list[Tensor]] = defaultdict(list)

@@ -1,37 +1,23 @@
-"""Run each rank's share of a batch in passes that fit, until all ranks have succeeded or all know why not."""
+"""The retry loop: each local batch runs in micro-batches that fit, until all ranks succeed or all know why not."""
 
 import gc
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
-from typing import Any, Protocol
+from typing import Any
 
 from torch import nn
 
 from instep.distributed.errors import MismatchError, MissingRankError, PeerDiedError, WorkFailedError
 from instep.distributed.world import World
+from instep.engine.blocks import Stage, add_transform
 from instep.engine.events import ErrorEvent
 from instep.engine.microbatch import partition
-from instep.engine.microbatch.budget import MemoryPlan, Verb, recompute_in_backward
+from instep.engine.microbatch.budget import MemoryPlan, checkpointed
+from instep.engine.microbatch.tasks import Task
 from instep.engine.report import ItemTooLargeError, RankFailedError, WorkDroppedError
 from instep.errors import InputError
 from instep.notices import notice
-
-
-class Work(Protocol):
-    """What one of the engine's verbs does with a share."""
-
-    verb: Verb
-
-    def begin(self) -> None:
-        """Start afresh, undoing whatever an earlier attempt did."""
-
-    def run(self, indices: Sequence[int], *, filler: bool) -> None:
-        """One pass over these items of the batch. A filler must leave no trace."""
-
-    def result(self) -> Any:
-        """What the other ranks need of this one, on the host."""
 
 
 @dataclass
@@ -53,64 +39,55 @@ class _Outcome:
         return self.error is not None or self.too_large is not None or self.dropped
 
 
-class Passes:
-    def __init__(self, world: World, plan: MemoryPlan, blocks: Sequence[nn.Module]) -> None:
-        self._world, self._blocks = world, blocks
-        self.plan = plan
+@dataclass
+class MicroBatchRunner:
+    """The loop over a local batch's micro-batches, which tightens `plan` and retries when memory runs out."""
 
-    def run(
-        self, work: Work, costs: Sequence[float], *, step: int, coupled: bool, communicates: bool
-    ) -> tuple[list[Any], int]:
+    world: World
+    plan: MemoryPlan
+    blocks: Sequence[nn.Module]
+
+    def run(self, task: Task, costs: Sequence[float], *, step: int, coupled: bool) -> tuple[list[Any], int]:
         """Each rank's result, and the retries of all ranks. What raises here raises on every rank.
 
-        Passes run in lockstep if the ranks' rows are `coupled`, or if getting at the weights `communicates`.
+        Micro-batches run in lockstep if the ranks' items are `coupled`, or if getting at the weights takes collectives.
         """
-        attempts = _Attempts(
-            self, self._world, self._blocks, work, costs, step=step, coupled=coupled, lockstep=coupled or communicates
-        )
+        attempts = _Attempts(self, task, costs, step=step, coupled=coupled)
         while True:
             outcomes = attempts.attempt_and_agree()
-            for text in (text for outcome in outcomes for text in outcome.notices):
-                notice(text)
+            for outcome in outcomes:
+                for text in outcome.notices:
+                    notice(text)
             _raise_failures(outcomes, costs, attempts.error)
             if all(outcome.done for outcome in outcomes):
                 return [outcome.result for outcome in outcomes], sum(outcome.retries for outcome in outcomes)
 
 
 class _Attempts:
-    """One rank's side of one batch."""
+    """One rank's attempts at its local batch."""
 
-    def __init__(
-        self,
-        owner: Passes,
-        world: World,
-        blocks: Sequence[nn.Module],
-        work: Work,
-        costs: Sequence[float],
-        *,
-        step: int,
-        coupled: bool,
-        lockstep: bool,
-    ) -> None:
-        self._owner, self._world, self._blocks, self._work = owner, world, blocks, work
-        self._costs, self._step, self._coupled = costs, step, coupled
-        self._lockstep = lockstep and world.size > 1
-        self._share = partition.balance(range(len(costs)), costs, world.size)[world.rank]
+    def __init__(self, owner: MicroBatchRunner, task: Task, costs: Sequence[float], step: int, coupled: bool) -> None:
+        self._owner, self._task, self._costs, self._step, self._coupled = owner, task, costs, step, coupled
+        self._world = world = owner.world
+        self._lockstep = (coupled or task.weights.communicates) and world.size > 1
+        self._local_batch = partition.balance(range(len(costs)), costs, world.size)[world.rank]
         self._outcome = _Outcome(batch=(len(costs), sum(costs)))
-        self._in_hand: Sequence[int] = ()
+        self._current: Sequence[int] = ()
+        """The micro-batch that is running, or that failed."""
         self._tried_unchanged = False
         self.error: Exception | None = None
 
     def attempt_and_agree(self) -> list[_Outcome]:
         """Alone, a rank retries until it is done. In lockstep it makes one attempt, and all retry together."""
         outcome = self._outcome
-        outcome.done, outcome.notices = False, []
+        outcome.done = False
+        outcome.notices = []
         try:
             self._attempt()
             while not (self._lockstep or outcome.done or outcome.hopeless):
                 self._attempt()
             if self._lockstep and not outcome.done:
-                self._world.mark_failed(outcome.error or "its pass did not finish")
+                self._world.mark_failed(outcome.error or "its micro-batch did not finish")
             return self._world.all_gather_object(outcome)
         except WorkFailedError:
             if not self._lockstep:
@@ -120,20 +97,23 @@ class _Attempts:
 
     def _attempt(self) -> None:
         accelerator, outcome = self._world.accelerator, self._outcome
-        passes = partition.split(self._share, self._costs, self._owner.plan.budget(self._work.verb))
-        count = max(self._world.all_gather_object(len(passes))) if self._lockstep else len(passes)
+        micro_batches = partition.split(self._local_batch, self._costs, self._owner.plan.budget(self._task.verb))
+        if self._lockstep:  # each empty one becomes a dummy micro-batch of the cheapest item
+            micro_batches += [[]] * (max(self._world.all_gather_object(len(micro_batches))) - len(micro_batches))
         if self._owner.plan.recompute:
-            recompute_in_backward(self._blocks)
-        self._in_hand = ()
+            for block in self._owner.blocks:
+                add_transform(block, Stage.CHECKPOINTING, checkpointed)
+        self._current = ()
         try:
-            self._work.begin()
+            self._task.begin()
             with accelerator.guard_memory():
-                for _, indices in zip_longest(range(count), passes):
-                    self._in_hand = indices or [min(range(len(self._costs)), key=self._costs.__getitem__)]
+                for indices in micro_batches:
+                    self._current = indices or [min(range(len(self._costs)), key=self._costs.__getitem__)]
                     with nullcontext() if indices else self._world.filler():
-                        self._work.run(self._in_hand, filler=not indices)
+                        self._task.run(self._current, dummy=not indices)
                     accelerator.end_step()
-                outcome.result, outcome.done = self._work.result(), True
+                outcome.result = self._task.result()
+                outcome.done = True
         except (WorkFailedError, MissingRankError, PeerDiedError):
             raise
         except WorkDroppedError:
@@ -142,35 +122,36 @@ class _Attempts:
             if not accelerator.is_out_of_memory(error):
                 if not isinstance(error, MismatchError):
                     self._world.hooks.emit(ErrorEvent("error", self._step, error))
-                self.error, outcome.error = error, f"{type(error).__name__}: {error}"
+                self.error = error
+                outcome.error = f"{type(error).__name__}: {error}"
         if not outcome.done and not outcome.hopeless:
-            # Only here, outside the handler, has the traceback let go of the failed pass's activations.
+            # Only here, outside the handler, has the traceback let go of the failed micro-batch's activations.
             gc.collect()
             accelerator.release_memory()
-            self._give_way()
+            self._use_less_memory()
 
-    def _give_way(self) -> None:
-        """After running out of memory: smaller passes, then recomputation, then one last try."""
-        plan, verb, outcome = self._owner.plan, self._work.verb, self._outcome
-        cost = partition.cost_of(self._in_hand, self._costs)
-        can_split = len(self._in_hand) > 1 and cost > 0
-        # Splitting changes the result where rows are coupled, so there the same size gets a second chance first.
+    def _use_less_memory(self) -> None:
+        """Choose the next remedy: smaller micro-batches, then activation checkpointing, then one last try."""
+        plan, verb, outcome = self._owner.plan, self._task.verb, self._outcome
+        cost = partition.cost_of(self._current, self._costs)
+        can_split = len(self._current) > 1 and cost > 0
+        # Splitting changes the result where items are coupled, so there the same size gets a second chance first.
         if can_split and (self._tried_unchanged or not self._coupled):
             self._owner.plan = plan.halved(verb, cost)
-            remedy = f"Its passes now hold a cost of at most {self._owner.plan.budget(verb):,.0f}."
+            remedy = f"Its micro-batches now hold a cost of at most {self._owner.plan.budget(verb):,.0f}."
             if self._coupled:
-                remedy += " Batch statistics and gathered rows now cover a pass, not the whole batch."
-        elif not can_split and verb == "step" and self._blocks and plan.may_recompute and not plan.recompute:
+                remedy += " Batch statistics and gathered rows now cover a micro-batch, not the whole batch."
+        elif not can_split and verb == "step" and self._owner.blocks and plan.may_recompute and not plan.recompute:
             self._owner.plan = replace(plan, recompute=True)
             remedy = "That was a single row, so activation checkpointing is now on, which is slower."
         elif not self._tried_unchanged:
             self._tried_unchanged = True
             remedy = "It tries once more with its memory freed."
         else:
-            outcome.too_large = self._in_hand[0] if self._in_hand else 0
+            outcome.too_large = self._current[0] if self._current else 0
             return
         outcome.retries += 1
-        where = f"in step {self._step}" if verb == "step" else "in a pass without gradients"
+        where = f"in step {self._step}" if verb == "step" else "in a micro-batch without gradients"
         outcome.notices.append(f"Rank {self._world.rank} ran out of memory {where}, at a cost of {cost:,.0f}. {remedy}")
 
 
@@ -191,4 +172,4 @@ def _raise_failures(outcomes: Sequence[_Outcome], costs: Sequence[float], own_er
                 index,
             )
     if any(outcome.dropped for outcome in outcomes):
-        raise WorkDroppedError("The work in hand was dropped on request.")
+        raise WorkDroppedError("The current batch was dropped on request.")

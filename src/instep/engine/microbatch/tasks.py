@@ -1,4 +1,8 @@
-"""What the engine's two verbs do in one pass."""
+"""The tasks of `step` and `map`: what each does with a micro-batch.
+
+An attempt at a local batch calls `begin`, which undoes any earlier attempt, then `run` for each micro-batch, then
+`result` for what the other ranks need. A dummy micro-batch only keeps its rank in lockstep, and leaves no trace.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +24,7 @@ Load = Callable[[list[Any]], Any]
 
 @dataclass
 class Accumulation:
-    """Forward and backward, adding to the gradients and to the sums."""
+    """The task of `step`: forward and backward, adding to the gradients and to the loss function's sums."""
 
     forward: Callable[[Sequence[int]], Any]
     announce: Callable[[EnginePhase], None]
@@ -32,25 +36,29 @@ class Accumulation:
     tally: Tally = field(default_factory=Tally)
 
     def begin(self) -> None:
-        self.weights.clear()
+        self.weights.zero_gradients()
         self.weights.restore_buffers(self.buffers_before)
         self.tally = Tally()
 
-    def run(self, indices: Sequence[int], *, filler: bool) -> None:
-        used_before = set(self.weights.used) if filler else None
+    def run(self, indices: Sequence[int], *, dummy: bool) -> None:
+        used_before = set(self.weights.used)
         self.announce("forward")
-        with self.weights.one_pass():
+        with self.weights.micro_batch():
             sums = named_sums(self.forward(indices))
-            scale = 0.0 if filler else self.loss_scale
+            scale = 0.0 if dummy else self.loss_scale
             objective = sum(sums[name] * (scale * self.totals.factor(name)) for name in trained_names(sums))
             self.announce("backward")
-            with _leaving_no_graph():
+            try:
                 self.weights.backward(objective)
+            except Exception:
+                # On the CPU, a failed backward's queue keeps the activations until another backward begins.
+                torch.zeros((), requires_grad=True).clone().backward()
+                raise
         self.announce("accumulate")
-        if used_before is None:
-            self.tally.add(sums)
-        else:
+        if dummy:
             self.weights.used &= used_before
+        else:
+            self.tally.add(sums)
 
     def result(self) -> tuple[dict[str, float], list[str]]:
         """The sums, and the parameters that got no gradient, of which there are usually none."""
@@ -58,50 +66,43 @@ class Accumulation:
 
 
 @dataclass
-class Mapping:
-    """Forward alone, keeping each item's result."""
+class Inference:
+    """The task of `map`: forward alone, keeping each item's result."""
 
     forward: Callable[[Sequence[int]], Any]
     announce: Callable[[EnginePhase], None]
     weights: Weights
     verb: Verb = "map"
-    passes: list[tuple[Sequence[int], Any]] = field(default_factory=list)
+    finished: list[tuple[Sequence[int], Any]] = field(default_factory=list)
 
     def begin(self) -> None:
-        self.passes = []
+        self.finished = []
 
-    def run(self, indices: Sequence[int], *, filler: bool) -> None:
+    def run(self, indices: Sequence[int], *, dummy: bool) -> None:
         self.announce("map")
-        with self.weights.one_pass():
+        with self.weights.micro_batch():
             # A copy, because a view would keep all of the activations that it was cut from.
             results = _copied(self.forward(indices), None)
         is_sized = results.dim() > 0 if isinstance(results, Tensor) else hasattr(results, "__len__")
         if not is_sized or len(results) != len(indices):
             found = len(results) if is_sized else "a single value"
             raise InputError(f"`map` needs a result for each item, but its function gave {found} for {len(indices)}.")
-        if not filler:
-            self.passes.append((indices, results))
+        if not dummy:
+            self.finished.append((indices, results))
 
     def result(self) -> dict[int, Any]:
         found: dict[int, Any] = {}
-        for indices, results in self.passes:
-            rows = results.cpu() if isinstance(results, Tensor) else results
-            found |= {index: _copied(row, "cpu") for index, row in zip(indices, rows, strict=True)}
+        for indices, results in self.finished:
+            values = results.cpu() if isinstance(results, Tensor) else results
+            found |= {index: _copied(value, "cpu") for index, value in zip(indices, values, strict=True)}
         return found
 
 
-@contextmanager
-def _leaving_no_graph() -> Iterator[None]:
-    """A backward that fails on the CPU leaves its queue, and with it the pass's activations, until the next begins."""
-    try:
-        yield
-    except Exception:
-        torch.zeros((), requires_grad=True).clone().backward()
-        raise
+Task = Accumulation | Inference
 
 
 def _copied(value: Any, device: str | None) -> Any:
-    """With each tensor in it copied, to the device or where it is."""
+    """The value with each tensor in it copied, to the device or where it is."""
     if isinstance(value, Tensor):
         return value.to(device or value.device, copy=True)
     if isinstance(value, dict):
@@ -114,7 +115,7 @@ def _copied(value: Any, device: str | None) -> Any:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Each module gets its own mode back, so one that was held in evaluation mode stays so."""
+    """Evaluation mode, without gradients. Each module gets its own mode back, so one that was held in it stays so."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

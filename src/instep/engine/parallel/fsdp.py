@@ -1,6 +1,6 @@
-"""Weights of which each rank holds only its rows. FSDP2 gathers a block's as it runs, and reduces its gradients."""
+"""FSDP (ZeRO-3): weights of which each rank holds only a shard, on torch's FSDP2."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,18 +15,23 @@ from instep.distributed.errors import WorkFailedError
 from instep.distributed.registration import register_backend
 from instep.distributed.world import World
 from instep.engine.parallel import fsdp_internals
-from instep.engine.parallel.fsdp_schedule import Turns, Unit
-from instep.engine.parallel.grad_buffer import Gradients, sum_of_squares
+from instep.engine.parallel.fsdp_schedule import BlockSchedule, FsdpUnit
+from instep.engine.parallel.grad_buffer import GradBuffer, sum_of_squares
 from instep.engine.parallel.placement import HOST, Holders, compute_dtype, is_quantized, master_dtype, move_buffers
-from instep.engine.parallel.shards import Shard, joined
+from instep.engine.parallel.shards import Shard, unshard
 
-# Whole weights may take this much of the free memory. The rest is for the passes, and for a sampler's cache.
+# Whole weights may take this much of the free memory. The rest is for activations, and for a sampler's KV cache.
 _SHARE_FOR_WHOLE_WEIGHTS = 0.75
 
 
-class Sharded:
-    divided = True
-    copies: Mapping[str, torch.dtype] = {}
+class FsdpWeights:
+    """A model's sharded weights, trained or frozen, with the shards of their gradients.
+
+    FSDP2 all-gathers a block's weights while it runs, and reduce-scatters its gradients in every backward. The shards
+    of the trained weights are the fp32 master weights themselves. `schedule` keeps the ranks' collectives in step.
+    """
+
+    sharded = True
 
     def __init__(
         self,
@@ -39,12 +44,13 @@ class Sharded:
         working_dtype: torch.dtype | None,
         offload: bool,
     ) -> None:
-        """Takes the model from the host a block at a time. What FSDP2 can't divide is only moved to the device."""
+        """Takes the model from the host a block at a time. What FSDP2 can't shard is only moved to the device."""
         self._world, self._used, self._trains, self._working_dtype = world, used, trains, working_dtype
         self._holders = holders = Holders(model)
         self.parameters: dict[str, nn.Parameter] = {}
-        """The divided parameters, trained or not."""
+        """The sharded parameters, trained or not."""
         self._emptied: dict[str, nn.Parameter] = {}
+        """The parameters that the model came with, which `release` fills again."""
         self._whole_bytes = 0
         inner, outer = holders.by_block(list(blocks))
         move_buffers(model, world)
@@ -52,29 +58,30 @@ class Sharded:
             units = [self._shard(block, names, mesh, offload) for block, names in zip(blocks, inner, strict=True)]
             self._root = self._shard(model, outer, mesh, offload, units)
         self._units: list[Any] = [self._root, *units]
-        self.turns = Turns(world, self._root, units)
+        self.schedule = BlockSchedule(world, self._root, units)
 
         trained = {name: p for name, p in self.parameters.items() if trains and p.requires_grad}
-        self.masters = {name: nn.Parameter(self.rows(name)) for name in trained}
-        self._sums = Gradients(self.masters, HOST if offload else world.device)
+        self.masters = {name: nn.Parameter(fsdp_internals.local_shard(p)) for name, p in trained.items()}
+        self._grads = GradBuffer(self.masters, HOST if offload else world.device)
         for name, parameter in trained.items():  # FSDP2 adds to a gradient that is there
-            parameter.grad = fsdp_internals.divided_like(parameter, self._sums.views[name])
-        with self.one_pass():
-            self.turns.rehearse()
+            parameter.grad = fsdp_internals.sharded_like(parameter, self._grads.views[name])
+        with self.micro_batch():
+            self.schedule.warm_up()
 
     def _shard(
-        self, module: nn.Module, names: list[str], mesh: DeviceMesh, offload: bool, inner: Sequence[Unit] = ()
-    ) -> Unit:
+        self, module: nn.Module, names: list[str], mesh: DeviceMesh, offload: bool, inner: Sequence[FsdpUnit] = ()
+    ) -> FsdpUnit:
         holders, world = self._holders, self._world
         taken = [name for name in names if self._prepare(name)]
         trained = [name for name in taken if holders.get(name).requires_grad]
-        unit: Any = Unit(module, trained, holders, self._used)
+        unit: Any = FsdpUnit(module, trained, holders, self._used)
         unit.inner = nn.ModuleList(inner)
-        reduced = self._working_dtype if self._working_dtype != torch.float32 else None
+        param_dtype = None if self._working_dtype == torch.float32 else self._working_dtype
+        reduce_dtype = torch.float32 if param_dtype else None
         fully_shard(
             unit,
             mesh=mesh,
-            mp_policy=MixedPrecisionPolicy(reduced, reduced and torch.float32, cast_forward_inputs=False),
+            mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False),
             # Pinned blocks are rounded up to powers of two, which can double what the host needs.
             offload_policy=CPUOffloadPolicy(pin_memory=False) if offload else OffloadPolicy(),
             ignored_params=set(module.parameters()) - {holders.get(name) for name in taken},
@@ -82,8 +89,8 @@ class Sharded:
         if world.size > 1:  # alone, FSDP2 would copy the gradients once more to divide them by one
             unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
-        unit.set_custom_all_gather(_Message(lambda out, own: world.all_gather(own, out=out)))
-        unit.set_custom_reduce_scatter(_Message(lambda own, source: world.reduce_scatter(source, out=own)))
+        unit.set_custom_all_gather(_Collective(lambda out, own: world.all_gather(own, out=out)))
+        unit.set_custom_reduce_scatter(_Collective(lambda own, source: world.reduce_scatter(source, out=own)))
         self.parameters |= {name: holders.get(name) for name in taken}
         return unit
 
@@ -101,64 +108,62 @@ class Sharded:
         if self._world.size > 1:
             self._world.broadcast(whole)
         self._holders.set(name, nn.Parameter(whole.to(dtype), trained))
-        self._emptied[name], own.data, own.grad = own, own.new_empty(0), None
+        self._emptied[name] = own
+        own.data, own.grad = own.new_empty(0), None
         self._whole_bytes += whole.numel() * (self._working_dtype or dtype).itemsize
         return True
 
-    def rows(self, name: str) -> Tensor:
-        return fsdp_internals.local_rows(self.parameters[name])
+    def local_shards(self) -> dict[str, Tensor]:
+        return {name: fsdp_internals.local_shard(parameter) for name, parameter in self.parameters.items()}
 
     def release(self) -> None:
-        for name, own in self._emptied.items():
-            whole = joined(Shard(self.rows(name), tuple(self.parameters[name].shape)), self._world)
+        """Make the model a plain one again, with whole weights on the host."""
+        for name, shard in self.local_shards().items():
+            own = self._emptied[name]
+            whole = unshard(Shard(shard, tuple(self.parameters[name].shape)), self._world)
             values = whole.to(compute_dtype(whole, self._working_dtype))
             if own.is_cpu:  # the caller may still refer to it, as an optimizer does
                 own.data = values
             self._holders.set(name, own if own.is_cpu else nn.Parameter(values, own.requires_grad))
-        self.turns.release()
+        self.schedule.release()
         fsdp_internals.remove_hooks(self._root)
 
-    def clear(self) -> None:
-        self._sums.zero()
+    def zero_gradients(self) -> None:
+        self._grads.zero()
         for name, master in self.masters.items():
-            master.grad = self._sums.views[name]
-
-    def reduce(self) -> None:
-        """Each pass has done so."""
+            master.grad = self._grads.views[name]
 
     def sum_of_squares(self) -> float:
-        return sum_of_squares(self._sums.flats)
+        return sum_of_squares(self._grads.flats)
 
-    def hand_over(self, factor: float) -> None:
-        self._sums.scale(factor)
-
-    def publish(self, values: Mapping[str, Tensor]) -> None:
-        """Each pass gathers the masters themselves."""
+    def unscale_and_clip(self, factor: float) -> None:
+        self._grads.scale(factor)
 
     @contextmanager
-    def one_pass(self) -> Iterator[None]:
-        """However the pass ends, nothing of it stays gathered and no gradient of it waits to be counted twice."""
+    def micro_batch(self) -> Iterator[None]:
+        """The context of one micro-batch. However it ends, nothing stays gathered and no gradient is counted twice."""
         try:
             yield
         except BaseException:
             self._world.accelerator.synchronize()
             raise
         finally:
-            if not self.turns.gathered:
+            if not self.schedule.gathered:
                 self._reset()
 
     @contextmanager
     def gathered(self) -> Iterator[bool]:
-        if self.turns.gathered:
+        """Keep all weights whole inside, if every rank has room for them. Gives whether they are."""
+        if self.schedule.gathered:
             yield True
             return
         room = _SHARE_FOR_WHOLE_WEIGHTS * self._world.accelerator.memory().available
         try:
             fits = all(self._world.all_gather_object(self._whole_bytes <= room))
-            self.turns.gathered = fits and self._try_to_gather()
-            yield self.turns.gathered
+            self.schedule.gathered = fits and self._try_to_gather()
+            yield self.schedule.gathered
         finally:
-            self.turns.gathered = False
+            self.schedule.gathered = False
             self._reset()
 
     def _try_to_gather(self) -> bool:
@@ -181,11 +186,11 @@ class Sharded:
         return False
 
     def _reset(self) -> None:
-        self.turns.forget_pass()
+        self.schedule.end_micro_batch()
         fsdp_internals.reset(self._root)
 
 
-class _Message:
+class _Collective:
     """One of FSDP2's collectives, sent through the world's checked ones, from which a failing rank can release all."""
 
     def __init__(self, send: Callable[[Tensor, Tensor], Any]) -> None:
@@ -200,7 +205,7 @@ class _Message:
 
 @contextmanager
 def _mesh_of(world: World) -> Iterator[DeviceMesh]:
-    """FSDP2 asks a process group for its size and rank, so a process that runs alone makes one for the moment."""
+    """The world as a mesh. FSDP2 asks a process group for its size and rank, so a lone process briefly makes one."""
     if world.process_group is not None:
         yield DeviceMesh.from_group(world.process_group, world.device.type)
         return

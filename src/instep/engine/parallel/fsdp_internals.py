@@ -8,17 +8,17 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 from torch.distributed.tensor import DTensor
 
 
-def local_rows(parameter: Any) -> Tensor:
+def local_shard(parameter: Any) -> Tensor:
     return parameter._local_tensor.detach()
 
 
-def divided_like(parameter: Any, rows: Tensor) -> Tensor:
-    """`DTensor.from_local` would move offloaded rows to the device."""
-    return DTensor(rows, parameter._spec, requires_grad=False)
+def sharded_like(parameter: Any, shard: Tensor) -> Tensor:
+    """A DTensor over this rank's shard. `DTensor.from_local` would move an offloaded one to the device."""
+    return DTensor(shard, parameter._spec, requires_grad=False)
 
 
 def remove_hooks(root: Any) -> None:
-    """Those for state dicts, which FSDP2 puts on the modules that hold its parameters."""
+    """Remove the state dict hooks that FSDP2 puts on the modules that hold its parameters."""
     for unit in root._get_fsdp_state()._state_ctx.all_states:
         if (group := unit._fsdp_param_group) is not None:
             handles = [parameter._post_load_hook_handle for parameter in group.fsdp_params]
@@ -29,15 +29,16 @@ def remove_hooks(root: Any) -> None:
 
 
 def reset(root: Any) -> None:
-    """Return to the state between two passes, from anywhere inside one. The device must be idle after a failure.
+    """Return to the state between micro-batches, from anywhere in one. The device must be idle after a failure.
 
     torch's own `reset_iter_state` is new in 2.13, and leaves weights behind that were gathered only in part.
     """
     state = root._get_fsdp_state()
-    context, messages = state._state_ctx, state._comm_ctx
-    context.iter_forward_root, context.post_backward_final_callback_queued = None, False
-    messages.all_gather_state = messages.reduce_scatter_state = None
-    messages.reduce_scatter_states, messages.post_forward_order = [], []
+    context, comms = state._state_ctx, state._comm_ctx
+    context.iter_forward_root = None
+    context.post_backward_final_callback_queued = False
+    comms.all_gather_state = comms.reduce_scatter_state = None
+    comms.reduce_scatter_states, comms.post_forward_order = [], []
     for unit in context.all_states:
         unit._training_state = TrainingState.IDLE
         if (group := unit._fsdp_param_group) is None:

@@ -1,23 +1,25 @@
 """Gradient sums in flat buffers, so that reducing, scaling and zeroing are one call each."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-# Gradients start on multiples of this, for vector instructions, and the norm is summed in rows of it, for accuracy.
+# Gradients start on multiples of this, for vector instructions, and the norm is summed in such runs, for accuracy.
 _ALIGNMENT = 256
 
 
-class Gradients:
+class GradBuffer:
+    """Flat buffers for gradients, one for each dtype, with a view for each tensor in `like` that has its strides."""
+
     def __init__(self, like: Mapping[str, Tensor], device: torch.device) -> None:
-        """One buffer a dtype, and a view for each tensor that is laid out like it."""
         sizes: dict[torch.dtype, int] = defaultdict(int)
         offsets = {}
         for name, tensor in like.items():
             offsets[name] = sizes[tensor.dtype]
-            sizes[tensor.dtype] += -(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT
+            sizes[tensor.dtype] += math.ceil(tensor.numel() / _ALIGNMENT) * _ALIGNMENT
         flats = {dtype: torch.zeros(size, dtype=dtype, device=device) for dtype, size in sizes.items()}
         self.flats = list(flats.values())
         self.views = {name: flats[t.dtype].as_strided(t.shape, t.stride(), offsets[name]) for name, t in like.items()}
@@ -33,7 +35,7 @@ class Gradients:
 
 
 def sum_of_squares(tensors: Iterable[Tensor]) -> float:
-    """Of contiguous tensors on one device."""
+    """The squared L2 norm of contiguous tensors on one device."""
     sums = []
     for tensor in tensors:
         flat = tensor.view(-1)

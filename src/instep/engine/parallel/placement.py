@@ -1,4 +1,4 @@
-"""Move and replace a model's parameters one at a time, for models that don't fit on the device whole."""
+"""The device and dtype of each parameter. They move one at a time, for models that don't fit on the device whole."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from instep.distributed.world import World
 
 HOST = torch.device("cpu")
+_OUTSIDE = -1  # in place of a block's index
 
 
 class Holders:
@@ -29,12 +30,11 @@ class Holders:
         for module, attribute in self._places[name]:
             setattr(module, attribute, parameter)
 
-    def move(self, name: str, world: World) -> nn.Parameter:
-        """To the world's device, in the way that a module moves it."""
+    def move(self, name: str, world: World) -> None:
+        """Move a parameter to the world's device, in the way that a module does."""
         carrier = nn.ParameterList([self.get(name)])
         world.accelerator.place(carrier, world.device)
         self.set(name, carrier[0])
-        return carrier[0]
 
     def by_block(self, blocks: list[nn.Module]) -> tuple[list[list[str]], list[str]]:
         """The names of each block's own parameters, and of the others, which include those that blocks share."""
@@ -43,12 +43,15 @@ class Holders:
             for module in block.modules():
                 homes[id(module)].append(index)
         for module in _modules_outside(self._model, set(blocks)):
-            homes[id(module)].append(-1)
+            homes[id(module)].append(_OUTSIDE)
         inner: list[list[str]] = [[] for _ in blocks]
         outer: list[str] = []
         for name, places in self._places.items():
             found = {index for module, _ in places for index in homes[id(module)]}
-            (inner[min(found)] if len(found) == 1 and min(found) >= 0 else outer).append(name)
+            if len(found) == 1 and _OUTSIDE not in found:
+                inner[found.pop()].append(name)
+            else:
+                outer.append(name)
         return inner, outer
 
 
@@ -67,18 +70,18 @@ def move_buffers(model: nn.Module, world: World) -> None:
 
 
 def can_shard(world: World) -> bool:
-    """FSDP2 needs streams, which some devices don't have."""
+    """Whether FSDP2 runs on the world's device. It needs streams, which some devices don't have."""
     return hasattr(getattr(torch, world.device.type, None), "Stream")
 
 
 def is_quantized(parameter: Tensor) -> bool:
-    """Such a weight is packed in a way that only its module knows, so it is neither cast nor divided."""
+    """Whether a weight is packed in a way that only its module knows. Then it is neither cast nor sharded."""
     return not (parameter.is_floating_point() or parameter.is_complex())
 
 
 def compute_dtype(parameter: Tensor, working: torch.dtype | None) -> torch.dtype:
-    """What a weight is cast to for the passes. fp32 lowers nothing."""
-    if working is None or is_quantized(parameter) or not parameter.is_floating_point():
+    """The dtype of a weight in forward and backward. fp32 lowers nothing."""
+    if working is None or not parameter.is_floating_point():
         return parameter.dtype
     return master_dtype(parameter) if working == torch.float32 else working
 

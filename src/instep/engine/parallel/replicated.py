@@ -1,4 +1,4 @@
-"""Trained weights that every rank holds whole for its passes. Their masters may be divided, and on the host."""
+"""DDP and ZeRO-1: trained weights that every rank holds whole in forward and backward."""
 
 import weakref
 from collections.abc import Mapping
@@ -9,12 +9,19 @@ from torch import Tensor, nn
 
 from instep.devices.ops.grad_accumulation import Offer
 from instep.distributed.world import World
-from instep.engine.parallel.grad_buffer import Gradients, sum_of_squares
+from instep.engine.parallel.grad_buffer import GradBuffer, sum_of_squares
 from instep.engine.parallel.placement import HOST, compute_dtype, master_dtype
-from instep.engine.parallel.shards import Exchange, own_rows
+from instep.engine.parallel.shards import ShardExchange, local_shard
 
 
-class Resident:
+class ReplicatedWeights:
+    """Trained weights of which every rank has a whole replica, with their gradients and fp32 master weights.
+
+    As in DDP, the gradients are all-reduced once a step, and every rank updates all master weights. If `sharded`, as
+    in ZeRO-1, they are reduce-scattered, each rank updates its shards, and `sync` all-gathers those. With `offload`,
+    the master weights and the gradients that the optimizer reads are on the host.
+    """
+
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
@@ -22,85 +29,87 @@ class Resident:
         used: set[str],
         *,
         working_dtype: torch.dtype | None,
-        divided: bool,
+        sharded: bool,
         offload: bool,
     ) -> None:
         """The parameters must be on the device. `used` gets the name of each that gets a gradient."""
-        self._world, self.divided, self._offload = world, divided, offload
+        self._world, self.sharded, self._offload = world, sharded, offload
         self._working = dict(parameters)
         self.masters: dict[str, nn.Parameter] = {}
-        self.copies: dict[str, torch.dtype] = {}
+        self.copy_dtypes: dict[str, torch.dtype] = {}
         """The dtypes of the parameters that are copies of their masters. The others share their memory."""
         layouts = {}
         for name, parameter in parameters.items():
-            whole = _as_master(parameter.data.contiguous() if divided else parameter.data)
+            whole = _as_master(parameter.data.contiguous() if sharded else parameter.data)
             if world.size > 1:
                 world.broadcast(whole)
-            layouts[name], dtype = torch.empty_like(whole, device="meta"), compute_dtype(whole, working_dtype)
-            own = own_rows(whole, world) if divided else whole
+            layouts[name] = torch.empty_like(whole, device="meta")
+            dtype = compute_dtype(whole, working_dtype)
+            own = local_shard(whole, world) if sharded else whole
             parameter.data = whole.to(dtype)
             if offload or dtype != whole.dtype:
-                self.copies[name] = dtype
-                own = own.to(HOST if offload else own.device, copy=divided or offload)
-            self.masters[name] = nn.Parameter(own) if divided or name in self.copies else parameter
+                self.copy_dtypes[name] = dtype
+                own = own.to(HOST if offload else own.device, copy=sharded or offload)
+            self.masters[name] = nn.Parameter(own) if sharded or name in self.copy_dtypes else parameter
 
-        self._sums = Gradients(layouts, world.device)
-        self._own_sums = {name: own_rows(view, world) if divided else view for name, view in self._sums.views.items()}
-        self._for_optimizer = Gradients(self.masters, HOST).views if offload else self._own_sums
-        message = sum(flat.nbytes for flat in self._sums.flats)
-        self._exchange = Exchange(world, message) if divided and parameters else None
+        self._grads = GradBuffer(layouts, world.device)
+        self._local_grads = {name: local_shard(v, world) if sharded else v for name, v in self._grads.views.items()}
+        self._for_optimizer = GradBuffer(self.masters, HOST).views if offload else self._local_grads
+        message = sum(flat.nbytes for flat in self._grads.flats)
+        self._exchange = ShardExchange(world, message) if sharded and parameters else None
         self.offers: dict[int, Offer] = {}
         for name, parameter in parameters.items():
-            total = self._sums.views[name]
+            total = self._grads.views[name]
             self.offers[id(parameter)] = Offer(total, partial(used.add, name))
             # The hook neither refers to this object nor outlives it, so that a model can outlive its engine.
             hook = partial(_collect, used, name, None if total.dtype == parameter.dtype else total)
             weakref.finalize(self, parameter.register_post_accumulate_grad_hook(hook).remove)
 
-    def clear(self) -> None:
+    def zero_gradients(self) -> None:
         """Zero the gradients. Autograd then adds to them in place, where it computes in their dtype."""
-        self._sums.zero()
+        self._grads.zero()
         for name, working in self._working.items():
-            total = self._sums.views[name]
+            total = self._grads.views[name]
             working.grad = total if total.dtype == working.dtype else None
             self.masters[name].grad = self._for_optimizer[name]
 
-    def reduce(self) -> None:
+    def reduce_gradients(self) -> None:
         """Add up the ranks' gradients. The ranks have just agreed, so the collectives need no check of their own."""
         if self._exchange is not None:
-            self._exchange.reduce_scatter(list(self._sums.views.values()))
+            self._exchange.reduce_scatter(list(self._grads.views.values()))
         else:
-            for flat in self._sums.flats:
+            for flat in self._grads.flats:
                 self._world.all_reduce(flat, check=False)
 
     def sum_of_squares(self) -> float:
-        """Of the gradients of this rank's masters."""
-        return sum_of_squares(self._own_sums.values() if self.divided else self._sums.flats)
+        """The squared L2 norm of the gradients of this rank's master weights."""
+        return sum_of_squares(self._local_grads.values() if self.sharded else self._grads.flats)
 
-    def hand_over(self, factor: float) -> None:
+    def unscale_and_clip(self, factor: float) -> None:
         """Scale the gradients, and put them where the optimizer reads them."""
-        self._sums.scale(factor)
+        self._grads.scale(factor)
         if self._offload:
             for name, gradient in self._for_optimizer.items():
-                gradient.copy_(self._own_sums[name])
+                gradient.copy_(self._local_grads[name])
 
     @torch.no_grad()
-    def publish(self, values: Mapping[str, Tensor]) -> None:
-        """Set the model's parameters from tensors that are divided like the masters."""
+    def sync(self, values: Mapping[str, Tensor]) -> None:
+        """Set the model's parameters from tensors that are sharded like the masters."""
         if self._exchange is not None:
             self._exchange.all_gather([values[name] for name in self._working], list(self._working.values()))
         else:
-            for name in self.copies:
+            for name in self.copy_dtypes:
                 self._working[name].copy_(values[name])
 
 
 def _as_master(weight: Tensor) -> Tensor:
-    """At least fp32, and without gaps in memory. A permuted layout, such as channels-last, is kept."""
+    """The weight in at least fp32, and without gaps in memory. A permuted layout, such as channels-last, is kept."""
     has_gaps = torch.empty_like(weight, device="meta").stride() != weight.stride()
     return weight.to(master_dtype(weight), copy=has_gaps)
 
 
 def _collect(used: set[str], name: str, total: Tensor | None, parameter: Tensor) -> None:
+    """Note that a parameter got a gradient, and move a working copy's gradient into the fp32 `total`."""
     used.add(name)
     if total is not None and parameter.grad is not None:
         total.add_(parameter.grad)

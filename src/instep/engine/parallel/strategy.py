@@ -1,7 +1,8 @@
-"""The ways to lay weights out over the ranks. Importable without torch."""
+"""The names of the data-parallel strategies. Importable without torch."""
 
 from typing import Literal, get_args
 
 Strategy = Literal["replicate", "shard-optimizer", "shard"]
+"""DDP, ZeRO-1 and FSDP (ZeRO-3)."""
 STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
-"""The fastest first."""
+"""All strategies, the fastest first."""

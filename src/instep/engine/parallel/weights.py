@@ -1,8 +1,7 @@
-"""A model's weights under one strategy: fp32 masters with their gradients, frozen weights, and buffers."""
+"""A model's weights under one strategy: fp32 master weights with their gradients, frozen weights, and buffers."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,24 +9,30 @@ from torch import Tensor, nn
 
 from instep.devices.ops import grad_accumulation
 from instep.distributed.world import World
-from instep.engine.parallel.placement import HOST, compute_dtype
-from instep.engine.parallel.replicated import Resident
-from instep.engine.parallel.shards import STAGING_BYTES, Shard
-from instep.engine.parallel.strategy import Strategy
+from instep.engine.parallel.placement import HOST, can_shard, compute_dtype
+from instep.engine.parallel.replicated import ReplicatedWeights
+from instep.engine.parallel.shards import Shard, local_shard
+from instep.engine.parallel.strategy import STRATEGIES, Strategy
 from instep.errors import InputError
+from instep.notices import notice
 
 if TYPE_CHECKING:
-    from instep.engine.parallel.fsdp import Sharded
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """Other values for an engine's trained weights. They are divided and offloaded as its masters are."""
-
-    values: Mapping[str, Tensor]
+    from instep.engine.parallel.fsdp import FsdpWeights
 
 
 class Weights:
+    """One model's weights, gradients and buffers on this rank, with the same interface under every strategy.
+
+    Each trained parameter is in one of three groups:
+
+    - FSDP (`FsdpWeights`): under `shard`, all that FSDP2 can take.
+    - ZeRO-1 (`ReplicatedWeights`, sharded): the others, unless the strategy is `replicate` or the rank is alone.
+    - DDP (`ReplicatedWeights`): the rest. Scalars stay here, since their optimizer state looks like a step count.
+
+    A step calls `zero_gradients`; `forward` and `backward` inside each `micro_batch`; then `reduce_gradients`,
+    `gradient_norm` and `unscale_and_clip`; and `sync` after the optimizer.
+    """
+
     def __init__(
         self,
         model: nn.Module,
@@ -39,142 +44,145 @@ class Weights:
         strategy: Strategy,
         offload: bool,
     ) -> None:
-        """With a `working_dtype` the model's own parameters become copies in it, and the masters live here."""
+        """With a `working_dtype` the model's own parameters become copies in it, and the master weights live here."""
         self._model, self._world = model, world
         self.shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
         self.used: set[str] = set()
-        """The parameters that got a gradient on this rank since `clear`."""
+        """The parameters that got a gradient on this rank since `zero_gradients`."""
+        self.outdated = False
+        """Whether the model needs a `sync` before it runs again."""
         self._saved_buffers = {name for name, _ in model.named_buffers()} & model.state_dict().keys()
-        self._outdated = False
 
         options: dict[str, Any] = {"working_dtype": working_dtype, "offload": offload}
-        self._sharded: Sharded | None = None
+        self._fsdp: FsdpWeights | None = None
         if strategy == "shard":
             from instep.engine.parallel import fsdp
 
-            self._sharded = fsdp.Sharded(model, blocks, world, self.used, trains=trains, **options)
+            self._fsdp = fsdp.FsdpWeights(model, blocks, world, self.used, trains=trains, **options)
         else:
             world.accelerator.place(model, world.device)
 
-        in_fsdp = self._sharded.parameters if self._sharded else {}
+        in_fsdp = self._fsdp.parameters if self._fsdp else {}
         parameters = dict(model.named_parameters())
         self.frozen = {name: p for name, p in parameters.items() if not (trains and p.requires_grad)}
-        for parameter in (parameter for name, parameter in self.frozen.items() if name not in in_fsdp):
-            parameter.data = parameter.data.to(compute_dtype(parameter, working_dtype))
-            self._broadcast([parameter.data])
+        for name, parameter in self.frozen.items():
+            if name not in in_fsdp:
+                parameter.data = parameter.data.to(compute_dtype(parameter, working_dtype))
+                self._broadcast([parameter.data])
         self._broadcast(model.buffers())
 
-        resident = {name: p for name, p in parameters.items() if name not in self.frozen and name not in in_fsdp}
-        # A scalar's optimizer state could not be told from a step count, so scalars stay whole.
-        by_rows = {name: p for name, p in resident.items() if strategy != "replicate" and world.size > 1 and p.dim()}
-        whole = {name: p for name, p in resident.items() if name not in by_rows}
-        residents = [
-            Resident(by_rows, world, self.used, divided=True, **options),
-            Resident(whole, world, self.used, divided=False, **options),
-        ]
-        self._stores: list[Resident | Sharded] = [*([self._sharded] if self._sharded else []), *residents]
-        self._offers = {key: offer for store in residents for key, offer in store.offers.items()}
-        masters = {name: master for store in self._stores for name, master in store.masters.items()}
+        others = {name: p for name, p in parameters.items() if name not in self.frozen and name not in in_fsdp}
+        in_zero = {name: p for name, p in others.items() if strategy != "replicate" and world.size > 1 and p.dim()}
+        in_ddp = {name: p for name, p in others.items() if name not in in_zero}
+        zero = ReplicatedWeights(in_zero, world, self.used, sharded=True, **options)
+        ddp = ReplicatedWeights(in_ddp, world, self.used, sharded=False, **options)
+        self._replicated = [zero, ddp]
+        self._groups: list[FsdpWeights | ReplicatedWeights] = [self._fsdp, zero, ddp] if self._fsdp else [zero, ddp]
+        self._offers = zero.offers | ddp.offers
+        masters = {name: master for group in self._groups for name, master in group.masters.items()}
         self.masters = {name: masters[name] for name in parameters if name in masters}
-        self.divided = {*by_rows, *in_fsdp} if world.size > 1 else set()
-        """The parameters of whose masters, or frozen weights, this rank has only its rows."""
-        self._copies = {name: dtype for store in self._stores for name, dtype in store.copies.items()}
+        """What the optimizer updates, in the model's order."""
+        self.sharded = {*in_zero, *in_fsdp} if world.size > 1 else set()
+        """The parameters of whose master weights, or frozen weights, this rank has only a shard."""
+        self.copy_dtypes = zero.copy_dtypes | ddp.copy_dtypes
+        """The dtypes of the model's parameters that are working copies of their master weights."""
 
     @property
     def communicates(self) -> bool:
-        """Whether a pass calls collectives to get at the weights."""
-        return self._sharded is not None and not self._sharded.turns.gathered
+        """Whether a micro-batch calls collectives to get at the weights."""
+        return self._fsdp is not None and not self._fsdp.schedule.gathered
 
-    def one_pass(self) -> AbstractContextManager[None]:
-        return self._sharded.one_pass() if self._sharded else nullcontext()
+    def micro_batch(self) -> AbstractContextManager[None]:
+        """The context of one micro-batch's `forward` and `backward`."""
+        return self._fsdp.micro_batch() if self._fsdp else nullcontext()
 
     def forward(self, function: Callable[[], Any]) -> Any:
-        return self._sharded.turns.forward(function) if self._sharded else function()
+        """Run a function that calls the model."""
+        return self._fsdp.schedule.forward(function) if self._fsdp else function()
 
     def backward(self, objective: Tensor | float) -> None:
         with grad_accumulation.offering(self._offers):
-            if self._sharded:
-                self._sharded.turns.backward(objective)
+            if self._fsdp:
+                self._fsdp.schedule.backward(objective)
             elif isinstance(objective, Tensor) and objective.requires_grad:
                 objective.backward()
 
     def gathered(self) -> AbstractContextManager[bool]:
-        return self._sharded.gathered() if self._sharded else nullcontext(True)
+        return self._fsdp.gathered() if self._fsdp else nullcontext(True)
 
     def release(self) -> None:
-        if self._sharded:
-            self._sharded.release()
+        if self._fsdp:
+            self._fsdp.release()
             self._world.accelerator.place(self._model, HOST)
 
-    def clear(self) -> None:
-        for store in self._stores:
-            store.clear()
+    def zero_gradients(self) -> None:
+        for group in self._groups:
+            group.zero_gradients()
         self.used.clear()
 
-    def reduce(self, used_anywhere: set[str]) -> None:
-        for store in self._stores:
-            store.reduce()
+    def reduce_gradients(self, used_anywhere: set[str]) -> None:
+        """Add up the ranks' gradients. FSDP's need nothing here: it reduce-scatters them in every backward."""
+        for group in self._replicated:
+            group.reduce_gradients()
         for name in self.masters.keys() - used_anywhere:
             self.masters[name].grad = None
 
     def gradient_norm(self) -> float:
-        # A sum's rounding depends on the thread count, and ranks that clipped differently would drift apart.
-        own = sum(store.sum_of_squares() for store in self._stores if store.divided or self._world.rank == 0)
+        """The global L2 norm, of which rank 0 alone computes the replicated part.
+
+        A sum's rounding depends on the thread count, and ranks that clipped differently would drift apart.
+        """
+        own = sum(group.sum_of_squares() for group in self._groups if group.sharded or self._world.rank == 0)
         return sum(self._world.all_gather_object(own)) ** 0.5
 
-    def hand_over(self, factor: float) -> None:
-        """Scale the gradients for the optimizer."""
-        for store in self._stores:
-            store.hand_over(factor)
+    def unscale_and_clip(self, factor: float) -> None:
+        """Multiply the gradients by the clipping factor over the loss scale, and give them to the optimizer."""
+        for group in self._groups:
+            group.unscale_and_clip(factor)
 
-    def refresh(self, *, if_outdated: bool = False) -> None:
-        """Set what the passes compute with from the masters. Every rank calls it."""
-        if self._outdated or not if_outdated:
-            self._publish(self.masters)
+    def sync(self, values: Mapping[str, Tensor] | None = None) -> None:
+        """Set the model's parameters from the master weights, or from `values` in their place. Every rank calls it.
 
-    def snapshot(self, *, exact: bool) -> Snapshot:
-        """Unless it must be `exact`, a weight that has a working copy is kept in that one's dtype."""
-        dtypes = {} if exact else self._copies
-        return Snapshot({name: m.detach().to(dtypes.get(name, m.dtype), copy=True) for name, m in self.masters.items()})
+        FSDP's need nothing here: it gathers the master weights themselves in every forward.
+        """
+        for group in self._replicated:
+            group.sync(self.masters if values is None else values)
+        self.outdated = False
 
-    @contextmanager
-    def using(self, snapshot: Snapshot) -> Iterator[None]:
-        # Where the passes read the masters themselves, the two trade their contents, which takes no memory.
-        traded = {name: master for name, master in self.masters.items() if name not in self._copies}
-        _trade(traded, snapshot.values)
-        try:
-            self._publish({**snapshot.values, **traded})
-            yield
-        finally:
-            _trade(traded, snapshot.values)
-            self._outdated = True  # after an error the other ranks may be gone, so refreshing must wait
-        self.refresh()
-
-    def held(self, *, frozen: bool) -> dict[str, Tensor]:
+    def local_weights(self, *, frozen: bool) -> dict[str, Tensor]:
         """What this rank holds of each weight."""
-        held = {name: master.detach() for name, master in self.masters.items()}
-        for name, parameter in self.frozen.items() if frozen else ():
-            in_fsdp = self._sharded is not None and name in self._sharded.parameters
-            held[name] = self._sharded.rows(name) if self._sharded and in_fsdp else parameter.detach()
-        return held
+        local = {name: master.detach() for name, master in self.masters.items()}
+        if frozen:
+            shards = self._fsdp.local_shards() if self._fsdp else {}
+            local |= {name: shards.get(name, parameter).detach() for name, parameter in self.frozen.items()}
+        return local
 
-    def part(self, name: str, value: Any) -> Any:
-        """Marks a value that belongs to a parameter, such as its optimizer state, if it is only this rank's rows."""
-        if not (name in self.divided and isinstance(value, Tensor) and value.dim()):
+    def local_part(self, name: str, saved: Any) -> Any:
+        """This rank's part of a parameter's saved value. A checkpoint's tensor is read only as far as it is indexed."""
+        if not hasattr(saved, "shape"):
+            return saved
+        return local_shard(saved, self._world) if name in self.sharded and saved.shape else saved[...]
+
+    def mark_shard(self, name: str, value: Any) -> Any:
+        """Wrap a value that belongs to a parameter, such as its optimizer state, in a `Shard` if it is one."""
+        if not (name in self.sharded and isinstance(value, Tensor) and value.dim()):
             return value
         if name in self.masters and value.shape != self.masters[name].shape:
             raise InputError(
-                f"The optimizer's state for {name} is not shaped like it, so the ranks' parts of it can't be joined. "
+                f"The optimizer's state for {name} is not shaped like it, so the ranks' shards of it can't be joined. "
                 'Use strategy="replicate" with this optimizer.'
             )
         return Shard(value, self.shapes[name])
+
+    def mark_shards(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self.mark_shard(name, value) for name, value in values.items()}
 
     def buffers(self) -> dict[str, Tensor]:
         """The buffers that belong in a state dict, such as running statistics."""
         return {name: self._model.get_buffer(name) for name in sorted(self._saved_buffers)}
 
-    def share_buffers(self) -> None:
-        """Each rank's passes may have changed its own, and evaluation must not depend on who runs it."""
+    def broadcast_buffers(self) -> None:
+        """Give every rank the buffers of rank 0, since evaluation must not depend on who runs it."""
         self._broadcast(self.buffers().values())
 
     def copy_buffers(self) -> dict[str, Tensor]:
@@ -185,23 +193,24 @@ class Weights:
             if (buffer := self._model.get_buffer(name)).shape == copy.shape:  # a cache that has grown stays grown
                 buffer.detach().copy_(copy)
 
-    def _publish(self, values: Mapping[str, Tensor]) -> None:
-        for store in self._stores:
-            store.publish(values)
-        self._outdated = False
-
     def _broadcast(self, tensors: Iterable[Tensor]) -> None:
         if self._world.size > 1:
             for tensor in tensors:
                 self._world.broadcast(tensor.detach())
 
 
-def _trade(masters: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> None:
-    for name, master in masters.items():
-        pieces = (
-            torch.atleast_1d(t.detach()).chunk(1 + master.nbytes // STAGING_BYTES) for t in (master, others[name])
-        )
-        for own, other in zip(*pieces, strict=True):
-            held = own.clone()
-            own.copy_(other)
-            other.copy_(held)
+def check_strategy(strategy: str, model: nn.Module, blocks: Sequence[nn.Module], world: World) -> None:
+    """Refuse a strategy that does not exist, or that can't take this model on this device."""
+    if strategy not in STRATEGIES:
+        raise InputError(f"There is no strategy {strategy!r}. The strategies are {', '.join(STRATEGIES)}.")
+    if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
+        raise InputError("The model is sharded already. Call `release()` on its engine first, or build it anew.")
+    if strategy != "shard":
+        return
+    if not can_shard(world):
+        raise InputError(f"FSDP2 does not run on this {world.accelerator.name} device. Use shard-optimizer.")
+    inside = {module for block in blocks for module in block.modules() if module is not block}
+    if not set(blocks) <= set(model.modules()) - inside - {model}:
+        raise InputError("To be sharded, each of the `blocks` must be a part of the model, and of no other block.")
+    if not blocks:
+        notice("The engine was given no `blocks`, so each micro-batch gathers the whole model at once.")
