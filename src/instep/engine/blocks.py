@@ -34,7 +34,7 @@ def add_transform(module: nn.Module, stage: Stage, transform: Transform) -> None
     """Put a transform in its stage's place. If the module has one there already, that one stays."""
     if _STACK not in vars(module):
         module.forward = vars(module)[_STACK] = _Stack(module)
-    stack = vars(module)[_STACK]
+    stack: _Stack = vars(module)[_STACK]
     if stage not in stack.transforms:
         stack.transforms[stage] = transform
         stack.compose()
@@ -44,13 +44,13 @@ def remove_transform(module: nn.Module, stage: Stage) -> None:
     """Take a stage's transform off, if it is there. After the last, the module is as it was before the first."""
     if not has_transform(module, stage):
         return
-    stack = vars(module)[_STACK]
+    stack: _Stack = vars(module)[_STACK]
     del stack.transforms[stage]
     stack.compose()
     if stack.transforms:
         return
     del vars(module)[_STACK]
-    if vars(module).get("forward") is stack:  # else the user has wrapped it since, and their wrapper stays
+    if module.forward is stack:  # else the user has wrapped it since, and their wrapper stays
         del module.forward
         if stack.own_was_on_instance:
             module.forward = stack.own
