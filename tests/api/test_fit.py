@@ -20,24 +20,24 @@ import instep
 from instep.jobs import call
 from instep.testing.faults import Fault
 from instep.training.fit.objective import is_mean
-from tests.api.toys import BATCH, ROWS, Points, attempt, column, fit, network, read_diaries, sgd, squared_errors, steady
+from tests.api.toys import BATCH, ROWS, Points, attempt, column, fit, network, read_logs, sgd, squared_errors, steady
 from tests.hearing import notices
 
 HELD_OUT = Points(11, seed=1, noise=0)
 
 
 def plain_loop(model, optimizer, loss, steps, after=lambda step: None):
-    """Plain PyTorch on whole batches. Gives each step's loss and rate."""
-    data, losses, rates = Points(noise=0), [], []
+    """Plain PyTorch on whole batches. Gives each step's loss and learning rate."""
+    data, losses, lrs = Points(noise=0), [], []
     for step, rows in zip(range(1, steps + 1), instep.batches(range(ROWS), BATCH, epochs=None), strict=False):
         optimizer.zero_grad()
         value = loss(model, (data.inputs[rows], data.targets[rows])).sum() / len(rows)
         value.backward()
         optimizer.step()
         losses.append(value.item())
-        rates.append(optimizer.param_groups[0]["lr"])
+        lrs.append(optimizer.param_groups[0]["lr"])
         after(step)
-    return losses, rates
+    return losses, lrs
 
 
 def grouped(model, kind=torch.optim.SGD, **settings):
@@ -61,19 +61,19 @@ def test_it_equals_a_plain_loop_with_groups_and_a_scheduler_through_a_resume(tmp
     plain = network()
     scheduler = SCHEDULERS[name](optimizer := grouped(plain, momentum=0.9))
     due = 1 if every == "step" else 3
-    losses, rates = plain_loop(plain, optimizer, squared_errors, 10, lambda step: step % due or scheduler.step())
+    losses, lrs = plain_loop(plain, optimizer, squared_errors, 10, lambda step: step % due or scheduler.step())
 
     for steps in (4, 10):
         model = network()
         settings = {"optimizer": lambda _, m=model: grouped(m, momentum=0.9), "scheduler": SCHEDULERS[name]}
         fitted = fit(tmp_path, model, Points(noise=0), steps=steps, schedule_every=every, micro_cost=3, **settings)
-    assert column(fitted.history, "lr") == pytest.approx(rates)
+    assert column(fitted.history, "lr") == pytest.approx(lrs)
     assert column(fitted.history, "loss") == pytest.approx(losses, rel=1e-4)
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
     torch.testing.assert_close(load_file(fitted.model), model.state_dict(), rtol=0, atol=0)
 
 
-def test_the_rate_falls_on_a_plateau_as_in_a_plain_loop(tmp_path):
+def test_the_learning_rate_falls_on_a_plateau_as_in_a_plain_loop(tmp_path):
     plateau = partial(lr_scheduler.ReduceLROnPlateau, patience=1, threshold=0.6, factor=0.5)
     plain = network()
     scheduler = plateau(optimizer := sgd(plain.parameters()))
@@ -82,10 +82,10 @@ def test_the_rate_falls_on_a_plateau_as_in_a_plain_loop(tmp_path):
         if step % 3 == 0:
             scheduler.step(squared_errors(plain, (HELD_OUT.inputs, HELD_OUT.targets)).mean().item())
 
-    _, rates = plain_loop(plain, optimizer, squared_errors, 24, after)
+    _, lrs = plain_loop(plain, optimizer, squared_errors, 24, after)
     for steps in (4, 9, 14, 24):
         history = fit(tmp_path, data=Points(noise=0), eval_data=HELD_OUT, scheduler=plateau, steps=steps).history
-    assert column(history, "lr") == rates and len(set(rates)) > 2
+    assert column(history, "lr") == lrs and len(set(lrs)) > 2
 
 
 def test_objects_from_a_notebook_can_be_passed_again(tmp_path):
@@ -175,15 +175,15 @@ def with_workers(world, out, faults=(), **settings):
 
 def test_workers_read_each_row_once_on_the_rank_that_runs_it_with_noise_by_seed_epoch_and_row(tmp_path, ranks):
     def noises(name, run, size=1, **settings):
-        (diary := tmp_path / f"{name}.diary").mkdir()
-        data = Points(diary=diary)
+        (log := tmp_path / f"{name}.log").mkdir()
+        data = Points(log=log)
         outcomes = ranks(size).run(partial(run, data=data, steps=6, micro_cost=3, **settings), tmp_path / name)
-        diaries = read_diaries(diary)
-        return outcomes, diaries, Counter((row, *noise) for entries in diaries.values() for row, noise in entries)
+        logs = read_logs(log)
+        return outcomes, logs, Counter((row, *noise) for entries in logs.values() for row, noise in entries)
 
-    outcomes, diaries, together = noises("workers", with_workers, 2)
-    assert len(diaries) == 4 and not {pid for _, pid in diaries} & {pid for pid, _ in outcomes}
-    assert [sum(len(diaries[key]) for key in diaries if key[0] == rank) for rank in (0, 1)] == [ROWS, ROWS]
+    outcomes, logs, together = noises("workers", with_workers, 2)
+    assert len(logs) == 4 and not {pid for _, pid in logs} & {pid for pid, _ in outcomes}
+    assert [sum(len(logs[key]) for key in logs if key[0] == rank) for rank in (0, 1)] == [ROWS, ROWS]
     assert set(together.values()) == {1} and len({entry[1] for entry in together}) == 2 * ROWS
     assert noises("alone", attempt)[2] == together
     assert not noises("reseeded", attempt, seed=1)[2] & together
@@ -408,7 +408,7 @@ import instep
 assert "torch" not in sys.modules
 sys.modules["transformers"] = None
 import torch
-from tests.library.toys import fit, network
+from tests.api.toys import fit, network
 
 def main():
     model, counts = network(), {"steps": 0}

@@ -17,26 +17,26 @@ VARYING = ("seconds", "peak_memory")
 
 
 class Points:
-    """Draws from all three global generators. With a `diary` folder, each process notes the rows that it reads."""
+    """Draws from all three global generators. With a `log` folder, each process notes the rows that it reads."""
 
-    def __init__(self, rows=ROWS, *, seed=0, noise=0.1, diary=None):
+    def __init__(self, rows=ROWS, *, seed=0, noise=0.1, log=None):
         generator = torch.Generator().manual_seed(seed)
         self.inputs = torch.randn(rows, 4, generator=generator)
         self.targets = self.inputs.sum(1, keepdim=True).tanh()
-        self.noise, self.diary = noise, diary
+        self.noise, self.log = noise, log
 
     def __len__(self):
         return len(self.inputs)
 
     def __getitem__(self, row):
         noise = self.noise * (torch.randn(4) + random.random() + np.random.rand())
-        if self.diary:
-            with (self.diary / f"{os.environ.get('RANK', 0)}-{os.getpid()}").open("a") as file:
+        if self.log:
+            with (self.log / f"{os.environ.get('RANK', 0)}-{os.getpid()}").open("a") as file:
                 file.write(json.dumps([row, noise.tolist()]) + "\n")
         return self.inputs[row] + noise, self.targets[row]
 
 
-def read_diaries(folder):
+def read_logs(folder):
     """By rank and process id."""
     return {
         tuple(map(int, path.name.split("-"))): [json.loads(line) for line in path.read_text().splitlines()]

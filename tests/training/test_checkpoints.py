@@ -19,6 +19,7 @@ from instep import Checkpoints, Engine, InputError
 from instep.engine.events import EngineEvent
 from instep.testing.faults import Fault, inject
 from instep.training.checkpoint import format as stored
+from instep.training.checkpoint import manager
 from instep.training.checkpoint.events import SaveEvent
 from instep.training.checkpoint.manager import SaveFailedError
 from tests.engine.toy import Toy, toy_engine, toy_rows, toy_step, weights_of
@@ -124,7 +125,7 @@ def test_frozen_weights_buffers_of_every_kind_and_the_learning_rate_come_back(wo
         Checkpoints(tmp_path, loaded).save(1, {"tensor": torch.ones(1)})
 
 
-def test_a_scheduler_made_after_resuming_starts_from_the_original_rate(world, tmp_path):
+def test_a_scheduler_made_after_resuming_starts_from_the_original_learning_rate(world, tmp_path):
     engine = toy_engine(world)
     torch.optim.lr_scheduler.LambdaLR(engine.optimizer, lambda step: 0.5)
     Checkpoints(tmp_path, engine).save(0)
@@ -279,13 +280,13 @@ def test_a_save_that_outlasts_the_time_out_does_not_end_the_job(tmp_path):
 
 
 def test_a_newer_format_is_refused_by_name(world, ranks, tmp_path, monkeypatch):
-    ranks(2).run(train_divided, tmp_path, 1, "shard-optimizer")
+    ranks(2).run(train_sharded, tmp_path, 1, "shard-optimizer")
     monkeypatch.setattr(stored, "FORMAT", 1)
     with pytest.raises(InputError, match="format 2, from a newer instep"):
         train(world, tmp_path, 1)
 
 
-def train_divided(world, folder, until, strategy):
+def train_sharded(world, folder, until, strategy):
     model = Toy()
     model.out.requires_grad_(False)
     model.scale = nn.Parameter(torch.tensor(1.0))
@@ -309,18 +310,18 @@ LAYOUTS = [("replicate", 1), ("shard-optimizer", 2), ("shard-optimizer", 3), ("s
 
 @pytest.mark.parametrize(("strategy", "size"), LAYOUTS)
 def test_a_checkpoint_of_any_strategy_and_process_count_resumes_on_any_other(ranks, tmp_path, strategy, size):
-    _, undisturbed = ranks(1).run(train_divided, tmp_path / "whole", 3, "replicate")[0]
-    _, saved = ranks(size).run(train_divided, tmp_path / "first", 2, strategy)[0]
+    _, undisturbed = ranks(1).run(train_sharded, tmp_path / "whole", 3, "replicate")[0]
+    _, saved = ranks(size).run(train_sharded, tmp_path / "first", 2, strategy)[0]
     for other, count in LAYOUTS:
         shutil.copytree(tmp_path / "first", folder := tmp_path / f"{other}-{count}")
-        torch.testing.assert_close(ranks(count).run(train_divided, folder, 2, other)[-1][1], saved, rtol=0, atol=0)
-        resumed, state = ranks(count).run(train_divided, folder, 3, other)[-1]
+        torch.testing.assert_close(ranks(count).run(train_sharded, folder, 2, other)[-1][1], saved, rtol=0, atol=0)
+        resumed, state = ranks(count).run(train_sharded, folder, 3, other)[-1]
         assert resumed.step == 2
         torch.testing.assert_close(state, undisturbed)
 
 
-def test_each_rank_writes_only_its_rows_and_a_reader_gets_whole_tensors_even_after_pruning(ranks, tmp_path):
-    _, state = ranks(3).run(train_divided, tmp_path, 1, "shard")[0]
+def test_each_rank_writes_only_its_shards_and_a_reader_gets_whole_tensors_even_after_pruning(ranks, tmp_path):
+    _, state = ranks(3).run(train_sharded, tmp_path, 1, "shard")[0]
     folder = tmp_path / "step-000001"
     files = [load_file(folder / f"model.rank-{rank}.weights.safetensors") for rank in range(3)]
     assert [len(file["weights/blocks.0.0.weight"]) for file in files] == [2, 2, 0]
@@ -334,19 +335,19 @@ def test_each_rank_writes_only_its_rows_and_a_reader_gets_whole_tensors_even_aft
 
 
 def test_a_damaged_file_of_any_rank_is_found(ranks, tmp_path):
-    ranks(2).run(train_divided, tmp_path, 2, "shard")
+    ranks(2).run(train_sharded, tmp_path, 2, "shard")
     (tmp_path / "step-000002" / "model.rank-1.optimizer.safetensors").unlink()
-    assert ranks(3).run(train_divided, tmp_path, 1, "shard")[2][0].step == 1
+    assert ranks(3).run(train_sharded, tmp_path, 1, "shard")[2][0].step == 1
 
 
 @pytest.mark.parametrize("step", [2, 3])
 @pytest.mark.parametrize("rank", [0, 1])
-def test_a_rank_that_cannot_write_its_rows_fails_the_save_on_all(ranks, tmp_path, rank, step):
+def test_a_rank_that_cannot_write_its_shards_fails_the_save_on_all(ranks, tmp_path, rank, step):
     def fail(world):
         words = f"Could not save step {step} .*{'on rank 1' * rank}: No space left on device"
         fault = Fault("full-disk", rank=rank, step=step, phase="save")
         with inject(world, fault), pytest.raises(SaveFailedError, match=words):
-            train_divided(world, tmp_path, 4, "shard-optimizer")
+            train_sharded(world, tmp_path, 4, "shard-optimizer")
 
     ranks(3).run(fail)
     assert max(stored.saved_steps(tmp_path)) == step - 1
@@ -354,10 +355,8 @@ def test_a_rank_that_cannot_write_its_rows_fails_the_save_on_all(ranks, tmp_path
 
 def test_draining_gives_up_on_a_rank_that_never_delivers(ranks, tmp_path):
     def drain(world):
-        from instep.training.checkpoint import manager as module
-
         checkpoints = Checkpoints(tmp_path, toy_engine(world, strategy="shard-optimizer"))
-        with mock.patch.object(module, "_PATIENCE_SECONDS", 0.1), inject(world, Fault("error", rank=1, phase="save")):
+        with mock.patch.object(manager, "_PATIENCE_SECONDS", 0.1), inject(world, Fault("error", rank=1, phase="save")):
             checkpoints.save(1, background=True)
             checkpoints.drain()
 

@@ -45,8 +45,9 @@ def test_a_setting_says_itself_whether_it_defines_a_run():
     class Config(LoopConfig):
         defining: int = 0
         cosmetic: int = field(default=0, metadata=FREE)
+        local: int = field(default=0, metadata={**FREE, "inherited": False})
 
-    assert free_settings(Config) - free_settings(LoopConfig) == {"cosmetic"}
+    assert free_settings(Config) - free_settings(LoopConfig) == {"cosmetic", "local"}
     assert free_settings(PpoConfig) - free_settings(LoopConfig) == {
         "merge",
         "reward_workers",

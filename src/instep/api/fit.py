@@ -1,5 +1,6 @@
 """`instep.fit`: the recipes' loop for any module and dataset."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,11 +17,11 @@ from instep.config import parser
 from instep.console.throttle import observing
 from instep.distributed.world import World
 from instep.errors import InputError
-from instep.jobs import call as placing
+from instep.jobs import call
 from instep.training.config import LoopConfig
 from instep.training.fit.objective import Objective, RowMeasure, Split
-from instep.training.fit.recipe import Extras
-from instep.training.fit.run import Fit, Fitted, run_fit, take_over
+from instep.training.fit.recipe import UserComponents
+from instep.training.fit.run import FitArguments, Fitted, load_result, run_fit
 
 
 def fit(
@@ -72,36 +73,35 @@ def fit(
 
     `loss(model, batch)` returns a sum over the batch's rows, a value for each row, or a dict of those in which `loss`
     is trained and the rest are metrics. Afterwards `model` has the last weights, or the best ones under `keep_best`.
+    `batch_size` is the global batch, which `split="passes"` divides into micro-batches for gradient accumulation.
     docs/library.md describes every argument.
     """
     _require_rows(data, "data")
     if eval_data is not None:
         _require_rows(eval_data, "eval_data")
-    for name, value, choices in (
-        ("split", split, get_args(Split)),
-        ("schedule_every", schedule_every, ("step", "epoch")),
-    ):
-        if value not in choices:
-            raise InputError(f"{name}={value!r} is none of {', '.join(map(repr, choices))}.")
+    _require_choice(split, "split", get_args(Split))
+    _require_choice(schedule_every, "schedule_every", ("step", "epoch"))
     if not isinstance(workers, int) or workers < 0:
         raise InputError(f"workers={workers!r} is no number of processes. 0 reads the rows in this one.")
     if eval_data is None and (metrics or keep_best):
         raise InputError(f"{'metrics' if metrics else 'keep_best'} needs rows to evaluate on. Pass eval_data.")
     if patience is not None and keep_best is None:
         raise InputError("patience needs a metric to watch, such as keep_best='loss'.")
+    if keep_best:
+        keep_best = f"eval_{keep_best.removeprefix('eval_')}"
 
     keywords = {
         "out": out, "epochs": epochs, "steps": steps, "batch_size": batch_size, "seed": seed,
         "max_grad_norm": max_grad_norm or 0, "eval_every": eval_every or 0, "patience": patience,
-        "keep_best": keep_best and f"eval_{keep_best.removeprefix('eval_')}", "save_every": save_every,
+        "keep_best": keep_best, "save_every": save_every,
         "save_minutes": save_minutes, "keep_checkpoints": keep_checkpoints, "start_over": start_over, "log_to": log_to,
         "device": device, "processes": processes, "precision": precision, "strategy": strategy,
         "max_memory": max_memory, "max_restarts": max_restarts, "timeout": timeout, "profile": profile,
     }  # fmt: skip
     config = parser.from_keywords(LoopConfig, keywords, call="instep.fit")
     if eval_every is None:
-        config = replace(config, eval_every=-(-len(data) // config.batch_size))
-    plan = Fit(
+        config = replace(config, eval_every=math.ceil(len(data) / config.batch_size))
+    arguments = FitArguments(
         model=model,
         data=data,
         eval_data=eval_data,
@@ -109,30 +109,36 @@ def fit(
         workers=workers,
         objective=Objective(loss, weight, cost, split),
         optimizer=optimizer,
-        extras=Extras(scheduler, schedule_every, metrics, after_step, state or {}),
+        components=UserComponents(scheduler, schedule_every, metrics, after_step, state or {}),
         lower_is_better=lower_is_better,
         settings=settings or {},
         blocks=blocks,
         micro_cost=micro_cost,
     )
-    job = partial(_job, plan, config, progress)
-    if not (count := placing.ranks_to_start(config)):
-        return placing.run_here(job, config)
-    fitted = placing.run_in_ranks(job, config, count)
+    job = partial(_job, arguments, config, progress)
+    count = call.ranks_to_start(config)
+    if not count:
+        return call.run_here(job, config)
+    fitted = call.run_in_ranks(job, config, count)
     on_host = replace(config, device="cpu", processes=1, precision="fp32", strategy="replicate", max_memory=None)
-    placing.run_here(partial(take_over, plan, on_host, fitted), on_host)
+    call.run_here(partial(load_result, arguments, on_host, fitted), on_host)
     return fitted
 
 
-def _job(plan: Fit, config: LoopConfig, progress: bool, world: World) -> Fitted:
+def _job(arguments: FitArguments, config: LoopConfig, progress: bool, world: World) -> Fitted:
     with observing("rows", shown=progress) as observer:
-        return run_fit(plan, config, world, observer)
+        return run_fit(arguments, config, world, observer)
+
+
+def _require_choice(value: Any, name: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name}={value!r} is none of {', '.join(map(repr, choices))}.")
 
 
 def _require_rows(data: Any, name: str) -> None:
     if isinstance(data, DataLoader):
         raise InputError(f"{name} is a DataLoader. Pass its dataset: fit makes the batches, the same on any hardware.")
     if isinstance(data, IterableDataset | str) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise InputError(f"{name} needs len() and rows by index, so that each process can read its own share.")
+        raise InputError(f"{name} needs len() and rows by index, so that each process can read its local batch.")
     if not len(data):
         raise InputError(f"{name} has no rows.")

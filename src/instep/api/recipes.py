@@ -97,7 +97,7 @@ def _with_rows_in_files(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_files(data: Any, setting: str) -> Any:
-    """Rows in memory become a file in the cache that is named by its contents, so the same call resumes."""
+    """`data` as paths. Rows in memory go into a cache file named by its contents, so that the same call resumes."""
     if isinstance(data, str | PathLike):
         return data
     if hasattr(data, "to_records"):  # a data frame, whose iterator gives its columns' names
@@ -108,7 +108,7 @@ def _as_files(data: Any, setting: str) -> Any:
     if all(isinstance(row, str | PathLike) for row in rows):
         return rows
     try:
-        text = "".join(json.dumps(row, default=_listed) + "\n" for row in rows)
+        text = "".join(json.dumps(row, default=_as_list) + "\n" for row in rows)
     except (TypeError, ValueError) as error:
         raise InputError(f"The rows of {setting} must hold what JSON can: {error}.") from error
     path = cache_folder() / "rows" / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.jsonl"
@@ -120,7 +120,8 @@ def _as_files(data: Any, setting: str) -> Any:
     return path
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
+    """An array or a tensor as a list, for `json.dumps`."""
     if not hasattr(value, "tolist"):
         raise TypeError(f"one holds a {type(value).__name__}")
     return value.tolist()

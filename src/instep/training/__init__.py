@@ -1,1 +1,1 @@
-"""The loop: data order, schedule, evaluation, checkpoints, metrics and signals."""
+"""The training loop: data order, schedule, evaluation, checkpoints, metrics and signals."""

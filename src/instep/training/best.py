@@ -8,6 +8,8 @@ _LOWER_IS_BETTER = ("loss", "perplexity")
 
 @dataclass(frozen=True)
 class Best:
+    """The best value that a metric has had, and its step. Checkpoints store it by these field names."""
+
     metric: str
     value: float | None = None
     step: int | None = None
@@ -16,6 +18,7 @@ class Best:
     """By default the metric's name decides."""
 
     def after(self, step: int, value: float) -> "Best":
+        """The best so far, after an evaluation that measured `value`."""
         lower = self.metric.endswith(_LOWER_IS_BETTER) if self.lower_is_better is None else self.lower_is_better
         sign = -1 if lower else 1
         if math.isfinite(value) and (self.value is None or sign * value > sign * self.value):

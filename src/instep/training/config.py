@@ -1,4 +1,8 @@
-"""The settings that every training command has. Quick to import, since the help needs them."""
+"""The settings that every training command has. Quick to import, since the help needs them.
+
+A field's docstring is its flag's help. A setting defines the run, so that a resume refuses another value, unless it
+belongs to `FolderConfig` or `HardwareConfig` or its field's metadata is `FREE` or `ENDING`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -8,13 +12,14 @@ from instep.config.checks import above_zero, at_least, require
 from instep.errors import InputError
 from instep.units import parse_bytes
 
-# Metadata for a setting's field. One without any defines the run, unless it is of FolderConfig or HardwareConfig.
 FREE = {"role": "may change when the run resumes"}
-ENDING = {"role": "may change too, and a finished run then ends anew"}
-SHAPING = {"role": "shapes the checkpoint, so not even a branch can change it"}
+ENDING = {"role": "may change when the run resumes; a finished run then redoes its stopping and export"}
+SHAPING = {"role": "decides which tensors a checkpoint holds, so not even a branch can change it"}
+MEMORY_SETTINGS = ("offload", "activation_checkpointing", "micro_tokens", "max_memory")
+"""The hardware settings that decide how large a micro-batch can be."""
 
 
-def _own(default: Any) -> Any:
+def _not_inherited(default: Any) -> Any:
     """A setting that a branch does not take over from the run that it branches from."""
     return field(default=default, metadata={"inherited": False})
 
@@ -24,17 +29,17 @@ class TrainingConfig:
     """Training."""
 
     steps: int | None = field(default=None, metadata={"instead_of": "epochs"})
-    """How many updates to make."""
+    """How many optimizer steps to take."""
     epochs: float | None = field(default=None, metadata={"instead_of": "steps"})
     """How often to go through the data. Once, unless --steps is given."""
     batch_size: int = 16
-    """Rows in an update, over all processes."""
+    """The global batch: rows in a step, over all processes. Gradient accumulation over micro-batches is automatic."""
     lr: float | None = None
-    """AdamW's highest learning rate. By default 0.06 divided by the model's width: 1e-4 at 135M, 1.5e-5 at 8B."""
+    """AdamW's peak learning rate. By default 0.06 divided by the model's hidden size: 1e-4 at 135M, 1.5e-5 at 8B."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate falls after the warm-up."""
     warmup: float = 0.05
-    """The warm-up, as a share of the run if below 1, and otherwise in steps."""
+    """The learning rate's warm-up, as a fraction of the run if below 1, and otherwise in steps."""
     betas: tuple[float, ...] = (0.9, 0.95)
     """AdamW's two decay rates."""
     weight_decay: float = 0.0
@@ -42,7 +47,7 @@ class TrainingConfig:
     max_grad_norm: float = 1.0
     """Clip the gradient to this norm; 0 does not clip."""
     seed: int = 0
-    """Decides the order of the rows, the held-out share and any new weights."""
+    """Decides the order of the rows, the held-out split and any new weights."""
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.epochs is not None:
@@ -71,11 +76,11 @@ class FolderConfig:
     """Also keep the checkpoint with the best value of this metric, such as eval_loss, and export that one."""
     patience: int | None = field(default=None, metadata=ENDING)
     """Stop once --keep-best has not improved in this many evaluations."""
-    log_to: tuple[Literal["tensorboard", "wandb"], ...] = _own(())
+    log_to: tuple[Literal["tensorboard", "wandb"], ...] = _not_inherited(())
     """Also log the metrics to TensorBoard (in the run's folder) or to Weights & Biases."""
-    start_over: bool = _own(False)
+    start_over: bool = _not_inherited(False)
     """Delete the run that --out holds, and start again."""
-    from_: str | None = _own(None)
+    from_: str | None = _not_inherited(None)
     """Branch from another run's checkpoint, written RUN@STEP or RUN@best. Its settings become the defaults."""
 
     def __post_init__(self) -> None:
@@ -91,27 +96,29 @@ class FolderConfig:
 class HardwareConfig:
     """Hardware (these decide only how long a run takes)."""
 
-    device: str = _own("auto")
+    device: str = _not_inherited("auto")
     """The kind of device. `instep doctor` lists them."""
-    processes: int | None = _own(None)
+    processes: int | None = _not_inherited(None)
     """Processes on this machine. By default one for each accelerator, or one on CPU."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = _own("auto")
-    """The precision of the passes; auto takes this chip's fastest. Master weights are always fp32."""
-    strategy: Literal["auto", "replicate", "shard-optimizer", "shard"] = _own("auto")
-    """What the processes divide: nothing, the optimizer's state, or the weights too. auto: the fastest that fits."""
-    offload: bool | None = _own(None)
-    """Keep the optimizer's state and the master weights in the host's memory. By default only if they don't fit."""
-    activation_checkpointing: bool | None = _own(None)
-    """Recompute each layer in backward, which saves memory. By default only if a single row does not fit."""
-    micro_tokens: int | None = _own(None)
-    """The most tokens in one pass. By default from the free memory. It shrinks if memory runs out."""
-    max_memory: str | None = _own(None)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = _not_inherited("auto")
+    """Mixed precision for forward and backward; auto takes this chip's fastest. Master weights are always fp32."""
+    strategy: Literal["auto", "replicate", "shard-optimizer", "shard"] = _not_inherited("auto")
+    """What the processes shard: nothing (replicate, as in DDP), the optimizer's state (shard-optimizer, ZeRO-1), or
+    the weights and gradients too (shard, FSDP / ZeRO-3). auto takes the fastest that fits."""
+    offload: bool | None = _not_inherited(None)
+    """Offload the optimizer's state and the master weights to CPU memory. By default only if they don't fit."""
+    activation_checkpointing: bool | None = _not_inherited(None)
+    """Activation checkpointing (gradient checkpointing): recompute each layer in backward, which saves memory. By
+    default only if a single row does not fit."""
+    micro_tokens: int | None = _not_inherited(None)
+    """The most tokens in one micro-batch. By default from the free memory. It shrinks if memory runs out."""
+    max_memory: str | None = _not_inherited(None)
     """The device memory that one process may use, as in 3GB."""
-    max_restarts: int = _own(0)
+    max_restarts: int = _not_inherited(0)
     """How often to restart from the last checkpoint after a fault."""
-    timeout: float = _own(1800)
+    timeout: float = _not_inherited(1800)
     """Seconds to wait for a rank that is alive but silent."""
-    profile: bool = _own(False)
+    profile: bool = _not_inherited(False)
     """Write a torch profiler trace of three steps into the run's folder."""
 
     def __post_init__(self) -> None:
@@ -133,9 +140,10 @@ class LoopConfig(TrainingConfig, FolderConfig, HardwareConfig):
 
 def free_settings(config_class: Any) -> set[str]:
     """The names of the settings that don't define a run, and so may change when it resumes."""
-    of_every_run = {setting.name for part in (FolderConfig, HardwareConfig) for setting in fields(part)}
-    return of_every_run | {*settings_marked(config_class, FREE), *settings_marked(config_class, ENDING)}
+    always_free = {setting.name for setting in (*fields(FolderConfig), *fields(HardwareConfig))}
+    return always_free | {*settings_marked(config_class, FREE), *settings_marked(config_class, ENDING)}
 
 
-def settings_marked(config_class: Any, role: Mapping[str, str]) -> list[str]:
-    return [setting.name for setting in fields(config_class) if setting.metadata == role]
+def settings_marked(config_class: Any, mark: Mapping[str, str]) -> list[str]:
+    """The names of the settings with this mark (`FREE`, `ENDING` or `SHAPING`), whatever other metadata they have."""
+    return [setting.name for setting in fields(config_class) if setting.metadata.get("role") == mark["role"]]

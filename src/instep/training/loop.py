@@ -1,4 +1,4 @@
-"""The one loop of all recipes: order, schedule, evaluation, metrics, checkpoints and stopping."""
+"""The training loop that all recipes share: data order, schedule, evaluation, metrics, checkpoints and stopping."""
 
 import datetime
 import time
@@ -21,7 +21,7 @@ from instep.notices import notice
 from instep.seeds import derive_seed
 from instep.training.best import Best
 from instep.training.checkpoint.manager import Checkpoints
-from instep.training.config import LoopConfig
+from instep.training.config import MEMORY_SETTINGS, LoopConfig
 from instep.training.order import Order
 from instep.training.profiling import profiling
 from instep.training.run import metrics
@@ -33,6 +33,8 @@ from instep.training.signals import StopRequest, stop_requests
 
 
 class Recipe(Protocol):
+    """What the loop trains: some engines, a step and an evaluation."""
+
     @property
     def engines(self) -> Mapping[str, Engine]:
         """The engines that train, by the names that they have in a checkpoint."""
@@ -46,16 +48,16 @@ class Recipe(Protocol):
 
 @runtime_checkable
 class Stateful(Protocol):
-    """A recipe with state beside its engines. The first rank's is saved, and every rank gets it back."""
+    """A recipe with state beside its engines. Rank 0's is saved, and every rank gets it back."""
 
     def state_dict(self) -> Any:
-        """JSON. A step can be dropped until its first update, so it must not change the state before that."""
+        """The state, as JSON values. A step can be dropped until its first update, so must not change it earlier."""
 
     def load_state_dict(self, state: Any) -> None: ...
 
 
 class Observer(Protocol):
-    """Shows a run's progress. It is told on the first rank only."""
+    """A display of a run's progress. It is called on rank 0 only."""
 
     def started(self, summary: Mapping[str, str], step: int, steps: int) -> None: ...
 
@@ -63,7 +65,7 @@ class Observer(Protocol):
 
 
 @dataclass(frozen=True)
-class _Pulse:
+class _RankStatus:
     """What each rank tells the others after a step."""
 
     stop: bool
@@ -74,6 +76,11 @@ class _Pulse:
 
 
 class Loop:
+    """The training loop: steps a recipe to the end of its run, and evaluates, logs and saves on the way.
+
+    Every rank runs one. They decide together, after each step, whether to save or to stop.
+    """
+
     def __init__(
         self,
         recipe: Recipe,
@@ -84,31 +91,32 @@ class Loop:
         rows: int,
         *,
         rows_per_step: int | None = None,
-        sets_rates: bool = True,
+        sets_lr: bool = True,
         saves_frozen: bool = False,
         best: Best | None = None,
     ) -> None:
         """Resumes from the folder's newest whole checkpoint, if there is one.
 
-        `rows_per_step` is the batch size, unless that counts something else than rows. Without `sets_rates`, the
-        recipe has a schedule of its own and reports `lr`. `best` stands in for the one that `keep_best` names.
+        `rows_per_step` replaces a batch size that counts something other than rows. Without `sets_lr`, the recipe has
+        a learning rate schedule of its own and reports `lr`. `best` replaces the one that `keep_best` names.
         """
-        self._recipe, self._config, self._run, self._start, self._world = recipe, config, run, start, world
+        self._recipe = recipe
+        self._config = config
+        self._run = run
+        self._world = world
+        self._steps = start.record.steps
         self._order = Order(rows, rows_per_step or config.batch_size, config.seed)
-        self._schedule = Schedule(config.schedule, config.warmup, start.record.steps)
+        self._schedule = Schedule(config.schedule, config.warmup, self._steps)
         self._checkpoints = Checkpoints(
             run.checkpoints, recipe.engines, keep=config.keep_checkpoints, frozen=saves_frozen
         )
-        optimizers = [engine.optimizer for engine in recipe.engines.values() if engine.optimizer and sets_rates]
-        self._highest_rates = [[group["lr"] for group in optimizer.param_groups] for optimizer in optimizers]
-        self._optimizers = optimizers
+        self._optimizers = [engine.optimizer for engine in recipe.engines.values() if engine.optimizer and sets_lr]
+        self._peak_lrs = [group["lr"] for group in self._param_groups()]
 
         self.step, self._rows_seen = start.record.origin.step, start.record.origin.rows_seen
         self.best = best or (Best(config.keep_best) if config.keep_best else None)
         self._unevaluated: metrics.Line | None = None
-        """The line of a step that has trained, while its evaluation has not finished."""
-        self._half_stepped = False
-        """A step has begun to update and not ended, so the engines are in a state that no checkpoint may hold."""
+        """The metrics of a step that has trained, while its evaluation has not finished."""
         self._saved_step, self._saved_at = self.step, time.monotonic()
         self._saved_plans: Any = None
         self._trackers = Trackers((), run, 0)
@@ -116,8 +124,8 @@ class Loop:
 
     def run(self, observer: Observer | None) -> None:
         """Train to the end and save. A stop signal raises `StoppedError`, after saving."""
-        if self._world.rank == 0 and self.step < self._start.record.steps:
-            self._trackers = Trackers(self._config.log_to, self._run, self.step - (self._unevaluated is not None))
+        if self._world.rank == 0 and self.step < self._steps:
+            self._trackers = Trackers(self._config.log_to, self._run, self._last_complete_step())
         try:
             with (
                 stop_requests(self._world.hooks) as request,
@@ -127,94 +135,102 @@ class Loop:
                 try:
                     self._train(request, observer)
                 except WorkDroppedError:
-                    self._save_and_wait()
+                    self._save_and_wait(request)
+                    caveat = ", without --start-over" if self._config.start_over else ""
                     raise StoppedError(
-                        f"Stopped on a signal, and saved at step {self._saved_step} of {self._start.record.steps}. "
-                        f"The same command continues{', without --start-over' * self._config.start_over}."
+                        f"Stopped on a signal, and saved at step {self._saved_step} of {self._steps}. "
+                        f"The same command continues{caveat}."
                     ) from None
                 except InputError:  # such as a row that is too long; what was trained before it is sound
-                    self._save_and_wait()
+                    self._save_and_wait(request)
                     raise
-                self._save_and_wait()
+                self._save_and_wait(request)
         finally:
             self._checkpoints.drain()
 
     def shrink_micro_batches(self) -> None:
-        """Leave more room for the update when this run is next started."""
+        """Halve the recorded micro-batch size, to leave the update more memory when this run is next started."""
         for engine in self._recipe.engines.values():
             engine.memory_plan = engine.memory_plan.halved("step", engine.memory_plan.step_cost or 2)
-        self._exchange(StopRequest())
+        self._exchange_status(StopRequest())
 
     def _train(self, request: StopRequest, observer: Observer | None) -> None:
-        config, steps = self._config, self._start.record.steps
         at_start = self._recipe.evaluate() if self.step == 0 else {}
         if self._unevaluated is not None:
             self._saved_step = -1  # its checkpoint is outdated once the evaluation is in
-            self._conclude(self._unevaluated, request, observer)
+            self._end_step(self._unevaluated, request, observer)
         batches = self._order.batches(self._rows_seen)
-        trace = self._run.profile / f"rank-{self._world.rank}.json" if config.profile else None
-        with profiling(trace, steps - self.step) as mark_step:
-            while self.step < steps and not self._out_of_patience():
+        trace = self._run.profile / f"rank-{self._world.rank}.json" if self._config.profile else None
+        with profiling(trace, self._steps - self.step) as mark_step:
+            while self.step < self._steps and not self._out_of_patience():
                 line = self._take_step(next(batches), request)
                 mark_step()
                 if self.step == 1:
-                    line |= {
-                        name.replace("eval_", metrics.BEFORE_TRAINING, 1): value for name, value in at_start.items()
-                    }
-                self._conclude(line, request, observer)
+                    for name, value in at_start.items():
+                        line[name.replace("eval_", metrics.BEFORE_TRAINING, 1)] = value
+                self._end_step(line, request, observer)
 
     def _take_step(self, items: list[int], request: StopRequest) -> metrics.Line:
-        began, step = time.perf_counter(), self.step + 1
+        began = time.perf_counter()
+        step = self.step + 1
         torch.manual_seed(derive_seed(self._config.seed, "step", step, self._world.rank))
         factor = self._schedule.factor(step)
-        for optimizer, rates in zip(self._optimizers, self._highest_rates, strict=True):
-            for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * factor
-        with self._finishing_once_updating(request):
+        for group, peak_lr in zip(self._param_groups(), self._peak_lrs, strict=True):
+            group["lr"] = peak_lr * factor
+        with self._deferring_stop(request):
             measured = self._recipe.step(items)
         self._world.accelerator.synchronize()
         self.step, self._rows_seen = step, self._rows_seen + len(items)
         line = {"step": step, **measured}
-        if self._highest_rates:
-            line["lr"] = self._highest_rates[0][0] * factor
+        if self._peak_lrs:
+            line["lr"] = self._peak_lrs[0] * factor
         seconds = round(time.perf_counter() - began, 4)
         return line | {"seconds": seconds, "epoch": round(self._rows_seen / self._order.rows, 6)}
 
+    def _param_groups(self) -> list[dict[str, Any]]:
+        """The groups whose learning rate the loop sets. Loading a checkpoint replaces them, so they are not kept."""
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def _last_complete_step(self) -> int:
+        """The last step whose metrics are final."""
+        return self.step if self._unevaluated is None else self.step - 1
+
     @contextmanager
-    def _finishing_once_updating(self, request: StopRequest) -> Iterator[None]:
-        """A step may hold several updates. After the first, a stop waits for the step's end."""
+    def _deferring_stop(self, request: StopRequest) -> Iterator[None]:
+        """Make a stop wait for the step's end once its first update has begun. A step may hold several updates."""
 
         def commit(event: EngineEvent) -> None:
             if event.phase == "reduce":
-                self._half_stepped, request.may_drop = True, False
+                request.may_drop = False
 
         with self._world.hooks.listening(EngineEvent, commit):
             yield
-        self._half_stepped, request.may_drop = False, True
+        request.may_drop = True
 
-    def _conclude(self, line: metrics.Line, request: StopRequest, observer: Observer | None) -> None:
+    def _end_step(self, line: metrics.Line, request: StopRequest, observer: Observer | None) -> None:
         """Evaluate, log and save, as far as each is due."""
         config, step = self._config, self.step
-        is_last = step == self._start.record.steps
+        is_last = step == self._steps
         if is_last or (config.eval_every and step % config.eval_every == 0):
             self._unevaluated = line
             line = line | self._evaluate(line["retries"])
         self._unevaluated = None
 
-        pulses = self._exchange(request)
-        line["peak_memory"] = max(pulse.peak_memory for pulse in pulses)
+        statuses = self._exchange_status(request)
+        line["peak_memory"] = max(status.peak_memory for status in statuses)
         self._log(line)
         if observer and self._world.rank == 0:
             observer.stepped(line)
-        if any(pulse.save_failed for pulse in pulses):
+        if any(status.save_failed for status in statuses):
             self._checkpoints.wait()
-        if any(pulse.stop for pulse in pulses) and not is_last:
+        if any(status.stop for status in statuses) and not is_last:
             raise WorkDroppedError
         is_best = self.best is not None and self.best.step == step
-        if not is_last and (is_best or pulses[0].save_due or (config.save_every and step % config.save_every == 0)):
+        if not is_last and (is_best or statuses[0].save_due or (config.save_every and step % config.save_every == 0)):
             self._save(background=True)
 
     def _evaluate(self, retries: int) -> dict[str, Any]:
+        """The evaluation's metrics, with its out-of-memory retries added to the step's `retries`."""
         engines = self._recipe.engines.values()
         retries -= sum(engine.retries for engine in engines)
         measured = self._recipe.evaluate()
@@ -229,23 +245,23 @@ class Loop:
         notice(f"Stopping early at step {self.step}: {best.metric} has not improved since step {best.step}.")
         return True
 
-    def _exchange(self, request: StopRequest) -> list[_Pulse]:
-        minutes = self._config.save_minutes
-        pulses = self._world.all_gather_object(
-            _Pulse(
+    def _exchange_status(self, request: StopRequest) -> list[_RankStatus]:
+        """Gather every rank's status, and record the memory plans in the run's folder if they have changed."""
+        statuses = self._world.all_gather_object(
+            _RankStatus(
                 stop=request.made,
-                save_due=0 < minutes * 60 <= time.monotonic() - self._saved_at,
+                save_due=0 < self._config.save_minutes * 60 <= time.monotonic() - self._saved_at,
                 save_failed=self._checkpoints.has_failed(),
                 peak_memory=self._world.accelerator.memory().peak,
                 plans={name: asdict(engine.memory_plan) for name, engine in self._recipe.engines.items()},
             )
         )
-        plans = [pulse.plans for pulse in pulses]
+        plans = [status.plans for status in statuses]
         if plans != self._saved_plans and self._world.rank == 0:
             with self._writing():
                 self._run.update_status(hardware=self._hardware(), memory_plans=plans)
         self._saved_plans = plans
-        return pulses
+        return statuses
 
     def _log(self, line: metrics.Line) -> None:
         if self._world.rank == 0:
@@ -253,10 +269,11 @@ class Loop:
                 metrics.append(self._run.metrics, line)
             self._trackers.log(line)
 
-    def _save_and_wait(self) -> None:
+    def _save_and_wait(self, request: StopRequest) -> None:
+        """Save on the way out, unless a step ended between its updates: no checkpoint may hold that state."""
         if self._unevaluated is not None:
             self._log(self._unevaluated)
-        if self._saved_step != self.step and not self._half_stepped:
+        if self._saved_step != self.step and request.may_drop:
             self._save(background=False)
         self._checkpoints.wait()
 
@@ -266,7 +283,7 @@ class Loop:
                 files.sync(self._run.metrics)
         state = {
             "rows_seen": self._rows_seen,
-            "best": self.best and asdict(self.best),
+            "best": asdict(self.best) if self.best else None,
             "unevaluated": self._unevaluated,
         }
         if isinstance(self._recipe, Stateful):
@@ -285,15 +302,16 @@ class Loop:
         if resumed is not None and resumed.step > self.step:  # a branch's first checkpoint holds another run's state
             self.step = self._saved_step = resumed.step
             self._rows_seen, self._unevaluated = resumed.state["rows_seen"], resumed.state["unevaluated"]
-            if self.best and (best := resumed.state["best"]) and best["metric"] == self.best.metric:
+            best = resumed.state["best"]
+            if self.best and best and best["metric"] == self.best.metric:
                 self.best = replace(self.best, **best)
         hardware = self._hardware()
 
         def rewind() -> dict[str, Any]:
             with self._writing():
-                metrics.rewind(self._run.metrics, self.step - (self._unevaluated is not None))
+                metrics.rewind(self._run.metrics, self._last_complete_step())
                 status = self._run.read_status()
-                if self.step < self._start.record.steps:
+                if self.step < self._steps:
                     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
                     start = {"after_step": self.step, "time": now, **hardware}
                     self._run.update_status(starts=[*status.get("starts", []), start])
@@ -305,22 +323,20 @@ class Loop:
                 self._recipe.engines[name].memory_plan = MemoryPlan(**plan)
 
     def _hardware(self) -> dict[str, Any]:
-        """What the size of a pass was found for."""
-        accelerator, config = self._world.accelerator, self._config
+        """The hardware and its settings. A resume reuses the recorded micro-batch sizes only if all are the same."""
+        engine = next(iter(self._recipe.engines.values()))
         return {
-            "device": accelerator.name,
-            "chip": accelerator.chip(),
+            "device": self._world.accelerator.name,
+            "chip": self._world.accelerator.chip(),
             "processes": self._world.size,
-            "precision": next(iter(self._recipe.engines.values())).precision,
-            "strategy": next(iter(self._recipe.engines.values())).strategy,
-            "offload": config.offload,
-            "activation_checkpointing": config.activation_checkpointing,
-            "micro_tokens": config.micro_tokens,
-            "max_memory": config.max_memory,
+            "precision": engine.precision,
+            "strategy": engine.strategy,
+            **{name: getattr(self._config, name) for name in MEMORY_SETTINGS},
         }
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
+        """Turn a failure to write in the run's folder into an error that says what to do."""
         try:
             yield
         except OSError as error:

@@ -25,22 +25,31 @@ def batches(
         raise InputError(f"A batch needs a size of at least 1, not {size}.")
     if not len(rows):
         return iter(())
-    order, per_epoch = Order(len(rows), size, seed, shuffle), math.ceil(len(rows) / size)
-    indices = order.batches(start // per_epoch * len(rows) + start % per_epoch * size)
-    count = None if epochs is None else max(0, epochs * per_epoch - start)
+    order = Order(len(rows), size, seed, shuffle)
+    epoch, batch_in_epoch = divmod(start, order.steps_per_epoch)
+    indices = order.batches(epoch * len(rows) + batch_in_epoch * size)
+    count = None if epochs is None else max(0, epochs * order.steps_per_epoch - start)
     return ([rows[index] for index in batch] for batch in islice(indices, count))
 
 
 @dataclass(frozen=True)
 class Order:
-    """A place in it is the number of rows seen, which keeps its meaning when the batch size changes."""
+    """The endless sequence of global batches of a dataset, shuffled anew each epoch.
+
+    A position in it is the number of rows seen, which keeps its meaning when the batch size changes.
+    """
 
     rows: int
     size: int
     seed: int
     shuffle: bool = True
 
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.rows / self.size)
+
     def batches(self, seen: int) -> Iterator[list[int]]:
+        """The row indices of each batch that follows the first `seen` rows."""
         epoch, offset = divmod(seen, self.rows)
         while True:
             # RandomState's streams, unlike Generator's, are promised to stay as they are in later numpy releases.
@@ -51,9 +60,8 @@ class Order:
             epoch, offset = epoch + 1, 0
 
     def steps_until(self, epochs: float, seen: int) -> int:
+        """How many steps it takes from `seen` rows to the end of that many epochs."""
         wanted = max(1, round(epochs * self.rows)) - seen
-        first = min(wanted, -seen % self.rows)
+        first = min(wanted, -seen % self.rows)  # the rest of the current epoch
         whole, last = divmod(wanted - first, self.rows)
-        return max(
-            0, math.ceil(first / self.size) + whole * math.ceil(self.rows / self.size) + math.ceil(last / self.size)
-        )
+        return max(0, math.ceil(first / self.size) + whole * self.steps_per_epoch + math.ceil(last / self.size))

@@ -11,7 +11,10 @@ _TRACED_STEPS = 3
 
 @contextmanager
 def profiling(trace: Path | None, steps_left: int) -> Iterator[Callable[[], None]]:
-    """Gives a function to call after each step. The first step is left out if there are others: it warms up."""
+    """Profile into the file `trace`, if there is one. Yields a function to call after each step.
+
+    The first step is left out if there are others: it warms up.
+    """
     if trace is None or steps_left < 1:
         yield lambda: None
         return

@@ -1,4 +1,4 @@
-"""The learning rate, as a function of the step alone."""
+"""The learning rate schedule, as a function of the step alone."""
 
 import math
 from dataclasses import dataclass
@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Schedule:
+    """A linear warm-up, followed by a cosine or linear decay, or by none."""
+
     shape: str
     warmup: float
-    """A share of the run if below 1, and otherwise steps."""
+    """A fraction of the run if below 1, and otherwise steps."""
     steps: int
 
     def factor(self, step: int) -> float:
-        """The share of the highest rate at a step, from 1. It is never 0, so every step trains."""
+        """The fraction of the peak learning rate at a step, counted from 1. It is never 0, so every step trains."""
         warmup = math.ceil(round(self.warmup * self.steps, 6) if self.warmup < 1 else self.warmup)
         if step <= warmup:
             return step / warmup

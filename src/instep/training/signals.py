@@ -15,6 +15,8 @@ from instep.engine.report import WorkDroppedError
 
 
 class StopRequest:
+    """Whether this rank has had a stop signal, and whether the step under way may be dropped for it."""
+
     def __init__(self) -> None:
         self.made = False
         self.may_drop = True
@@ -30,13 +32,14 @@ class StopRequest:
         self.made = True
 
     def _drop_work(self, event: EngineEvent) -> None:
-        """A step can take longer than a scheduler waits, so it is dropped at the next pass."""
+        """Drop the step at its next micro-batch, since a whole step can take longer than a job scheduler waits."""
         if self.made and self.may_drop and event.phase in ("forward", "map"):
             raise WorkDroppedError
 
 
 @contextmanager
 def stop_requests(hooks: Hooks) -> Iterator[StopRequest]:
+    """Catch the stop signals while inside. Only the main thread can, so on another the request is never made."""
     request = StopRequest()
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, request._on_signal) for number in numbers}

@@ -7,8 +7,8 @@ step-000120/
   state.json                     the format's version, the step, and all that is no tensor
   manifest.json                  written last
 
-That is format 1. Format 2 is for tensors that the ranks divide: each rank writes its rows of them into files of its
-own, such as ENGINE.rank-3.weights.safetensors, and what is not divided is in those of rank 0.
+That is format 1. Format 2 is for sharded state (ZeRO-1 and FSDP): each rank writes its shards into files of its own,
+such as ENGINE.rank-3.weights.safetensors, and what is not sharded is in those of rank 0.
 """
 
 import json
@@ -30,10 +30,11 @@ from instep.training.checkpoint.tensor_files import StoredTensor
 FORMAT = 2
 _STATE, _MANIFEST = "state.json", "manifest.json"
 _BLOCK = 1 << 22
-# More files than this are opened for each read, to stay below the usual limit on open ones.
 _MOST_OPEN_FILES = 200
+"""Beyond this many, a file is opened anew for each read, to stay below the usual limit on open files."""
 
 Manifest = dict[str, list[int]]
+"""Each file's size and CRC-32, by its name."""
 
 
 def folder_of(checkpoints: Path, step: int) -> Path:
@@ -46,24 +47,25 @@ def saved_steps(checkpoints: Path) -> list[int]:
 
 
 def _file_name(engine: str, kind: str, rank: int, writers: int) -> str:
-    return f"{engine}{f'.rank-{rank}' * (writers > 1)}.{kind}.safetensors"
+    return f"{engine}.rank-{rank}.{kind}.safetensors" if writers > 1 else f"{engine}.{kind}.safetensors"
 
 
 @dataclass(frozen=True)
-class Contents:
-    """What one rank will write of a checkpoint, with its tensors still where they are."""
+class RankFiles:
+    """The files that one rank will write of a checkpoint. Their tensors are training's own until they are copied."""
 
     tensors: dict[str, dict[str, Tensor]]
-    """By file."""
+    """By file name, then by key."""
     state: str | None
-    """The first rank writes it."""
+    """The text of state.json, on rank 0."""
     writers: int
+    """How many ranks write: all if anything is sharded, and otherwise rank 0 alone."""
 
     @classmethod
     def of(
         cls, step: int, engines: Mapping[str, dict[str, Any]], state: Any, protects: int | None, rank: int, size: int
-    ) -> "Contents":
-        """`engines` has each engine's `own_state`."""
+    ) -> "RankFiles":
+        """Sort the engines' states into files. `engines` has each engine's `own_state`."""
         groups: dict[tuple[str, str], dict[str, Tensor | Shard]] = {}
         plain = {}
         for engine, saved in engines.items():
@@ -75,36 +77,34 @@ class Contents:
                 if kind in saved:
                     groups.setdefault((engine, file), {}).update({f"{kind}/{key}": v for key, v in saved[kind].items()})
         writers = size if any(isinstance(value, Shard) for group in groups.values() for value in group.values()) else 1
-        record = {"step": step, "protects": protects, "engines": plain, "state": state}
+        header = {"format": FORMAT, "writers": writers} if writers > 1 else {"format": 1}
         try:
-            text = json.dumps(({"format": FORMAT, "writers": writers} if writers > 1 else {"format": 1}) | record)
+            text = json.dumps({**header, "step": step, "protects": protects, "engines": plain, "state": state})
         except TypeError as error:
             raise InputError(f"A checkpoint's state must be JSON, so that loading it runs no code: {error}.") from error
-        tensors = {
-            _file_name(*file, rank, writers): {
-                key: value.rows if isinstance(value, Shard) else value
-                for key, value in group.items()
-                if isinstance(value, Shard) or rank == 0
-            }
-            for file, group in groups.items()
-        }
+        tensors = {}
+        for (engine, kind), group in groups.items():
+            own = {key: value for key, value in group.items() if isinstance(value, Shard) or rank == 0}
+            name = _file_name(engine, kind, rank, writers)
+            tensors[name] = {key: value.rows if isinstance(value, Shard) else value for key, value in own.items()}
         return cls(tensors, text if rank == 0 else None, writers)
 
     @property
-    def bytes(self) -> int:
+    def nbytes(self) -> int:
         return sum(tensor.nbytes for file in self.tensors.values() for tensor in file.values())
 
     def copy_to_host(self, prefix: str = "") -> None:
-        """Take copies of the tensors that are not written yet, or of those whose names start like this."""
+        """Replace the tensors that are not written yet, and whose keys start with `prefix`, by copies on the CPU."""
         for file in self.tensors.values():
             file |= {key: t.detach().to("cpu", copy=True) for key, t in file.items() if key.startswith(prefix)}
 
     def write_files(self, folder: Path, before_each_tensor: Callable[[], None]) -> Manifest:
-        """Each tensor is let go once it is written."""
+        """Write this rank's files into `folder`. Each tensor is released once it is written."""
         files: dict[str, Iterable[Any]] = {
             name: tensor_files.encoded(tensors, before_each_tensor) for name, tensors in self.tensors.items()
         }
-        files |= {} if self.state is None else {_STATE: [self.state.encode()]}
+        if self.state is not None:
+            files[_STATE] = [self.state.encode()]
         return {name: _write(folder / name, pieces) for name, pieces in files.items()}
 
 
@@ -164,29 +164,25 @@ def _files_of(folder: Path, engine: str, kind: str) -> list[Path]:
 
 def _by_kind(*files: Sequence[Any]) -> dict[str, dict[str, StoredTensor]]:
     found: dict[str, dict[str, StoredTensor]] = {"weights": {}, "buffers": {}, "average": {}}
-    for key, tensor in (item for group in files for item in tensor_files.index(group).items()):
-        kind, _, name = key.partition("/")
-        found[kind][name] = tensor
+    for group in files:
+        for key, tensor in tensor_files.index(group).items():
+            kind, _, name = key.partition("/")
+            found[kind][name] = tensor
     return found
 
 
 @contextmanager
 def open_weights(folder: Path, engine: str) -> Iterator[dict[str, dict[str, StoredTensor]]]:
-    """`weights`, `buffers` and `average`, each by name and not yet read. Pruning the checkpoint does not disturb it."""
-    groups = [_files_of(folder, engine, kind) for kind in ("weights", "average")]
+    """An engine's `weights`, `buffers` and `average`, by name and not yet read. The open files survive pruning."""
+    groups: list[list[Any]] = [_files_of(folder, engine, kind) for kind in ("weights", "average")]
     with ExitStack() as files:
-        keep_open = sum(map(len, groups)) <= _MOST_OPEN_FILES
-        yield _by_kind(*([files.enter_context(p.open("rb")) if keep_open else p for p in group] for group in groups))
-
-
-def read_weights(folder: Path, engine: str) -> dict[str, dict[str, Tensor]]:
-    """`weights` and `buffers`, each by name and all in memory."""
-    with open_weights(folder, engine) as saved:
-        return {kind: {name: tensor.read() for name, tensor in saved[kind].items()} for kind in ("weights", "buffers")}
+        if sum(map(len, groups)) <= _MOST_OPEN_FILES:
+            groups = [[files.enter_context(path.open("rb")) for path in group] for group in groups]
+        yield _by_kind(*groups)
 
 
 def read_engine(folder: Path, engine: str) -> dict[str, Any]:
-    """What `Engine.load_state_dict` takes. Its tensors are on disk, and each rank reads only its own rows."""
+    """What `Engine.load_state_dict` takes. Its tensors are on disk, and each rank reads only its own shards."""
     engines = read_state(folder)["engines"]
     if engine not in engines:
         raise InputError(f"The checkpoint {folder} holds the engines {list(engines)}, but none named {engine!r}.")

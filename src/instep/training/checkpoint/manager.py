@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -27,8 +27,8 @@ from instep.training.checkpoint.events import SaveEvent
 _COPY_MARGIN = 1.2
 _HEARTBEAT_SECONDS = 0.25
 _POLL_SECONDS = 0.02
-# After a fault, how long the first rank waits for the others' files once its own are written.
 _PATIENCE_SECONDS = 5
+"""After a fault, how long rank 0 waits for the other ranks' files once its own are written."""
 
 
 class SaveFailedError(InstepError):
@@ -41,33 +41,39 @@ class _Abandoned(Exception):
 
 @dataclass(frozen=True)
 class Resumed:
+    """The checkpoint that `Checkpoints.resume` loaded."""
+
     step: int
     state: Any
     """What was passed to `save`."""
 
 
-class _Loan:
-    """Training's own tensors, lent to the writer until the next update wants to change them."""
+@dataclass
+class _CopyOnWrite:
+    """A save that reads training's own tensors, and copies the unwritten ones when an update wants to change them."""
 
-    def __init__(self, contents: stored.Contents) -> None:
-        self._contents, self._recalled = contents, False
-        self.returned = threading.Event()
+    contents: stored.RankFiles
+    copy_requested: bool = False
+    released: threading.Event = field(default_factory=threading.Event)
+    """Set once the writer no longer reads training's tensors."""
 
-    def recall(self) -> None:
-        self._recalled = True
-        self.returned.wait()
+    def wait_for_release(self) -> None:
+        """Called by training, before it changes the tensors."""
+        self.copy_requested = True
+        self.released.wait()
 
-    def return_if_recalled(self) -> None:
-        if self._recalled and not self.returned.is_set():
-            self._contents.copy_to_host()
-            self.returned.set()
+    def copy_if_requested(self) -> None:
+        """Called by the writer, between tensors."""
+        if self.copy_requested and not self.released.is_set():
+            self.contents.copy_to_host()
+            self.released.set()
 
 
 class Checkpoints:
-    """Saves one engine, or several by name. Every rank makes the same calls, and must see the same folder.
+    """A folder of checkpoints of one engine, or of several by name. Every rank makes the same calls and must see it.
 
-    A checkpoint loads on any number of processes, strategy, device and precision. What the ranks divide, each writes
-    and reads itself. Otherwise the first writes, and saving also works once the world has closed.
+    A checkpoint loads on any number of processes, strategy, device and precision. Each rank writes and reads its own
+    shards. If nothing is sharded, rank 0 writes alone, and saving also works once the world has closed.
     With `frozen=False`, parameters that don't train are left out, and the caller must rebuild them as they were.
     """
 
@@ -76,14 +82,16 @@ class Checkpoints:
     ) -> None:
         if keep < 1:
             raise InputError(f"Checkpoints can't keep {keep}: that would delete each one as it is written.")
-        self.folder, self._keep, self._frozen = Path(folder), keep, frozen
+        self.folder = Path(folder)
+        self._keep = keep
+        self._frozen = frozen
         self._engines = {"model": engines} if isinstance(engines, Engine) else dict(engines)
         self._world = next(iter(self._engines.values())).world
         self._in_flight: Future[None] | None = None
         self._saving = False
         self._abandoned, self._written = threading.Event(), threading.Event()
         self._may_lend = False
-        self._loan: _Loan | None = None
+        self._lent: _CopyOnWrite | None = None
 
     def save(self, step: int, state: Any = None, *, background: bool = False, protect: int | None = None) -> None:
         """Save the engines and a JSON `state`, then prune, sparing the step to `protect`.
@@ -92,16 +100,17 @@ class Checkpoints:
         raised by the next `save` or `wait`.
         """
         self.wait()
-        if (newest := on_rank_zero(self._world, lambda: max(stored.saved_steps(self.folder), default=0)) or 0) > step:
+        world = self._world
+        newest = on_rank_zero(world, lambda: max(stored.saved_steps(self.folder), default=0)) or 0
+        if newest > step:
             raise InputError(
                 f"{self.folder} already holds step {newest}, which a resume would take instead of step {step}. "
                 "Call resume() first, or use an empty folder."
             )
-        world = self._world
         states = {name: engine.own_state(frozen=self._frozen) for name, engine in self._engines.items()}
-        contents = stored.Contents.of(step, states, state, protect, world.rank, world.size)
+        contents = stored.RankFiles.of(step, states, state, protect, world.rank, world.size)
         if contents.writers > 1 and self._is_alone():
-            raise InputError("The ranks divide this state, so they must save it before their world closes.")
+            raise InputError("This state is sharded, so the ranks must save it before their world closes.")
         writes = world.rank < contents.writers
         has_room = background and all(self._from_all_ranks(not writes or self._copy_fits(contents)))
         if background and not has_room:
@@ -123,18 +132,19 @@ class Checkpoints:
             self._in_flight, self._saving = None, False
 
     def _wait_for_all_ranks(self) -> None:
-        in_flight, saving = self._in_flight, self._saving
-        while saving:
+        """Exchange a heartbeat until every rank's writing has ended, then raise the first failure on all."""
+        in_flight = self._in_flight
+        while self._saving:
             done = in_flight is None or bool(wait([in_flight], _HEARTBEAT_SECONDS).done)
             error = in_flight.exception() if in_flight and done else None
             if error is not None and not isinstance(error, InstepError):
                 raise error
             dones, errors = zip(*self._from_all_ranks((done, error)), strict=True)
-            if any(errors):
+            if failures := [failure for failure in errors if failure is not None]:
                 self._abandoned.set()
-            if all(dones) and any(errors):
-                raise next(filter(None, errors))
-            saving = not all(dones)
+                if all(dones):
+                    raise failures[0]
+            self._saving = not all(dones)
 
     def resume(self) -> Resumed | None:
         """Load the newest whole checkpoint into the engines. None if there is none."""
@@ -151,82 +161,86 @@ class Checkpoints:
 
     @contextmanager
     def lending_weights(self) -> Iterator[None]:
-        """A promise that inside, only the engines' updates change their weights and optimizers.
+        """Make background saves copy-on-write. Inside, only the engines' updates may change weights and optimizers.
 
-        On CPU, a background save then writes straight from them during the next step's passes, and copies only what
-        is left when that step updates.
+        On CPU, a background save then writes straight from them during the next step's forward and backward passes,
+        and copies only what is left when that step updates.
         """
 
-        def recall(event: EngineEvent) -> None:
-            if event.phase in ("update", "swap") and self._loan:
-                self._loan.recall()
+        def before_change(event: EngineEvent) -> None:
+            if event.phase in ("update", "swap") and self._lent:
+                self._lent.wait_for_release()
 
         self._may_lend = self._world.device.type == "cpu"
         try:
-            with self._world.hooks.listening(EngineEvent, recall):
+            with self._world.hooks.listening(EngineEvent, before_change):
                 yield
         finally:
             self._may_lend = False
-            if self._loan:
-                self._loan.recall()
+            if self._lent:
+                self._lent.wait_for_release()
 
     def _is_alone(self) -> bool:
-        """Also once the world has closed, and there is nobody to tell."""
+        """Whether there is no other rank to talk to, which is also so once the world has closed."""
         return self._world.size == 1 or not torch.distributed.is_initialized()
 
     def _from_all_ranks(self, value: Any) -> list[Any]:
         return [value] if self._is_alone() else self._world.all_gather_object(value)
 
-    def _copy_fits(self, contents: stored.Contents) -> bool:
+    def _copy_fits(self, contents: stored.RankFiles) -> bool:
         room = host_memory.free_bytes() // min(contents.writers, self._world.local_size)
-        if self._world.device.type == "cpu":  # the copy must leave room for the next step's passes
+        if self._world.device.type == "cpu":  # the copy must leave room for the next step's activations
             memory = self._world.accelerator.memory()
             room = memory.available - (memory.peak - memory.used)
-        return contents.bytes * _COPY_MARGIN <= room
+        return contents.nbytes * _COPY_MARGIN <= room
 
     def _begin(self, step: int, commit: ExitStack) -> None:
         """Make the folder that all write into. It gets its name when `commit` closes."""
-        with self._wording_failure(step):
+        with self._reporting_failure(step):
             files.remove_leftovers(self.folder)
             commit.enter_context(files.replacing_folder(stored.folder_of(self.folder, step)))
 
-    def _start(self, step: int, contents: stored.Contents, commit: ExitStack, *, background: bool) -> None:
-        loan = _Loan(contents)
+    def _start(self, step: int, contents: stored.RankFiles, commit: ExitStack, *, background: bool) -> None:
+        """Start this rank's writer thread."""
+        source = _CopyOnWrite(contents)
         if background:
-            contents.copy_to_host("buffers/" if self._may_lend else "")  # buffers change in any pass
-        self._loan = loan if self._may_lend else None
-        self._abandoned, self._written = threading.Event(), loan.returned
+            contents.copy_to_host("buffers/" if self._may_lend else "")  # any forward pass may change buffers
+        self._lent = source if self._may_lend else None
+        self._abandoned, self._written = threading.Event(), source.released
         executor = ThreadPoolExecutor(1, "instep-save")
-        self._in_flight = executor.submit(self._write, step, contents, loan, commit)
-        self._in_flight.add_done_callback(lambda _: loan.returned.set())
+        self._in_flight = executor.submit(self._write, step, source, commit)
+        self._in_flight.add_done_callback(lambda _: source.released.set())
         executor.shutdown(wait=False)
 
-    def _write(self, step: int, contents: stored.Contents, loan: _Loan, commit: ExitStack) -> None:
-        """On a thread, where collectives are not allowed. So the other ranks leave receipts in the folder."""
-        folder, rank = stored.folder_of(self.folder, step), self._world.rank
+    def _write(self, step: int, source: _CopyOnWrite, commit: ExitStack) -> None:
+        """Write this rank's files. Rank 0 then merges all ranks' manifests, commits and prunes.
+
+        This runs on a thread, where collectives are not allowed, so the manifests reach rank 0 as files.
+        """
+        folder = stored.folder_of(self.folder, step)
         unfinished = files.aside(folder)
         with suppress(_Abandoned):
-            with self._wording_failure(step), commit:
-                manifest = contents.write_files(unfinished, loan.return_if_recalled)
-                loan.returned.set()
+            with self._reporting_failure(step), commit:
+                manifest = source.contents.write_files(unfinished, source.copy_if_requested)
+                source.released.set()
                 self._world.hooks.emit(SaveEvent("save", step, unfinished))
-                if rank > 0:
-                    self._leave_receipt(unfinished / f"receipt-{rank}", manifest)
+                if self._world.rank > 0:
+                    self._send_manifest(unfinished / f"manifest-{self._world.rank}", manifest)
                     return
-                for other in range(1, contents.writers):
-                    manifest |= self._take_receipt(unfinished / f"receipt-{other}")
+                for rank in range(1, source.contents.writers):
+                    manifest |= self._receive_manifest(unfinished / f"manifest-{rank}")
                 stored.write_manifest(unfinished, manifest)
             self._world.hooks.emit(SaveEvent("commit", step, folder))
             self._prune()
 
-    def _leave_receipt(self, path: Path, manifest: stored.Manifest) -> None:
+    def _send_manifest(self, path: Path, manifest: stored.Manifest) -> None:
         files.aside(path).write_text(json.dumps(manifest))
         for name in (*manifest, files.aside(path).name):
             files.sync(path.parent / name)
-        files.aside(path).rename(path)  # the last touch, since the first rank may rename the folder at once
+        files.aside(path).rename(path)  # the last touch, since rank 0 may rename the folder at once
 
-    def _take_receipt(self, path: Path) -> stored.Manifest:
-        # Listing the folder gets past a network file system's memory of a name that was missing.
+    def _receive_manifest(self, path: Path) -> stored.Manifest:
+        """Wait for another rank's manifest. Listing the folder gets past NFS's cache of names that were missing."""
         while path.name not in os.listdir(path.parent):
             if self._abandoned.wait(_POLL_SECONDS):
                 raise _Abandoned
@@ -235,15 +249,16 @@ class Checkpoints:
         return manifest
 
     @contextmanager
-    def _wording_failure(self, step: int) -> Iterator[None]:
+    def _reporting_failure(self, step: int) -> Iterator[None]:
+        """Turn an `OSError` into a `SaveFailedError` that says which checkpoint is still whole."""
         try:
             yield
         except OSError as error:
             if self._abandoned.is_set() and self._world.rank > 0:
-                raise _Abandoned from None  # the first rank has removed the folder, because of another's failure
+                raise _Abandoned from None  # rank 0 has removed the folder, because of another's failure
             earlier = stored.saved_steps(self.folder)
             fate = f"The checkpoint of step {earlier[-1]} is whole." if earlier else "There is no earlier one."
-            where = f" on rank {self._world.rank}" * (self._world.rank > 0)
+            where = f" on rank {self._world.rank}" if self._world.rank > 0 else ""
             raise SaveFailedError(
                 f"Could not save step {step} in {self.folder}{where}: {error.strerror or error}. {fate} "
                 "Once that is mended, the run can be resumed."
@@ -259,6 +274,10 @@ class Checkpoints:
             files.remove_folder(stored.folder_of(self.folder, step))
 
     def _newest_whole(self) -> tuple[int | None, list[str]]:
+        """The newest step whose checkpoint is whole, and a warning for each damaged one after it.
+
+        Those are renamed, so that they are neither lost nor counted among the ones to keep.
+        """
         files.restore_replaced(self.folder)
         damaged: dict[Path, str] = {}
         whole = None
@@ -271,7 +290,6 @@ class Checkpoints:
         instead = "the beginning" if whole is None else f"step {whole}"
         warnings = []
         for folder, problem in damaged.items():
-            # Set aside, so that it is neither lost nor counted among the ones to keep.
             aside = folder.with_suffix(".damaged")
             files.remove_folder(aside)
             folder.rename(aside)

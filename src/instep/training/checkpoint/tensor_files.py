@@ -24,14 +24,16 @@ def encoded(tensors: dict[str, Tensor], before_each: Callable[[], None]) -> Iter
     """The file's bytes in pieces. Each tensor is taken out of the dict when its turn comes."""
     header, offset = {}, 0
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):  # keeps each aligned
-        span = [offset, offset := offset + tensor.nbytes]
+        span = [offset, offset + tensor.nbytes]
         header[name] = {"dtype": _CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+        offset += tensor.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for name in header:
         before_each()
-        if (tensor := tensors.pop(name)).numel():
+        tensor = tensors.pop(name)
+        if tensor.numel():
             yield _bytes_of(tensor.detach().cpu().contiguous())
 
 
@@ -40,7 +42,9 @@ def _bytes_of(tensor: Tensor) -> Any:
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _ShardOnDisk:
+    """Where the bytes of one shard of a tensor lie."""
+
     file: Path | BufferedReader
     offset: int
     size: int
@@ -48,49 +52,50 @@ class _Stretch:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor on disk, whose rows may be spread over several files."""
+    """A tensor on disk, which may be sharded along its first dimension over several files."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    stretches: tuple[_Stretch, ...]
+    shards: tuple[_ShardOnDisk, ...]
 
     def read(self) -> Tensor:
         return self[...]
 
     def __getitem__(self, rows: slice | EllipsisType) -> Tensor:
-        """Reads only these rows, which must be consecutive."""
+        """Read only this slice of the first dimension, which must have no stride."""
         shape, skipped = self.shape, 0
         if isinstance(rows, slice):
             start, stop, _ = rows.indices(shape[0])
-            shape, skipped = (stop - start, *shape[1:]), start * math.prod(shape[1:]) * self.dtype.itemsize
+            shape = (stop - start, *shape[1:])
+            skipped = start * math.prod(shape[1:]) * self.dtype.itemsize
         tensor = torch.empty(shape, dtype=self.dtype)
         unfilled = memoryview(_bytes_of(tensor) if tensor.numel() else b"")
-        for stretch in self.stretches:
-            if (count := min(len(unfilled), stretch.size - skipped)) > 0:
-                with _opened(stretch.file) as file:
-                    file.seek(stretch.offset + skipped)
+        for shard in self.shards:
+            if (count := min(len(unfilled), shard.size - skipped)) > 0:
+                with _opened(shard.file) as file:
+                    file.seek(shard.offset + skipped)
                     if file.readinto(unfilled[:count]) != count:
                         raise OSError(f"{file.name} ends early")
                 unfilled = unfilled[count:]
-            skipped = max(0, skipped - stretch.size)
+            skipped = max(0, skipped - shard.size)
         return tensor
 
 
 def index(files: Sequence[Path | BufferedReader]) -> dict[str, StoredTensor]:
-    """A name that is in several files has its first rows in the first, and so on."""
-    found: dict[str, list[tuple[dict[str, Any], _Stretch]]] = {}
+    """The tensors in these files, unread. A name that is in several has one shard in each, in the files' order."""
+    tensors: dict[str, StoredTensor] = {}
     for source in files:
         with _opened(source) as file:
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length))
         for name, entry in header.items():
             start, stop = entry["data_offsets"]
-            found.setdefault(name, []).append((entry, _Stretch(source, 8 + length + start, stop - start)))
-    tensors = {}
-    for name, parts in found.items():
-        first = parts[0][0]
-        shape = (sum(entry["shape"][0] for entry, _ in parts), *first["shape"][1:]) if first["shape"] else ()
-        tensors[name] = StoredTensor(shape, _DTYPES[first["dtype"]], tuple(stretch for _, stretch in parts))
+            shard = _ShardOnDisk(source, 8 + length + start, stop - start)
+            if (earlier := tensors.get(name)) is None:
+                tensors[name] = StoredTensor(tuple(entry["shape"]), _DTYPES[entry["dtype"]], (shard,))
+            else:
+                shape = (earlier.shape[0] + entry["shape"][0], *earlier.shape[1:]) if earlier.shape else ()
+                tensors[name] = StoredTensor(shape, earlier.dtype, (*earlier.shards, shard))
     return tensors
 
 

@@ -16,7 +16,10 @@ _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozens
 
 
 def encode(value: Any, where: str) -> Any:
-    """Scalars and lists stay as they are. All else becomes an object whose one key names its type."""
+    """A value as JSON. `where` names it in an error.
+
+    Scalars and lists stay as they are. All else becomes an object whose one key names its type.
+    """
     if isinstance(value, np.generic):
         return encode(value.item(), where)
     if value is None or isinstance(value, bool | int | float | str):

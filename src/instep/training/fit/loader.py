@@ -24,17 +24,19 @@ Collate = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)
-class Errand:
-    """What one rank expects to need of one global batch."""
+class PrefetchRequest:
+    """The micro-batches that one rank expects to run of one global batch."""
 
     number: int
     epoch: int | None
     """None for held-out rows, which look the same in every evaluation."""
-    passes: Sequence[Rows]
+    micro_batches: Sequence[Rows]
 
 
 @dataclass(frozen=True)
 class _Reader:
+    """Reads and collates rows, with random augmentation seeded by (seed, epoch, row). The workers' dataset."""
+
     dataset: Any
     collate: Collate
     seed: int
@@ -49,36 +51,42 @@ class _Reader:
             samples.append(self.dataset[row])
         return self.collate(samples)
 
-    def __getitem__(self, errand: Errand) -> tuple[int, dict[Rows, Any]]:
-        return errand.number, {rows: self.read(errand.epoch, rows) for rows in errand.passes}
+    def __getitem__(self, request: PrefetchRequest) -> tuple[int, dict[Rows, Any]]:
+        return request.number, {rows: self.read(request.epoch, rows) for rows in request.micro_batches}
 
 
-class Feed:
-    """Workers prepare the passes that were foreseen. Any other, as after running out of memory, is read on the spot."""
+class MicroBatchLoader:
+    """A loader of micro-batches, whose workers prefetch the ones that were requested.
+
+    Any other, as after running out of memory, is read on the spot.
+    """
 
     def __init__(self, dataset: Any, collate: Collate, seed: int, workers: int) -> None:
         self._reader = _Reader(dataset, collate, seed)
-        self._errands = _Errands()
+        self._sampler = _RequestSampler()
         self._loader: Any = None
         self._arriving: Any = None
-        self._number, self._ready = -1, dict[Rows, Any]()
+        self._number = -1
+        """The global batch whose micro-batches are in `_ready`."""
+        self._ready: dict[Rows, Any] = {}
         if workers:
             self._loader = DataLoader(
                 self._reader,  # type: ignore[arg-type]
                 batch_size=None,
-                sampler=self._errands,
+                sampler=self._sampler,
                 collate_fn=_unchanged,
                 num_workers=workers,
                 persistent_workers=True,
-                worker_init_fn=_follow_the_rank,
+                worker_init_fn=_init_worker,
                 generator=torch.Generator(),  # or starting the workers would draw from the stream that dropout uses
             )
 
-    def expect(self, errands: Iterable[Errand]) -> None:
-        """Their numbers rise. They are drawn a few ahead of their use."""
+    def prefetch(self, requests: Iterable[PrefetchRequest]) -> None:
+        """Start the workers on these requests, whose numbers must rise. They are drawn a few ahead of their use."""
         if self._loader is not None:
-            self._errands.coming = errands
-            self._number, self._ready, self._arriving = -1, {}, iter(self._loader)
+            self._sampler.requests = requests
+            self._number, self._ready = -1, {}
+            self._arriving = iter(self._loader)
 
     def read(self, number: int, epoch: int | None, rows: Rows) -> Any:
         while self._arriving is not None and self._number < number:
@@ -90,51 +98,58 @@ class Feed:
             return self._reader.read(epoch, rows)
 
     def close(self) -> None:
-        arriving, self._arriving, self._loader = self._arriving, None, None
+        """End the workers now.
+
+        torch does so once the iterator is collected, which a traceback can put off until Python waits for the workers
+        at exit. Its last resort is SIGTERM, which they ignore.
+        """
+        arriving = self._arriving
+        self._arriving = self._loader = None
         if arriving is not None:
-            # torch does this once the iterator is collected, which a traceback can put off until Python waits for the
-            # workers at exit. Its last resort is SIGTERM, which they ignore.
             arriving._shutdown_workers()
             for worker in arriving._workers:
                 worker.kill()
 
 
-class _Errands:
-    """A DataLoader keeps its workers only while it keeps its sampler."""
+class _RequestSampler:
+    """A sampler whose requests can be replaced. A DataLoader keeps its workers only while it keeps its sampler."""
 
-    coming: Iterable[Errand] = ()
+    requests: Iterable[PrefetchRequest] = ()
 
-    def __iter__(self) -> Iterator[Errand]:
-        return iter(self.coming)
+    def __iter__(self) -> Iterator[PrefetchRequest]:
+        return iter(self.requests)
 
 
 def _unchanged(prepared: Any) -> Any:
     return prepared
 
 
-def _follow_the_rank(worker: int) -> None:
-    # Schedulers signal every process of a job, and a worker's death would end its rank before that has saved.
+def _init_worker(worker: int) -> None:
+    """Make a worker ignore stop signals, and exit when its rank does.
+
+    Job schedulers signal every process of a job, and a worker's death would end its rank before that has saved.
+    """
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
-    def end_with_it() -> None:  # torch takes seconds to notice, in which a fork would still hold the run's lock
+    def exit_with_rank() -> None:  # torch takes seconds to notice, in which a fork would still hold the run's lock
         if (rank := multiprocessing.parent_process()) is not None:
             rank.join()
             os._exit(0)
 
-    threading.Thread(target=end_with_it, daemon=True).start()
+    threading.Thread(target=exit_with_rank, daemon=True).start()
 
 
 @contextmanager
 def _random_state_kept() -> Iterator[None]:
-    """So that dropout draws the same numbers with workers and without."""
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    """Restore the global generators afterwards, so that dropout draws the same numbers with workers and without."""
+    torch_state, python_state, numpy_state = torch.get_rng_state(), random.getstate(), np.random.get_state()
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state(states[2])
+        torch.set_rng_state(torch_state)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def with_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:

@@ -12,58 +12,65 @@ from torch import Tensor
 from instep.engine.engine import Engine
 from instep.engine.microbatch import partition
 from instep.engine.microbatch.budget import Verb
-from instep.engine.microbatch.loss_sums import LOSS, Totals, Weight, named_sums, trained_names
+from instep.engine.microbatch.loss_sums import LOSS, Totals, named_sums, trained_names
 from instep.engine.report import ItemTooLargeError, StepReport
 from instep.errors import InputError
 from instep.notices import notice
-from instep.training.fit.loader import Errand, Feed, Rows, with_tensors
+from instep.training.fit.loader import MicroBatchLoader, PrefetchRequest, Rows, with_tensors
 
 Split = Literal["passes", "ranks", "never"]
 RowMeasure = Callable[[Any, int], float]
-"""Takes the dataset and a row's index, and should not read the row."""
+"""A row's weight or cost, from the dataset and the row's index. It should not read the row."""
 OUTPUTS = "outputs"
 _MEAN = 1  # of torch's reductions
 
 
 @dataclass(frozen=True)
 class Objective:
+    """The arguments of `fit` that say what is minimised, and how a global batch may be split."""
+
     loss: Callable[[Any, Any], Any]
     weight: RowMeasure | Mapping[str, RowMeasure] | None
     cost: RowMeasure | None
     split: Split
 
 
-class DatasetPasses:
-    """The engine's items are groups of rows that stay together: single rows, each rank's share, or the whole batch."""
+@dataclass
+class DatasetRunner:
+    """An objective on one dataset, which it trains on or evaluates through the engine.
 
-    def __init__(self, engine: Engine, objective: Objective, dataset: Any, feed: Feed) -> None:
-        self._engine, self._objective, self._dataset, self._feed = engine, objective, dataset, feed
-        self._has_checked_for_mean = False
+    The engine's items are groups of rows that stay together: single rows, each rank's local batch, or the global batch.
+    """
 
-    def expect(self, verb: Verb, batches: Iterable[tuple[int, int | None, Sequence[int]]]) -> None:
-        """The number, the epoch and the rows of the batches to come, for the workers."""
-        self._feed.expect(Errand(number, epoch, self._own_passes(verb, rows)) for number, epoch, rows in batches)
+    engine: Engine
+    objective: Objective
+    dataset: Any
+    loader: MicroBatchLoader
+    _has_checked_for_mean: bool = False
+
+    def prefetch(self, verb: Verb, batches: Iterable[tuple[int, int | None, Sequence[int]]]) -> None:
+        """Tell the workers the number, the epoch and the rows of the global batches to come."""
+        requests = (PrefetchRequest(at, epoch, self._own_micro_batches(verb, rows)) for at, epoch, rows in batches)
+        self.loader.prefetch(requests)
 
     def step(self, number: int, epoch: int, rows: Sequence[int]) -> StepReport:
-        weight: Any = self._weight()
-        if isinstance(weight, Mapping):
-            weight = {name: partial(_total, each) for name, each in weight.items()}
-        else:
-            weight = partial(_total, weight)
-        return self._run(partial(self._engine.step, weight=weight), self._sums, number, epoch, rows)
+        weight = self._weight(lambda measure: partial(self._total, measure))
+        return self._run(partial(self.engine.step, weight=weight), self._sums, number, epoch, rows)
 
     def evaluate(self, batch_size: int, *, with_outputs: bool) -> tuple[dict[str, float], list[Tensor]]:
         """The mean of each of the loss's sums, and its outputs in the dataset's order."""
-        every_row = range(len(self._dataset))
+        every_row = range(len(self.dataset))
         batches = [every_row[start : start + batch_size] for start in every_row[::batch_size]]
-        self.expect("map", ((number, None, rows) for number, rows in enumerate(batches)))
-        measure, passes = partial(self._measure, with_outputs), list[Any]()
+        self.prefetch("map", ((number, None, rows) for number, rows in enumerate(batches)))
+        results = []
         for number, rows in enumerate(batches):
-            passes += filter(None, self._run(self._engine.map, measure, number, None, rows))
-        sums = [{name: float(value) for name, value in sums.items()} for _, sums, _ in passes]
-        means = Totals(every_row, self._weight()).means(sums)
-        order = torch.tensor([row for rows, _, _ in passes for row in rows]).argsort()
-        outputs = [_joined_outputs(parts)[order] for parts in zip(*(own for _, _, own in passes), strict=True)]
+            by_group = self._run(self.engine.map, partial(self._measure, with_outputs), number, None, rows)
+            results += [result for result in by_group if result is not None]
+        row_lists, sums, output_lists = zip(*results, strict=True)
+        weight = self._weight(lambda measure: partial(measure, self.dataset) if measure else None)
+        means = Totals(every_row, weight).means([{name: float(each[name]) for name in each} for each in sums])
+        order = torch.tensor(_joined(row_lists)).argsort()
+        outputs = [_joined_outputs(parts)[order] for parts in zip(*output_lists, strict=True)]
         return {LOSS: sum(means[name] for name in trained_names(means)), **means}, outputs
 
     def _run(self, verb: Callable[..., Any], function: Any, number: int, epoch: int | None, rows: Sequence[int]) -> Any:
@@ -75,45 +82,48 @@ class DatasetPasses:
             if len(group) == 1:
                 raise InputError(f"Row {group[0]} of the dataset does not fit in memory, even alone.") from None
             raise InputError(
-                f"{len(group):,} rows don't fit in memory, and split={self._objective.split!r} keeps them in one pass. "
-                "Lower batch_size, or use more memory or more processes with split='ranks'."
+                f"{len(group):,} rows don't fit in memory, and split={self.objective.split!r} keeps them in one "
+                "micro-batch. Lower batch_size, or use more memory or more processes with split='ranks'."
             ) from None
 
     def _groups(self, rows: Sequence[int]) -> list[Rows]:
-        match self._objective.split:
+        match self.objective.split:
             case "never":
                 return [tuple(rows)]
             case "ranks":
                 costs = [self._cost((row,)) for row in rows]
-                shares = partition.balance(range(len(rows)), costs, self._engine.world.size)
-                return [tuple(rows[place] for place in share) for share in shares if share]
+                local_batches = partition.balance(range(len(rows)), costs, self.engine.world.size)
+                return [tuple(rows[place] for place in places) for places in local_batches if places]
         return [(row,) for row in rows]
 
-    def _own_passes(self, verb: Verb, rows: Sequence[int]) -> list[Rows]:
-        """As the engine will deal them, unless memory runs out first."""
-        groups, world = self._groups(rows), self._engine.world
+    def _own_micro_batches(self, verb: Verb, rows: Sequence[int]) -> list[Rows]:
+        """This rank's micro-batches as the engine will partition them, unless memory runs out first."""
+        groups, world = self._groups(rows), self.engine.world
         costs = [self._cost(group) for group in groups]
-        share = partition.balance(range(len(groups)), costs, world.size)[world.rank]
-        passes = partition.split(share, costs, self._engine.memory_plan.budget(verb))
-        return [_joined(groups[place] for place in places) for places in passes]
+        local_batch = partition.balance(range(len(groups)), costs, world.size)[world.rank]
+        micro_batches = partition.split(local_batch, costs, self.engine.memory_plan.budget(verb))
+        return [_joined(groups[place] for place in places) for places in micro_batches]
 
-    def _weight(self) -> Any:
-        weight = self._objective.weight
-        if isinstance(weight, Mapping):
-            return {name: partial(each, self._dataset) for name, each in weight.items()}
-        return weight and partial(weight, self._dataset)
+    def _weight(self, bind: Callable[[RowMeasure | None], Any]) -> Any:
+        """The objective's weight, or its weight for each of the loss's sums, with `bind` applied."""
+        weight = self.objective.weight
+        return {name: bind(each) for name, each in weight.items()} if isinstance(weight, Mapping) else bind(weight)
+
+    def _total(self, measure: RowMeasure | None, group: Rows) -> float:
+        """A group's weight or cost. Without a measure, each row counts 1."""
+        return sum(float(measure(self.dataset, row)) for row in group) if measure else float(len(group))
 
     def _cost(self, group: Rows) -> float:
-        cost = self._objective.cost
-        return _total(cost and partial(cost, self._dataset), group)
+        return self._total(self.objective.cost, group)
 
     def _load(self, number: int, epoch: int | None, groups: list[Rows]) -> tuple[list[Rows], Any]:
-        world = self._engine.world
-        batch = self._feed.read(number, epoch, _joined(groups))
+        world = self.engine.world
+        batch = self.loader.read(number, epoch, _joined(groups))
         return groups, with_tensors(batch, partial(world.accelerator.send, device=world.device))
 
     def _named(self, model: Any, batch: Any) -> tuple[dict[str, Any], Any]:
-        result = self._objective.loss(model, batch)
+        """Call the user's loss. Returns its values by name, and its outputs."""
+        result = self.objective.loss(model, batch)
         named = dict(result) if isinstance(result, Mapping) else {LOSS: result}
         return named, named.pop(OUTPUTS, None)
 
@@ -129,9 +139,10 @@ class DatasetPasses:
         return _summed(named)
 
     def _measure(self, with_outputs: bool, model: Any, micro: tuple[list[Rows], Any]) -> list[Any]:
-        """The pass's first group carries the result of all."""
-        groups, rows = micro[0], _joined(micro[0])
-        named, outputs = self._named(model, micro[1])
+        """A micro-batch's rows, sums and outputs. `Engine.map` wants a result for each group, so the rest get None."""
+        groups, batch = micro
+        rows = _joined(groups)
+        named, outputs = self._named(model, batch)
         kept = _checked_outputs(outputs, len(rows)) if with_outputs else []
         return [(rows, named_sums(_summed(named)), kept), *[None] * (len(groups) - 1)]
 
@@ -171,7 +182,3 @@ def _joined_outputs(parts: Sequence[Tensor]) -> Tensor:
 
 def _joined(groups: Iterable[Rows]) -> Rows:
     return tuple(chain.from_iterable(groups))
-
-
-def _total(function: Weight | None, group: Rows) -> float:
-    return sum(float(function(row)) for row in group) if function else float(len(group))

@@ -1,4 +1,4 @@
-"""Whether a call of `fit` begins a run or continues the one in its folder."""
+"""Decide whether a call of `fit` begins a run or continues the one in its folder."""
 
 import json
 from collections.abc import Mapping
@@ -14,10 +14,11 @@ from instep.training.run.resume import Start, earlier_record
 
 COMMAND = "fit"
 _FREE = ("steps", "epochs", "out", "eval_every", "save_every", "save_minutes", "keep_best", "patience", "precision")
+"""The settings that a fit records although they may change when it resumes."""
 
 
-def agreed(world: World, defining: Mapping[str, Any], held_out: int) -> dict[str, Any]:
-    """`defining` as plain values. Every rank must have the same."""
+def agreed_settings(world: World, defining: Mapping[str, Any], held_out: int) -> dict[str, Any]:
+    """The settings that define a fit, as plain values. Raises unless every rank has the same."""
     try:
         plain = json.loads(json.dumps(defining))
     except (TypeError, ValueError) as error:
@@ -34,7 +35,11 @@ def agreed(world: World, defining: Mapping[str, Any], held_out: int) -> dict[str
 
 
 def plan_fit(run: RunFolder, config: LoopConfig, steps: int, defining: dict[str, Any]) -> Start:
-    """Changes nothing on disk. Code and data can't be compared, so `defining` is what stands for them."""
+    """Decide how to start, and change nothing on disk. Code and data can't be compared, so `defining` stands for them.
+
+    A setting that only one side has is ignored, unless it is among the user's `settings`. It comes of another release
+    of torch or instep, or of another way to pass the optimizer.
+    """
     settings = {**{name: getattr(config, name) for name in _FREE}, **defining}
     record = RunRecord(settings=settings, command=COMMAND, steps=steps, versions=installed_versions())
     if (own := earlier_record(run, config)) is None:
@@ -45,7 +50,6 @@ def plan_fit(run: RunFolder, config: LoopConfig, steps: int, defining: dict[str,
             f"{run.path} holds a run of instep {own.command}, which fit can't continue. Name another `out`."
         )
     before = dict(own.settings)
-    # What else only one side has comes of another release of torch or instep, or of another way to pass the optimizer.
     names = [name for name in before | defining if name.startswith("settings.") or name in before.keys() & defining]
     changes = [
         f"{name} was {before.get(name)!r} and is now {defining.get(name)!r}"

@@ -8,6 +8,7 @@ from instep.errors import InputError
 
 
 def split_branch_point(text: str) -> tuple[str, str]:
+    """The run and the step of `RUN@STEP`."""
     run, _, step = text.rpartition("@")
     if not run:
         raise InputError(f"--from takes a run and a step, as in runs/sft@100 or runs/sft@best, not {text!r}.")
@@ -15,6 +16,7 @@ def split_branch_point(text: str) -> tuple[str, str]:
 
 
 def branched_config(settings: Mapping[str, Any]) -> Path | None:
+    """The config.yaml of the run that `--from` names, which gives a branch its defaults."""
     if not settings.get("from_"):
         return None
     run, _ = split_branch_point(settings["from_"])

@@ -1,4 +1,4 @@
-"""A run's folder: who holds it, what defines the run in it, and how far that has come."""
+"""A run's folder: its files, its lock, the record that defines the run, and how far the run has come."""
 
 import fcntl
 import json
@@ -20,11 +20,13 @@ from instep.training.checkpoint import format as stored
 from instep.training.run.record import FORMAT, RunRecord
 
 _LOCK = ".lock"
-# A killed job's processes take a moment to go.
 _LOCK_PATIENCE_SECONDS = 2.0
+"""How long to wait for the lock, since a killed job's processes take a moment to go."""
 
 
 class RunFolder:
+    """The folder that `--out` names, with the path of everything that a run keeps there."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
@@ -39,7 +41,7 @@ class RunFolder:
         self._status = self.path / "status.json"
 
     def read_record(self) -> RunRecord | None:
-        """None if this is no run's folder."""
+        """The record in config.yaml, or None if this is no run's folder."""
         try:
             content = yaml.safe_load(self.config.read_text(encoding="utf-8"))
             if (version := content["resolved"]["format"]) <= FORMAT:
@@ -65,7 +67,7 @@ class RunFolder:
         files.write_text(self._status, json.dumps(self.read_status() | changes))
 
     def exported(self) -> Path | None:
-        """The whole model, or the adapter of a run that merged none."""
+        """The folder of the run's export, if it has one: the whole model, or else the adapter."""
         return next((folder for folder in (self.model, self.adapter) if folder.exists()), None)
 
     def has_work(self) -> bool:
@@ -74,7 +76,7 @@ class RunFolder:
         return logged or bool(self.exported()) or bool(stored.saved_steps(self.checkpoints))
 
     def clear(self) -> None:
-        """Only what instep wrote goes, and the record last, so that a kill leaves a folder that is still a run's."""
+        """Delete what instep wrote, except the record, so that a kill leaves a folder that is still a run's."""
         if self.has_work():  # A run that was stopped before its first step may have spent long on this.
             self.reference.unlink(missing_ok=True)
         self._status.unlink(missing_ok=True)
@@ -106,10 +108,10 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder against other jobs. The kernel lets go when this process ends, however it ends."""
+        """Lock the folder against other jobs. The kernel releases the lock when this process ends, however it ends."""
         made = [folder for folder in (self.path, *self.path.parents) if not os.path.lexists(folder)]
         try:
-            self._refuse_strangers()
+            self._refuse_foreign_files()
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / _LOCK).open("a+")
         except OSError as error:
@@ -125,14 +127,14 @@ class RunFolder:
                         for folder in made:
                             folder.rmdir()
 
-    def _refuse_strangers(self) -> None:
+    def _refuse_foreign_files(self) -> None:
         if self.path.is_file():
             raise InputError(f"--out {self.path} is a file. Name a folder for the run.")
         names = sorted(path.name for path in self.path.iterdir()) if self.path.is_dir() else []
-        strangers = [name for name in names if not name.startswith(".") and name != "lost+found"]
-        if strangers and self.read_record() is None:
+        foreign = [name for name in names if not name.startswith(".") and name != "lost+found"]
+        if foreign and self.read_record() is None:
             raise InputError(
-                f"--out {self.path} holds something other than an instep run ({', '.join(strangers[:3])}). "
+                f"--out {self.path} holds something other than an instep run ({', '.join(foreign[:3])}). "
                 "Nothing there was changed. Name a new or empty folder."
             )
 

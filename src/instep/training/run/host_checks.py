@@ -1,4 +1,4 @@
-"""Hosts must have the same command, data and model, and see one run folder. Each check raises on every rank."""
+"""Checks that all hosts have the same command, data and model, and see one run folder. Each raises on every rank."""
 
 import os
 import secrets
@@ -19,19 +19,19 @@ from instep.errors import InputError
 from instep.notices import notice
 from instep.text import flag
 
-# A host may mount the files elsewhere, so between hosts it is their contents that are compared.
 _PATHS = {"data", "eval_data", "out"}
-_OWN_AFFAIRS = {"device", "processes", "micro_tokens", "max_memory", "max_restarts", "timeout", "profile"}
+"""Compared only within a host. Another may mount the files elsewhere, so between hosts their contents are compared."""
+_MAY_DIFFER = {"device", "processes", "micro_tokens", "max_memory", "max_restarts", "timeout", "profile"}
 _PROBE = ".shared-"
 SHARING_PATIENCE_SECONDS = 15.0
 """How long a network file system has to show a new file to the other hosts."""
 
 
 def require_same_settings(world: World, command: str, config: Any, libraries: tuple[str, ...] = ("torch",)) -> None:
-    """Call it first: ranks with different settings would make different collective calls."""
+    """Refuse ranks whose settings differ. Call it first, since such ranks would make different collective calls."""
     if world.size == 1:
         return
-    shown = {each.name: _shown(getattr(config, each.name)) for each in fields(config) if each.name not in _OWN_AFFAIRS}
+    shown = {each.name: _shown(getattr(config, each.name)) for each in fields(config) if each.name not in _MAY_DIFFER}
     own = (
         socket.gethostname(),
         {"instep's version": version("instep"), "the command": command},
@@ -42,7 +42,8 @@ def require_same_settings(world: World, command: str, config: Any, libraries: tu
     hosts, programs, settings, paths, versions = zip(*world.all_gather_object(own), strict=True)
     differences = _differences(dict(enumerate(programs)), hosts) or _differences(dict(enumerate(settings)), hosts)
     for host in dict.fromkeys(hosts):
-        differences = differences or _differences({r: paths[r] for r, at in enumerate(hosts) if at == host}, hosts)
+        local_paths = {rank: paths[rank] for rank in range(world.size) if hosts[rank] == host}
+        differences = differences or _differences(local_paths, hosts)
     if differences:
         raise InputError(
             f"The job's processes were given different settings: {'; '.join(differences)}. "
@@ -53,7 +54,7 @@ def require_same_settings(world: World, command: str, config: Any, libraries: tu
 
 
 def agreed_contents(world: World, digests: Callable[[], Mapping[str, str]]) -> Mapping[str, str]:
-    """`digests()` gives a digest for each setting that names files. One rank on each host calls it."""
+    """The digest of each setting that names files, which all hosts must agree on. One rank a host calls `digests`."""
     found = on_each_host(world, lambda: (socket.gethostname(), digests()))
     first_host, first = found[0]
     changes = []
@@ -69,7 +70,7 @@ def agreed_contents(world: World, digests: Callable[[], Mapping[str, str]]) -> M
 
 
 def require_shared_folder(world: World, folder: Path) -> None:
-    """The first rank leaves a file in its `folder`, which must exist, and every other host must find it in its own."""
+    """Refuse a `folder` that the hosts don't share. It must exist, for rank 0 to leave a file in it."""
     if world.size == 1 or all(world.all_gather_object(world.local_size == world.size)):
         return
     name = on_rank_zero(world, lambda: _leave_probe(folder))
@@ -78,10 +79,10 @@ def require_shared_folder(world: World, folder: Path) -> None:
     finally:
         if world.rank == 0:
             (folder / name).unlink(missing_ok=True)
-    if blind := sorted({host for host, sees in found.values() if not sees}):
+    if missing := sorted({host for host, sees in found.values() if not sees}):
         raise InputError(
             f"The hosts don't share --out {folder}: a file that {found[0][0]} wrote there did not appear on "
-            f"{_listed(blind)}. Every host reads the checkpoints, so name a folder on a file system that all of them "
+            f"{_listed(missing)}. Every host reads the checkpoints, so name a folder on a file system that all of them "
             "mount, such as NFS or Lustre."
         )
 
@@ -90,7 +91,8 @@ def _leave_probe(folder: Path) -> str:
     try:
         for leftover in folder.glob(f"{_PROBE}*"):
             leftover.unlink(missing_ok=True)
-        (probe := folder / f"{_PROBE}{secrets.token_hex(8)}").touch()
+        probe = folder / f"{_PROBE}{secrets.token_hex(8)}"
+        probe.touch()
     except OSError as error:
         raise InputError(f"Can't leave a file in {folder} for the other hosts to find: {error.strerror}.") from error
     return probe.name

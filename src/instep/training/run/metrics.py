@@ -15,18 +15,20 @@ BEFORE_TRAINING = "eval_start_"
 
 
 def append(path: Path, line: Mapping[str, Any]) -> None:
-    """JSON has no NaN or infinity, so they are written as null."""
+    """Add a step's line. JSON has no NaN or infinity, so they are written as null."""
     finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in line.items()}
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(finite) + "\n")
 
 
 def read(path: Path) -> list[Line]:
-    """A kill, or a job that is still writing, may have left half a line at the end."""
+    """The file's whole lines. A kill, or a job that is still writing, may have left half of one at the end."""
+    content = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
     lines = []
-    for text in path.read_text(encoding="utf-8", errors="replace").split("\n") if path.exists() else []:
+    for text in content.split("\n"):
         with suppress(ValueError, KeyError, TypeError):
-            if isinstance((line := json.loads(text))["step"], int):
+            line = json.loads(text)
+            if isinstance(line["step"], int):
                 lines.append(line)
     return lines
 
@@ -47,9 +49,6 @@ def numbers_by_step(line: Mapping[str, Any]) -> dict[int, dict[str, float]]:
     return dict(sorted(points.items()))
 
 
-def lines_until(path: Path, step: int) -> str:
-    return "".join(json.dumps(line) + "\n" for line in read(path) if line["step"] <= step)
-
-
-def rewind(path: Path, step: int) -> None:
-    files.write_text(path, lines_until(path, step))
+def rewind(path: Path, step: int, source: Path | None = None) -> None:
+    """Leave only the lines up to `step`: the file's own on a resume, or those of `source` for a branch."""
+    files.write_text(path, "".join(json.dumps(line) + "\n" for line in read(source or path) if line["step"] <= step))

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import Any, TypeVar
 
 FORMAT = 1
-Part = TypeVar("Part")
+Schema = TypeVar("Schema")
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class RunRecord:
     """A run's settings, and what it resolved them to when it started. All but `settings` is stored under `resolved`."""
 
     settings: Mapping[str, Any]
-    """By flag name, as plain values. A setting that an older release lacked is missing: read them by `settings_as`."""
+    """Each flag's value, as plain JSON. One that an older release lacked is missing, so read them by `settings_as`."""
     command: str
     steps: int
     origin: Origin = Origin()
@@ -36,22 +36,24 @@ class RunRecord:
     precision: str | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
     findings: Mapping[str, Any] = field(default_factory=dict)
-    """What only the layers above the loop understand. They read it by `findings_as`."""
+    """What the layers above the loop resolved, which only they understand. They read it by `findings_as`."""
 
-    def settings_as(self, part: type[Part]) -> Part:
+    def settings_as(self, schema: type[Schema]) -> Schema:
         """The recorded values of one config class. Its defaults do what a release without the setting did."""
-        return _instance(part, self.settings)
+        return _instance(schema, self.settings)
 
-    def findings_as(self, part: type[Part]) -> Part:
-        return _instance(part, self.findings)
+    def findings_as(self, schema: type[Schema]) -> Schema:
+        """The findings that one dataclass declares, with its defaults for those that are missing."""
+        return _instance(schema, self.findings)
 
     def to_stored(self) -> dict[str, Any]:
+        """The contents of config.yaml."""
         resolved = {name: value for name, value in asdict(self).items() if name not in ("settings", "findings")}
         return plain({**self.settings, "resolved": {"format": FORMAT, **resolved, **self.findings}})
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "RunRecord":
-        """Raises KeyError or TypeError if this is no record."""
+        """The inverse of `to_stored`. Raises KeyError or TypeError if `stored` is no record."""
         findings = {name: value for name, value in stored["resolved"].items() if name != "format"}
         own = {each.name: findings.pop(each.name) for each in fields(cls) if each.name in findings}
         own["origin"] = Origin(**own.get("origin", {}))
@@ -60,7 +62,7 @@ class RunRecord:
 
 
 def plain(value: Any) -> Any:
-    """As it is read back from a record: with lists for tuples."""
+    """A value as it will be read back from a record, with lists for tuples."""
     return json.loads(json.dumps(value))
 
 
@@ -68,6 +70,6 @@ def installed_versions(*libraries: str) -> dict[str, str]:
     return {"python": platform.python_version(), **{name: version(name) for name in ("instep", "torch", *libraries)}}
 
 
-def _instance(part: Any, values: Mapping[str, Any]) -> Any:
-    own = {each.name: values[each.name] for each in fields(part) if each.name in values}
-    return part(**{name: tuple(value) if isinstance(value, list) else value for name, value in own.items()})
+def _instance(schema: Any, values: Mapping[str, Any]) -> Any:
+    own = {each.name: values[each.name] for each in fields(schema) if each.name in values}
+    return schema(**{name: tuple(value) if isinstance(value, list) else value for name, value in own.items()})

@@ -26,14 +26,16 @@ _LENGTH = ("steps", "epochs")
 
 @dataclass(frozen=True)
 class Start:
-    """How a command takes up its folder."""
+    """The plan for starting a command in its folder: afresh, as a continuation, or not at all."""
 
     record: RunRecord
     """What config.yaml will hold."""
     afresh: bool
+    """Whether whatever the folder holds of an earlier run is cleared."""
     finished_at: int | None = None
-    """Set if there is nothing left to do."""
+    """The run's last step, if there is nothing left to do."""
     news: str | None = None
+    """A notice for the user, if the run's length has changed."""
 
 
 def identity(record: RunRecord, config: LoopConfig) -> str:
@@ -51,17 +53,21 @@ def earlier_record(run: RunFolder, config: LoopConfig) -> RunRecord | None:
 
 
 def _own_record(run: RunFolder, config: LoopConfig) -> RunRecord | None:
-    # A restart after a fault runs the same command, and must not delete what an earlier attempt did.
-    has_started_over = environment.is_restart_of(run.read_status().get("launch"))
-    return None if (config.start_over and not has_started_over) or not run.has_work() else run.read_record()
+    """The folder's record, unless it holds no work or that is to be deleted.
+
+    A restart after a fault repeats `--start-over`, and must not delete what an earlier attempt did.
+    """
+    starts_over = config.start_over and not environment.is_restart_of(run.read_status().get("launch"))
+    return None if starts_over or not run.has_work() else run.read_record()
 
 
 def recorded_settings(config: LoopConfig) -> dict[str, Any]:
+    """A config as the `settings` of a record."""
     return _as_recorded({name: value for name, value in asdict(config).items() if name != "start_over"})
 
 
 def plan_start(run: RunFolder, config: LoopConfig, record: RunRecord, order: Order) -> Start:
-    """Changes nothing on disk. `record` is this command's, and gets its origin and its steps here."""
+    """Decide how to start, and change nothing on disk. `record` is this command's; it gets its origin and steps."""
     own = _own_record(run, config)
     if own is not None:
         _refuse_changes(run, config, own, record)
@@ -79,11 +85,16 @@ def plan_start(run: RunFolder, config: LoopConfig, record: RunRecord, order: Ord
 
 
 def _continuation(run: RunFolder, config: LoopConfig, own: RunRecord, record: RunRecord) -> Start:
-    before, done = _settings_of(own, config), max(stored.saved_steps(run.checkpoints), default=0)
+    """The start of a command that resumes, extends or shortens the folder's run, or finds it finished.
+
+    A setting that is newer than the run stays out of its record, so that its identity outlasts an upgrade.
+    """
+    before = _settings_of(own, config)
+    done = max(stored.saved_steps(run.checkpoints), default=0)
     changed = {name for name, value in record.settings.items() if before.get(name) != value}
-    # A setting that is newer than the run stays out of its record, so that its identity outlasts an upgrade.
     settings = {name: value for name, value in record.settings.items() if name in own.settings or name in changed}
-    record, steps = replace(record, settings=settings), record.steps
+    record = replace(record, settings=settings)
+    steps = record.steps
 
     same_ending = steps == own.steps and changed.isdisjoint(settings_marked(config, ENDING))
     finished_at = run.read_status().get("finished") if run.exported() else None
@@ -99,7 +110,7 @@ def _continuation(run: RunFolder, config: LoopConfig, own: RunRecord, record: Ru
             f"The run in {run.path} has trained for {counted(done, 'step')}, so it can't be shortened to {steps}. "
             "Raise --steps or --epochs, take an earlier model with `instep export`, or pass --start-over."
         )
-    return Start(record, afresh=False, news=_new_length(config, own.steps, steps, done))
+    return Start(record, afresh=False, news=_length_notice(config, own.steps, steps, done))
 
 
 def _as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,14 +118,15 @@ def _as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _settings_of(record: RunRecord, config: LoopConfig) -> dict[str, Any]:
-    """A setting that an older release lacked is missing from its record, and its default does what that did."""
+    """A record's settings, with defaults for those that an older release lacked. A default does what that did."""
     made = {each.name: each.default_factory() for each in fields(config) if each.default_factory is not MISSING}
     given = {each.name: each.default for each in fields(config) if each.default is not MISSING}
     return {**_as_recorded(made | given), **record.settings}
 
 
 def _refuse_changes(run: RunFolder, config: LoopConfig, own: RunRecord, record: RunRecord) -> None:
-    before, may_change = _settings_of(own, config), {*free_settings(config), *_LENGTH}
+    before = _settings_of(own, config)
+    may_change = {*free_settings(config), *_LENGTH}
     changes = [] if own.command == record.command else [f"it was made by instep {own.command}"]
     for name, value in record.settings.items():
         if name in record.contents:
@@ -134,8 +146,10 @@ def _refuse_changes(run: RunFolder, config: LoopConfig, own: RunRecord, record: 
 
 
 def _shown(value: Any) -> str:
-    text = " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
-    return (text if len(text) <= 80 else text[:77] + "...") or "not set"
+    text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    if value is None or not text:
+        return "not set"
+    return text if len(text) <= 80 else text[:77] + "..."
 
 
 def _branch_origin(run: RunFolder, config: LoopConfig, record: RunRecord) -> Origin:
@@ -146,12 +160,13 @@ def _branch_origin(run: RunFolder, config: LoopConfig, record: RunRecord) -> Ori
     parent, step = source.require_record(), source.find_step(which)
     if parent.command != record.command or parent.contents["model"] != record.contents["model"]:
         raise InputError(f"--from needs the command and the model of {name}. To train its result further, use --model.")
-    before, shaping = _settings_of(parent, config), settings_marked(config, SHAPING)
-    if reshaped := [each for each in shaping if (record.settings[each] or None) != (before[each] or None)]:
-        raise InputError(
-            f"A branch can't change {flag(reshaped[0])}: the checkpoint of {name} would then be another model. "
-            "To train its result further, use --model."
-        )
+    before = _settings_of(parent, config)
+    for setting in settings_marked(config, SHAPING):
+        if (record.settings[setting] or None) != (before[setting] or None):  # 0, [] and None all mean off
+            raise InputError(
+                f"A branch can't change {flag(setting)}: the checkpoint of {name} would then be another model. "
+                "To train its result further, use --model."
+            )
     folder = stored.folder_of(source.checkpoints, step)
     if problem := stored.damage(folder):
         raise InputError(f"Can't branch from {folder}, which is damaged: {problem}.")
@@ -160,7 +175,7 @@ def _branch_origin(run: RunFolder, config: LoopConfig, record: RunRecord) -> Ori
     return Origin(str(source.path.resolve()), step, seen)
 
 
-def _new_length(config: LoopConfig, before: int, steps: int, done: int) -> str | None:
+def _length_notice(config: LoopConfig, before: int, steps: int, done: int) -> str | None:
     if steps == before:
         return None
     old, new = Schedule(config.schedule, config.warmup, before), Schedule(config.schedule, config.warmup, steps)
@@ -172,7 +187,7 @@ def _new_length(config: LoopConfig, before: int, steps: int, done: int) -> str |
 
 
 def begin(run: RunFolder, start: Start) -> None:
-    """Make the folder ready. Each part can be repeated after a kill."""
+    """Write the record, and for a branch copy its first checkpoint. All of it can be repeated after a kill."""
     if start.afresh and run.config.exists():
         run.clear()
     if run.read_status().get("finished") is not None:
@@ -183,7 +198,7 @@ def begin(run: RunFolder, start: Start) -> None:
     if start.record.origin.run and not stored.saved_steps(run.checkpoints):
         source, step = RunFolder(start.record.origin.run), start.record.origin.step
         source.find_step(str(step))
-        files.write_text(run.metrics, metrics.lines_until(source.metrics, step))
+        metrics.rewind(run.metrics, step, source.metrics)
         with files.replacing_folder(stored.folder_of(run.checkpoints, step)) as copy:
             for path in stored.folder_of(source.checkpoints, step).iterdir():
                 try:

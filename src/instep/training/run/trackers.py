@@ -16,13 +16,13 @@ Write = Callable[[int, Mapping[str, float]], None]
 
 @contextmanager
 def _tensorboard(run: RunFolder, after_step: int) -> Iterator[Write]:
+    """A TensorBoard writer. It purges what a killed or discarded attempt logged past `after_step`."""
     from torch.utils.tensorboard import SummaryWriter
 
     def write(step: int, numbers: Mapping[str, float]) -> None:
         for name, value in numbers.items():
             writer.add_scalar(_tag(name), value, step)
 
-    # Purging hides what a killed or discarded attempt logged past the step that this one starts from.
     first = after_step + 1 if after_step else 0
     with SummaryWriter(str(run.path / "tensorboard"), purge_step=first, flush_secs=10) as writer:
         yield write
@@ -30,13 +30,15 @@ def _tensorboard(run: RunFolder, after_step: int) -> Iterator[Write]:
 
 @contextmanager
 def _wandb(run: RunFolder, after_step: int) -> Iterator[Write]:
+    """A W&B writer, with `step` as a metric: W&B's own counter can't go back, as a resume from a checkpoint does."""
     import wandb
 
     if (identity := run.read_status().get("wandb")) is None:
-        run.update_status(wandb=(identity := uuid.uuid4().hex[:12]))
-    name, record = run.path.resolve().name, run.require_record().to_stored()
+        identity = uuid.uuid4().hex[:12]
+        run.update_status(wandb=identity)
+    name = run.path.resolve().name
+    record = run.require_record().to_stored()
     with wandb.init(id=identity, resume="allow", reinit="create_new", name=name, dir=run.path, config=record) as board:
-        # Its own counter can't go back, which a resume from an earlier checkpoint does.
         board.define_metric("*", step_metric="step")
         yield lambda step, numbers: board.log({"step": step, **{_tag(name): v for name, v in numbers.items()}})
 
@@ -45,7 +47,7 @@ _TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb}
 
 
 def _tag(name: str) -> str:
-    """Both group their charts by what comes before a slash."""
+    """A metric's name on a dashboard. Both kinds group their charts by what comes before a slash."""
     return f"eval/{name.removeprefix('eval_')}" if name.startswith("eval_") else f"train/{name}"
 
 
@@ -58,27 +60,27 @@ def require_trackers(names: Sequence[str]) -> None:
 
 
 class Trackers:
-    """For the first rank alone."""
+    """The dashboards that a run logs to, on rank 0 only. One that fails is dropped with a notice."""
 
     def __init__(self, names: Sequence[str], run: RunFolder, after_step: int) -> None:
         self._stack = ExitStack()
         self._writers: dict[str, Write] = {}
         for name in dict.fromkeys(names):
-            with self._surviving(name):
+            with self._dropping_on_failure(name):
                 self._writers[name] = self._stack.enter_context(_TRACKERS[name](run, after_step))
 
     def log(self, line: Mapping[str, Any]) -> None:
         for name, write in list(self._writers.items()):
-            with self._surviving(name):
+            with self._dropping_on_failure(name):
                 for step, numbers in metrics.numbers_by_step(line).items():
                     write(step, numbers)
 
     def close(self) -> None:
-        with self._surviving("a dashboard"):
+        with self._dropping_on_failure("a dashboard"):
             self._stack.close()
 
     @contextmanager
-    def _surviving(self, name: str) -> Iterator[None]:
+    def _dropping_on_failure(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
