@@ -206,6 +206,7 @@ def test_the_cache_follows_tokenizer_template_and_settings(tmp_path, builds):
         {"template_args": {"a": 1}},
         {"columns": {"text": "prompt"}},
         {"kind": "prompts"},
+        {"encoding": "cp1251"},
     ]
     for count, change in enumerate(changes, 1):
         Run(path, **change)

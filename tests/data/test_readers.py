@@ -14,7 +14,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from instep.charset import read_text
+from instep.charset import _BLOCK_BYTES, read_text
+from instep.data.prompts import read_prompts
 from instep.data.readers import json_rows
 from instep.data.readers.files import DataFile
 from instep.data.schema.columns import ColumnMap
@@ -353,7 +354,8 @@ ALIASES = "- a0: &a0 [x, x, x, x]\n" + "".join(f"  a{n + 1}: &a{n + 1} [{f'*a{n}
         ("a.json", lambda: "[" + GOOD, "line 1: the list that opens here is never closed"),
         ("a.yaml", lambda: "- prompt: Q\n\tcompletion: A", "line 2: this is not valid YAML"),
         ("a.csv", lambda: bytes(range(256)) * 9, "is not text"),
-        ("a.csv", lambda: "text\nжизнь\n".encode("cp1251"), "UTF-8"),
+        ("a.csv", lambda: "text\nжизнь\n".encode("cp1251"), "--encoding"),
+        ("a.jsonl", lambda: GOOD.encode("utf-16")[:-1], "cut short, or needs another --encoding"),
         ("a.parquet", lambda: GOOD, "not the Parquet file"),
         ("a.parquet", lambda: "version https://git-lfs.example/spec/v1", "Git LFS pointer"),
         ("a.xlsx", lambda: b"PK\x03\x04 and no more", "workbook can't be read"),
@@ -374,6 +376,51 @@ def test_one_object_that_holds_all_rows_may_be_larger_than_a_row(save):
 def test_a_guess_at_the_encoding_is_reported(save):
     file = DataFile(save("a.csv", as_csv(ROWS).encode("cp1252")), ColumnMap.parse({}))
     assert len(list(file.records())) == 3 and "Windows-1252" in file.notes[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("before", [0, 1, _BLOCK_BYTES - 1, _BLOCK_BYTES, 2 * _BLOCK_BYTES - 1, 3_000_000])
+@pytest.mark.parametrize("after", ["", " b\n"])
+def test_one_accent_is_read_wherever_it_lies(save, encoding, before, after):
+    text = "a" * before + "é" + after
+    assert read_text(save("late.txt", text.encode(encoding))) == text
+
+
+@pytest.mark.parametrize("text", ["plain", "\x1b[0m bold", "~{ab~} +AGE-", "<meta charset=cp1252> é", "👩‍💻 猫"])
+def test_utf8_is_never_taken_for_another_encoding(save, text):
+    file = DataFile(save("a.txt", text), ColumnMap.parse({}))
+    assert [row for _, row in file.records()] == [{"text": text}] and not file.notes
+
+
+@pytest.mark.parametrize("gap", [0, 3 * _BLOCK_BYTES])
+def test_a_damaged_byte_does_not_garble_the_utf8_after_it(save, gap):
+    content = b'{"text": "caf\xe9"}\n' + b" " * gap + '{"text": "déjà"}\n'.encode()
+    done = Run(save("a.jsonl", content), skip_bad_rows=True)
+    assert len(done.rows) == 1 and done.texts() == ["déjà</s>"] and "line 1: " in done.notices
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1251", "жизнь"), ("Shift_JIS", "東京は日本の首都です。"), ("gbk", "北京是首都")]
+)
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "yaml"])
+def test_another_code_page_is_refused_until_it_is_named(save, encoding, text, suffix):
+    path = save(f"a.{suffix}", WRITERS[suffix]([{"prompt": text, "completion": text}]).encode(encoding))
+    with pytest.raises(InputError, match="--encoding"):
+        Run(path)
+    assert Run(path, encoding=encoding).trained() == [[f"{text}</s>"]]
+    assert read_prompts([str(path)], encoding=encoding)[0].text == text
+
+
+def test_a_named_encoding_is_obeyed_with_no_notice(save):
+    done = Run(save("a.txt", "café".encode("cp1252")), encoding="windows-1252")
+    assert done.texts() == ["café</s>"] and not done.notices
+    assert Run(save("a.txt", "café".encode("utf-8-sig")), encoding="UTF8").texts() == ["café</s>"]
+
+
+@pytest.mark.parametrize("name", ["", "utf-9", "hex", "undefined"])
+def test_a_wrong_encoding_name_is_refused(name):
+    with pytest.raises(InputError, match="must name a text codec"):
+        Run("unused", encoding=name)
 
 
 def test_read_text(save, tmp_path):

@@ -28,9 +28,11 @@ def cache_key(*parts: Any) -> str:
 
 @cache
 def _code() -> list[str]:
-    """The code that makes a store, so that no upgrade can meet a stale one."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return [hashlib.sha256(sources).hexdigest(), *map(version, ("transformers", "tokenizers", "jinja2"))]
+    """A digest of the code that makes a store, and its libraries' versions, so that no upgrade meets a stale store."""
+    package = Path(__file__).parents[1]
+    paths = [*sorted(package.glob("data/**/*.py")), package / "charset.py", package / "text.py"]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+    return [digest, *map(version, ("transformers", "tokenizers", "jinja2", "chardet"))]
 
 
 def cached_store(key: str, file_names: list[str], build: Callable[[Path], None], announcement: str = "") -> Store:

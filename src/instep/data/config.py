@@ -25,6 +25,8 @@ class DataConfig:
     """The share of rows to hold out; 0 holds nothing out. By default 5%, at most 256 rows, and none under 100 rows."""
     columns: dict[str, str] = field(default_factory=dict)
     """Where the fields are, if their names are the file's own, as in: prompt=dialogue completion=notes.summary"""
+    encoding: str | None = None
+    """The encoding of all text files, such as cp1251 or shift_jis. By default Unicode and Windows-1252 are detected."""
     text_rows: Literal["line", "paragraph", "file"] = "line"
     """What makes one row of a plain text file."""
     skip_bad_rows: bool = False
@@ -71,10 +73,19 @@ class DataConfig:
             raise InputError(f"--template-args can't set {min(taken)}, which comes from each row.")
         if "" in (*self.add_tokens, self.eos_token):
             raise InputError("--add-tokens and --eos-token take the spelling of a token, which can't be empty.")
+        check_encoding(self.encoding)
 
     def reply_room(self, max_length: int) -> int:
         """How many of a sequence's tokens a prompt must leave for a sampled reply."""
         return 0
+
+
+def check_encoding(name: str | None) -> None:
+    """Refuse a name that is none of Python's text codecs."""
+    try:
+        "".encode("utf-8" if name is None else name)
+    except (LookupError, ValueError):
+        raise InputError(f"--encoding is {name!r}, but it must name a text codec, such as utf-8 or cp1251.") from None
 
 
 def _several(value: Any) -> tuple[Any, ...]:

@@ -69,17 +69,16 @@ def prompt_of(example: Example) -> Prompt:
     return Prompt(messages, example.columns or {}, answer if answer and answer.strip() else None)
 
 
-def read_prompts(
-    names: Sequence[str], columns: Mapping[str, str] | None = None, *, skip_bad_rows: bool = False
-) -> list[Prompt]:
-    """The prompts of any data, with no tokenizer."""
-    return list(prompts_in(list(map(find_source, names)), columns or {}, skip_bad_rows=skip_bad_rows))
+def read_prompts(names: Sequence[str], columns: Mapping[str, str] | None = None, **options: Any) -> list[Prompt]:
+    """The prompts of any data, with no tokenizer. The options are those of `prompts_in`."""
+    return list(prompts_in(list(map(find_source, names)), columns or {}, **options))
 
 
 def prompts_in(
     sources: Sequence[Source],
     columns: Mapping[str, str],
     *,
+    encoding: str | None = None,
     text_rows: Literal["line", "paragraph", "file"] = "line",
     skip_bad_rows: bool = False,
     pairs: bool = False,
@@ -89,7 +88,7 @@ def prompts_in(
     reader = ExampleReader(column_map)
     for path, name in (file for source in sources for file in zip(source.files, source.file_names, strict=True)):
         try:
-            for place, row in DataFile(path, column_map, text_rows).records():
+            for place, row in DataFile(path, column_map, text_rows, encoding).records():
                 try:
                     if pairs:
                         reader.read(row).require_pair()

@@ -56,8 +56,8 @@ def draft_row(example: Example, kind: RowFormat, train_on: str, aligner: Aligner
         return DraftedRow(drafts, notes, opening, _hash("\0".join([draft.text for draft in drafts])), prompt)
     except UnicodeEncodeError:
         raise BadRowError(
-            "holds bytes that are not UTF-8, or half of a surrogate pair",
-            "Save the file as UTF-8, fix the row, or pass --skip-bad-rows.",
+            "holds bytes that don't decode, or half of a surrogate pair",
+            "If the file is not UTF-8, name its --encoding. Otherwise fix the row, or pass --skip-bad-rows.",
         ) from None
 
 

@@ -11,7 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import IO, Any
 
-from instep.charset import WINDOWS, decode, detect_encoding
+from instep.charset import WINDOWS_1252, open_text
 from instep.data.readers.json_rows import read_json
 from instep.data.readers.tables import TableReader
 from instep.data.readers.wrapped import unwrapped
@@ -55,8 +55,11 @@ def format_hint(path: Path) -> str | None:
 
 
 class DataFile:
-    def __init__(self, path: Path, columns: ColumnMap, text_rows: str = "line") -> None:
-        self._path, self._columns, self._text_rows = path, columns, text_rows
+    def __init__(self, path: Path, columns: ColumnMap, text_rows: str = "line", encoding: str | None = None) -> None:
+        self._path = path
+        self._columns = columns
+        self._text_rows = text_rows
+        self._encoding = encoding
         self.format = format_hint(path) or "text"
         """Final once the records are read, as are the notes."""
         self.notes: list[str] = []
@@ -66,8 +69,10 @@ class DataFile:
             with ExitStack() as stack:
                 stream = stack.enter_context(self._path.open("rb"))
                 yield from self._read(_unpacked(stream, stack))
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise UnreadableFileError(f"the file is damaged or cut short ({error}).") from error
+        except UnicodeError as error:
+            raise UnreadableFileError(f"the text is cut short, or needs another --encoding ({error}).") from error
 
     def _read(self, stream: IO[bytes]) -> Iterator[Record]:
         head = stream.read(64)
@@ -87,16 +92,16 @@ class DataFile:
             from instep.data.readers.arrow import read_arrow
 
             return read_arrow(stream, binary)
-        encoding = detect_encoding(stream)
-        if encoding == WINDOWS:
-            self.notes.append("Read a file that is not UTF-8 as Windows-1252; check its accents")
-        return self._read_text(decode(stream, encoding))
+        text = open_text(stream, self._encoding)
+        if text.encoding == WINDOWS_1252 and not self._encoding:
+            self.notes.append("Read a file that is not UTF-8 as Windows-1252; check its accents, or pass --encoding")
+        return self._read_text(text)
 
     def _read_text(self, text: IO[str]) -> Iterator[Record]:
         sample = text.read(1 << 16)
         text.seek(0)
         if len(re.findall("[\x00-\x08\ud800-\udfff]", sample)) > len(sample) / 10 and not sample.startswith(("{", "[")):
-            raise UnreadableFileError("this is not text in UTF-8 or UTF-16, nor Parquet, Arrow or xlsx.")
+            raise UnreadableFileError("this is not text, Parquet, Arrow or xlsx, or it needs another --encoding.")
         if self.format == "YAML":
             from instep.data.readers.yaml_rows import read_yaml
 

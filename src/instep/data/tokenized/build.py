@@ -59,7 +59,7 @@ class Builder:
         batch: _Batch = []
         size = 0
         for number, path in enumerate(source.files):
-            file = DataFile(path, self._columns, self._config.text_rows)
+            file = DataFile(path, self._columns, self._config.text_rows, self._config.encoding)
             try:
                 for place, value in file.records():
                     batch.append(((number, *place), packed := pickle.dumps(value)))
