@@ -1,4 +1,4 @@
-"""The rows of each workload, from any data file, in the shape that TRL reads."""
+"""The rows of each workload, from any data file, in the dataset format that TRL reads."""
 
 from collections.abc import Iterator
 from pathlib import Path

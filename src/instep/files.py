@@ -1,4 +1,4 @@
-"""Writing that a kill at any moment can't leave half done."""
+"""Atomic writes of files and folders, which a kill at any moment leaves whole or absent."""
 
 import os
 import shutil
@@ -17,6 +17,7 @@ def sync(path: Path) -> None:
 
 
 def aside(path: Path, purpose: str = "partial") -> Path:
+    """The hidden name beside a path, which it has while it is written, replaced or removed."""
     return path.with_name(f".{path.name}.{purpose}")
 
 
@@ -25,6 +26,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, contents: bytes) -> None:
+    """Write a file atomically."""
     partial = aside(path)
     partial.write_bytes(contents)
     sync(partial)
@@ -33,7 +35,7 @@ def write_bytes(path: Path, contents: bytes) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    """It loses its name first, so that nobody finds half of it."""
+    """Delete a folder. It is renamed first, so that nobody finds half of it."""
     doomed = aside(folder, "removed")
     shutil.rmtree(doomed, ignore_errors=True)
     if folder.exists():
@@ -42,14 +44,15 @@ def remove_folder(folder: Path) -> None:
 
 
 def restore_replaced(parent: Path) -> None:
-    """A kill may have come after a folder gave up its name, and before its successor took it."""
+    """Give a folder its name back, where a kill came after it gave that up and before its successor took it."""
     for path in parent.glob(".*.replaced"):
-        if not (folder := path.with_name(path.stem[1:])).exists():
+        folder = path.with_name(path.stem[1:])
+        if not folder.exists():
             path.rename(folder)
 
 
 def remove_leftovers(parent: Path) -> None:
-    """The folders that a kill caught being written, replaced or removed."""
+    """Delete the folders that a kill caught being written, replaced or removed."""
     restore_replaced(parent)
     for purpose in ("partial", "replaced", "removed"):
         for path in parent.glob(f".*.{purpose}"):
@@ -58,7 +61,7 @@ def remove_leftovers(parent: Path) -> None:
 
 @contextmanager
 def replacing_folder(folder: Path) -> Iterator[Path]:
-    """Gives an empty folder to fill, which takes the name only once all of it is on the disk."""
+    """An empty folder to fill, which takes the name only once all of it is on the disk."""
     partial = aside(folder)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""Things that the user should know although nothing failed: a slower fallback, dropped data, a retry."""
+"""Notices: what the user should know although nothing failed, such as a slower fallback, dropped data or a retry."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""No random state is ever saved: each stream is derived from the run's seed and what it is for."""
+"""Seeds for each random stream, derived from the run's seed and the stream's purpose, so no RNG state is saved."""
 
 import hashlib
 

@@ -15,7 +15,8 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """A count with its noun, as in "1 row" and "2,200 rows"."""
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+    plural = plural or f"{noun}s"
+    return f"{count:,} {noun if count == 1 else plural}"
 
 
 def flag(setting: str) -> str:

@@ -16,6 +16,7 @@ def parse_bytes(text: str) -> int:
 
 
 def format_bytes(count: float) -> str:
+    """Three digits and a decimal unit, as in "1.25 GB"."""
     for unit in ("B", "kB", "MB", "GB"):
         if abs(count) < 999.5:
             return f"{count:.3g} {unit}"

@@ -5,13 +5,15 @@ import shutil
 import signal
 import sys
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
 
+from instep.data import cache
 from instep.data.config import DataConfig
-from instep.data.tokenized.build import Builder
+from instep.data.tokenized.build import StoreBuilder
 from instep.data.tokenized.store import StoreWriter
 from instep.errors import InputError
 from tests.data import templates as t
@@ -160,7 +162,7 @@ def test_bad_settings_are_named_by_their_flag(settings):
 def builds(tmp_path, monkeypatch):
     """An empty cache, and a file that gains a line for each build by any process."""
     monkeypatch.setenv("INSTEP_CACHE", str(tmp_path / "cache"))
-    log, build = tmp_path / "builds", Builder.build
+    log, build = tmp_path / "builds", StoreBuilder.build
     log.touch()
 
     def logged(*arguments):
@@ -168,7 +170,7 @@ def builds(tmp_path, monkeypatch):
             file.write("built\n")
         build(*arguments)
 
-    monkeypatch.setattr(Builder, "build", logged)
+    monkeypatch.setattr(StoreBuilder, "build", logged)
     return lambda: len(log.read_text().splitlines())
 
 
@@ -189,6 +191,14 @@ def test_the_digest_covers_evaluation_data_and_each_files_part(tmp_path):
     a, b, c = (write_rows(tmp_path / f"{name}.jsonl", numbered(1, name)) for name in "abc")
     runs = [Run([a, b]), Run([b, a]), Run(a, eval_data=b), Run(a, eval_data=c), Run(b, eval_data=a)]
     assert len({tuple(done.prepared.digests.values()) for done in runs}) == 5
+
+
+def test_the_cache_key_covers_each_module_that_reads_or_words_a_store(monkeypatch):
+    read = []
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.as_posix()) or b"")
+    cache._code.__wrapped__()
+    for module in ("charset", "text", "data/prepare", "data/readers/xlsx", "data/chat/render", "data/tokenized/store"):
+        assert any(path.endswith(f"instep/{module}.py") for path in read)
 
 
 def test_the_cache_follows_tokenizer_template_and_settings(tmp_path, builds):

@@ -82,7 +82,7 @@ def test_a_model_without_a_tokenizer_is_refused(tmp_path):
         load(str(tmp_path))
 
 
-def test_spans_with_a_tokenizer_that_writes_spaces_as_marks(tmp_path):
+def test_the_loss_mask_with_a_tokenizer_that_writes_spaces_as_marks(tmp_path):
     from transformers import PreTrainedTokenizerFast
 
     pieces = ["<unk>", "▁", "▁Hi", "▁Hello", *"<>/sHielo"]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from instep.data.chat import word_cache
-from instep.data.chat.word_cache import Encoder
+from instep.data.chat.word_cache import WordCacheEncoder
 
 PIECES = [
     *" \n\t\r.,'猫é\u0301\xa0\x1c\u3000",
@@ -43,7 +43,7 @@ def make(kind):
     backend.train_from_iterator([first + second for first in PIECES for second in PIECES], trainer)
     backend.add_special_tokens([AddedToken("<a>", rstrip=kind == "swallowing", normalized=False), "<a><b>"])
     backend.add_tokens(["<think>"])
-    return backend, Encoder(backend.to_str())
+    return backend, WordCacheEncoder(backend.to_str())
 
 
 def test_only_tokenizers_that_treat_words_alone_are_asked_word_by_word():
@@ -55,7 +55,7 @@ def test_only_tokenizers_that_treat_words_alone_are_asked_word_by_word():
 def test_ids_and_offsets_are_the_librarys(kind, texts):
     backend, ours = make(kind)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(word_cache, "_MOST_BYTES_REMEMBERED", 2000)
+        patch.setattr(word_cache, "_MOST_CACHED_BYTES", 2000)
         results = [ours.encode([text])[0] for text in texts]
     for text, tokens in zip(texts, results, strict=True):
         expected = backend.encode(text)

@@ -1,9 +1,14 @@
-"""Flags, help and YAML, all from one frozen dataclass."""
+"""The option parser: flags, help and YAML, all from one frozen dataclass.
+
+YAML scalars are kept as text and converted as flags are, so `007` and `no` mean the same in both. The libraries that
+parse into dataclasses let YAML type them first.
+"""
 
 import argparse
 import ast
 import dataclasses
 import inspect
+import json
 import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +17,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from instep.charset import read_text
 from instep.config import values
 from instep.errors import InputError
 from instep.text import flag, suggestion
@@ -37,30 +43,31 @@ def parse(
     positional: Sequence[str] = (),
     inherited: Inherited | None = None,
 ) -> Config:
-    """Flags win over `--config`, which wins over the file that `inherited` names, which wins over the defaults."""
+    """A config from the command line.
+
+    Flags win over `--config`, which wins over the file that `inherited` names, which wins over the defaults.
+    """
     fields, types = _declared(config_class)
-    parser = _parser(config_class, fields, types, command, positional)
+    parser = _parser(config_class, command, positional)
     namespace, unknown = parser.parse_known_args(argv)
     if unknown:
         word = unknown[0].split("=")[0]
-        hint = (
-            suggestion(word, [*map(flag, fields), "--config", "--print-config", "--help"])
-            or f" See instep {command} --help."
-        )
+        known = [*map(flag, fields), "--config", "--print-config", "--help"]
+        hint = suggestion(word, known) or f" See instep {command} --help."
         raise InputError(f"instep {command} has no {'flag' if word.startswith('-') else 'use for'} {word}.{hint}")
 
     prints_config = vars(namespace).pop("print_config")
     given = {name: text for name, text in vars(namespace).items() if text not in (None, [])}
     file = given.pop("config", None)
-    flags = {
-        name: _section_from_pairs(section, text, flag(name))
-        if (section := fields[name].metadata.get("section"))
-        else values.convert(text, types[name], flag(name))
-        for name, text in given.items()
-    }
+    flags = {}
+    for name, text in given.items():
+        if section := fields[name].metadata.get("section"):
+            flags[name] = _section_from_pairs(section, text, flag(name))
+        else:
+            flags[name] = values.convert(text, types[name], flag(name))
     settings, missing = _layered(config_class, flags, file, inherited)
     if prints_config:
-        _print_config(config_class, fields, settings, missing)
+        _print_config(config_class, settings, missing)
         parser.exit()
     if missing:
         names = " and ".join(name.upper() if name in positional else flag(name) for name in missing)
@@ -71,7 +78,7 @@ def parse(
 def from_keywords(
     config_class: type[Config], keywords: Mapping[str, Any], *, call: str, inherited: Inherited | None = None
 ) -> Config:
-    """The same for a Python call, whose keyword `config` names the file."""
+    """A config from a Python call's keywords, layered as in `parse`. The keyword `config` names the file."""
     given = _from_python(config_class, {name: value for name, value in keywords.items() if name != "config"}, call)
     settings, missing = _layered(config_class, given, keywords.get("config"), inherited)
     if missing:
@@ -93,14 +100,15 @@ def _from_python(config_class: type, keywords: Mapping[str, Any], call: str) -> 
 
 
 def _section_from_pairs(section: type, pairs: Sequence[str], where: str) -> dict[str, Any]:
-    """A section is a field that holds settings of another class, as in: --sft epochs=2 data=a.jsonl data=b.jsonl"""
+    """The settings of a section (a field that holds another config), as in: --sft epochs=2 data=a data=b"""
     _, types = _declared(section)
     texts: dict[str, list[str]] = {}
     for pair in pairs:
         key, separator, text = pair.partition("=")
         if not separator:
             raise InputError(f"{where} takes settings as NAME=VALUE, not {pair!r}. Repeat a name for several values.")
-        if (name := key.replace("-", "_")) not in types:
+        name = key.replace("-", "_")
+        if name not in types:
             raise InputError(f"{where} can't set {key!r}.{suggestion(name, types)}")
         texts.setdefault(name, []).append(text)
     return {
@@ -110,6 +118,7 @@ def _section_from_pairs(section: type, pairs: Sequence[str], where: str) -> dict
 
 
 def _declared(config_class: type) -> tuple[dict[str, dataclasses.Field], dict[str, Any]]:
+    """The fields that can be set, and their types."""
     fields = {field.name: field for field in dataclasses.fields(config_class) if field.init}
     hints = typing.get_type_hints(config_class)
     return fields, {name: hints[name] for name in fields}
@@ -120,27 +129,21 @@ def _layered(
 ) -> tuple[dict[str, Any], list[str]]:
     """The settings from all sources, and the required ones that none of them has."""
     fields, _ = _declared(config_class)
-    settings = _overridden(_read_yaml(Path(file), config_class) if file else {}, given, fields)
+    settings = _overridden(_read_yaml(Path(file), config_class) if file else {}, given, config_class)
     if inherited and (parent := inherited(settings)):
-        recorded = {
-            name: value
-            for name, value in _read_yaml(parent, config_class).items()
-            if fields[name].metadata.get("inherited", True)
-        }
-        settings = _overridden(recorded, settings, fields)
+        recorded = _read_yaml(parent, config_class)
+        kept = {name: value for name, value in recorded.items() if fields[name].metadata.get("inherited", True)}
+        settings = _overridden(kept, settings, config_class)
     return settings, [name for name, field in fields.items() if name not in settings and _default(field) is _REQUIRED]
 
 
-def _print_config(
-    config_class: type, fields: Mapping[str, dataclasses.Field], settings: Mapping[str, Any], missing: Sequence[str]
-) -> None:
-    """As YAML that `--config` reads. What is required and not given yet is left as a comment."""
-    import json
-
+def _print_config(config_class: type, settings: Mapping[str, Any], missing: Sequence[str]) -> None:
+    """Print YAML that `--config` reads. What is required and not given yet is left as a comment."""
     import yaml
 
     if not missing:
         config_class(**settings)  # for its checks
+    fields, _ = _declared(config_class)
     for name, field in fields.items():
         if name in missing:
             print(f"# {name.rstrip('_')}: (required)")
@@ -149,36 +152,27 @@ def _print_config(
             print(yaml.safe_dump({name.rstrip("_"): value}, allow_unicode=True, sort_keys=False), end="")
 
 
-def _overridden(
-    lower: dict[str, Any], higher: dict[str, Any], fields: Mapping[str, dataclasses.Field]
-) -> dict[str, Any]:
-    """Setting one of two alternatives, such as steps and epochs, also unsets the other."""
+def _overridden(lower: dict[str, Any], higher: dict[str, Any], config_class: type) -> dict[str, Any]:
+    """`lower` updated by `higher`. Setting one of two alternatives, such as steps and epochs, unsets the other."""
+    fields, _ = _declared(config_class)
     displaced = {fields[name].metadata.get("instead_of") for name in higher}
-    sections = {
-        name: _overridden(lower[name], higher[name], _declared(section)[0])
-        for name in lower.keys() & higher.keys()
-        if (section := fields[name].metadata.get("section"))
-    }
-    return {name: value for name, value in lower.items() if name not in displaced} | higher | sections
+    merged = {name: value for name, value in lower.items() if name not in displaced} | higher
+    for name in lower.keys() & higher.keys():
+        if section := fields[name].metadata.get("section"):
+            merged[name] = _overridden(lower[name], higher[name], section)
+    return merged
 
 
 def _default(field: dataclasses.Field) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-def _parser(
-    config_class: type,
-    fields: Mapping[str, dataclasses.Field],
-    types: Mapping[str, Any],
-    command: str,
-    positional: Sequence[str],
-) -> _Parser:
-    description = inspect.getdoc(config_class)
-    parser = _Parser(prog=f"instep {command}", description=description, allow_abbrev=False)
+def _parser(config_class: type, command: str, positional: Sequence[str]) -> _Parser:
+    pending, types = _declared(config_class)
+    parser = _Parser(prog=f"instep {command}", description=inspect.getdoc(config_class), allow_abbrev=False)
     parser.usage = " ".join(["%(prog)s", *(name.upper() for name in positional), "[options]"])
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings. Flags override it.")
     parser.add_argument("--print-config", action="store_true", help="Print the settings as such a file, and stop.")
-    pending = dict(fields)
     for owner in filter(dataclasses.is_dataclass, config_class.__mro__):
         title = "settings" if owner is config_class else (inspect.getdoc(owner) or "").splitlines()[0].rstrip(".")
         group = parser.add_argument_group(title)
@@ -217,7 +211,7 @@ def _field_docs(owner: type) -> dict[str, str]:
 
 @cache
 def _classes_in(module: str) -> dict[str, ast.ClassDef]:
-    """`inspect` would parse the file again for each class, which the help has no time for."""
+    """A module's classes as syntax trees. `inspect` would parse the file again for each, which slows the help."""
     tree = ast.parse(inspect.getsource(sys.modules[module]))
     return {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
 
@@ -225,13 +219,9 @@ def _classes_in(module: str) -> dict[str, ast.ClassDef]:
 def _read_yaml(path: Path, config_class: type) -> dict[str, Any]:
     import yaml
 
-    from instep.charset import read_text
-
     try:
         # Nodes keep each scalar as text, so `1e-5`, `007` and `no` mean here what they mean as flags.
         document = yaml.compose(read_text(path), Loader=yaml.SafeLoader)
-    except OSError as error:
-        raise InputError(f"Can't read the config {path}: {error.strerror}.") from error
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
@@ -248,7 +238,8 @@ def _from_yaml(document: "yaml.MappingNode", config_class: type, path: Path) -> 
     names = {name.rstrip("_"): name for name in types}
     settings: dict[str, Any] = {}
     for key, node in document.value:
-        where, spelling = f"{path}, line {key.start_mark.line + 1}", str(key.value).strip().replace("-", "_")
+        where = f"{path}, line {key.start_mark.line + 1}"
+        spelling = str(key.value).strip().replace("-", "_")
         if spelling == "resolved":  # what a run recorded about itself, so that its config.yaml can be used again
             continue
         if spelling not in names:

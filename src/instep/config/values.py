@@ -1,5 +1,6 @@
-"""From the text of a flag or a YAML node to the type that its field declares."""
+"""Conversion of flags, YAML nodes and keywords to the types that their fields declare."""
 
+import json
 import math
 import typing
 from collections.abc import Mapping
@@ -39,6 +40,7 @@ def takes_several(hint: Any) -> bool:
 
 
 def placeholder(hint: Any) -> str:
+    """What stands for a value of this type in the help."""
     first = _alternatives(hint)[0]
     if typing.get_origin(first) is Literal:
         return "|".join(map(str, typing.get_args(first)))
@@ -48,13 +50,13 @@ def placeholder(hint: Any) -> str:
 
 
 def convert(given: Any, hint: Any, where: str) -> Any:
-    """`given` is text, a list of texts, or a switch's state."""
+    """A flag's value as the type `hint`. `given` is text, a list of texts, or a switch's state."""
     options = _alternatives(hint)
+    texts = given if isinstance(given, list) else [given]
     if _is_mapping(options[0]):
-        return _mapping(given if isinstance(given, list) else [given], options[0], where)
+        return _mapping(texts, options[0], where)
     if _is_sequence(options[0]):
-        element = typing.get_args(options[0])[0]
-        return tuple(convert(text, element, where) for text in (given if isinstance(given, list) else [given]))
+        return tuple(convert(text, typing.get_args(options[0])[0], where) for text in texts)
     if isinstance(given, list):
         raise InputError(f"{where} takes one value, not a list.")
     for option in options:
@@ -72,10 +74,9 @@ def from_python(given: Any, hint: Any, where: str) -> Any:
     if given is None and NoneType in typing.get_args(hint):
         return None
     if _is_sequence(first):
-        several = () if given is None else given if isinstance(given, list | tuple) else [given]
-        return tuple(
-            each if callable(each) else from_python(each, typing.get_args(first)[0], where) for each in several
-        )
+        if not isinstance(given, list | tuple):
+            given = [] if given is None else [given]
+        return tuple(each if callable(each) else from_python(each, typing.get_args(first)[0], where) for each in given)
     if _is_mapping(first) and isinstance(given, Mapping):
         return dict(given)
     if not isinstance(given, str | PathLike | Number):
@@ -96,8 +97,6 @@ def _scalar(text: str, hint: Any) -> Any:
 
 
 def _mapping(pairs: list[str], hint: Any, where: str) -> dict[str, Any]:
-    import json
-
     keeps_text = typing.get_args(hint)[1:] == (str,)
     mapping: dict[str, Any] = {}
     for pair in pairs:
@@ -114,6 +113,7 @@ def _mapping(pairs: list[str], hint: Any, where: str) -> dict[str, Any]:
 
 
 def from_node(node: "yaml.Node", hint: Any, where: str) -> Any:
+    """A YAML node's value as the type `hint`, converted as a flag's would be."""
     import yaml
 
     if node.tag.endswith(":null"):
@@ -124,7 +124,8 @@ def from_node(node: "yaml.Node", hint: Any, where: str) -> Any:
         return convert(node.value, hint, where)
     if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return convert([item.value for item in node.value], hint, where)
-    if isinstance(node, yaml.MappingNode) and _is_mapping(first := _alternatives(hint)[0]):
+    first = _alternatives(hint)[0]
+    if isinstance(node, yaml.MappingNode) and _is_mapping(first):
         keeps_text = typing.get_args(first)[1:] == (str,)
         try:
             return yaml.load(yaml.serialize(node), Loader=yaml.BaseLoader if keeps_text else yaml.SafeLoader)

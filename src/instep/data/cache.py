@@ -1,10 +1,9 @@
-"""Where stores are kept, under keys that cover all that they depend on."""
+"""The cache of token stores, under keys that cover all that a store depends on."""
 
 import fcntl
 import hashlib
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Callable
 from functools import cache
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from instep.data.tokenized.store import Store
+from instep.files import replacing_folder
 from instep.notices import notice
 
 
@@ -38,7 +38,7 @@ def _code() -> list[str]:
 def cached_store(key: str, file_names: list[str], build: Callable[[Path], None], announcement: str = "") -> Store:
     """Open the store under `key`. If there is none, one process builds it while the others wait."""
     folder = cache_folder() / key
-    if (store := _whole(folder, file_names)) is not None:
+    if (store := _open_if_whole(folder, file_names)) is not None:
         return store
     if announcement:
         notice(announcement)
@@ -46,9 +46,10 @@ def cached_store(key: str, file_names: list[str], build: Callable[[Path], None],
         folder.parent.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # The kernel releases it however this process ends.
-            if (store := _whole(folder, file_names)) is not None:
+            if (store := _open_if_whole(folder, file_names)) is not None:
                 return store
-            _build_aside(folder, build)
+            with replacing_folder(folder) as partial:
+                build(partial)
             return Store(folder, file_names)
     except OSError as error:
         notice(
@@ -60,20 +61,8 @@ def cached_store(key: str, file_names: list[str], build: Callable[[Path], None],
         return Store(Path(scratch), file_names)  # Mapped files outlive their names.
 
 
-def _whole(folder: Path, file_names: list[str]) -> Store | None:
+def _open_if_whole(folder: Path, file_names: list[str]) -> Store | None:
     try:
         return Store(folder, file_names)
     except (OSError, ValueError):
         return None
-
-
-def _build_aside(folder: Path, build: Callable[[Path], None]) -> None:
-    aside = folder.with_suffix(".partial")
-    for leftover in (aside, folder):
-        shutil.rmtree(leftover, ignore_errors=True)
-    aside.mkdir()
-    try:
-        build(aside)
-        aside.rename(folder)
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)

@@ -16,7 +16,7 @@ class DataConfig:
     model: str
     """A model on the Hugging Face Hub, a transformers folder or a run folder."""
     data: tuple[str, ...]
-    """Files, folders, globs or Hub data sets (hf:NAME). Their format and shape are recognised."""
+    """Files, folders, globs or Hub data sets (hf:NAME). Their format and columns are recognised."""
     mix: tuple[float, ...] = ()
     """One weight for each --data value: its share of the training rows. By default every row counts once."""
     eval_data: tuple[str, ...] = ()
@@ -89,7 +89,7 @@ def check_encoding(name: str | None) -> None:
 
 
 def _several(value: Any) -> tuple[Any, ...]:
-    """One value stands for a list of one."""
+    """The value as a tuple. One value stands for a list of one."""
     if value is None:
         return ()
     return (value,) if isinstance(value, str | PathLike | int | float) else tuple(value)

@@ -1,4 +1,4 @@
-"""From a config to the rows that a run trains and evaluates on."""
+"""Data preparation: from a config to the rows that a run trains and evaluates on."""
 
 import hashlib
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from instep.data.readers.files import format_hint
 from instep.data.schema.columns import ColumnMap
 from instep.data.selection import held_out_target, hold_out, mix
 from instep.data.sources import Source, find_source
-from instep.data.tokenized.build import Builder
+from instep.data.tokenized.build import StoreBuilder
 from instep.data.tokenized.dataset import Rows
 from instep.data.tokenized.store import Store
 from instep.errors import InputError
@@ -26,31 +26,35 @@ _ANNOUNCED_FROM_BYTES = 20_000_000
 
 @dataclass(frozen=True)
 class Prepared:
+    """A run's training and held-out rows."""
+
     train: Rows
     held_out: Rows
     digests: dict[str, str]
-    """Of the contents of the files of `data` and of `eval_data`, wherever they lie."""
+    """Digests of the contents of `data` and of `eval_data`, wherever their files lie."""
     notices: list[str]
     """All that was cut, dropped, skipped or changed, counted."""
 
 
 @dataclass(frozen=True)
 class Tokenised:
+    """One source, with its token store."""
+
     source: Source
     store: Store
 
     @property
     def notices(self) -> list[str]:
         notices = [*self.source.notices, *self.store.notices()]
-        shapes = self.store.summary.shapes
-        if len(self.store.summary.shape_names) > 1:
-            counts = "; ".join(f"{counted(count, 'row')} of {shape}" for shape, count in shapes.items())
-            notices.append(printable(f"{self.source.name} mixes shapes: {counts}."))
+        summary = self.store.summary
+        if len(summary.dataset_formats) > 1:
+            counts = "; ".join(f"{counted(count, 'row')} of {name}" for name, count in summary.shapes.items())
+            notices.append(printable(f"{self.source.name} mixes dataset formats: {counts}."))
         return notices
 
 
 def prepare(config: DataConfig, tokenizer: ChatTokenizer, *, seed: int, kind: RowFormat = "sft") -> Prepared:
-    """Every rank may call this at once: one on each host does the work, and all get the same rows."""
+    """A run's rows. Every rank may call this at once: one on each host does the work, and all get the same rows."""
     training, evaluation = tokenise(config, tokenizer, kind)
     for part in (*training, *evaluation):
         if not len(part.store):
@@ -68,7 +72,7 @@ def tokenise(
     parts = []
     for source in sources:
         store = _store(source, config, tokenizer, kind)
-        if not kind and store.summary.kind == "prompts" and store.summary.shape_names != {"prompt only"}:
+        if not kind and store.summary.kind == "prompts" and store.summary.dataset_formats != {"prompt only"}:
             store = _store(source, config, tokenizer, "sft")  # The first row only lacks its reply.
         parts.append(Tokenised(source, store))
         kind = kind or store.summary.kind
@@ -88,7 +92,7 @@ def _store(source: Source, config: DataConfig, tokenizer: ChatTokenizer, kind: R
     )
 
     def build(folder: Path) -> None:
-        Builder(config, tokenizer, kind).build(source, folder)
+        StoreBuilder(config, tokenizer, kind).build(source, folder)
         source.check_unchanged()
 
     size = sum(size for size, _ in source.stamps)

@@ -20,6 +20,8 @@ from instep.text import counted, printable
 
 @dataclass(frozen=True)
 class Prompt:
+    """A conversation that awaits a reply, with the row and the answer that rewards read."""
+
     messages: list[Message]
     """The conversation up to the reply, free of any model's template."""
     row: dict[str, Any] = field(default_factory=dict)
@@ -45,6 +47,7 @@ class Prompt:
 
 
 def conversation_before_reply(example: Example) -> Conversation:
+    """The conversation up to its last reply, or up to where a pair's sides part."""
     main, rejected = example.main, example.rejected
     if isinstance(main, str) and rejected is not None:
         raise UnusableRowError("with two answers but no prompt")
@@ -62,8 +65,9 @@ def conversation_before_reply(example: Example) -> Conversation:
 
 
 def prompt_of(example: Example) -> Prompt:
-    """With no column for the answer, it is the reply with which the row's conversation goes on."""
-    messages, answer = conversation_before_reply(example).messages, example.answer
+    """An example's prompt. With no column for the answer, that is the reply with which the conversation goes on."""
+    messages = conversation_before_reply(example).messages
+    answer = example.answer
     if answer is None and isinstance(example.main, Conversation) and example.main.messages[len(messages) :]:
         answer = example.main.messages[-1]["content"]
     return Prompt(messages, example.columns or {}, answer if answer and answer.strip() else None)
@@ -83,9 +87,11 @@ def prompts_in(
     skip_bad_rows: bool = False,
     pairs: bool = False,
 ) -> Iterator[Prompt]:
-    """With `pairs`, a row that is no preference pair is a bad one."""
-    column_map, skipped, first = ColumnMap.parse(columns), Counter[str](), dict[str, str]()
+    """The prompts of these sources, streamed. With `pairs`, a row that is no preference pair is a bad one."""
+    column_map = ColumnMap.parse(columns)
     reader = ExampleReader(column_map)
+    skipped: Counter[str] = Counter()
+    first: dict[str, str] = {}
     for path, name in (file for source in sources for file in zip(source.files, source.file_names, strict=True)):
         try:
             for place, row in DataFile(path, column_map, text_rows, encoding).records():
@@ -96,7 +102,8 @@ def prompts_in(
                 except (UnusableRowError, BadRowError) as error:
                     if isinstance(error, BadRowError) and not skip_bad_rows:
                         raise InputError(printable(f"{place.within(name)}: {error}")) from None
-                    skipped[reason := "as malformed" if isinstance(error, BadRowError) else str(error)] += 1
+                    reason = "as malformed" if isinstance(error, BadRowError) else str(error)
+                    skipped[reason] += 1
                     first.setdefault(reason, place.within(name))
         except UnreadableFileError as error:
             raise InputError(printable(f"{error.place.within(name)}: {error}")) from None

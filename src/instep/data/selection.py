@@ -1,4 +1,4 @@
-"""Which rows are held out, and how often each is trained on. Depends on the rows' contents and the seed alone."""
+"""The held-out split and the mixing of sources. Both depend on the rows' contents and the seed alone."""
 
 import hashlib
 
@@ -16,6 +16,7 @@ Indices = NDArray[np.int64]
 
 
 def held_out_target(rows: int, share: float | None) -> int:
+    """How many rows to hold out, for a value of --eval-share."""
     if share is None:
         return min(int(rows * _DEFAULT_SHARE), _DEFAULT_MOST_ROWS) if rows >= _DEFAULT_FROM_ROWS else 0
     return max(1, round(rows * share)) if share else 0
@@ -28,7 +29,8 @@ def hold_out(prompt_hashes: Indices, target: int, seed: int) -> NDArray[np.bool_
         return np.zeros(len(prompt_hashes), bool)
     draws = _draws(prompt_hashes, seed)
     prompts, sizes = np.unique(draws, return_counts=True)
-    chosen, room = [], target
+    chosen = []
+    room = target
     for index in np.flatnonzero(sizes <= target):
         if sizes[index] <= room:
             chosen.append(index)
@@ -41,12 +43,12 @@ def hold_out(prompt_hashes: Indices, target: int, seed: int) -> NDArray[np.bool_
 
 
 def divide(prompt_hashes: Indices, weights: list[float], seed: int) -> Indices:
-    """Each row's share. The distinct prompts are divided in the ratio of the weights, with at least one in each."""
+    """Each row's split. The distinct prompts are divided in the ratio of the weights, with at least one in each."""
     prompts, places = np.unique(_draws(prompt_hashes, seed), return_inverse=True)
-    ends, spare = [0], len(weights)
-    for part in np.cumsum(weights) / sum(weights):
-        spare -= 1
-        ends.append(min(max(round(part * len(prompts)), ends[-1] + 1), len(prompts) - spare))
+    ends = [0]
+    for number, fraction in enumerate(np.cumsum(weights) / sum(weights), 1):
+        later_splits = len(weights) - number
+        ends.append(min(max(round(fraction * len(prompts)), ends[-1] + 1), len(prompts) - later_splits))
     return np.searchsorted(ends[1:], places, side="right")
 
 

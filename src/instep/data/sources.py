@@ -1,4 +1,4 @@
-"""What a --data value names: a file, a folder, a glob or a data set on the Hub."""
+"""Sources, which --data values name: a file, a folder, a glob or a data set on the Hub."""
 
 import glob
 import hashlib
@@ -22,16 +22,19 @@ _TRAINING_SPLIT = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.I)
 
 @dataclass(frozen=True)
 class Source:
+    """The files that one --data value names, with a digest of their contents."""
+
     name: str
-    """As the user gave it."""
+    """The value as the user gave it."""
     files: list[Path]
     file_names: list[str]
     digest: str
     stamps: list[tuple[int, int]]
+    """Each file's size and time of change."""
     notices: list[str]
 
     def check_unchanged(self) -> None:
-        """A store must hold the contents that its key was made from."""
+        """Refuse files that changed since they were hashed. A store must hold the contents of its key."""
         if [_stamp(file) for file in self.files] != self.stamps:
             raise InputError(f"{self.name} changed while it was being read. Run again once it is complete.")
 
@@ -91,11 +94,8 @@ def _folder(name: str, folder: Path, notices: list[str]) -> list[Path]:
     if any(map(_TRAINING_SPLIT.search, wanted)):
         wanted = [text for text in wanted if _TRAINING_SPLIT.search(text) or not _EVALUATION_SPLIT.search(text)]
     if others := sorted(set(inside) - set(wanted)):
-        notices.append(
-            printable(
-                f"Left out {counted(len(others), 'file')} in {name}, as test data or not data: {listed(others, 5)}."
-            )
-        )
+        count = counted(len(others), "file")
+        notices.append(printable(f"Left out {count} in {name}, as test data or not data: {listed(others, 5)}."))
     return [found[text] for text in wanted]
 
 
@@ -118,7 +118,7 @@ def _matches(name: str, path: Path) -> list[Path]:
 
 
 def _could_be_on_hub(name: str) -> bool:
-    """A mistyped path must not go to the network, so anything that looks like a file or a folder here is one."""
+    """Whether a name is taken for a Hub data set. One that looks like a path isn't, so a typo stays off the network."""
     return bool(_HUB_NAME.fullmatch(name)) and not format_hint(Path(name)) and not Path(name.split("/")[0]).exists()
 
 

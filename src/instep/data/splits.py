@@ -1,4 +1,4 @@
-"""Divide rows among several files, so that no prompt is in two of them."""
+"""The splits of a pipeline's data, written to files so that no prompt is in two of them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -18,7 +18,7 @@ _SHARE_OF_FEW_ROWS = 0.1
 
 
 def default_held_out_share(rows: int) -> float | None:
-    """A single run holds nothing out of a few rows, but a pipeline needs prompts for its comparison."""
+    """A share to hold out of rows too few for the usual default, since a pipeline needs prompts for its comparison."""
     return None if held_out_target(rows, None) else _SHARE_OF_FEW_ROWS
 
 
@@ -39,10 +39,11 @@ def write_shares(
             f"--data leaves {counted(distinct, 'distinct prompt')} to train on, which can't be divided among "
             f"{counted(len(weights), 'stage')}."
         )
-    names, places = [*weights, HELD_OUT], np.full(len(hashes), len(weights))
-    places[~held] = divide(hashes[~held], list(weights.values()), seed)
+    names = [*weights, HELD_OUT]
+    splits = np.full(len(hashes), len(weights))
+    splits[~held] = divide(hashes[~held], list(weights.values()), seed)
     with ExitStack() as stack:
         files = [stack.enter_context((folder / f"{name}.jsonl").open("w", encoding="ascii")) for name in names]
-        for prompt, place in zip(read(), places, strict=False):
-            files[place].write(as_json(prompt.row) + "\n")
-    return dict(zip(names, np.bincount(places, minlength=len(names)).tolist(), strict=True))
+        for prompt, split in zip(read(), splits, strict=False):
+            files[split].write(as_json(prompt.row) + "\n")
+    return dict(zip(names, np.bincount(splits, minlength=len(names)).tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""A conversation in the form that one template needs, and an account of what that template drops."""
+"""Preprocessing of a conversation for one chat template, and an account of what that template drops."""
 
 import json
 from collections.abc import Callable, Collection
@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from instep.data.chat.template import Template, TemplateRefusalError
-from instep.data.chat.template_traits import PROBE_TOOLS, Habits, any_of
+from instep.data.chat.template import ChatTemplate, TemplateRefusalError
+from instep.data.chat.template_traits import PROBE_TOOLS, TemplateTraits, any_of
 from instep.data.schema.messages import Conversation, Message
 
 BREAK = "\ufdd0"
@@ -20,14 +20,19 @@ _Outline = tuple[tuple[str, bool, bool, int], ...]
 """For each turn: its role, whether it has text, whether it has reasoning, and its number of tool calls."""
 
 
-class Adapter:
-    def __init__(self, template: Template, habits: Habits, special: Collection[str], meant: Collection[str]) -> None:
-        """`special` are the tokenizer's special tokens, and `meant` those that the user wants read from the data."""
-        self._template, self._habits = template, habits
-        self._ends = tuple(
-            end for end in (habits.reply_end, habits.call_end, template.variables.get("eos_token")) if end
-        )
-        self.guarded = {token for token in {*special, *habits.frame_tokens, *self._ends} if len(token) > 1} - {*meant}
+class ConversationPreprocessor:
+    """Rewrites conversations into the form that a chat template needs, and escapes special tokens in their text."""
+
+    def __init__(
+        self, template: ChatTemplate, traits: TemplateTraits, special: Collection[str], intended: Collection[str]
+    ) -> None:
+        """`special` are the tokenizer's special tokens, and `intended` those that the user wants read as tokens."""
+        self._template = template
+        self._traits = traits
+        self._ends = tuple(filter(None, (traits.reply_end, traits.call_end, template.variables.get("eos_token"))))
+        self.guarded = {token for token in {*special, *traits.frame_tokens, *self._ends} if len(token) > 1} - {
+            *intended
+        }
         self._in_prompts = any_of(self.guarded)
         # Replies may use the template's ordinary added tokens, such as <think>.
         self._in_replies = any_of(self.guarded & {*special, *self._ends})
@@ -39,41 +44,42 @@ class Adapter:
 
     def adapt(self, conversation: Conversation, notes: Notes) -> Conversation:
         messages = [self._message(message, notes) for message in conversation.messages]
-        if not self._habits.keeps_system and any(message["role"] == "system" for message in messages):
+        if not self._traits.keeps_system and any(message["role"] == "system" for message in messages):
             notes.add("Moved the system prompt into the user's turn in {rows}: the chat template has no system role")
             messages = _merged(messages, lambda first, second: first["role"] == "system" and second["role"] == "user")
-        if self._habits.needs_nine_character_ids and any("tool_calls" in message for message in messages):
+        if self._traits.needs_nine_character_ids and any("tool_calls" in message for message in messages):
             notes.add("Renumbered the tool calls of {rows}: the chat template needs ids of nine characters")
             messages = _renumbered(messages)
-        tools = conversation.tools and self._as_text(conversation.tools, self._in_prompts, notes)
+        tools = self._escaped(conversation.tools, self._in_prompts, notes)
         return Conversation(messages, tools, conversation.template_args)
 
     def _message(self, message: Message, notes: Notes) -> Message:
         pattern = self._in_prompts
         if message["role"] == "assistant":
             pattern = self._in_replies
-            if (content := message["content"].rstrip()).endswith(self._ends):
+            content = message["content"].rstrip()
+            if content.endswith(self._ends):
                 notes.add("Removed an end token typed at the end of a reply in {rows}: the chat template adds it")
                 end = next(end for end in self._ends if content.endswith(end))
                 message = message | {"content": content.removesuffix(end)}
         if len(message) == 2 and not pattern.search(message["content"]):
             return message
-        message = self._as_text(message, pattern, notes)
+        message = self._escaped(message, pattern, notes)
         if message.get("weight") and message["role"] != "assistant":
             notes.add("Ignored the weight of a turn that is not the assistant's in {rows}")
         if "reasoning_content" in message:
             message["thinking"] = message["reasoning_content"]  # Templates read it under either name.
-        if self._habits.arguments_as_text:
+        if self._traits.arguments_as_text:
             for call in message.get("tool_calls", ()):
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         return message
 
-    def _as_text(self, value: Any, pattern: Any, notes: Notes) -> Any:
+    def _escaped(self, value: Any, pattern: Any, notes: Notes) -> Any:
         """A copy in which no special token's spelling will be read as that token."""
         if isinstance(value, dict):
-            return {self._as_text(k, pattern, notes): self._as_text(item, pattern, notes) for k, item in value.items()}
+            return {self._escaped(k, pattern, notes): self._escaped(item, pattern, notes) for k, item in value.items()}
         if isinstance(value, list):
-            return [self._as_text(item, pattern, notes) for item in value]
+            return [self._escaped(item, pattern, notes) for item in value]
         if not isinstance(value, str):
             return value if isinstance(value, int | float | None) else str(value)
         if found := pattern.search(value):
@@ -95,14 +101,15 @@ class Adapter:
         words: dict[str, str] = {}
 
         def word(kind: str) -> str:
-            words[spelling := f"Probe{len(words)}Word"] = kind
+            spelling = f"Probe{len(words)}Word"
+            words[spelling] = kind
             return spelling
 
         messages: list[Message] = []
         for number, (role, has_text, has_reasoning, calls) in enumerate(outline, 1):
-            kind = (
-                "text beside a tool call" if calls else "a tool result" if role == "tool" else f"a turn by the {role}"
-            )
+            kind = "a tool result" if role == "tool" else f"a turn by the {role}"
+            if calls:
+                kind = "text beside a tool call"
             message: Message = {"role": role, "content": word(kind) if has_text else ""}
             if has_reasoning:  # Dropping it from earlier turns is what the template does at inference too.
                 thought = word("the reasoning") if number == len(outline) else "Thought"
@@ -124,7 +131,7 @@ class Adapter:
 
 
 def alternating(conversation: Conversation) -> Conversation:
-    """For templates that insist on strict turns: neighbours by one speaker become one turn."""
+    """The conversation with neighbouring turns by one speaker joined, for templates that need turns to alternate."""
 
     def one_speaker(first: Message, second: Message) -> bool:
         if "tool_calls" in first or "thinking" in second or first.get("weight", 1) != second.get("weight", 1):
@@ -148,7 +155,8 @@ def _merged(messages: list[Message], belong_together: Callable[[Message, Message
 def _renumbered(messages: list[Message]) -> list[Message]:
     """Give each call an id of nine letters and digits, and each result the id of its call."""
     waiting: list[tuple[str | None, str]] = []
-    count, renumbered = 0, []
+    renumbered: list[Message] = []
+    count = 0
     for message in messages:
         if "tool_calls" in message:
             calls = message["tool_calls"]

@@ -1,4 +1,4 @@
-"""Which characters of a rendered conversation are trained. Found by rendering, never by searching for the reply."""
+"""Loss masks: which characters of a conversation are trained. Found by rendering, never by searching for the reply."""
 
 import re
 from collections.abc import Sequence
@@ -17,32 +17,35 @@ _TURNS_BETWEEN_LENGTH_CHECKS = 16
 _NEEDED = ("a tool call", "a tool result", "a turn by the assistant", "a turn by the user")
 _JOINED = "Joined neighbouring turns by one speaker in {rows}: the chat template needs turns to alternate"
 
-Span = tuple[int, int, float]
-"""Start, end and weight."""
+MaskSpan = tuple[int, int, float]
+"""One stretch of a loss mask: its start, end and weight."""
 
 
 @dataclass(slots=True)
-class Draft:
-    """The text of one sequence."""
+class RenderedText:
+    """The text of one sequence, with its loss mask."""
 
     text: str
-    spans: list[Span]
+    loss_mask: list[MaskSpan]
+    """The trained stretches of the text, in characters."""
     tail: str = ""
     """What the template writes after the last end token. It is not trained, and later turns may replace it."""
 
 
 class UnalignedError(BadRowError):
-    """The row is well formed, but this template can't render it so that its turns can be told apart."""
+    """A well-formed row that the template can't render so that its turns can be told apart."""
 
 
 class Aligner:
+    """Renders texts, prompts and conversations with a chat template, and finds their loss masks."""
+
     def __init__(self, tokenizer: ChatTokenizer) -> None:
         self._tokenizer = tokenizer
         self._render = tokenizer.template.render
-        self._habits = tokenizer.habits
-        self._ends = {end for end in (self._habits.reply_end, self._habits.call_end) if end}
+        self._traits = tokenizer.habits
+        self._ends = {end for end in (self._traits.reply_end, self._traits.call_end) if end}
 
-    def text(self, text: str, notes: Notes, trained_from: int = 0) -> Draft:
+    def text(self, text: str, notes: Notes, trained_from: int = 0) -> RenderedText:
         """Plain text, between one start token (if the model has one) and one end token."""
         start, end = self._tokenizer.start_text, self._tokenizer.tokenizer.eos_token
         if not end:
@@ -53,19 +56,19 @@ class Aligner:
         if found := self._tokenizer.adapter.special_in(text):
             notes.add(f"Read {found} as the special token in {{rows}} of plain text")
         whole = start + (body.rstrip() if body.rstrip().endswith(end) else body + end)
-        return Draft(whole, [(len(start) + max(0, trained_from - len(text) + len(body)), len(whole), 1.0)])
+        return RenderedText(whole, [(len(start) + max(0, trained_from - len(text) + len(body)), len(whole), 1.0)])
 
-    def prompt(self, conversation: Conversation, notes: Notes) -> Draft:
+    def prompt(self, conversation: Conversation, notes: Notes) -> RenderedText:
         """The text after which the assistant would reply."""
         adapted = self._tokenizer.adapter.adapt(conversation, notes)
         try:
-            return Draft(self._render(adapted.messages, adapted, prompt=True), [])
+            return RenderedText(self._render(adapted.messages, adapted, prompt=True), [])
         except TemplateRefusalError as error:
             refusal = quoted(error, 200)
         with suppress(TemplateRefusalError):
-            draft = Draft(self._render(alternating(adapted).messages, adapted, prompt=True), [])
+            rendered = RenderedText(self._render(alternating(adapted).messages, adapted, prompt=True), [])
             notes.add(_JOINED)
-            return draft
+            return rendered
         roles = [message["role"] for message in adapted.messages if message["role"] != "system"]
         if roles[:1] == ["assistant"]:
             raise UnusableRowError("in which the assistant speaks first, which the chat template refuses")
@@ -73,42 +76,43 @@ class Aligner:
 
     def conversation(
         self, conversation: Conversation, train_on: str, notes: Notes, *, train_empty: bool = False
-    ) -> list[Draft]:
-        """One draft, or several where the template rewrites earlier turns."""
+    ) -> list[RenderedText]:
+        """A conversation as one text, or as several where the template rewrites earlier turns."""
         adapted = self._tokenizer.adapter.adapt(conversation, notes)
         try:
-            return self._drafts(adapted, train_on, notes, train_empty)
+            return self._turns(adapted, train_on, notes, train_empty)
         except UnalignedError as error:
-            if (repaired := alternating(adapted)) == adapted:
+            repaired = alternating(adapted)
+            if repaired == adapted:
                 raise
             notes.add(_JOINED)
             try:
-                return self._drafts(repaired, train_on, notes, train_empty)
+                return self._turns(repaired, train_on, notes, train_empty)
             except UnalignedError:
                 raise error from None
 
-    def _drafts(self, conversation: Conversation, train_on: str, notes: Notes, train_empty: bool) -> list[Draft]:
+    def _turns(self, conversation: Conversation, train_on: str, notes: Notes, train_empty: bool) -> list[RenderedText]:
         turns = _trained_turns(conversation.messages, train_on, notes, train_empty)
-        drafts: list[Draft] = []
+        renderings: list[RenderedText] = []
         for count, turn in enumerate(turns[-1:] if train_on == "everything" else turns, 1):
             try:
-                draft = self._turn(conversation, turn, notes)
+                rendered = self._turn(conversation, turn, notes)
                 if train_on == "everything":
-                    return [self._everything(conversation, turn, draft)]
+                    return [self._everything(conversation, turn, rendered)]
             except TemplateRefusalError as error:
                 raise UnalignedError(f"the chat template refuses turn {turn + 1}: {quoted(error, 200)}") from None
             # An earlier turn shares this sequence if this one holds it, and its prompt, unchanged.
-            while drafts and draft.text.startswith(drafts[-1].text):
-                draft.spans[:0] = drafts.pop().spans
-            drafts.append(draft)
+            while renderings and rendered.text.startswith(renderings[-1].text):
+                rendered.loss_mask[:0] = renderings.pop().loss_mask
+            renderings.append(rendered)
             # Each turn renders all before it, so stop once the turns to come can only be cut off.
-            if count % _TURNS_BETWEEN_LENGTH_CHECKS == 0 and self._tokenizer.overflows(draft.text):
+            if count % _TURNS_BETWEEN_LENGTH_CHECKS == 0 and self._tokenizer.overflows(rendered.text):
                 break
-        if len(drafts) > 1:
+        if len(renderings) > 1:
             notes.add("Split {rows} into several sequences: the chat template rewrites earlier turns")
-        return drafts
+        return renderings
 
-    def _turn(self, conversation: Conversation, turn: int, notes: Notes) -> Draft:
+    def _turn(self, conversation: Conversation, turn: int, notes: Notes) -> RenderedText:
         """The prompt that this turn gets at inference, then the turn up to the token that ends it."""
         before, message = conversation.messages[:turn], conversation.messages[turn]
         for kind in sorted(self._tokenizer.adapter.dropped(conversation, turn)):
@@ -119,24 +123,25 @@ class Aligner:
         finished = self._render([*before, message], conversation)
         if not self._ends:
             raise UnreadableFileError(
-                f"the chat template ends a reply with {quoted(self._habits.after_reply)} and no special token, so the "
+                f"the chat template ends a reply with {quoted(self._traits.after_reply)} and no special token, so the "
                 "model could not learn to stop. Pass --eos-token with the marker that it writes there, or a "
                 "--chat-template that writes {{ eos_token }} after each reply."
             )
         reply = finished[len(prompt) :] if finished.startswith(prompt) else self._reply_alone(conversation, turn)
 
-        if self._habits.next_turn_ends_reply:
-            reply += (self._habits.call_end if "tool_calls" in message else self._habits.reply_end) or ""
+        if self._traits.next_turn_ends_reply:
+            reply += (self._traits.call_end if "tool_calls" in message else self._traits.reply_end) or ""
         end = max(reply.rfind(token) + len(token) if token in reply else 0 for token in self._ends)
         if not end:
             raise UnalignedError(f"the chat template writes no end token after turn {turn + 1}")
         content = message["content"]
         if content.strip() not in reply and not set(_WORD.findall(content)) <= set(_WORD.findall(prompt[-40:] + reply)):
             notes.add("The chat template drops or changes part of a trained reply in {rows}")
-        return Draft(prompt + reply[:end], [(len(prompt), len(prompt) + end, message.get("weight", 1.0))], reply[end:])
+        span = (len(prompt), len(prompt) + end, message.get("weight", 1.0))
+        return RenderedText(prompt + reply[:end], [span], tail=reply[end:])
 
     def _reply_alone(self, conversation: Conversation, turn: int) -> str:
-        """For templates that render the prompt otherwise once it has a reply: compare only what follows it."""
+        """The rendered reply, for templates that render a prompt otherwise once it has one."""
         *earlier, last, message = conversation.messages[: turn + 1]
         marked = [*earlier, last | {"content": last["content"] + _MARKER}]
         _, found, opening = self._render(marked, conversation, prompt=True).rpartition(_MARKER)
@@ -145,10 +150,11 @@ class Aligner:
             return written[len(opening) :]
         same = shared_length(opening, written)
         # Some open the reasoning in the prompt and drop it from every finished turn, although the model writes it.
-        content, begun = message["content"].strip(), opening[opening.rfind("<", 0, same + 1) :]
+        content = message["content"].strip()
+        begun = opening[opening.rfind("<", 0, same + 1) :]
         if begun.strip() == "<think>" and content.startswith("<think>") and "tool_calls" not in message:
             rest = content.removeprefix("<think>")
-            return (rest if begun == "<think>" else rest.lstrip()) + self._habits.after_reply
+            return (rest if begun == "<think>" else rest.lstrip()) + self._traits.after_reply
         raise UnalignedError(
             f"turn {turn + 1} can't be aligned: at inference the chat template prompts for it with "
             f"{quoted(opening[max(0, same - 20) :], 60)}, but it writes the turn as "
@@ -156,10 +162,12 @@ class Aligner:
             "Pass --template-args or a --chat-template under which the two agree, or --skip-bad-rows.",
         )
 
-    def _everything(self, conversation: Conversation, turn: int, draft: Draft) -> Draft:
+    def _everything(self, conversation: Conversation, turn: int, rendered: RenderedText) -> RenderedText:
         """Also train all that leads to the last reply, but for tool results and replies with a weight of their own."""
-        spans, position = [], 0
-        messages, prompt = conversation.messages[:turn], draft.text[: draft.spans[0][0]]
+        messages = conversation.messages[:turn]
+        prompt = rendered.text[: rendered.loss_mask[0][0]]
+        spans = []
+        position = 0
         for index, message in enumerate(messages):
             weight = message.get("weight", 1.0) if message["role"] == "assistant" else float(message["role"] != "tool")
             if weight != 1:
@@ -169,7 +177,7 @@ class Aligner:
                 end = max(start, len(prompt) - shared_length(prompt[::-1], other[::-1]))
                 spans += [(position, start, 1.0), (start, end, weight)]
                 position = end
-        return Draft(draft.text, [*spans, (position, len(prompt), 1.0), *draft.spans], draft.tail)
+        return RenderedText(rendered.text, [*spans, (position, len(prompt), 1.0), *rendered.loss_mask], rendered.tail)
 
 
 def is_empty(reply: Message) -> bool:

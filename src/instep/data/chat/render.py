@@ -1,11 +1,11 @@
-"""From an example to the texts that one kind of training needs of it."""
+"""Rendering of an example into the texts that one kind of training needs of it."""
 
 import hashlib
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from instep.data.chat.adapt import Notes
-from instep.data.chat.loss_mask import Aligner, Draft, UnalignedError, is_empty, shared_length
+from instep.data.chat.loss_mask import Aligner, RenderedText, UnalignedError, is_empty, shared_length
 from instep.data.prompts import conversation_before_reply, prompt_of
 from instep.data.schema.formats import Example
 from instep.data.schema.messages import Conversation, Message
@@ -15,8 +15,10 @@ RowFormat = Literal["sft", "pairs", "prompts"]
 
 
 @dataclass(slots=True)
-class DraftedRow:
-    drafts: list[Draft]
+class RenderedRow:
+    """One row's texts, ready to be tokenised, with its hashes and what was changed in it."""
+
+    renderings: list[RenderedText]
     notes: Notes
     prompt_hash: int
     """Equal for rows that open with the same user turn."""
@@ -26,34 +28,35 @@ class DraftedRow:
 
 
 def natural_kind(example: Example) -> RowFormat:
+    """The kind of training that an example is made for."""
     if example.rejected is not None:
         return "pairs"
-    return "sft" if example.layout.routes.keys() & {"messages", "completion", "text"} else "prompts"
+    return "sft" if example.schema.paths.keys() & {"messages", "completion", "text"} else "prompts"
 
 
-def draft_row(example: Example, kind: RowFormat, train_on: str, aligner: Aligner) -> DraftedRow:
+def render_row(example: Example, kind: RowFormat, train_on: str, masker: Aligner) -> RenderedRow:
     notes: Notes = {"Joined separate accents to their letters (NFC) in {rows}"} if example.composed else set()
     main = example.main
     if isinstance(main, Conversation) and main.has_second_system:
         notes.add("Left out the system column in {rows} whose conversation has a system turn of its own")
     if kind == "pairs":
-        drafts = _pair(example, aligner, notes)
+        renderings = _pair(example, masker, notes)
     elif kind == "prompts":
-        drafts = [aligner.prompt(conversation_before_reply(example), notes)]
+        renderings = [masker.prompt(conversation_before_reply(example), notes)]
     elif natural_kind(example) == "prompts":
         raise BadRowError(
-            f"has a prompt, {quoted(example.layout.name('prompt'))}, but no reply to train on",
+            f"has a prompt, {quoted(example.schema.name('prompt'))}, but no reply to train on",
             "Name the reply with --columns completion=COLUMN, fix the row, or pass --skip-bad-rows.",
         )
     else:
         if example.rejected is not None:
             notes.add("Trained only the chosen side of {rows} of preference data")
-        drafts = [aligner.text(main, notes)] if isinstance(main, str) else aligner.conversation(main, train_on, notes)
+        renderings = [masker.text(main, notes)] if isinstance(main, str) else masker.conversation(main, train_on, notes)
 
     prompt = b"" if example.columns is None else prompt_of(example).pack()
     try:
         opening = _hash(main.strip()) if isinstance(main, str) else prompt_hash(main.messages)
-        return DraftedRow(drafts, notes, opening, _hash("\0".join([draft.text for draft in drafts])), prompt)
+        return RenderedRow(renderings, notes, opening, _hash("\0".join([one.text for one in renderings])), prompt)
     except UnicodeEncodeError:
         raise BadRowError(
             "holds bytes that don't decode, or half of a surrogate pair",
@@ -62,7 +65,7 @@ def draft_row(example: Example, kind: RowFormat, train_on: str, aligner: Aligner
 
 
 def prompt_hash(messages: list[Message]) -> int:
-    """Equal for conversations that open with the same user turn."""
+    """A hash that is equal for conversations that open with the same user turn."""
     opening = next((message["content"] for message in messages if message["role"] == "user"), "")
     return _hash(opening.encode(errors="replace").decode().strip())
 
@@ -71,22 +74,20 @@ def _hash(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
 
 
-def _pair(example: Example, aligner: Aligner, notes: Notes) -> list[Draft]:
-    """One draft a side, trained from the turn at which the sides part."""
+def _pair(example: Example, masker: Aligner, notes: Notes) -> list[RenderedText]:
+    """One text for each side, trained from the turn at which the sides part."""
     chosen, rejected = example.main, example.require_pair()
     if chosen == rejected:
         raise UnusableRowError("whose two sides are identical")
     if isinstance(chosen, str) or isinstance(rejected, str):
         texts = [str(chosen), str(rejected)]
-        return [aligner.text(text, notes, trained_from=shared_length(*texts)) for text in texts]
+        return [masker.text(text, notes, trained_from=shared_length(*texts)) for text in texts]
 
     shared = shared_length(chosen.messages, rejected.messages)
-    if any(
-        side.messages[shared : shared + 1] and side.messages[shared]["role"] != "assistant"
-        for side in (chosen, rejected)
-    ):
+    first_to_differ = chosen.messages[shared : shared + 1] + rejected.messages[shared : shared + 1]
+    if any(message["role"] != "assistant" for message in first_to_differ):
         raise UnusableRowError("whose two sides answer different prompts")
-    drafts = []
+    renderings = []
     for side in (chosen, rejected):
         if shared == len(side.messages):
             raise UnusableRowError("in which one side has no reply of its own")
@@ -94,7 +95,7 @@ def _pair(example: Example, aligner: Aligner, notes: Notes) -> list[Draft]:
         try:
             is_silent = side is rejected and len(messages) == shared + 1 and is_empty(messages[-1])
             conversation = replace(side, messages=messages)
-            *earlier, last = aligner.conversation(conversation, "assistant", notes, train_empty=is_silent)
+            *earlier, last = masker.conversation(conversation, "assistant", notes, train_empty=is_silent)
         except UnalignedError as error:
             if _alternates(messages):
                 raise
@@ -103,8 +104,8 @@ def _pair(example: Example, aligner: Aligner, notes: Notes) -> list[Draft]:
             raise UnusableRowError("with several replies on one side, which the chat template can't show at once")
         if is_silent:
             notes.add("Used an empty rejected reply, of which only the end token counts, in {rows}")
-        drafts.append(last)
-    return drafts
+        renderings.append(last)
+    return renderings
 
 
 def _weighted(message: Message, weight: float) -> Message:

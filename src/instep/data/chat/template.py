@@ -37,7 +37,9 @@ class TemplateRefusalError(Exception):
     """The template raised an error on a conversation."""
 
 
-class Template:
+class ChatTemplate:
+    """A model's compiled Jinja chat template, with the variables that it is rendered with."""
+
     def __init__(self, source: str | Mapping[str, str], variables: Mapping[str, Any], date: str) -> None:
         """`source` is one template, or several by name, of which "tool_use" serves conversations with tools."""
         self.sources = {"default": source} if isinstance(source, str) else dict(source)
@@ -67,7 +69,8 @@ class Template:
 
     def render(self, messages: list[Message], within: Conversation | None = None, *, prompt: bool = False) -> str:
         """Render `messages` with the tools and arguments of `within`. With `prompt`, the assistant speaks next."""
-        tools, arguments = (within.tools, within.template_args) if within else (None, {})
+        tools = within.tools if within else None
+        arguments = within.template_args if within else {}
         if self._needs_parts:
             messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
         compiled = self._for_tools if tools else self._default
@@ -97,7 +100,8 @@ def _compile(source: str) -> Any:
     judge = environment.is_safe_attribute
 
     def is_safe_attribute(owner: Any, name: str, value: Any) -> bool:
-        if (key := (type(owner), name)) not in verdicts:
+        key = (type(owner), name)
+        if key not in verdicts:
             verdicts[key] = judge(owner, name, value)
         return verdicts[key]
 

@@ -1,4 +1,4 @@
-"""How a chat template behaves, found by rendering small conversations with it."""
+"""The traits of a chat template, found by rendering small conversations with it."""
 
 import json
 import re
@@ -6,23 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from instep.data.chat.template import Template, TemplateRefusalError
+from instep.data.chat.template import ChatTemplate, TemplateRefusalError
 from instep.data.schema.messages import Conversation, Message
 
-PROBE_TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": "ProbeTool",
-            "description": "A tool.",
-            "parameters": {
-                "type": "object",
-                "properties": {"key": {"type": "string", "description": "A key."}},
-                "required": ["key"],
-            },
-        },
-    }
-]
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
+PROBE_TOOLS = [{"type": "function", "function": {"name": "ProbeTool", "description": "A tool.", "parameters": _SCHEMA}}]
 _QUESTION = {"role": "user", "content": "ProbeQuestion"}
 _REPLY = {"role": "assistant", "content": "ProbeReply"}
 _FOLLOW_UP = {"role": "user", "content": "ProbeFollowUp"}
@@ -30,7 +18,9 @@ _RESULT = {"role": "tool", "content": "ProbeResult", "name": "called", "tool_cal
 
 
 @dataclass(frozen=True)
-class Habits:
+class TemplateTraits:
+    """How a chat template ends turns, and what it needs of a conversation."""
+
     reply_end: str | None
     """The token that ends a reply, if any does."""
     call_end: str | None
@@ -46,8 +36,8 @@ class Habits:
     needs_nine_character_ids: bool
 
 
-def find_habits(template: Template, added_tokens: Collection[str], stop_tokens: Collection[str]) -> Habits:
-    """`stop_tokens` are those at which the model is declared to stop, which settle ties."""
+def find_traits(template: ChatTemplate, added_tokens: Collection[str], stop_tokens: Collection[str]) -> TemplateTraits:
+    """Probe a template. `stop_tokens` are those at which the model is declared to stop, which settle ties."""
     pattern = any_of(token for token in added_tokens if token.strip())
 
     def tokens_after(marker: str, text: str) -> list[str]:
@@ -63,13 +53,12 @@ def find_habits(template: Template, added_tokens: Collection[str], stop_tokens: 
     # A token that only ever closes the whole text, as Phi's eos_token does, is not what ends a turn.
     reply_end = preferred([token for token in closing if token in between] or closing or opening, 0)
 
-    as_object = _try(template, _QUESTION, _call({"key": "ProbeValue"}))
-    as_text = _try(template, _QUESTION, _call(json.dumps({"key": "ProbeValue"})))
+    probe = {"key": "ProbeValue"}
+    as_object = _try(template, _QUESTION, _call(probe))
+    as_text = _try(template, _QUESTION, _call(json.dumps(probe)))
     # Handed an object, a template that expects text raises, or prints it as Python does.
-    arguments_as_text = '{"key": "ProbeValue"}' in as_text and (
-        "ProbeValue" not in as_object or "{'key': 'ProbeValue'}" in as_object
-    )
-    arguments = json.dumps({"key": "ProbeValue"}) if arguments_as_text else {"key": "ProbeValue"}
+    arguments_as_text = json.dumps(probe) in as_text and ("ProbeValue" not in as_object or repr(probe) in as_object)
+    arguments = json.dumps(probe) if arguments_as_text else probe
     called = as_text if arguments_as_text else as_object
     after_call = tokens_after("ProbeValue", called)
     if closing or not reply_end:
@@ -78,7 +67,7 @@ def find_habits(template: Template, added_tokens: Collection[str], stop_tokens: 
         answered = tokens_after("ProbeValue", _try(template, _QUESTION, _call(arguments), _RESULT))
         call_end = preferred(answered[len(after_call) :][:1], 0) or reply_end
 
-    return Habits(
+    return TemplateTraits(
         reply_end=reply_end,
         call_end=call_end,
         next_turn_ends_reply=not closing,
@@ -100,7 +89,7 @@ def _call(arguments: Any, identifier: str = "call00001") -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-def _try(template: Template, *messages: Message) -> str:
+def _try(template: ChatTemplate, *messages: Message) -> str:
     tools = PROBE_TOOLS if any("tool_calls" in message for message in messages) else None
     try:
         turns = list(messages)

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from instep.charset import read_text
-from instep.data.chat.adapt import BREAK, Adapter
-from instep.data.chat.template import PLAIN_TEMPLATE, Template, TemplateRefusalError
-from instep.data.chat.template_traits import find_habits
-from instep.data.chat.word_cache import Encoder, Tokens
+from instep.data.chat.adapt import BREAK, ConversationPreprocessor
+from instep.data.chat.template import PLAIN_TEMPLATE, ChatTemplate, TemplateRefusalError
+from instep.data.chat.template_traits import find_traits
+from instep.data.chat.word_cache import Tokens, WordCacheEncoder
 from instep.data.config import DataConfig
 from instep.data.schema.messages import Conversation, Message
 from instep.errors import InputError
@@ -26,7 +26,7 @@ _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_
 
 @dataclass(frozen=True)
 class _Prompting:
-    """Stands in for a DataConfig where there is no data."""
+    """The few settings of a DataConfig that prompting needs, where there is no data."""
 
     system_prompt: str | None
     template_args: Mapping[str, Any]
@@ -35,6 +35,8 @@ class _Prompting:
 
 
 class ChatTokenizer:
+    """A model's tokenizer together with its chat template, stop tokens and length limit."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -55,18 +57,19 @@ class ChatTokenizer:
         """The start token, if the tokenizer puts one before plain text."""
         self.own_template = str(tokenizer.chat_template or "")
         """The text of the template, or templates, that the model came with."""
-        self.own_stop_ids = frozenset([*declared_stop_ids, *[tokenizer.eos_token_id] * (not config.eos_token)])
+        own_eos = [] if config.eos_token else [tokenizer.eos_token_id]
+        self.own_stop_ids = frozenset([*declared_stop_ids, *own_eos])
         """Where the model stopped before this run set it up."""
         self.template_origin = _choose_template(tokenizer, config.chat_template, self.start_text)
 
         variables = tokenizer.special_tokens_map | dict(config.template_args)
-        self.template = Template(tokenizer.chat_template, variables, self.date)
+        self.template = ChatTemplate(tokenizer.chat_template, variables, self.date)
         added = tokenizer.added_tokens_decoder
         self.added_ids = frozenset(added)
         self.special_tokens = frozenset(token.content for token in added.values() if token.special)
         declared = [tokenizer.eos_token, *(added[stop].content for stop in declared_stop_ids if stop in added)]
-        self.habits = find_habits(self.template, [token.content for token in added.values()], declared)
-        self.adapter = Adapter(self.template, self.habits, self.special_tokens, config.add_tokens)
+        self.habits = find_traits(self.template, [token.content for token in added.values()], declared)
+        self.adapter = ConversationPreprocessor(self.template, self.habits, self.special_tokens, config.add_tokens)
         stops = dict.fromkeys(filter(None, (self.habits.reply_end, self.habits.call_end, *declared)))
         self.stop_ids: tuple[int, ...] = tuple(tokenizer.convert_tokens_to_ids(list(stops)))
         """Where generation stops. The token that ends a turn comes first."""
@@ -83,7 +86,7 @@ class ChatTokenizer:
         return self.encode([text.encode(errors="replace").decode()])[0].ids.tolist()
 
     def encode(self, texts: list[str]) -> list[Tokens]:
-        """Nothing is added to the texts."""
+        """The tokens of each text, with no special tokens added."""
         tokens = self._encoder.encode(texts)
         for index, text in enumerate(texts):
             if BREAK in text:
@@ -113,18 +116,18 @@ class ChatTokenizer:
         return self.tokenizer.backend_tokenizer.to_str()
 
     @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self.definition)
+    def _encoder(self) -> WordCacheEncoder:
+        return WordCacheEncoder(self.definition)
 
     @cached_property
-    def _encoder_for_breaks(self) -> Encoder:
-        """Matches special tokens first and removes the breaks after, so that a broken spelling is plain text."""
+    def _encoder_for_breaks(self) -> WordCacheEncoder:
+        """An encoder for escaped text. It matches special tokens before it removes each BREAK."""
         definition = json.loads(self.definition)
         steps = [{"type": "Replace", "pattern": {"String": BREAK}, "content": ""}, definition["normalizer"]]
         definition["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
         for token in definition["added_tokens"]:
             token["normalized"] &= token["content"] not in self.adapter.guarded
-        return Encoder(json.dumps(definition))
+        return WordCacheEncoder(json.dumps(definition))
 
 
 def load_tokenizer(source: ModelSource, config: DataConfig, *, date: str | None = None) -> ChatTokenizer:
@@ -175,13 +178,10 @@ def _open(source: ModelSource, config: DataConfig | _Prompting, date: str | None
     model |= model.get("text_config") or {}
     generation = _model_file(source, "generation_config.json") or _model_file(source.whole, "generation_config.json")
     stops = generation.get("eos_token_id")
-    return ChatTokenizer(
-        tokenizer,
-        config=config,
-        date=date,
-        declared_stop_ids=stops if isinstance(stops, list) else [stops] if isinstance(stops, int) else [],
-        position_limit=_position_limit(model),
-    )
+    if not isinstance(stops, list):
+        stops = [stops] if isinstance(stops, int) else []
+    limit = _position_limit(model)
+    return ChatTokenizer(tokenizer, config=config, date=date, declared_stop_ids=stops, position_limit=limit)
 
 
 def _find_file(source: ModelSource, name: str) -> str | None:
@@ -212,7 +212,8 @@ def _position_limit(model: dict[str, Any]) -> int | None:
 
 def _start_text(tokenizer: Any) -> str:
     bare, framed = (tokenizer.encode("a", add_special_tokens=framing) for framing in (False, True))
-    return tokenizer.bos_token if framed[:1] == [tokenizer.bos_token_id] != bare[:1] else ""
+    start = [tokenizer.bos_token_id]
+    return tokenizer.bos_token if framed[:1] == start and bare[:1] != start else ""
 
 
 def _choose_template(tokenizer: Any, choice: str | None, start_text: str) -> str:

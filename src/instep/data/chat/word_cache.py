@@ -1,4 +1,4 @@
-"""Text to tokens with character offsets, remembering the words already seen.
+"""Tokenisation with character offsets, through a cache of the words already seen.
 
 The tokenizers library spends most of its time splitting text and tracking offsets, anew for every word. Byte-level
 tokenizers treat each word alone, so for those only new words go to the library. The ids are the same.
@@ -17,11 +17,11 @@ from instep.data.chat.template_traits import any_of
 
 # Ends before a space that follows anything but white space.
 _WORD = re.compile(r".[^ ]*(?:(?<=\s) [^ ]*)*", re.DOTALL)
-_MOST_BYTES_REMEMBERED = 100_000_000
+_MOST_CACHED_BYTES = 100_000_000
 _PROBE = "It's 1234567 , isn't it?!  \n\n \tdef f(x):\r\n    return -x  # 猫 猫。 é\u00a0 e\u0301 . . 'll \n"
 
 
-class _Memory:
+class _WordCache:
     """The ids and offsets of pieces of text, as bytes and tuples, which the garbage collector need not visit."""
 
     def __init__(self, backend: Any) -> None:
@@ -31,10 +31,11 @@ class _Memory:
         self.size = 0
         """Roughly, in bytes."""
 
-    def learn(self, pieces: Iterable[str]) -> None:
+    def add(self, pieces: Iterable[str]) -> None:
         new = set(pieces).difference(self.ids)
         # Offsets are slow and large, and a turn seldom starts inside a word that follows a space.
-        words, others = [piece for piece in new if piece[:1] == " "], [piece for piece in new if piece[:1] != " "]
+        words = [piece for piece in new if piece[:1] == " "]
+        others = [piece for piece in new if piece[:1] != " "]
         for piece, encoding in zip(words, self._backend.encode_batch_fast(words), strict=True):
             self.ids[piece] = array("i", encoding.ids).tobytes()
         for piece, encoding in zip(others, self._backend.encode_batch(others), strict=True):
@@ -53,27 +54,30 @@ class _Memory:
 class Tokens:
     """One text's tokens, put together from those of its pieces."""
 
-    __slots__ = ("_byte_starts", "_memory", "_piece_starts", "_pieces", "ids")
+    __slots__ = ("_byte_starts", "_cache", "_piece_starts", "_pieces", "ids")
 
-    def __init__(self, pieces: list[str], memory: _Memory) -> None:
-        by_piece = list(map(memory.ids.__getitem__, pieces))
+    def __init__(self, pieces: list[str], cache: _WordCache) -> None:
+        by_piece = list(map(cache.ids.__getitem__, pieces))
         self.ids = array("i", b"".join(by_piece))
-        self._pieces, self._memory = pieces, memory
+        self._pieces, self._cache = pieces, cache
         self._piece_starts = list(accumulate(map(len, pieces), initial=0))
         self._byte_starts = list(accumulate(map(len, by_piece), initial=0))
 
     def around(self, position: int) -> tuple[int, int]:
         """How many tokens end by this character, and how many start before it. They differ where a token spans it."""
         piece = bisect_right(self._piece_starts, position) - 1
-        before, position = self._byte_starts[piece] // self.ids.itemsize, position - self._piece_starts[piece]
+        before = self._byte_starts[piece] // self.ids.itemsize
+        position -= self._piece_starts[piece]
         if not position or piece == len(self._pieces):
             return before, before
-        offsets = self._memory.offsets(self._pieces[piece])
+        offsets = self._cache.offsets(self._pieces[piece])
         ended = bisect_right(offsets, position, key=itemgetter(1))
         return before + ended, before + bisect_left(offsets, position, key=itemgetter(0))
 
 
-class Encoder:
+class WordCacheEncoder:
+    """A tokenizer's backend, asked only for new words where that gives the same ids, and else for whole texts."""
+
     def __init__(self, definition: str) -> None:
         from tokenizers import Tokenizer
 
@@ -81,7 +85,7 @@ class Encoder:
         self.backend.no_padding()
         self.backend.no_truncation()
         self.backend.post_processor = None  # It would trim spaces off the offsets.
-        self._memory = _Memory(self.backend)
+        self._cache = _WordCache(self.backend)
 
         added = self.backend.get_added_tokens_decoder().values()
         self._added = re.compile(f"({any_of(token.content for token in added if not token.normalized).pattern})")
@@ -90,12 +94,12 @@ class Encoder:
             self.by_word = self.encode([_PROBE])[0].ids.tolist() == self.backend.encode(_PROBE).ids
 
     def encode(self, texts: list[str]) -> list[Tokens]:
-        if not self.by_word or self._memory.size > _MOST_BYTES_REMEMBERED:
-            self._memory = _Memory(self.backend)  # Replaced, not cleared: earlier results still refer to it.
-        memory = self._memory
+        if not self.by_word or self._cache.size > _MOST_CACHED_BYTES:
+            self._cache = _WordCache(self.backend)  # Replaced, not cleared: earlier results still refer to it.
+        cache = self._cache
         split = [self._words(text) if self.by_word else [text] for text in texts]
-        memory.learn(chain.from_iterable(split))
-        return [Tokens(pieces, memory) for pieces in split]
+        cache.add(chain.from_iterable(split))
+        return [Tokens(pieces, cache) for pieces in split]
 
     def _words(self, text: str) -> list[str]:
         parts = iter(self._added.split(text))

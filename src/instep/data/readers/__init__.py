@@ -1,1 +1,1 @@
-"""The containers that data comes in. Each reader streams records and knows nothing of their shape."""
+"""The file formats that data comes in. Each reader streams records, whatever their dataset format."""

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, a batch at a time."""
+"""The reader of Parquet and Arrow files, a batch at a time."""
 
 from collections.abc import Iterator
 from typing import IO, Any
@@ -18,8 +18,7 @@ def read_arrow(stream: IO[bytes], container: str) -> Iterator[Record]:
         for batch in _batches(stream, container):
             types = {column.name: column.type for column in batch.schema}
             for start in range(0, len(batch), _BATCH_ROWS):
-                part = batch.slice(start, _BATCH_ROWS)
-                for row in part.to_pylist(maps_as_pydicts="strict"):
+                for row in batch.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="strict"):
                     number += 1
                     yield Place(row=number), _restored_row(row, types)
     except (pa.ArrowException, KeyError, OverflowError) as error:
@@ -48,7 +47,7 @@ def _restored_row(row: dict[str, Any], types: dict[str, Any]) -> Any:
 def _restored(value: Any, kind: Any) -> Any:
     """A value as it was before it had to fit its column's type."""
     if isinstance(value, str):
-        # Parts whose shape varies from row to row are stored as JSON text.
+        # Values whose structure varies from row to row are stored as JSON text.
         is_json = getattr(kind, "extension_name", None) == "arrow.json"
         return as_structure(value, "a JSON column") if is_json else value
     if isinstance(value, dict) and isinstance(kind, pa.StructType):

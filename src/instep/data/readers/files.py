@@ -55,13 +55,15 @@ def format_hint(path: Path) -> str | None:
 
 
 class DataFile:
+    """One data file, as a stream of records."""
+
     def __init__(self, path: Path, columns: ColumnMap, text_rows: str = "line", encoding: str | None = None) -> None:
         self._path = path
         self._columns = columns
         self._text_rows = text_rows
         self._encoding = encoding
         self.format = format_hint(path) or "text"
-        """Final once the records are read, as are the notes."""
+        """The file format. It is final once the records are read, as are the notes."""
         self.notes: list[str] = []
 
     def records(self) -> Iterator[Record]:
@@ -123,7 +125,7 @@ def _unpacked(stream: IO[bytes], stack: ExitStack) -> IO[bytes]:
     opener = next((opener for magic, opener in _COMPRESSIONS.items() if re.match(magic, head)), None)
     if opener is None:
         return stream
-    # Unpacking is far quicker than reading rows, so a pass of its own finds a file without end at once.
+    # Unpacking is far quicker than reading rows, so a scan of its own finds a file without end at once.
     unpacked = stack.enter_context(opener(stream))
     while unpacked.read(1 << 20):
         check_expansion(unpacked.tell(), stream.tell())
@@ -132,15 +134,16 @@ def _unpacked(stream: IO[bytes], stack: ExitStack) -> IO[bytes]:
 
 
 def _plain_text(text: IO[str], unit: str) -> Iterator[Record]:
-    numbered = enumerate(lines(text), 1)
     keys = {"line": lambda line: line[0], "paragraph": lambda line: line[1].isspace(), "file": lambda line: 0}
-    for _, group in groupby(numbered, keys[unit]):
+    for _, group in groupby(enumerate(lines(text), 1), keys[unit]):
         pieces: list[str] = []
         first = size = 0
         for number, piece in group:
             first = first or number
             pieces.append(piece)
-            if (size := size + len(piece)) > MAX_ROW_CHARACTERS:
+            size += len(piece)
+            if size > MAX_ROW_CHARACTERS:
                 raise too_large(first)
-        if not (row := "".join(pieces)).isspace():
+        row = "".join(pieces)
+        if not row.isspace():
             yield Place(first), {"text": row.strip("\n")}

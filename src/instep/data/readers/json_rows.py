@@ -1,4 +1,4 @@
-"""JSON Lines, JSON arrays, and objects written one after another, read as a stream."""
+"""The streaming reader of JSON Lines, JSON arrays, and objects written one after another."""
 
 import json
 import re
@@ -36,7 +36,9 @@ def read_json(stream: IO[str]) -> Iterator[Record]:
         if first == "[" and not scanner.at_conversation():
             yield from _array(scanner)
         else:
-            yield Place(scanner.line), (value := scanner.value())
+            place = Place(scanner.line)
+            value = scanner.value()
+            yield place, value
             if isinstance(value, _SyntaxError):
                 scanner.skip_to_next_row(scanner.indent() or "", in_list=False)
 
@@ -50,7 +52,8 @@ def _array(scanner: "_Scanner") -> Iterator[Record]:
             raise UnreadableFileError("the list that opens here is never closed. Is the file cut short?", opened)
         number += 1
         line = scanner.line
-        yield Place(line, number if line == previous else 0), (value := scanner.value())
+        value = scanner.value()
+        yield Place(line, number if line == previous else 0), value
         previous = line
         if not isinstance(value, _SyntaxError):
             continue
@@ -60,7 +63,7 @@ def _array(scanner: "_Scanner") -> Iterator[Record]:
 
 
 class _SyntaxError(BadRowError):
-    """The row's end is unknown, so the scanner is still at its start."""
+    """A row that is not valid JSON. Its end is unknown, so the scanner is still at its start."""
 
 
 class _Scanner:
@@ -84,7 +87,8 @@ class _Scanner:
             raise too_large(self.line)
         more = self._stream.read(min(max(_CHUNK, held), limit + 1 - held))
         kept = max(0, self._at - 256)  # Enough to see the row's indentation.
-        self._text, self._at = self._text[kept:] + more, self._at - kept
+        self._text = self._text[kept:] + more
+        self._at -= kept
         return bool(more)
 
     def _may_hold_all_rows(self) -> bool:

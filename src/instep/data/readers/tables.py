@@ -1,4 +1,4 @@
-"""Tables of text: finding the separator and the header, for CSV, TSV and spreadsheets."""
+"""The reader of tables (CSV, TSV and sheets), which finds the separator and the header."""
 
 import csv
 import io
@@ -20,6 +20,8 @@ Cells = tuple[Place, list[str] | BadRowError]
 
 
 class Dialect(NamedTuple):
+    """How the cells of a CSV or TSV file are separated."""
+
     separator: str
     padded: bool
     """Whether spaces follow the separators."""
@@ -28,8 +30,11 @@ class Dialect(NamedTuple):
 
 
 class TableReader:
+    """Finds the header of a table, and turns its rows into records."""
+
     def __init__(self, columns: ColumnMap, notes: list[str]) -> None:
-        self._columns, self.notes = columns, notes
+        self._columns = columns
+        self.notes = notes
         self._names = {*FIELDS, *columns.names}
 
     def sniff(self, sample: str, usual: str) -> Dialect:
@@ -66,7 +71,9 @@ class TableReader:
             # A title such as "Questions, answers" stands directly above the header.
             filled = [sum(map(bool, row)) for row in rows[index : index + 2]]
             may_be_title = filled[0] == max(known) or filled[0] < filled[-1]
-            return index + (may_be_title and known[index + 1 : index + 2] == [max(known)]), max(known)
+            if may_be_title and known[index + 1 : index + 2] == [max(known)]:
+                index += 1
+            return index, max(known)
         # One known name may be a title, or a cell of data.
         index = next((index for index in full[:3] if known[index] and not self._columns.numbered), full[0])
         return index, known[index]
@@ -79,7 +86,7 @@ class TableReader:
 
     def read_separated(self, text: IO[str], dialect: Dialect) -> Iterator[Record]:
         rows = _split(text, dialect)
-        return self.read((place, cells if isinstance(cells, BadRowError) else _trimmed(cells)) for place, cells in rows)
+        return self.read((place, list(map(trimmed, row)) if isinstance(row, list) else row) for place, row in rows)
 
     def read(self, rows: Iterator[Cells]) -> Iterator[Record]:
         """Rows that are not blank, as records by the header's names. With no header, the names are 1, 2, 3."""
@@ -95,16 +102,17 @@ class TableReader:
             self.notes.append("Found no header, so read the table's first row as data")
             # Only a lone cell can be told from data as a title.
             start = next(n for n, (_, cells) in enumerate(head) if n == start or not _is_title(cells))
-            names, body, header = [str(n) for n in range(1, len(header) + 1)], head[start:], []
+            names = [str(n) for n in range(1, len(header) + 1)]
+            header = []
         else:
-            names, body = _names(header), head[start + 1 :]
+            names = _names(header)
         if start:
             self.notes.append(f"Passed over {counted(start, 'line')} above the table")
 
-        for place, cells in chain(body, rows):
+        for place, cells in chain(head[start:], rows):
             if isinstance(cells, BadRowError):
                 yield place, cells
-            elif cells != header:  # Files that were joined repeat it.
+            elif cells != header:  # Skip the header, also where files that were joined repeat it.
                 yield place, _record(names, cells, ragged=not place.line)
 
 
@@ -122,13 +130,13 @@ def _names(header: list[str]) -> list[str]:
     for number, cell in enumerate(header[:last], 1):
         name = cell.strip() or f"column {number}"
         while name in names:
-            name += " "  # Still the same name to the shapes, which refuse to choose between the two.
+            name += " "  # Still the same name to `find_schema`, which refuses to choose between the two.
         names.append(name)
     return names
 
 
 def _record(names: list[str], cells: list[str], ragged: bool) -> dict[str, str] | BadRowError:
-    """`ragged` is for spreadsheets, where a row's length says nothing about its cells."""
+    """A row by its column names. `ragged` is for spreadsheets, where a row's length says nothing about its cells."""
     if not ragged and (len(cells) < len(names) or any(cells[len(names) :])):
         return BadRowError(
             f"has {counted(len(cells), 'cell')}, but the table has {counted(len(names), 'column')}",
@@ -139,12 +147,8 @@ def _record(names: list[str], cells: list[str], ragged: bool) -> dict[str, str] 
     return record if sum(map(len, cells)) <= MAX_ROW_CHARACTERS else within_limits(record)
 
 
-def _trimmed(cells: list[str]) -> list[str]:
-    return [trimmed(cell) for cell in cells]
-
-
 def trimmed(cell: str) -> str:
-    """Without the stray spaces that nobody sees in a cell. Indentation, of two spaces or more, stays."""
+    """A cell without the stray spaces that nobody sees. Indentation, of two spaces or more, stays."""
     cell = cell.rstrip(" ")
     return cell if cell.startswith("  ") else cell.removeprefix(" ")
 
@@ -189,7 +193,7 @@ def _split(text: IO[str], dialect: Dialect) -> Iterator[Cells]:
 
 
 def _are_whole_rows(taken: list[str], width: int) -> bool:
-    """In TSV without quoting, a quotation mark that opens one row's cell may seem closed by a later row's."""
+    """Whether lines that quotes joined could each be a row. In unquoted TSV, two stray quotes can look like a pair."""
     return min(len(taken), width) > 1 and all(line.count("\t") == width - 1 and line[0] != "\t" for line in taken)
 
 

@@ -1,4 +1,4 @@
-"""JSON and YAML files that are one object with the rows somewhere inside it."""
+"""Unwrapping of JSON and YAML files that are one object with the rows somewhere inside it."""
 
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -49,7 +49,7 @@ def _lists_rows(value: Any) -> bool:
 
 
 def _split_to_rows(names: Any, data: Any) -> list[Any] | None:
-    """pandas' orient="split"."""
+    """The rows of a table in pandas' orient="split", or None."""
     if not (isinstance(names, list) and isinstance(data, list) and len(set(map(str, names))) == len(names)):
         return None
     if not all(isinstance(cells, list) and len(cells) == len(names) for cells in data):
@@ -58,7 +58,7 @@ def _split_to_rows(names: Any, data: Any) -> list[Any] | None:
 
 
 def _questions(rows: list[Any]) -> Iterator[Any]:
-    """SQuAD's own files nest questions in paragraphs, and those in articles. Each question is a row."""
+    """The rows, with one for each question where SQuAD's files nest those in paragraphs and articles."""
     for row in rows:
         paragraphs = row.get("paragraphs") if isinstance(row, dict) else None
         if _lists_objects(paragraphs) and paragraphs and all(_lists_objects(one.get("qas")) for one in paragraphs):
@@ -72,13 +72,13 @@ def _lists_objects(value: Any) -> bool:
 
 
 def _columns_to_rows(table: dict[str, Any]) -> list[Any] | None:
-    """A list of text for each column, or pandas' default: an object for each column, keyed by row number."""
+    """Rows from columns: a list for each, or as in pandas' default an object keyed by row number."""
     first = next(iter(table.values()))
     if isinstance(first, dict) and first and all(key.isdecimal() for key in first):
         if all(isinstance(column, dict) and column.keys() == first.keys() for column in table.values()):
             return [{name: column[key] for name, column in table.items()} for key in first]
-    elif all(isinstance(column, list) and len(column) == len(first) for column in table.values()) and not any(
-        isinstance(cell, dict) for column in table.values() for cell in column[:1]
-    ):
-        return [dict(zip(table, cells, strict=True)) for cells in zip(*table.values(), strict=True)] or None
+    elif all(isinstance(column, list) and len(column) == len(first) for column in table.values()):
+        rows = [dict(zip(table, cells, strict=True)) for cells in zip(*table.values(), strict=True)]
+        if rows and not any(isinstance(cell, dict) for cell in rows[0].values()):
+            return rows
     return None

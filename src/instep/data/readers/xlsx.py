@@ -1,4 +1,4 @@
-"""Excel workbooks, with cells read as the text that the sheet shows."""
+"""The reader of Excel workbooks, with cells read as the text that the sheet shows."""
 
 import datetime
 import decimal
@@ -15,7 +15,7 @@ from openpyxl.utils.escape import unescape
 from instep.data.readers.tables import Cells, TableReader, trimmed
 from instep.data.schema.records import BadRowError, Place, Record, UnreadableFileError, check_expansion, listed, quoted
 
-_LAYOUT = re.compile(r"[_*].|\[[A-Za-z]+\]")  # Padding and colours.
+_PADDING_AND_COLOURS = re.compile(r"[_*].|\[[A-Za-z]+\]")
 _LITERALS = r"""(?:"[^"]*"|\\.|\[\$[^\]]*\]|[$€£¥() +-])*+"""
 _LITERAL_MARKS = re.compile(r"""["\\]|\[\$([^\]-]*)[^\]]*\]""")
 _NUMBER_FORMAT = re.compile(
@@ -79,15 +79,15 @@ def _shown(cell: Any) -> str:
 
 
 def _number(value: float, number_format: str) -> str:
-    """A cell may hold 7 and show 007, or hold 1.1 and show $1.10."""
+    """A number as its cell shows it: 7 may be 007, and 1.1 may be $1.10."""
     plain = f"{value:.15g}" if isinstance(value, float) else str(value)
-    sections = _LAYOUT.sub("", number_format or "").split(";")
+    sections = _PADDING_AND_COLOURS.sub("", number_format or "").split(";")
     has_own_sign = value < 0 and len(sections) > 1
-    style = _NUMBER_FORMAT.fullmatch(sections[has_own_sign])
+    style = _NUMBER_FORMAT.fullmatch(sections[1 if has_own_sign else 0])
     if style is None:
         return plain
     decimals = len(style["decimals"] or "")
-    width = len(style["digits"]) + (decimals and decimals + 1)
+    width = len(style["digits"]) + (decimals + 1 if decimals else 0)
     with decimal.localcontext(rounding=decimal.ROUND_HALF_UP):  # Python's floats would round 2.5 to 2.
         scaled = abs(decimal.Decimal(plain)) * (100 if style["percent"] else 1)
         digits = f"{scaled:0{width}{',' if style['grouped'] else ''}.{decimals}f}"

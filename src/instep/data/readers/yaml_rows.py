@@ -1,4 +1,7 @@
-"""YAML: a list of rows, or one row in each document. Built from the parser's events, so no tag is ever acted on."""
+"""The reader of YAML: a list of rows, or one row in each document.
+
+Rows are built from the parser's events, so no tag is ever acted on.
+"""
 
 import re
 from collections.abc import Iterator
@@ -24,7 +27,8 @@ _LITERAL = re.compile(r"true|false|(0|-?[1-9][0-9]{0,17})|-?(0|[1-9][0-9]*)\.[0-
 
 def read_yaml(text: IO[str]) -> Iterator[Record]:
     events = yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-    builder, first = _Builder(events), True
+    builder = _ValueBuilder(events)
+    first = True
     try:
         for event in events:
             if isinstance(event, yaml.SequenceStartEvent):
@@ -42,7 +46,7 @@ def read_yaml(text: IO[str]) -> Iterator[Record]:
         ) from error
 
 
-class _Builder:
+class _ValueBuilder:
     def __init__(self, events: Iterator[Any]) -> None:
         self._events = events
         self._anchors: dict[str | None, Any] = {}

@@ -1,4 +1,4 @@
-"""The names that public data sets use for the same things, after `plain_name`."""
+"""The aliases that public data sets use for fields, message keys and roles, as `plain_name` spells them."""
 
 import re
 from functools import lru_cache

@@ -1,4 +1,4 @@
-"""Which column holds which field: recognised by name, or told by --columns."""
+"""The mapping of columns to fields: recognised by name, or given by --columns."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -12,7 +12,7 @@ from instep.data.schema.records import BadRowError, listed, quoted
 from instep.errors import InputError
 
 _WITHIN_TURNS = ("role", "content", "user", "assistant")
-_SHAPES = {
+_DATASET_FORMATS = {
     "rejected": "preference pair",
     "chosen": "preference pair",
     "messages": "conversation",
@@ -35,7 +35,9 @@ class ColumnMap:
         fields: dict[str, str] = {}
         turn_names: dict[str, str] = {}
         # "prompt=a,completion=b" arrives as one setting.
-        for setting in re.split(r"[,\s]+(?=\w+=)", " ".join(map("=".join, settings.items()))) if settings else ():
+        joined = " ".join(map("=".join, settings.items()))
+        pairs = re.split(r"[,\s]+(?=\w+=)", joined) if settings else []
+        for setting in pairs:
             given, _, column = (part.strip() for part in setting.partition("="))
             name = plain_name(given)
             if name not in FIELDS and name not in _WITHIN_TURNS:
@@ -44,7 +46,8 @@ class ColumnMap:
                     f"--columns takes FIELD=COLUMN, as in prompt=dialogue, not {setting!r}.{swapped} "
                     f"The fields are {', '.join(dict.fromkeys([*FIELDS.values(), *_WITHIN_TURNS]))}."
                 )
-            target, name = (turn_names, name) if name in _WITHIN_TURNS else (fields, FIELDS[name])
+            target = turn_names if name in _WITHIN_TURNS else fields
+            name = name if name in _WITHIN_TURNS else FIELDS[name]
             if target.setdefault(name, column) != column:
                 raise InputError(
                     f"--columns gives {name} twice. To join columns, write {name}={target[name]}+{column}."
@@ -54,8 +57,8 @@ class ColumnMap:
     @property
     def names(self) -> set[str]:
         """The plain names of the columns that the map refers to by name."""
-        paths = {path for column in self.fields.values() for path in (column, *column.split("+"))}
-        names = {plain_name(name) for path in paths for name in (path, *_STEP.findall(path)[:1])}
+        specs = {spec for column in self.fields.values() for spec in (column, *column.split("+"))}
+        names = {plain_name(name) for spec in specs for name in (spec, *_STEP.findall(spec)[:1])}
         return {name for name in names if name and not name.isdecimal()}
 
     @property
@@ -64,34 +67,35 @@ class ColumnMap:
         return bool(self.fields) and all(re.fullmatch(r"[\d+]*", column) for column in self.fields.values())
 
 
-Route = tuple[Any, ...]
+FieldPath = tuple[Any, ...]
 """A column's name, then the steps into its value."""
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Where each field is in rows with one set of columns. Several routes to a field are joined."""
+class RowSchema:
+    """Where each field is in rows with one set of columns. Several paths to a field are joined."""
 
-    routes: Mapping[str, tuple[Route, ...]]
+    paths: Mapping[str, tuple[FieldPath, ...]]
     unread: str
     """The other columns, listed."""
 
     @cached_property
-    def shape(self) -> str:
-        """Its name and the columns read, as in "prompt and completion (instruction, context, response)"."""
-        name = next(name for field, name in _SHAPES.items() if field in self.routes)
-        return f"{name} ({', '.join(map(self.name, self.routes))})"
+    def dataset_format(self) -> str:
+        """The format's name and the columns read, as in "prompt and completion (instruction, context, response)"."""
+        name = next(name for field, name in _DATASET_FORMATS.items() if field in self.paths)
+        return f"{name} ({', '.join(map(self.name, self.paths))})"
 
     def name(self, field: str) -> str:
-        return "+".join(".".join(map(str, route)) for route in self.routes[field])
+        return "+".join(".".join(map(str, path)) for path in self.paths[field])
 
     def values(self, row: Mapping[Any, Any], field: str) -> list[Any]:
-        return [row[route[0]] if len(route) == 1 else _follow(row, route) for route in self.routes.get(field, ())]
+        return [row[path[0]] if len(path) == 1 else _follow(row, path) for path in self.paths.get(field, ())]
 
 
-def find_layout(columns: tuple[Any, ...], told: Mapping[str, str]) -> Layout:
-    routes = {field: _routes(path, columns) for field, path in told.items() if path}
-    taken = {route[0] for several in routes.values() for route in several}
+def find_schema(columns: tuple[Any, ...], told: Mapping[str, str]) -> RowSchema:
+    """The schema of rows with these columns. `told` is what --columns says, and wins over the names."""
+    paths = {field: _paths(spec, columns) for field, spec in told.items() if spec}
+    taken = {path[0] for several in paths.values() for path in several}
     rivals: dict[str, list[Any]] = {}
     for column in columns:
         field = FIELDS.get(plain_name(column))
@@ -104,22 +108,23 @@ def find_layout(columns: tuple[Any, ...], told: Mapping[str, str]) -> Layout:
             rivals["prompt"] = inputs
             rivals["context"] = [column for column in rivals["context"] if column not in inputs]
 
-    wanted = _wanted({*routes, *(field for field, found in rivals.items() if found)}, set(routes), columns)
+    wanted = _wanted({*paths, *(field for field, found in rivals.items() if found)}, set(paths), columns)
     for field, found in rivals.items():
-        if field in wanted and len(found) > 1 and field != "context":
+        if field not in wanted:
+            continue
+        if len(found) > 1 and field != "context":
             raise BadRowError(
                 f"{listed(found)} could each be the {field}. The columns are {listed(columns)}",
                 f"Choose with --columns {field}={found[0]}, or join them with {field}={found[0]}+{found[1]}.",
             )
-        if field in wanted:
-            routes[field] = tuple((column,) for column in found)
-    routes = {field: several for field, several in routes.items() if field in wanted}
-    read = {route[0] for several in routes.values() for route in several}
-    return Layout(routes, listed(column for column in columns if column not in read))
+        paths[field] = tuple((column,) for column in found)
+    paths = {field: several for field, several in paths.items() if field in wanted}
+    read = {path[0] for several in paths.values() for path in several}
+    return RowSchema(paths, listed(column for column in columns if column not in read))
 
 
 def _wanted(present: set[str], told: set[str], columns: tuple[Any, ...]) -> set[str]:
-    """Of the fields present, those that make one shape together."""
+    """Of the fields present, those that make one dataset format together."""
     if "text" in told:
         return {"text"}
     if "completion" in told and not told & {"chosen", "rejected"}:
@@ -149,12 +154,12 @@ def _wanted(present: set[str], told: set[str], columns: tuple[Any, ...]) -> set[
     raise BadRowError(f"can't tell what to train on. {found}", advice)
 
 
-def _routes(path: str, columns: tuple[Any, ...]) -> tuple[Route, ...]:
-    if (whole := _key(path, columns)) is not None:
+def _paths(spec: str, columns: tuple[Any, ...]) -> tuple[FieldPath, ...]:
+    if (whole := _key(spec, columns)) is not None:
         return ((whole,),)
-    if "+" in path:
-        return tuple(route for piece in path.split("+") for route in _routes(piece.strip(), columns))
-    first, *steps = _STEP.findall(path) or [path]
+    if "+" in spec:
+        return tuple(path for piece in spec.split("+") for path in _paths(piece.strip(), columns))
+    first, *steps = _STEP.findall(spec) or [spec]
     column = _key(first, columns)
     if column is None and first.isdecimal() and 0 < int(first) <= len(columns):
         column = columns[int(first) - 1]
@@ -168,10 +173,10 @@ def _key(name: str, keys: Iterable[Any]) -> Any:
     return name if name in keys else next((key for key in keys if plain_name(key) == plain_name(name)), None)
 
 
-def _follow(row: Mapping[Any, Any], route: Route) -> Any:
-    value = row[route[0]]
-    for depth, step in enumerate(route[1:], 1):
-        so_far = quoted(".".join(map(str, route[:depth])))
+def _follow(row: Mapping[Any, Any], path: FieldPath) -> Any:
+    value = row[path[0]]
+    for depth, step in enumerate(path[1:], 1):
+        so_far = quoted(".".join(map(str, path[:depth])))
         value = as_structure(value, so_far)
         if isinstance(value, dict) and (key := _key(step, value)) is not None:
             value = value[key]

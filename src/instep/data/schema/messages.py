@@ -1,4 +1,4 @@
-"""Turns in their many spellings, brought to the one that chat templates read."""
+"""Messages in their many spellings, normalised to the one that chat templates read."""
 
 import ast
 import datetime
@@ -14,7 +14,7 @@ from instep.data.schema.aliases import FIELDS, MESSAGE_KEYS, ROLES, plain_name
 from instep.data.schema.records import JSON, TOO_DEEP, BadRowError, SpelledNumber, listed, quoted, within_limits
 
 Message = dict[str, Any]
-"""Has "role" and "content" (always text), and may have tool_calls, tool_call_id, name, reasoning_content and weight."""
+"""A turn: role, content (always text), and perhaps tool_calls, tool_call_id, name, reasoning_content and weight."""
 
 _ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\}|['"].*)(\s+(?=['"{]))?""", re.DOTALL)
 _OPENING = re.compile(r"""\s*(?:\[\s*)?\{\s*["'](\w{1,40})["']\s*:""")
@@ -24,6 +24,8 @@ _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 
 @dataclass(slots=True)
 class Conversation:
+    """Messages, with the tools and template arguments that they are rendered with."""
+
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
@@ -32,6 +34,7 @@ class Conversation:
 
 
 def as_text(value: Any, what: str) -> str:
+    """A cell as text. `what` names it in the error for a list or an object."""
     if isinstance(value, str):
         return value
     if value is None:
@@ -44,7 +47,7 @@ def as_text(value: Any, what: str) -> str:
         return value.decode(errors="surrogateescape")
     if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
         return str(value)
-    kind = "an object" if isinstance(value, dict) else "a list" if isinstance(value, list) else type(value).__name__
+    kind = {dict: "an object", list: "a list"}.get(type(value), type(value).__name__)
     advice = "Fix the row, pass --skip-bad-rows, or pick the text inside it, as in --columns completion=COLUMN.KEY.0."
     raise BadRowError(f"{what} is {kind}, where text belongs", advice)
 
@@ -64,17 +67,20 @@ def as_structure(value: Any, what: str) -> Any:
             parsed = JSON.decode(json.dumps(_python_literal(value.strip())))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             raise BadRowError(f"{what} should hold JSON, but holds {quoted(value)} ({error})") from None
-    if isinstance(parsed := within_limits(parsed), BadRowError):
+    parsed = within_limits(parsed)
+    if isinstance(parsed, BadRowError):
         raise parsed
     return parsed
 
 
 def _python_literal(text: str) -> Any:
-    return ast.literal_eval(_WithoutNumpy().visit(ast.parse(_with_commas(text), mode="eval")))
+    """The value of a cell written by pandas, which prints a list from Arrow as numpy does, with no commas."""
+    with_commas = _ITEM_END.sub(lambda match: match[1] + ("," if match[2] else ""), text)
+    return ast.literal_eval(_WithoutNumpy().visit(ast.parse(with_commas, mode="eval")))
 
 
 class _WithoutNumpy(ast.NodeTransformer):
-    """Inside a cell, pandas writes a list as array([...], dtype=object) and a missing value as nan."""
+    """Undoes how pandas writes values inside a cell: a list as array([...], dtype=object), a missing one as nan."""
 
     def visit_Call(self, node: ast.Call) -> Any:
         is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and len(node.args) == 1
@@ -82,11 +88,6 @@ class _WithoutNumpy(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> Any:
         return ast.Constant(None) if node.id == "nan" else node
-
-
-def _with_commas(text: str) -> str:
-    """pandas writes a list that came from Arrow as numpy prints it, with only white space between the items."""
-    return _ITEM_END.sub(lambda match: match[1] + ("," if match[2] else ""), text)
 
 
 def is_message(value: Any) -> bool:
@@ -104,7 +105,7 @@ def is_transcript(text: str) -> bool:
 
 
 def read_transcript(text: str) -> list[Message]:
-    """Anthropic's "\\n\\nHuman: ...\\n\\nAssistant: ..."."""
+    """The turns of a transcript in Anthropic's form, "\\n\\nHuman: ...\\n\\nAssistant: ..."."""
     pieces = _SPEAKER.split(text)[1:]
     speeches = zip(pieces[::2], pieces[1::2], strict=True)
     return [{"role": ROLES[speaker.lower()], "content": speech.strip()} for speaker, speech in speeches]
@@ -153,12 +154,11 @@ class MessageReader:
             turns = self._with_roles(turns)
         messages: list[Message] = []
         for number, turn in enumerate(turns, 1):
-            if type(turn) is dict and len(turn) == 2 and type(turn.get("content")) is str:
-                role = turn.get("role")
-                if role == "user" or role == "assistant" or role == "system":
-                    messages.append(turn)  # Most turns of most data need nothing done.
-                    continue
-            messages += self._turn(turn, f"turn {number} of {what}")
+            is_plain = type(turn) is dict and len(turn) == 2 and type(turn.get("content")) is str
+            if is_plain and turn.get("role") in ("user", "assistant", "system"):
+                messages.append(turn)  # Most turns of most data need nothing done.
+            else:
+                messages += self._turn(turn, f"turn {number} of {what}")
         return messages
 
     def _with_roles(self, turns: list[Any]) -> list[Any]:
@@ -190,14 +190,15 @@ class MessageReader:
             advice = "Fix the row, pass --skip-bad-rows, or name the roles: --columns user=ROLE assistant=ROLE."
             raise BadRowError(f"{what} has the unknown role {quoted(parts['role'])}", advice)
         if role == "tool_call":
-            role, parts["tool_calls"], parts["content"] = "assistant", parts.get("content"), ""
+            role = "assistant"
+            parts |= {"tool_calls": parts.get("content"), "content": ""}
         if not parts.keys() & {"content", "tool_calls", "reasoning"}:
             raise BadRowError(f"{what} has no content, only {listed(turn)}")
         return _message(role, parts, what)
 
 
 def _transposed(turns: dict[str, Any]) -> list[dict[str, Any]] | None:
-    """`datasets` stores a sequence of turns as one list for each key."""
+    """Turns from one list for each key, as `datasets` stores a sequence of them, or None."""
     if not all(isinstance(item, list) for item in turns.values()) or len(set(map(len, turns.values()))) != 1:
         return None
     return [dict(zip(turns, items, strict=True)) for items in zip(*turns.values(), strict=True)]
@@ -225,7 +226,8 @@ def _message(role: str, parts: dict[str, Any], what: str) -> list[Message]:
         content = json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, dict | list):
         content, thoughts, more_calls, results = _parts(content if isinstance(content, list) else [content], what)
-        reasoning, calls = reasoning + thoughts, calls + more_calls
+        reasoning += thoughts
+        calls += more_calls
 
     message: Message = {"role": role, "content": as_text(content, f"the content of {what}")}
     if calls and role != "assistant":
@@ -241,12 +243,14 @@ def _message(role: str, parts: dict[str, Any], what: str) -> list[Message]:
 
 
 def _are_text_parts(content: Any) -> bool:
-    return isinstance(content, list) and {isinstance(p, dict) and p.get("type") == "text" for p in content} == {True}
+    is_filled_list = isinstance(content, list) and bool(content)
+    return is_filled_list and all(isinstance(part, dict) and part.get("type") == "text" for part in content)
 
 
 def _parts(parts: list[Any], what: str) -> tuple[str, str, list[Any], list[Message]]:
     """Sort content parts into text, reasoning, tool calls and tool results."""
-    text, reasoning, calls, results = "", "", [], []
+    text = reasoning = ""
+    calls, results = [], []
     for part in parts:
         part = {plain_name(key): item for key, item in part.items()} if isinstance(part, dict) else {"text": part}
         kind = plain_name(as_text(part.get("type"), f"a part's type in {what}") or "text")

@@ -8,7 +8,7 @@ from instep.data.schema.records import SpelledNumber
 
 
 def as_json(value: Any) -> str:
-    """Numbers keep their spelling. What JSON has no type for, such as a date, becomes text."""
+    """A value as JSON. Numbers keep their spelling, and what JSON has no type for, such as a date, becomes text."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{json.dumps(str(key))}: {as_json(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):

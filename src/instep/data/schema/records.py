@@ -1,4 +1,4 @@
-"""What readers hand on: values with their place in the file, within stated limits."""
+"""Records, which the readers yield: values with their place in the file. Also their limits and errors."""
 
 import json
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ class UnreadableFileError(Exception):
 
 
 def too_large(line: int) -> UnreadableFileError:
-    """For a row whose end was not reached. Looking for it could take for ever."""
+    """The error for a row whose end was not reached. Looking for it could take for ever."""
     return UnreadableFileError(f"{TOO_LARGE}. Split it, or remove it.", line)
 
 

@@ -1,4 +1,4 @@
-"""Reads, renders and tokenises one source into a store, a batch at a time."""
+"""The building of a token store from one source."""
 
 import pickle
 from collections.abc import Generator, Iterator
@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from instep.data.chat.adapt import Notes
-from instep.data.chat.loss_mask import Aligner, Draft
-from instep.data.chat.render import DraftedRow, RowFormat, draft_row, natural_kind
+from instep.data.chat.loss_mask import Aligner, RenderedText
+from instep.data.chat.render import RenderedRow, RowFormat, natural_kind, render_row
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.chat.word_cache import Tokens
 from instep.data.config import DataConfig
@@ -16,54 +16,60 @@ from instep.data.schema.columns import ColumnMap
 from instep.data.schema.formats import ExampleReader
 from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError
 from instep.data.sources import Source
-from instep.data.tokenized.store import UNREAD, Encoded, Part, StoreWriter, Summary, Where
+from instep.data.tokenized.store import UNREAD, Encoded, StoreWriter, Summary, TokenBatch, Where
 from instep.data.tokenized.workers import map_in_order
 
 _BATCH_BYTES = 250_000
 _BATCHES_BEFORE_WORKERS = 8
 
-_Batch = list[tuple[Where, bytes]]
-"""Rows packed for the way to a worker, which also measures them. They never touch a disk."""
+_RawBatch = list[tuple[Where, bytes]]
+"""Rows as read, pickled for a worker, which also gives their size. They never touch a disk."""
 
 
-class Builder:
+class StoreBuilder:
+    """Reads, renders and tokenises a source, a batch at a time. With no `kind`, the first row decides it."""
+
     def __init__(self, config: DataConfig, tokenizer: ChatTokenizer, kind: RowFormat | None) -> None:
-        """With no `kind`, the first row decides it."""
-        self._config, self._tokenizer, self._kind = config, tokenizer, kind
+        self._config = config
+        self._tokenizer = tokenizer
+        self._kind = kind
         self._columns = ColumnMap.parse(config.columns)
         examples = ExampleReader(self._columns, config.system_prompt)
         self._read = examples.read_prompt if kind == "prompts" else examples.read
-        self._aligner = Aligner(tokenizer)
+        self._masker = Aligner(tokenizer)
         self._reply_room = config.reply_room(tokenizer.max_length) if kind == "prompts" else 0
 
     def build(self, source: Source, folder: Path) -> None:
-        writer, summary = StoreWriter(folder), Summary()
-        with closing(self._parts(self._batches(source, summary))) as parts:
-            for part in parts:
-                writer.add(part)
-                summary.absorb(part.summary)
+        writer = StoreWriter(folder)
+        summary = Summary()
+        with closing(self._token_batches(self._raw_batches(source, summary))) as batches:
+            for batch in batches:
+                writer.add(batch)
+                summary.absorb(batch.summary)
                 if summary.refusal:
                     break
         summary.kind = self._kind
         writer.finish(summary)
 
-    def _parts(self, batches: Iterator[_Batch]) -> Generator[Part, None, None]:
+    def _token_batches(self, batches: Iterator[_RawBatch]) -> Generator[TokenBatch, None, None]:
         # Small data needs no workers. Large data hands them its kind, and a tokenizer that knows the common words.
         for count, batch in enumerate(batches, 1):
-            yield self._part(batch)
+            yield self._tokenise(batch)
             if count >= _BATCHES_BEFORE_WORKERS and self._kind:
                 break
-        yield from map_in_order(self._part, batches)
+        yield from map_in_order(self._tokenise, batches)
 
-    def _batches(self, source: Source, summary: Summary) -> Iterator[_Batch]:
-        batch: _Batch = []
+    def _raw_batches(self, source: Source, summary: Summary) -> Iterator[_RawBatch]:
+        batch: _RawBatch = []
         size = 0
         for number, path in enumerate(source.files):
             file = DataFile(path, self._columns, self._config.text_rows, self._config.encoding)
             try:
                 for place, value in file.records():
-                    batch.append(((number, *place), packed := pickle.dumps(value)))
-                    if (size := size + len(packed)) > _BATCH_BYTES:
+                    packed = pickle.dumps(value)
+                    batch.append(((number, *place), packed))
+                    size += len(packed)
+                    if size > _BATCH_BYTES:
                         yield batch
                         batch, size = [], 0
             except UnreadableFileError as error:
@@ -75,13 +81,13 @@ class Builder:
                 summary.count(note, (number, 0, 0))
         yield batch
 
-    def _part(self, batch: _Batch) -> Part:
-        part = Part()
-        rows = list(self._drafted(batch, part.summary))
-        texts = [self._tokenizer.clip(draft.text + draft.tail) for _, row in rows for draft in row.drafts]
+    def _tokenise(self, batch: _RawBatch) -> TokenBatch:
+        tokenised = TokenBatch()
+        rows = list(self._rendered_rows(batch, tokenised.summary))
+        texts = [self._tokenizer.clip(one.text + one.tail) for _, row in rows for one in row.renderings]
         encodings = iter(self._tokenizer.encode(texts))
         for where, row in rows:
-            sequences = [self._sequence(draft, next(encodings), row.notes) for draft in row.drafts]
+            sequences = [self._sequence(rendered, next(encodings), row.notes) for rendered in row.renderings]
             uncut = max([len(ids) for ids, _ in sequences])
             try:
                 if self._reply_room and uncut + self._reply_room > self._tokenizer.max_length:
@@ -96,24 +102,24 @@ class Builder:
                 if self._kind == "pairs" and sequences[0][0] == sequences[1][0]:
                     raise UnusableRowError("whose two sides come to the same tokens within --max-length")
             except UnusableRowError as error:
-                part.summary.count(f"Skipped {{rows}} {error}", where)
+                tokenised.summary.count(f"Skipped {{rows}} {error}", where)
                 continue
-            part.add(sequences, (uncut, row.prompt_hash, row.content_hash, *where), row.prompt)
+            tokenised.add(sequences, (uncut, row.prompt_hash, row.content_hash, *where), row.prompt)
             for note in row.notes:
-                part.summary.count(note, where)
-        return part
+                tokenised.summary.count(note, where)
+        return tokenised
 
-    def _drafted(self, batch: _Batch, summary: Summary) -> Iterator[tuple[Where, DraftedRow]]:
+    def _rendered_rows(self, batch: _RawBatch, summary: Summary) -> Iterator[tuple[Where, RenderedRow]]:
         for where, packed in batch:
             summary.rows += 1
             try:
                 example = self._read(pickle.loads(packed))
-                layout = example.layout
-                summary.shapes[layout.shape] = summary.shapes.get(layout.shape, 0) + 1
-                if layout.unread:
-                    summary.count(UNREAD + layout.unread + " into the prompt" * bool(example.columns), where)
+                schema = example.schema
+                summary.shapes[schema.dataset_format] = summary.shapes.get(schema.dataset_format, 0) + 1
+                if schema.unread:
+                    summary.count(UNREAD + schema.unread + (" into the prompt" if example.columns else ""), where)
                 self._kind = self._kind or natural_kind(example)
-                yield where, draft_row(example, self._kind, self._config.train_on, self._aligner)
+                yield where, render_row(example, self._kind, self._config.train_on, self._masker)
             except UnusableRowError as error:
                 summary.count(f"Skipped {{rows}} {error}", where)
             except (BadRowError, UnreadableFileError) as error:
@@ -122,10 +128,12 @@ class Builder:
                     return
                 summary.count("Skipped {rows} as malformed", where, error.reason)
 
-    def _sequence(self, draft: Draft, tokens: Tokens, notes: Notes) -> Encoded:
-        """Turn spans of characters into spans of tokens. A token is trained if any of its characters is."""
-        ids, spans, previous = tokens.ids, [], 1
-        for start, end, weight in draft.spans:
+    def _sequence(self, rendered: RenderedText, tokens: Tokens, notes: Notes) -> Encoded:
+        """The ids, with the loss mask in tokens. A token is trained if any of its characters is."""
+        ids = tokens.ids
+        spans = []
+        previous = 1  # Nothing predicts the first token.
+        for start, end, weight in rendered.loss_mask:
             first, begun = tokens.around(start)
             last = tokens.around(end)[1]
             if previous <= first < begun:
@@ -137,7 +145,7 @@ class Builder:
             if first < last and weight > 0:
                 spans.append((first, last, weight))
             previous = max(previous, last)
-        if draft.tail and previous <= self._tokenizer.max_length < len(ids):
+        if rendered.tail and previous <= self._tokenizer.max_length < len(ids):
             ids = ids[: self._tokenizer.max_length]  # Only the tail is too long, and losing it is no cut.
         return ids, spans
 
@@ -148,8 +156,8 @@ class Builder:
             raise UnusableRowError(f"longer than --max-length {limit}")
         kept = []
         for ids, spans in sequences:
-            if spans := [(start, min(end, limit), weight) for start, end, weight in spans if start < limit]:
-                kept.append((ids[: spans[-1][1]], spans))
+            if inside := [(start, min(end, limit), weight) for start, end, weight in spans if start < limit]:
+                kept.append((ids[: inside[-1][1]], inside))
         if len(kept) < (2 if self._kind == "pairs" else 1):
             raise UnusableRowError(f"whose prompt alone fills --max-length {limit}")
         notes.add(f"Cut {{rows}} to --max-length {limit}")

@@ -1,21 +1,17 @@
 """Tokenised rows, with random access."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from numpy.typing import NDArray
 
+from instep.data.prompts import Prompt
 from instep.data.tokenized.sequence import TokenSequence
-
-if TYPE_CHECKING:
-    from instep.data.prompts import Prompt
-    from instep.data.tokenized.store import Store
+from instep.data.tokenized.store import Store
 
 
 class Rows:
-    """A selection from the rows of several stores, which are numbered through as if they were one."""
+    """A tokenised dataset: a selection from the rows of several stores, numbered as if they were one."""
 
-    def __init__(self, stores: "list[Store]", selection: NDArray[np.int64] | None = None) -> None:
+    def __init__(self, stores: list[Store], selection: NDArray[np.int64] | None = None) -> None:
         self._stores = stores
         self._starts = np.cumsum([0, *map(len, stores)])
         self._selection = np.arange(self._starts[-1]) if selection is None else selection
@@ -27,11 +23,11 @@ class Rows:
         return len(self._selection)
 
     def __getitem__(self, index: int) -> tuple[TokenSequence, ...]:
-        """Usually one sequence; several where a row was split; (chosen, rejected) for a pair."""
+        """A row's sequences: usually one; several where a row was split; (chosen, rejected) for a pair."""
         store, row = self._locate(index)
         return store.sequences(row)
 
-    def prompt(self, index: int) -> "Prompt":
+    def prompt(self, index: int) -> Prompt:
         """The row's conversation, answer and columns. Only rows that were read as prompts have them."""
         store, row = self._locate(index)
         return store.prompt(row)
@@ -49,7 +45,7 @@ class Rows:
     def take(self, indices: NDArray[np.int64]) -> "Rows":
         return Rows(self._stores, self._selection[indices])
 
-    def _locate(self, index: int) -> "tuple[Store, int]":
+    def _locate(self, index: int) -> tuple[Store, int]:
         number = self._selection[index]
         store = int(np.searchsorted(self._starts, number, side="right")) - 1
         return self._stores[store], int(number - self._starts[store])

@@ -1,7 +1,6 @@
-"""The tokens of one source on disk: flat arrays that are appended to once and then memory-mapped."""
+"""The token store of one source: flat arrays on disk, written once and then memory-mapped."""
 
 import json
-import os
 from array import array
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from instep.data.chat.loss_mask import Span
+from instep.data.chat.loss_mask import MaskSpan
 from instep.data.chat.render import RowFormat
 from instep.data.prompts import Prompt
 from instep.data.schema.records import Place
@@ -24,11 +23,11 @@ _TABLES = {"ids": ("i", 1), "spans": ("d", 3), "sequences": ("q", 2), "rows": ("
 # These two are empty unless the rows were read for their prompts.
 _TABLES |= {"prompts": ("B", 1), "prompt_ends": ("q", 1)}
 
-_MOST_SHAPES = 8
+_MOST_LISTED = 8
 UNREAD = "In {rows}, did not read "
 
-Encoded = tuple["array[int]", list[Span]]
-"""A sequence's ids, and its trained spans in tokens."""
+Encoded = tuple["array[int]", list[MaskSpan]]
+"""A sequence's ids, and its loss mask in tokens."""
 
 Where = tuple[int, int, int]
 """A file's number within its source, and the place in that file. The cache holds no paths."""
@@ -41,16 +40,18 @@ class Summary:
     kind: RowFormat | None = None
     rows: int = 0
     shapes: dict[str, int] = field(default_factory=dict)
+    """The number of rows in each dataset format, by its name and columns."""
     formats: list[str] = field(default_factory=list)
+    """The file formats."""
     notes: dict[str, list[Any]] = field(default_factory=dict)
     """For each note, how many rows it concerns, where the first is, and a detail of that one."""
     refusal: tuple[Where, str] | None = None
-    """Kept like a result, so that ranks that waited for it don't each read up to the bad row again."""
+    """The bad row that stopped the build. It is cached, so that ranks that waited don't each read up to it again."""
     sizes: dict[str, int] = field(default_factory=dict)
 
     @property
-    def shape_names(self) -> set[str]:
-        return {shape.partition(" (")[0] for shape in self.shapes}
+    def dataset_formats(self) -> set[str]:
+        return {name.partition(" (")[0] for name in self.shapes}
 
     def count(self, note: str, where: Where, detail: str = "", rows: int = 1) -> None:
         entry = self.notes.setdefault(note, [0, where, detail])
@@ -59,30 +60,31 @@ class Summary:
             entry[1:] = where, detail
 
     def absorb(self, later: "Summary") -> None:
-        """Rows that each have columns of their own must not make a summary as large as the data."""
+        """Add the summary of a later batch. Only a few sets of columns are listed, so that it stays small."""
         self.rows += later.rows
         self.refusal = later.refusal
-        for shape, rows in later.shapes.items():
-            if shape not in self.shapes and len(self.shapes) >= _MOST_SHAPES:
-                shape = shape.partition(" (")[0] + " (other columns)"
-            self.shapes[shape] = self.shapes.get(shape, 0) + rows
+        for name, rows in later.shapes.items():
+            if name not in self.shapes and len(self.shapes) >= _MOST_LISTED:
+                name = name.partition(" (")[0] + " (other columns)"
+            self.shapes[name] = self.shapes.get(name, 0) + rows
         for note, (rows, where, detail) in later.notes.items():
             if note.startswith(UNREAD) and note not in self.notes:
-                crowded = sum(known.startswith(UNREAD) for known in self.notes) >= _MOST_SHAPES
+                crowded = sum(known.startswith(UNREAD) for known in self.notes) >= _MOST_LISTED
                 note = UNREAD + "other columns" if crowded else note
             self.count(note, where, detail, rows)
 
 
-class Part:
-    """A batch of finished rows, numbered as if it were the whole store."""
+class TokenBatch:
+    """A batch of tokenised rows in the store's tables, numbered as if it were the whole store."""
 
     def __init__(self) -> None:
         self.summary = Summary()
         self.tables: dict[str, array[Any]] = {name: array(code) for name, (code, _) in _TABLES.items()}
 
     def add(self, sequences: list[Encoded], figures: tuple[int, ...], prompt: bytes) -> None:
-        """`figures` are the row's columns from "uncut" on."""
-        tables, length, trained = self.tables, 0, 0
+        """Add one row. `figures` are the row's columns from "uncut" on."""
+        tables = self.tables
+        length = trained = 0
         for ids, spans in sequences:
             tables["ids"].extend(ids)
             length += len(ids)
@@ -97,37 +99,33 @@ class Part:
 
 
 class StoreWriter:
+    """Appends batches to the tables of a new store."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._written = dict.fromkeys(_TABLES, 0)
 
-    def add(self, part: Part) -> None:
-        tables = {name: np.array(part.tables[name], code).reshape(-1, width) for name, (code, width) in _TABLES.items()}
+    def add(self, batch: TokenBatch) -> None:
+        tables = {
+            name: np.array(batch.tables[name], code).reshape(-1, width) for name, (code, width) in _TABLES.items()
+        }
         tables["sequences"] += (self._written["ids"], self._written["spans"])
         tables["rows"][:, 0] += self._written["sequences"]
         tables["prompt_ends"] += self._written["prompts"]
         for name, table in tables.items():
-            _append(self._folder / name, table.tobytes(), sync=False)
+            with (self._folder / name).open("ab") as file:
+                file.write(table.tobytes())
             self._written[name] += len(table)
 
     def finish(self, summary: Summary) -> None:
-        for name in _TABLES:
-            _append(self._folder / name, b"", sync=True)
         summary.sizes = {name: (self._folder / name).stat().st_size for name in _TABLES}
-        _append(self._folder / "summary.json", json.dumps(asdict(summary)).encode(), sync=True)
-
-
-def _append(path: Path, content: bytes, sync: bool) -> None:
-    with path.open("ab") as file:
-        file.write(content)
-        if sync:
-            file.flush()
-            os.fsync(file.fileno())
+        (self._folder / "summary.json").write_text(json.dumps(asdict(summary)))
 
 
 class Store:
+    """A source's tokenised rows, memory-mapped. Raises OSError or ValueError unless the folder holds a whole store."""
+
     def __init__(self, folder: Path, file_names: Sequence[str]) -> None:
-        """Raises OSError or ValueError unless the folder holds a whole store."""
         self._file_names = file_names
         try:
             self.summary = Summary(**json.loads((folder / "summary.json").read_bytes()))
@@ -153,7 +151,8 @@ class Store:
 
     def _sequence(self, index: int) -> TokenSequence:
         ends = self._tables["sequences"]
-        (first_token, first_span), (last_token, last_span) = ends[index - 1] if index else (0, 0), ends[index]
+        first_token, first_span = ends[index - 1] if index else (0, 0)
+        last_token, last_span = ends[index]
         ids = self._tables["ids"][first_token:last_token, 0].astype(np.int64)
         weights = np.zeros(len(ids), np.float32)
         for start, end, weight in self._tables["spans"][first_span:last_span].tolist():
@@ -175,6 +174,7 @@ class Store:
     def notices(self) -> list[str]:
         notices = []
         for note, (count, where, detail) in sorted(self.summary.notes.items(), key=lambda entry: entry[1][1:]):
-            first = f"{'first: ' if count > 1 else ''}{self.name(where)}{detail and ': ' + detail}"
+            place = f"{self.name(where)}: {detail}" if detail else self.name(where)
+            first = f"first: {place}" if count > 1 else place
             notices.append(printable(f"{note.replace('{rows}', counted(count, 'row'), 1)} ({first})."))
         return notices

@@ -62,7 +62,7 @@ def _become_worker(function: Any) -> None:
 
 
 def _end_with_parent() -> None:
-    """An orphan would hold the cache's lock for ever."""
+    """Exit when the parent does. An orphan would hold the cache's lock for ever."""
     multiprocessing.parent_process().join()  # type: ignore[union-attr]
     os._exit(1)
 
