@@ -16,15 +16,8 @@ from instep.data.readers.json_rows import read_json
 from instep.data.readers.tables import TableReader
 from instep.data.readers.wrapped import unwrapped
 from instep.data.schema.columns import ColumnMap
-from instep.data.schema.records import (
-    MAX_ROW_CHARACTERS,
-    Place,
-    Record,
-    UnreadableFileError,
-    check_expansion,
-    lines,
-    too_large,
-)
+from instep.data.schema.limits import MAX_ROW_CHARACTERS, check_expansion, lines, too_large
+from instep.data.schema.records import Place, Record, UnreadableFileError
 
 _SUFFIXES = {
     "JSON": ".json .jsonl .ndjson .jsonlines",

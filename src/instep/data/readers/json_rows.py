@@ -5,19 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from instep.data.schema.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, too_large, within_limits
 from instep.data.schema.messages import is_message
-from instep.data.schema.records import (
-    JSON,
-    MAX_DEPTH,
-    MAX_ROW_CHARACTERS,
-    TOO_DEEP,
-    BadRowError,
-    Place,
-    Record,
-    UnreadableFileError,
-    too_large,
-    within_limits,
-)
+from instep.data.schema.records import JSON, BadRowError, Place, Record, UnreadableFileError
 
 _CHUNK = 1 << 18
 _MAX_WRAPPER_CHARACTERS = 200_000_000

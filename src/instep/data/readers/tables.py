@@ -10,7 +10,8 @@ from typing import IO, NamedTuple
 
 from instep.data.schema.aliases import FIELDS, plain_name
 from instep.data.schema.columns import ColumnMap
-from instep.data.schema.records import MAX_ROW_CHARACTERS, BadRowError, Place, Record, lines, too_large, within_limits
+from instep.data.schema.limits import MAX_ROW_CHARACTERS, lines, too_large, within_limits
+from instep.data.schema.records import BadRowError, Place, Record
 from instep.text import counted
 
 _SEPARATORS = ",\t;|"

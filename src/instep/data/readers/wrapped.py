@@ -6,8 +6,9 @@ from typing import Any
 
 from instep.data.schema.aliases import FIELDS, plain_name
 from instep.data.schema.columns import ColumnMap
+from instep.data.schema.limits import within_limits
 from instep.data.schema.messages import is_message
-from instep.data.schema.records import Place, Record, listed, within_limits
+from instep.data.schema.records import Place, Record, listed
 
 
 def unwrapped(records: Iterator[Record], columns: ColumnMap, notes: list[str]) -> Iterator[Record]:

@@ -13,7 +13,8 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from instep.data.readers.tables import Cells, TableReader, trimmed
-from instep.data.schema.records import BadRowError, Place, Record, UnreadableFileError, check_expansion, listed, quoted
+from instep.data.schema.limits import check_expansion
+from instep.data.schema.records import BadRowError, Place, Record, UnreadableFileError, listed, quoted
 
 _PADDING_AND_COLOURS = re.compile(r"[_*].|\[[A-Za-z]+\]")
 _LITERALS = r"""(?:"[^"]*"|\\.|\[\$[^\]]*\]|[$€£¥() +-])*+"""

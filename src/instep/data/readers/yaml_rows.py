@@ -9,17 +9,8 @@ from typing import IO, Any
 
 import yaml
 
-from instep.data.schema.records import (
-    JSON,
-    MAX_DEPTH,
-    TOO_DEEP,
-    BadRowError,
-    Place,
-    Record,
-    UnreadableFileError,
-    quoted,
-    within_limits,
-)
+from instep.data.schema.limits import MAX_DEPTH, TOO_DEEP, within_limits
+from instep.data.schema.records import JSON, BadRowError, Place, Record, UnreadableFileError, quoted
 
 # Only what JSON would also read as a number or a switch is one. So 007, no and 12:30 stay text.
 _LITERAL = re.compile(r"true|false|(0|-?[1-9][0-9]{0,17})|-?(0|[1-9][0-9]*)\.[0-9]+")

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from instep.data.schema.aliases import FIELDS, MESSAGE_KEYS, ROLES, plain_name
-from instep.data.schema.records import JSON, TOO_DEEP, BadRowError, SpelledNumber, listed, quoted, within_limits
+from instep.data.schema.limits import TOO_DEEP, within_limits
+from instep.data.schema.records import JSON, BadRowError, SpelledNumber, listed, quoted
 
 Message = dict[str, Any]
 """A turn: role, content (always text), and perhaps tool_calls, tool_call_id, name, reasoning_content and weight."""
@@ -47,7 +48,8 @@ def as_text(value: Any, what: str) -> str:
         return value.decode(errors="surrogateescape")
     if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
         return str(value)
-    kind = {dict: "an object", list: "a list"}.get(type(value), type(value).__name__)
+    type_name = type(value).__name__
+    kind = {"dict": "an object", "list": "a list"}.get(type_name, type_name)
     advice = "Fix the row, pass --skip-bad-rows, or pick the text inside it, as in --columns completion=COLUMN.KEY.0."
     raise BadRowError(f"{what} is {kind}, where text belongs", advice)
 

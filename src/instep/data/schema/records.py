@@ -1,16 +1,7 @@
-"""Records, which the readers yield: values with their place in the file. Also their limits and errors."""
+"""Records, which the readers yield: values with their place in the file. Also the errors of rows and files."""
 
 import json
-from collections.abc import Iterator
-from typing import IO, Any, NamedTuple, Self
-
-MAX_ROW_CHARACTERS = 8_000_000
-MAX_DEPTH = 64
-MAX_EXPANSION = 250
-"""How many times its size a compressed file may unpack to, once it is past 32 MB. Text gives about 3 to 30."""
-
-TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} characters"
-TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
+from typing import Any, NamedTuple, Self
 
 
 class Place(NamedTuple):
@@ -50,26 +41,6 @@ class UnreadableFileError(Exception):
         self.place = Place(line)
 
 
-def too_large(line: int) -> UnreadableFileError:
-    """The error for a row whose end was not reached. Looking for it could take for ever."""
-    return UnreadableFileError(f"{TOO_LARGE}. Split it, or remove it.", line)
-
-
-def check_expansion(unpacked: int, packed: int) -> None:
-    if unpacked > max(32_000_000, MAX_EXPANSION * packed):
-        raise UnreadableFileError(
-            f"the file unpacks to more than the limit of {MAX_EXPANSION} times its size. "
-            "If it really is data, unpack it yourself."
-        )
-
-
-def lines(text: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise too_large(number)
-        yield line
-
-
 class SpelledNumber(float):
     """A JSON number that keeps its spelling, so that a reply of 1.10 is not trained as 1.1."""
 
@@ -94,25 +65,6 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 JSON = json.JSONDecoder(
     parse_float=SpelledNumber, parse_constant=lambda _: None, object_pairs_hook=_object, strict=False
 )
-
-
-def within_limits(value: Any) -> Any:
-    """The value, or a BadRowError in its place. Stops at the limit, so shared references can't blow it up."""
-    size, level = 0, [value]
-    for _ in range(MAX_DEPTH + 1):
-        below: list[Any] = []
-        for item in level:
-            if isinstance(item, dict | list | tuple):
-                below += item.values() if isinstance(item, dict) else item
-                size += 4 * len(item)
-            elif isinstance(item, str):
-                size += len(item)
-            if size > MAX_ROW_CHARACTERS:
-                return BadRowError(TOO_LARGE)
-        if not below:
-            return value
-        level = below
-    return BadRowError(TOO_DEEP)
 
 
 def quoted(text: object, limit: int = 40) -> str:
