@@ -1,4 +1,4 @@
-"""Each recipe's settings. They stand apart from the recipes so that the help loads no torch."""
+"""The settings of `sft`, `reward` and `dpo`. They stand apart from the recipes so that the help loads no torch."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +12,7 @@ from instep.training.config import LoopConfig
 
 @dataclass(frozen=True, kw_only=True)
 class RecipeConfig(DataConfig, LoopConfig, LoraConfig):
-    """A recipe."""
+    """The settings that every recipe has: those of the data, the training loop and LoRA."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", str(self.model))
@@ -27,7 +27,7 @@ class SftConfig(RecipeConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class PairConfig(RecipeConfig):
-    """A recipe on pairs."""
+    """The settings of a recipe that trains on pairs of a chosen and a rejected reply."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,11 +55,11 @@ class DpoConfig(PairConfig):
     """Tune a model directly on pairs of a better and a worse reply. Run again, the same command resumes."""
 
     beta: float = 0.1
-    """How closely the model is held to the one that it starts as."""
+    """How closely the policy is held to the reference, which is the model that it starts as."""
     loss: Literal["sigmoid", "ipo"] = "sigmoid"
     """DPO's own loss, or IPO's, which aims at a fixed margin in the log-probability of a mean token."""
     label_smoothing: float = 0.0
-    """The share of pairs that are taken to be labelled the wrong way round."""
+    """The fraction of pairs that are taken to be labelled the wrong way round."""
     sft_weight: float = 0.0
     """The weight of a supervised loss on the chosen replies."""
 

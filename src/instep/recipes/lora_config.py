@@ -1,4 +1,4 @@
-"""The settings of LoRA and of 4-bit weights, which every training command has. Needs no torch."""
+"""The settings of LoRA and QLoRA, which every training command has. Needs no torch."""
 
 import importlib.util
 from collections.abc import Iterable
@@ -18,18 +18,19 @@ _ALL_LINEAR = "all-linear"
 
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig:
-    """LoRA."""
+    """LoRA and QLoRA."""
 
     lora_rank: int | None = field(default=None, metadata=SHAPING)
     """Train adapters of this rank and freeze the rest; 0 trains all weights. By default all weights train, unless
     --model is a LoRA run or an adapter, which then trains on."""
     lora_alpha: float | None = field(default=None, metadata=SHAPING)
-    """The adapters count alpha / rank times. By default twice the rank."""
+    """The adapters' output is scaled by alpha / rank. By default twice the rank."""
     lora_targets: tuple[str, ...] = field(default=(), metadata=SHAPING)
     """The layers that get adapters, by the ends of their names, as in q_proj v_proj. By default all linear layers
-    but the output layer."""
+    but the LM head."""
     quantize: Literal["nf4"] | None = field(default=None, metadata=SHAPING)
-    """Keep the frozen linear layers in 4 bits. It needs LoRA and bitsandbytes, and changes the run's numbers."""
+    """QLoRA: keep the frozen linear layers in 4 bits. It needs --lora-rank and bitsandbytes, and changes the run's
+    numbers."""
     merge: bool = field(default=True, metadata=ENDING)
     """Beside the adapter, export a whole model with the adapter merged in. This may change when a run resumes."""
 
@@ -38,7 +39,7 @@ class LoraConfig:
         require(self, "lora_alpha", self.lora_alpha is None or self.lora_alpha > 0, "above 0")
         given = [self.lora_targets] if isinstance(self.lora_targets, str) else self.lora_targets
         # Other tools take a list with commas, and have a name for the default.
-        targets = tuple(dict.fromkeys(name for text in given for name in text.replace(",", " ").split()))
+        targets = tuple(dict.fromkeys(" ".join(given).replace(",", " ").split()))
         object.__setattr__(self, "lora_targets", () if targets == (_ALL_LINEAR,) else targets)
 
 
@@ -46,12 +47,14 @@ Config = TypeVar("Config", bound=LoraConfig)
 
 
 def resolve_lora(config: Config, source: ModelSource) -> Config:
-    """With the rank and alpha that the run will have. The rank is then true exactly if the run trains adapters."""
+    """The config with the rank and alpha that the run will have. The rank is above 0 exactly if adapters train."""
     if source.base is not None and config.lora_rank != 0:
-        config = _continuing(config, source)
+        config = _continuing_adapter(config, source)
     if not config.lora_rank:
         given = [flag(name) for name in ("lora_alpha", "lora_targets", "quantize") if getattr(config, name)]
-        if given := given + ["--no-merge"] * (not config.merge):
+        if not config.merge:
+            given.append("--no-merge")
+        if given:
             raise InputError(f"{given[0]} works only with LoRA. Add --lora-rank, as in --lora-rank 16.")
         return config if source.base else replace(config, lora_rank=None)
     if config.quantize and importlib.util.find_spec("bitsandbytes") is None:
@@ -59,15 +62,14 @@ def resolve_lora(config: Config, source: ModelSource) -> Config:
     return replace(config, lora_alpha=float(config.lora_alpha or _ALPHA_PER_RANK * config.lora_rank))
 
 
-def _continuing(config: Config, source: ModelSource) -> Config:
-    """An adapter keeps its shape, so that the original base and one adapter stay the whole model."""
+def _continuing_adapter(config: Config, source: ModelSource) -> Config:
+    """The config for continuing an adapter. It keeps its shape, so that the base and one adapter stay the model."""
     adapter = source.adapter
     rank = adapter.get("r") or 1  # some of peft's methods have neither rank nor alpha
     alpha = adapter.get("lora_alpha") or adapter.get("alpha") or rank
     modules = adapter.get("target_modules") or []
-    targets = _last_parts(
-        [*([modules] if isinstance(modules, str) else modules), *(adapter.get("target_parameters") or [])]
-    )
+    modules = [modules] if isinstance(modules, str) else modules
+    targets = _last_parts([*modules, *(adapter.get("target_parameters") or [])])
     for name, fits, own in (
         ("lora_rank", config.lora_rank in (None, rank), rank),
         ("lora_alpha", config.lora_alpha in (None, alpha), alpha),
@@ -79,7 +81,7 @@ def _continuing(config: Config, source: ModelSource) -> Config:
                 f"{flag(name)} out, or start a new adapter on a merged model, such as a LoRA run's model/ folder."
             )
     if source.trained_in_4_bits and not config.quantize:
-        notice(f"{source.name} was trained on 4-bit weights, but this run's are whole. --quantize nf4 keeps 4 bits.")
+        notice(f"{source.name} was trained on 4-bit weights, but this run is not QLoRA. --quantize nf4 keeps 4 bits.")
     return replace(config, lora_rank=rank, lora_alpha=alpha)
 
 

@@ -1,4 +1,4 @@
-"""The recipes by name. An entry here gives a recipe its command, its Python call, `plan` and `eval`. Needs no torch."""
+"""The recipe registry. An entry here gives a recipe its command, its Python call, `plan` and `eval`. Needs no torch."""
 
 from dataclasses import dataclass
 from importlib import import_module
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RecipeEntry:
-    """Where a recipe's parts live. Each is imported when it is needed."""
+    """A recipe's entry in the registry: where its parts live. Each is imported only when it is needed."""
 
     summary: str
     """Its line in `instep --help`."""
@@ -57,6 +57,7 @@ RECIPES = {
 
 
 def find_recipe(name: str) -> RecipeEntry:
+    """The entry for a name that came from the user or from a run's record, and so may be unknown."""
     if name not in RECIPES:
         hint = suggestion(name, RECIPES) or f" The recipes are {', '.join(RECIPES)}."
         raise InputError(f"There is no recipe {name!r}.{hint}")

@@ -1,7 +1,6 @@
 """Supervised fine-tuning: the mean cross-entropy of the trained tokens in the global batch."""
 
 import math
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor
 
 from instep.data.tokenized.dataset import Rows
-from instep.engine.engine import Engine
 from instep.lm.forward.logprobs import MicroBatch
 from instep.recipes.config import SftConfig
 from instep.recipes.harness.algorithm import Algorithm, Setup
@@ -17,9 +15,12 @@ from instep.recipes.harness.step_metrics import naming_the_row, step_metrics
 
 
 class Sft:
+    """The SFT recipe: loss = -sum(log p(token | its prefix)) / count, over the tokens under the loss mask."""
+
     def __init__(self, setup: Setup[SftConfig]) -> None:
-        self._engine, self._forward, self._data = setup.policy.engine, setup.policy.forward, setup.data
-        self.engines: Mapping[str, Engine] = {"model": self._engine}
+        self._engine, self._forward = setup.policy.engine, setup.policy.forward
+        self._data = setup.data
+        self.engines = {"model": self._engine}
 
     def step(self, items: list[int]) -> dict[str, Any]:
         rows = self._data.train
@@ -47,6 +48,7 @@ class Sft:
         return self._forward.load([sequence for item in items for sequence in rows[item]])
 
     def _row_losses(self, rows: Rows, model: Any, items: list[int]) -> Tensor:
+        """Each row's summed loss. A row is several sequences where the chat template rewrites earlier turns."""
         by_sequence = self._forward.sequence_losses(model, self._load(rows, items))
         return torch.stack([part.sum() for part in by_sequence.split([len(rows[item]) for item in items])])
 

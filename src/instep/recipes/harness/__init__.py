@@ -1,1 +1,1 @@
-"""What every recipe does around its steps: read the inputs, load the models, run the loop and export."""
+"""The harness around every recipe's steps: it reads the inputs, loads the models, runs the loop and exports."""

@@ -1,9 +1,9 @@
-"""What a recipe says about itself, and what it is given to work with."""
+"""The interface between a recipe and the harness: `Algorithm` describes the recipe, and `Setup` is what it is given."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -27,36 +27,42 @@ Config = TypeVar("Config", bound=RecipeConfig)
 
 @dataclass
 class Setup(Generic[Config]):
-    """A recipe is made from this before any checkpoint is loaded, so `policy` is then the model as the run found it."""
+    """The config, data and models that a recipe is made from.
+
+    A recipe is made before any checkpoint is loaded, so `policy` is then the model as the run found it.
+    """
 
     config: Config
-    """With its defaults resolved."""
+    """The run's settings, with their defaults resolved."""
     world: World
     tokenizer: ChatTokenizer
     data: Prepared
     spec: ModelSpec
     layout: Layout
     run: RunFolder | None = None
-    """None where a saved model is only evaluated. The policy is then frozen."""
+    """The run's folder. None where a saved model is only evaluated, with the policy frozen."""
     identity: str = ""
     """A digest of all that defines the run but its length."""
     planned_rows: Callable[[], np.ndarray] = lambda: np.empty(0, np.int64)
     """The training rows that the run will draw, each once."""
     open_folder: Callable[[], object] = lambda: None
-    """A recipe that writes while it is made calls this first. Until then, an error leaves the folder as it was."""
+    """Starts the run's folder. A recipe that writes while it is made calls this first; until then, an error leaves
+    the folder as it was."""
     reference: LanguageModel | None = None
-    """Outside a run, the model that the policy is compared with."""
+    """The reference model, given only where a saved model is evaluated."""
     models: list[LanguageModel] = field(default_factory=list)
+    """Every model that is loaded, the policy first."""
 
     @property
     def policy(self) -> LanguageModel:
+        """The model that the run trains and exports. In `reward`, that is the reward model."""
         return self.models[0]
 
     def add_model(self, spec: ModelSpec, *, lr: float | None = None) -> LanguageModel:
-        """A further model in the run's precision and layout. It trains if it has a learning rate."""
+        """Load a model in the run's precision and layout. It trains if it has a learning rate."""
         config = self.config
         merged = DTYPES[choose_precision(self.world, config.precision) if lr is None else "fp32"]
-        policy = make_language_model(
+        language_model = make_language_model(
             build_model(spec, "auto", merged=merged),
             None if lr is None else partial(_adamw, config, self.world, lr),
             self.world,
@@ -65,42 +71,40 @@ class Setup(Generic[Config]):
             max_grad_norm=config.max_grad_norm,
             layout=self.layout,
         )
-        self.models.append(policy)
-        return policy
-
-
-def _one_model(config: Any, spec: ModelSpec) -> Sequence[ModelNeed]:
-    return [ModelNeed.of(spec)]
+        self.models.append(language_model)
+        return language_model
 
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm(Generic[Config]):
-    """All that the harness needs to know of a recipe. A recipe's file ends in one, named `ALGORITHM`."""
+    """A recipe's description, which is all that the harness knows of it. A recipe's file ends in one: `ALGORITHM`."""
 
     command: str
     """Its name in the registry."""
     method: str
-    """As in a model card's "trained by ..."."""
+    """The words that follow "trained by" in a model card."""
     make: Callable[[Setup[Config]], Recipe]
     evaluation_metrics: Sequence[str]
-    """Those that --keep-best may watch."""
+    """The metrics that --keep-best may watch."""
     row_format: RowFormat = "sft"
     reference: Literal["none", "optional", "required"] = "none"
     """Whether its held-out metrics compare the model with the one that it began as."""
     head: Literal["lm", "score"] = "lm"
     lr_times_hidden_size: float = 0.06
-    """The best learning rate falls roughly in proportion to a model's width."""
+    """The default learning rate times the hidden size. The best one falls roughly in proportion to that size."""
     rows_per_step: Callable[[Config], int] = lambda config: config.batch_size
+    """How many rows of the data a step draws."""
     contents: Callable[[Config], Mapping[str, str]] = lambda config: {}
     """A digest for each further setting that names files. It is asked before any model loads, so it may refuse them."""
-    needs: Callable[[Config, ModelSpec], Sequence[ModelNeed]] = _one_model
-    """All models that the recipe will hold, the policy first."""
+    needs: Callable[[Config, ModelSpec], Sequence[ModelNeed]] = lambda config, spec: [ModelNeed.of(spec)]
+    """All models that the recipe will hold, the policy first, for the memory planner."""
 
 
 def _adamw(config: RecipeConfig, world: World, lr: float, parameters: list[nn.Parameter]) -> torch.optim.AdamW:
+    """AdamW with weight decay on matrices only, and not on biases and norms."""
     groups = [
         {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
     ]
-    fused = world.accelerator.has_fused_optimizer() or None
+    fused = True if world.accelerator.has_fused_optimizer() else None  # False would also turn `foreach` off
     return torch.optim.AdamW(groups, lr=lr, betas=(config.betas[0], config.betas[1]), fused=fused)

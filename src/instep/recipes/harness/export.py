@@ -1,4 +1,4 @@
-"""From a run's checkpoint to a transformers folder or a peft adapter, in one process and with no device."""
+"""The export of a checkpoint as a transformers folder or a peft adapter, in one process and with no device."""
 
 import json
 import shutil
@@ -26,13 +26,13 @@ from instep.training.run.folder import RunFolder
 
 
 def export_run(run: RunFolder, step: int) -> None:
-    """Into the run's own folder: the model, a LoRA run's adapter, and the same of the moving average if it has one."""
+    """Export into the run's own folder: the model, a LoRA run's adapter, and the same of a moving average, if kept."""
     record = run.require_record()
     lora = record.settings_as(LoraConfig)
-    with _opened(run, step) as saved:
+    with _open_weights(run, step) as saved:
         source = unchanged_source(record, flag="--model")
-        for ending, kind in (("-average", "average"), ("", "weights")):
-            adapter, model = run.path / f"adapter{ending}", run.path / f"model{ending}"
+        for suffix, kind in (("-average", "average"), ("", "weights")):
+            adapter, model = run.path / f"adapter{suffix}", run.path / f"model{suffix}"
             if not (saved[kind] and lora.merge):
                 files.remove_folder(model)  # it would be that of an earlier end of the run
             if saved[kind]:
@@ -48,7 +48,7 @@ def export_run(run: RunFolder, step: int) -> None:
 def export_checkpoint(
     run: RunFolder, step: int, target: Path, *, model: str | None = None, merge: bool = True, average: bool = False
 ) -> None:
-    """`model` names the run's source model, if it has moved.
+    """Export one step's checkpoint to `target`. `model` names the run's source model, if it has moved.
 
     A LoRA run's adapter goes into the target's `adapter` folder, or without `merge` into the target itself.
     """
@@ -56,10 +56,10 @@ def export_checkpoint(
     has_adapter = bool(record.settings_as(LoraConfig).lora_rank)
     if not merge and not has_adapter:
         raise InputError(f"--no-merge leaves only the adapter, but the run in {run.path} trained all weights.")
-    with _opened(run, step) as saved:
+    with _open_weights(run, step) as saved:
         if average and not saved["average"]:
             raise InputError(f"The run in {run.path} keeps no moving average of its weights. Leave --average out.")
-        trained = {**saved["weights"], **(saved["average"] if average else {}), **saved["buffers"]}
+        trained = {**saved["weights"], **saved["average" if average else "weights"], **saved["buffers"]}
         export = _Export(run, step, unchanged_source(record, model, flag="--model"), trained)
         with _writing(target) as folder:
             if has_adapter:
@@ -69,7 +69,7 @@ def export_checkpoint(
 
 
 @contextmanager
-def _opened(run: RunFolder, step: int) -> Iterator[Mapping[str, Mapping[str, Any]]]:
+def _open_weights(run: RunFolder, step: int) -> Iterator[Mapping[str, Mapping[str, Any]]]:
     checkpoint = stored.folder_of(run.checkpoints, step)
     with ExitStack() as stack:
         try:
@@ -96,24 +96,26 @@ def _writing(target: Path) -> Iterator[Path]:
 
 
 class _Export:
-    """The run's model as its files have it, and the trained tensors, which are read when their turn comes."""
+    """One export: the source model with the trained tensors put in.
+
+    Buffers and adapters are small and are read at once; fully trained weights are read one by one as they are written.
+    A QLoRA adapter goes on the unquantized weights, as it does when peft loads it.
+    """
 
     def __init__(self, run: RunFolder, step: int, source: ModelSource, trained: Mapping[str, Any]) -> None:
-        self._run, self._step, self._source, self._trained = run, step, source, trained
+        self._run, self._step = run, step
+        self._source, self._trained = source, trained
         self._record = run.require_record()
-        # An adapter that was trained on 4-bit weights goes on the whole ones, as it does when peft loads it.
         self._spec = replace(spec_of(self._record, source), quantize=None)
         self._model = model = build_model(self._spec, "auto", merged=stored_dtypes(source.whole)(""))
         parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
-        if strangers := trained.keys() - parameters.keys() - buffers.keys():
+        if unknown := trained.keys() - parameters.keys() - buffers.keys():
             raise InputError(
-                f"This transformers release has no place in the model for the checkpoint's {min(strangers)}."
+                f"This transformers release has no place in the model for the checkpoint's {min(unknown)}."
             )
-        for name in trained.keys() & buffers.keys():
-            buffers[name].data = trained[name].read()
-        if self._spec.lora:
-            for name in trained.keys() & parameters.keys():
-                parameters[name].data = trained[name].read()
+        small = {**parameters, **buffers} if self._spec.lora else buffers
+        for name in trained.keys() & small.keys():
+            small[name].data = trained[name].read()
         found = self._record.findings_as(ModelFindings)
         if found.head == "score":
             model.config.pad_token_id = model.config.get_text_config().pad_token_id = found.pad_token_id
@@ -122,7 +124,7 @@ class _Export:
     def write_adapter(self, folder: Path) -> None:
         from instep.lm.lora.files import write_adapter
 
-        self._describe(folder, adapter=True)
+        self._write_tokenizer_and_card(folder, adapter=True)
         write_adapter(folder, self._model, self._source)
         origin = describe_base(self._source.whole, folder) | {"quantize": self._record.settings_as(LoraConfig).quantize}
         (folder / ADAPTER_ORIGIN).write_text(json.dumps(origin, indent=2) + "\n")
@@ -130,8 +132,8 @@ class _Export:
             self._generation.save_pretrained(folder)
 
     def write_model(self, folder: Path) -> None:
-        """The model is used up."""
-        self._describe(folder, adapter=False)
+        """Write the whole model, with any adapter merged. That uses the model up, so this comes last."""
+        self._write_tokenizer_and_card(folder, adapter=False)
         save_model(folder, self._model, self._parameters(), self._source.whole)
 
     def _parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -145,6 +147,6 @@ class _Export:
                 parameter.data = self._trained[name].read()
             yield name, parameter
 
-    def _describe(self, folder: Path, *, adapter: bool) -> None:
+    def _write_tokenizer_and_card(self, folder: Path, *, adapter: bool) -> None:
         shutil.copytree(self._run.tokenizer, folder, dirs_exist_ok=True)
         write_model_card(folder, self._record, self._run.metrics, self._step, adapter=adapter)

@@ -1,4 +1,4 @@
-"""Read and check a training command's input. All that can be wrong, short of the weights, is found before any write."""
+"""A training command's inputs, read and checked. Every error, short of the weights', is found before any write."""
 
 import datetime
 import hashlib
@@ -20,7 +20,7 @@ from instep.lm.record import ModelFindings
 from instep.model_source import ModelSource, find_model
 from instep.recipes.config import RecipeConfig
 from instep.recipes.harness.algorithm import Algorithm
-from instep.recipes.harness.model_spec import tokens_to_train
+from instep.recipes.harness.model_spec import added_token_ids, tokens_to_train
 from instep.recipes.lora_config import resolve_lora
 from instep.training.order import Order
 from instep.training.run import host_checks, resume
@@ -28,15 +28,17 @@ from instep.training.run.folder import RunFolder
 from instep.training.run.record import RunRecord, installed_versions
 from instep.training.run.trackers import require_trackers
 
-# Adapters start at zero and are few, and do best at about ten times the rate of whole weights.
-_LORA_RATE_FACTOR = 10
-_HIGHEST_DEFAULT_RATE = 1e-3
+_LORA_LR_FACTOR = 10
+"""Adapters start at zero and are few, and do best at about ten times the learning rate of full fine-tuning."""
+_HIGHEST_DEFAULT_LR = 1e-3
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """Everything that a run needs but the weights, and where it starts."""
+
     config: RecipeConfig
-    """With its defaults resolved."""
+    """The run's settings, with their defaults resolved."""
     source: ModelSource
     tokenizer: ChatTokenizer
     data: Prepared
@@ -49,7 +51,8 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
     precision = choose_precision(world, config.precision)
     earlier = on_rank_zero(world, partial(resume.earlier_record, run, config))
     # A run keeps the revision and the date that it began with, whatever the Hub and the calendar say now.
-    revision, date = None, datetime.date.today().isoformat()
+    revision = None
+    date = datetime.date.today().isoformat()
     if earlier and earlier.findings:
         found = earlier.findings_as(ModelFindings)
         revision = found.revision if earlier.settings["model"] == config.model else None
@@ -58,13 +61,13 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
     if source.lies_in(run.path):
         raise InputError(f"--model {config.model} lies in --out, where the run would replace it. Name another --out.")
     config = resolve_lora(config, source)
-    width = load_config(source).get_text_config().hidden_size
+    hidden_size = load_config(source).get_text_config().hidden_size
     tokenizer = load_tokenizer(source, config, date=world.broadcast_object(date))
     data = prepare(config, tokenizer, seed=config.seed, kind=algorithm.row_format)
 
     config = replace(
         config,
-        lr=_default_rate(algorithm, config, width) if config.lr is None else config.lr,
+        lr=_default_lr(algorithm, config, hidden_size) if config.lr is None else config.lr,
         epochs=config.epochs or (None if config.steps else 1),
         max_length=tokenizer.max_length,
         keep_best=_watched_metric(config.keep_best, algorithm.evaluation_metrics, data),
@@ -75,7 +78,8 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
         head=algorithm.head,
         date=tokenizer.date,
         stop_ids=tuple(tokenizer.stop_ids),
-        vocabulary=_vocabulary_needed(config, tokenizer),
+        # Only the user's tokens grow the embeddings. Some tokenizers list unused ones beyond them.
+        vocabulary=max(added_token_ids(config, tokenizer), default=-1) + 1,
         trained_tokens=tuple(on_rank_zero(world, partial(tokens_to_train, config, source, tokenizer))),
         pad_token_id=_set_pad_token(tokenizer) if algorithm.head == "score" else None,
     )
@@ -99,9 +103,9 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
     return Inputs(config, source, tokenizer, data, order, start)
 
 
-def _default_rate(algorithm: Algorithm[Any], config: RecipeConfig, width: int) -> float:
-    rate = algorithm.lr_times_hidden_size / max(width, 64) * (_LORA_RATE_FACTOR if config.lora_rank else 1)
-    return float(f"{min(rate, _HIGHEST_DEFAULT_RATE):.1e}")
+def _default_lr(algorithm: Algorithm[Any], config: RecipeConfig, hidden_size: int) -> float:
+    lr = algorithm.lr_times_hidden_size / max(hidden_size, 64) * (_LORA_LR_FACTOR if config.lora_rank else 1)
+    return float(f"{min(lr, _HIGHEST_DEFAULT_LR):.1e}")
 
 
 def _watched_metric(name: str | None, known: Sequence[str], data: Prepared) -> str | None:
@@ -115,13 +119,8 @@ def _watched_metric(name: str | None, known: Sequence[str], data: Prepared) -> s
     return metric
 
 
-def _vocabulary_needed(config: RecipeConfig, tokenizer: ChatTokenizer) -> int:
-    """Only the user's tokens grow the embeddings. Some tokenizers list unused ones beyond them."""
-    tokens = [*config.add_tokens, *filter(None, [config.eos_token])]
-    return max(tokenizer.tokenizer.convert_tokens_to_ids(tokens), default=-1) + 1
-
-
 def _set_pad_token(tokenizer: ChatTokenizer) -> int | None:
+    """Give a reward model a pad token that no conversation ends in, since transformers scores the last other one."""
     endings = {*tokenizer.stop_ids, *tokenizer.encode([tokenizer.habits.after_reply])[0].ids[-1:]}
     pad = choose_pad_token(tokenizer.tokenizer, endings)
     tokenizer.tokenizer.pad_token = None if pad is None else tokenizer.tokenizer.convert_ids_to_tokens(pad)

@@ -1,4 +1,4 @@
-"""The README.md of an export: what the model is, how it was trained, and how to load it."""
+"""The model card, an export's README.md: what the model is, how it was trained, and how to load it."""
 
 import json
 from collections.abc import Mapping
@@ -34,37 +34,38 @@ model = AutoPeftModelForSequenceClassification.from_pretrained("PATH", num_label
 
 
 def write_model_card(folder: Path, record: RunRecord, log: Path, step: int, *, adapter: bool = False) -> None:
-    """A card is uploaded with its model, so it names files without the folders that they were in."""
+    """Write the card into `folder`. It is uploaded with its model, so it names files without their folders."""
     found = record.findings_as(ModelFindings)
-    scores = found.head == "score"
+    is_reward_model = found.head == "score"
     base = record.settings["model"] if found.revision else _file_name(record.settings["model"])
     header = {
         "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-classification" if scores else "text-generation",
-        "tags": ["instep", record.command, *["lora"] * adapter],
-        **({"base_model": base} if found.revision else {}),
+        "pipeline_tag": "text-classification" if is_reward_model else "text-generation",
+        "tags": ["instep", record.command, "lora"] if adapter else ["instep", record.command],
     }
-    kind = ("A LoRA adapter for a " if adapter else "A ") + ("reward model" if scores else "language model")
+    if found.revision:
+        header["base_model"] = base
+    kind = ("A LoRA adapter for a " if adapter else "A ") + ("reward model" if is_reward_model else "language model")
     method = find_recipe(record.command).algorithm().method
     versions = ", ".join(f"{name} {version}" for name, version in record.versions.items())
     if adapter:
-        usage = _ADAPT_SCORER.format(pad=found.pad_token_id) if scores else _ADAPT
+        usage = _ADAPT_SCORER.format(pad=found.pad_token_id) if is_reward_model else _ADAPT
     else:
-        usage = _SCORE if scores else _GENERATE
+        usage = _SCORE if is_reward_model else _GENERATE
     sections = [
-        f"---\n{_listed(header)}\n---",
+        f"---\n{_as_yaml(header)}\n---",
         f"# {kind}, trained by {method}",
         f"These are the weights after step {step:,} of a run of {counted(record.steps, 'step')}, made with "
         f"{versions}. The terms of the base model and of the training data apply to them.",
         f"## Use\n\n```python\n{usage}\n```",
-        f"## Training\n\n```yaml\n{_listed(_settings(record, base))}\n```",
+        f"## Training\n\n```yaml\n{_as_yaml(_settings(record, base))}\n```",
         _results(metrics.read(log), step),
     ]
     (folder / "README.md").write_text("\n\n".join(filter(None, sections)) + "\n", encoding="utf-8")
 
 
-def _listed(values: Mapping[str, Any]) -> str:
-    """JSON values are YAML on one line, so no text of the user's can end the block that holds it."""
+def _as_yaml(values: Mapping[str, Any]) -> str:
+    """The values as YAML. Each is JSON on one line, so that no text of the user's can end the block that holds it."""
     return "\n".join(f"{name}: {json.dumps(value)}" for name, value in values.items())
 
 
@@ -78,22 +79,21 @@ def _settings(record: RunRecord, base: str) -> dict[str, Any]:
     settings = {"model": base, "revision": record.findings_as(ModelFindings).revision}
     free = free_settings(find_recipe(record.command).config_class())
     for name, value in record.settings.items():
-        if name == "chat_template":  # it lies beside the card
-            continue
-        if name not in {*free, *settings, "from"}:
+        if name not in {*free, *settings, "from", "chat_template"}:  # the template lies beside the card
             settings[name] = _file_name(value) if name in record.contents else value
     settings["precision"] = record.precision
     return {name: value for name, value in settings.items() if value not in (None, [], {})}
 
 
 def _results(lines: list[metrics.Line], step: int) -> str:
-    evaluations = [(line["step"], metrics.evaluation(line)) for line in lines if line["step"] <= step]
-    at, last = next(((at, found) for at, found in reversed(evaluations) if found), (step, {}))
-    if not last:
+    """The table of the last evaluation up to `step`, or nothing if there was none."""
+    evaluated = [line for line in lines if line["step"] <= step and metrics.evaluation(line)]
+    if not evaluated:
         return ""
+    at = evaluated[-1]["step"]
     rows = [
         f"| {name} | {_number(lines[0].get(metrics.BEFORE_TRAINING + name))} | {_number(value)} |"
-        for name, value in last.items()
+        for name, value in metrics.evaluation(evaluated[-1]).items()
     ]
     return "\n".join(["## Held-out results\n", f"| metric | before training | step {at:,} |", "|---|---|---|", *rows])
 

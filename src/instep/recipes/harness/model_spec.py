@@ -31,7 +31,7 @@ def spec_of(record: RunRecord, source: ModelSource) -> ModelSpec:
 
 
 def lora_of(config: LoraConfig) -> Lora | None:
-    """From a config that `resolve_lora` has completed."""
+    """The adapters to train, if any, from a config that `resolve_lora` has completed."""
     return Lora(config.lora_rank, config.lora_alpha or 0.0, config.lora_targets) if config.lora_rank else None
 
 
@@ -44,14 +44,20 @@ def unchanged_source(record: RunRecord, moved_to: str | None = None, *, flag: st
     return source
 
 
+def added_token_ids(config: RecipeConfig, tokenizer: ChatTokenizer) -> list[int]:
+    """The ids of the tokens that the user named, with --add-tokens and --eos-token."""
+    tokens = [token for token in (*config.add_tokens, config.eos_token) if token]
+    return tokenizer.tokenizer.convert_tokens_to_ids(tokens)
+
+
 def tokens_to_train(config: RecipeConfig, source: ModelSource, tokenizer: ChatTokenizer) -> list[int]:
-    """Those whose embedding and output rows train beside the adapters: the user's, and the template's new ones."""
+    """The tokens whose embedding and LM head rows train beside the adapters: the user's and the template's new ones."""
     if not config.lora_rank:
         return []
-    own = tokenizer.tokenizer.convert_tokens_to_ids([*config.add_tokens, *filter(None, [config.eos_token])])
-    tokens = sorted({*own, *unlearnt_tokens(source, tokenizer)})
+    tokens = sorted({*added_token_ids(config, tokenizer), *unlearnt_tokens(source, tokenizer)})
     if tokens:
-        shown = [*tokenizer.tokenizer.convert_ids_to_tokens(tokens[:_TOKENS_SHOWN]), "..."][: len(tokens)]
-        names = printable(" ".join(shown))
+        names = printable(" ".join(tokenizer.tokenizer.convert_ids_to_tokens(tokens[:_TOKENS_SHOWN])))
+        if len(tokens) > _TOKENS_SHOWN:
+            names += " ..."
         notice(f"Embedding rows train too, for {counted(len(tokens), 'token')} that the base has not learnt: {names}")
     return tokens

@@ -1,11 +1,11 @@
-"""What every recipe does around its steps: hold the folder, load the models, run the loop and export."""
+"""A recipe's run from start to end: lock the folder, load the models, run the loop and export."""
 
 import gc
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from instep.recipes.harness.algorithm import Algorithm, Setup
 from instep.recipes.harness.export import export_run
 from instep.recipes.harness.inputs import Inputs, read_inputs
 from instep.recipes.harness.model_spec import spec_of
-from instep.recipes.registry import RECIPES
+from instep.recipes.registry import find_recipe
 from instep.text import counted
 from instep.training.loop import Loop, Observer, Recipe
 from instep.training.order import Order
@@ -33,56 +33,62 @@ from instep.training.run import host_checks, resume
 from instep.training.run.folder import RunFolder
 
 _UPDATE_RESTARTS = 3
-_UNITS = {"sft": ("row", "rows"), "pairs": ("pair", "pairs"), "prompts": ("reply", "replies")}
+_BATCH_UNITS = {"sft": ("row", "rows"), "pairs": ("pair", "pairs"), "prompts": ("reply", "replies")}
+"""What --batch-size counts in each row format. Nothing else in the harness tells the formats apart."""
 
 
 @dataclass(frozen=True)
 class Finished:
+    """The result of a run that reached its last step."""
+
     step: int
     model: Path
-    """Or the adapter, if none was merged."""
+    """The exported model's folder, or the adapter's if none was merged."""
     exported_step: int | None
-    """None if the run had finished before."""
+    """The step that was exported. None if the run had finished before."""
 
 
 def run_recipe(name: str, config: RecipeConfig, world: World, observer: Observer | None = None) -> Finished:
     """Train with the registry's recipe of that name: begin, resume or extend the run in `config.out`, and export."""
-    return run_algorithm(RECIPES[name].algorithm(), config, world, observer)
+    return run_algorithm(find_recipe(name).algorithm(), config, world, observer)
 
 
 def run_algorithm(algorithm: Algorithm[Any], config: RecipeConfig, world: World, observer: Observer | None) -> Finished:
+    """As `run_recipe`, for an algorithm that need not be the registry's."""
     host_checks.require_same_settings(world, algorithm.command, config, ("torch", "transformers", "tokenizers"))
     run = RunFolder(config.out)
-    with _holding(run, world):
+    with _locking(run, world):
         inputs = read_inputs(algorithm, config, run, world)
         if inputs.start.finished_at is not None:
             return Finished(inputs.start.finished_at, run.exported() or run.model, None)
-        for text in filter(None, [*inputs.data.notices, inputs.start.news]):
+        for text in inputs.data.notices:
             notice(text)
+        if inputs.start.news:
+            notice(inputs.start.news)
 
-        restarts, ending = 0, None
-        while ending is None:
+        for restarts in count():
             ending = _train(algorithm, inputs, run, world, observer, restarts)
-            inputs, restarts = replace(inputs, start=replace(inputs.start, afresh=False)), restarts + 1
             gc.collect()  # the next attempt, or the export, needs this one's memory
             world.accelerator.release_memory()
+            if ending is not None:
+                break
+            inputs = replace(inputs, start=replace(inputs.start, afresh=False))
         step, exported_step = ending
         return Finished(step, on_rank_zero(world, partial(_finish, run, step, exported_step)), exported_step)
 
 
 @contextmanager
 def made_recipe(algorithm: Algorithm[Any], setup: Setup[Any]) -> Iterator[Recipe]:
-    """A recipe that holds more than memory, such as processes, has a `close`."""
+    """Make the recipe and size its micro-batches. One that holds more than memory has a `close`, called on leaving."""
     recipe = algorithm.make(setup)
-    with ExitStack() as stack:
-        if hasattr(recipe, "close"):
-            stack.callback(recipe.close)
+    with closing(recipe) if hasattr(recipe, "close") else nullcontext():
         size_micro_batches(setup.models, setup.config.micro_tokens)
         yield recipe
 
 
 @contextmanager
-def _holding(run: RunFolder, world: World) -> Iterator[None]:
+def _locking(run: RunFolder, world: World) -> Iterator[None]:
+    """Hold the run folder's lock on rank 0, and check that every rank sees that folder."""
     claim = run.claimed() if world.rank == 0 else nullcontext()
     on_rank_zero(world, claim.__enter__)
     try:
@@ -96,16 +102,18 @@ def _train(
     algorithm: Algorithm[Any], inputs: Inputs, run: RunFolder, world: World, observer: Observer | None, restarts: int
 ) -> tuple[int, int] | None:
     """The last step and the one to export, or None if the run must start again from its checkpoint."""
-    config, start, rows = inputs.config, inputs.start, len(inputs.data.train)
-    spec, order = spec_of(start.record, inputs.source), inputs.order
-    layout, reason = choose_layout(algorithm.needs(config, spec), world, config, _longest_row(inputs))
-    identity, planned = resume.identity(start.record, config), partial(_planned_rows, order, start)
+    config, start, order = inputs.config, inputs.start, inputs.order
+    spec = spec_of(start.record, inputs.source)
+    longest_row = int(inputs.data.train.lengths.max()) + config.reply_room(inputs.tokenizer.max_length)
+    layout, reason = choose_layout(algorithm.needs(config, spec), world, config, longest_row)
+    identity = resume.identity(start.record, config)
+    planned = partial(_planned_rows, order, start)
     open_folder = cache(partial(on_rank_zero, world, partial(_begin, run, inputs)))
     setup = Setup(config, world, inputs.tokenizer, inputs.data, spec, layout, run, identity, planned, open_folder)
     setup.add_model(spec, lr=config.lr or 0.0)
     with made_recipe(algorithm, setup) as recipe:
         open_folder()
-        loop = Loop(recipe, config, run, start, world, rows, rows_per_step=order.size)
+        loop = Loop(recipe, config, run, start, world, len(inputs.data.train), rows_per_step=order.size)
         if observer and world.rank == 0:
             observer.started(_summary(algorithm, setup, start.record.steps, reason), loop.step, start.record.steps)
         try:
@@ -114,14 +122,10 @@ def _train(
             if restarts == _UPDATE_RESTARTS:
                 raise
             loop.shrink_micro_batches()
-            notice(f"{error} Doing so now, with smaller passes.")
+            notice(f"{error} Doing so now, with smaller micro-batches.")
             return None
-    return loop.step, (loop.best and loop.best.step) or loop.step
-
-
-def _longest_row(inputs: Inputs) -> int:
-    """With the reply that a prompt will get."""
-    return int(inputs.data.train.lengths.max()) + inputs.config.reply_room(inputs.tokenizer.max_length)
+    best_step = loop.best.step if loop.best else None
+    return loop.step, best_step or loop.step
 
 
 def _planned_rows(order: Order, start: resume.Start) -> np.ndarray:
@@ -147,9 +151,12 @@ def _finish(run: RunFolder, step: int, exported_step: int) -> Path:
 
 
 def _summary(algorithm: Algorithm[Any], setup: Setup[Any], steps: int, reason: str) -> dict[str, str]:
-    config, world, rows, engine = setup.config, setup.world, setup.data.train, setup.policy.engine
+    """The lines that are shown as a run starts. `reason` says why its strategy was chosen."""
+    config, world = setup.config, setup.world
+    rows = setup.data.train
+    engine, fast_paths = setup.policy.engine, setup.policy.forward.fast_paths
     threads = f", {counted(torch.get_num_threads(), 'thread')} a process" if world.device.type == "cpu" else ""
-    batch = counted(config.batch_size, *_UNITS[algorithm.row_format])
+    batch = counted(config.batch_size, *_BATCH_UNITS[algorithm.row_format])
     summary = {
         "model": f"{config.model}, {engine.trained_count:,} trained parameters",
         "device": f"{world.accelerator.name} ({world.accelerator.chip()}{threads})",
@@ -157,12 +164,12 @@ def _summary(algorithm: Algorithm[Any], setup: Setup[Any], steps: int, reason: s
         "backend": world.backend,
         "precision": engine.precision + ("" if engine.precision == "fp32" else ", with fp32 master weights"),
         "strategy": f"{setup.layout.describe()}: {reason}",
-        "passes": f"up to {engine.memory_plan.step_cost:,.0f} tokens; {setup.policy.forward.fast_paths.describe()}",
+        "micro-batches": f"up to {engine.memory_plan.step_cost:,.0f} tokens; {fast_paths.describe()}",
         "rows": f"{len(rows):,}, and {len(setup.data.held_out):,} held out",
         "tokens": f"{rows.lengths.sum():,}",
         "trained tokens": f"{rows.trained_counts.sum():,}",
-        "steps": f"{steps:,} of {batch}, at a rate of up to {config.lr:g}",
+        "steps": f"{steps:,} of {batch}, at a learning rate of up to {config.lr:g}",
     }
-    if algorithm.row_format == "prompts":
+    if not rows.trained_counts.any():  # prompts have no loss mask
         del summary["trained tokens"]
     return summary

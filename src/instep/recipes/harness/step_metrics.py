@@ -1,4 +1,4 @@
-"""What a recipe reports about the rows of a step."""
+"""The metrics of a step on dataset rows, and the error for a row that does not fit in memory."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ def step_metrics(report: StepReport, rows: Rows, items: list[int]) -> dict[str, 
 
 @contextmanager
 def naming_the_row(rows: Rows, items: Sequence[int]) -> Iterator[None]:
-    """The engine knows an item by its place in the batch, but the user by its file and line."""
+    """Report a row that is too large by its file and line. The engine knows only its place in the batch."""
     try:
         yield
     except ItemTooLargeError as error:

@@ -1,10 +1,11 @@
-"""What PPO and GRPO share: sample replies, reward them, compare them with the reference, and measure all that."""
+"""The rollout that PPO and GRPO share: sample replies, reward them, compare them with the reference, and log it all."""
 
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -24,33 +25,33 @@ from instep.lm.model import LanguageModel
 from instep.lm.sampling import Reply, Request, Sampling, make_sampler
 from instep.model_source import ModelSource
 from instep.notices import notice
-from instep.recipes.harness.algorithm import Setup
+from instep.recipes.harness.algorithm import Algorithm, Setup
 from instep.recipes.online.config import GrpoConfig, PpoConfig, RolloutConfig
-from instep.rl import episodes as passes
-from instep.rl.episodes import Episode, EpisodeBatch
+from instep.rl.episodes import Episode, EpisodeBatch, measure, minibatches, token_count
 from instep.rl.losses import clipped_policy_losses
 from instep.rl.rewards.combined import Rewards, Scores, find_reward_model, rewards_digest
 from instep.rl.sample_log import Samples
 from instep.seeds import derive_seed
 
-RATE_TIMES_WIDTH = 0.006
-EVALUATION_METRICS = ("eval_reward",)
-_SHOWN_A_STEP, _SHOWN_AN_EVALUATION = 2, 8
+_SHOWN_PER_STEP, _SHOWN_PER_EVALUATION = 2, 8
 _ROWS_CHECKED_FOR_ANSWERS = 100
 
 
 @dataclass
 class Rollout:
+    """The episodes that one step or evaluation sampled, with their rewards and the time that each phase took."""
+
     sampled: list[Episode] = field(default_factory=list)
     scores: Scores = field(init=False)
     shown: list[dict[str, Any]] = field(default_factory=list)
-    """Each prompt's first reply, as text."""
+    """Each prompt's first reply as text, for samples.jsonl."""
     seconds: dict[str, float] = field(default_factory=dict)
     kl: float | None = None
     retries_before: int = 0
 
     @property
     def rewarded(self) -> list[Episode]:
+        """The episodes that got a reward. The others count in no loss or mean."""
         return [episode for episode in self.sampled if not math.isnan(episode.reward)]
 
     @contextmanager
@@ -59,8 +60,8 @@ class Rollout:
         yield
         self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - began
 
-    def figures(self) -> dict[str, Any]:
-        """Means over the replies."""
+    def metrics(self) -> dict[str, Any]:
+        """The metrics that training and evaluation share: means over the replies, and counts of the skipped ones."""
         return {
             "reward": _mean(self.scores.total),
             **{f"reward/{name}": _mean(values) for name, values in self.scores.parts.items()},
@@ -73,11 +74,16 @@ class Rollout:
 
 
 class RolloutRecipe:
-    """A recipe whose step samples a rollout and learns from it. A subclass adds `engines` and `step`."""
+    """The base of a recipe whose step samples a rollout and learns from it. A subclass adds `engines` and `step`.
+
+    Its `step` calls `roll_out`, `split_into_minibatches`, `compute_old_log_probs` and `compare_with_reference`, makes
+    its updates with `policy_sums` in the loss, and ends with `finish_step`.
+    """
 
     def __init__(self, setup: Setup[Any], *, group_size: int, epochs: int) -> None:
         config: RolloutConfig = setup.config
-        self._setup, self.policy, self._group_size, self._epochs = setup, setup.policy, group_size, epochs
+        self._setup, self.policy = setup, setup.policy
+        self._group_size, self._epochs = group_size, epochs
         self._steps = 0
         self._samples = Samples(setup.run, setup.world)
         self._sampler = make_sampler(self.policy)
@@ -97,15 +103,20 @@ class RolloutRecipe:
         check_answers(self._rewards, setup.data)
 
     def roll_out(self, items: Sequence[int]) -> Rollout:
+        """Sample and reward a group of replies to each of these training prompts."""
         return self._sample(self._setup.data.train, items, self._group_size, ("step", self._steps + 1))
 
-    def minibatches(self, episodes: Sequence[Episode]) -> list[list[Episode]]:
+    def split_into_minibatches(self, episodes: Sequence[Episode]) -> list[list[Episode]]:
+        """The episodes of each update, for all epochs in order."""
         config = self._setup.config
         seed = derive_seed(config.seed, "minibatches", self._steps + 1)
-        return passes.minibatches(episodes, count=config.minibatches, epochs=self._epochs, seed=seed)
+        return minibatches(episodes, count=config.minibatches, epochs=self._epochs, seed=seed)
 
-    def note_old_log_probs(self, rollout: Rollout, updates: Sequence[Sequence[Episode]]) -> None:
-        """A single update sees the weights that sampled, so its own log-probabilities serve as the old ones."""
+    def compute_old_log_probs(self, rollout: Rollout, updates: Sequence[Sequence[Episode]]) -> None:
+        """Set `old_log_probs`, the denominator of the probability ratio, on the episodes that will be trained.
+
+        A single update needs none: it sees the weights that sampled, so its own log-probabilities serve.
+        """
         if len(updates) > 1:
             trained = {episode for episodes in updates for episode in episodes}
             with rollout.timing("old"):
@@ -113,8 +124,9 @@ class RolloutRecipe:
                     episode.old_log_probs = log_probs
 
     def compare_with_reference(self, rollout: Rollout) -> None:
-        """Notes each episode's `log_ratios`, which are 0 where no reference is kept."""
-        episodes, reference = rollout.rewarded, self._setup.reference
+        """Set each episode's `log_ratios`, log(policy / reference), which are 0 where no reference is kept."""
+        episodes = rollout.rewarded
+        reference = self._setup.reference
         if self._snapshot is None and reference is None:
             for episode in episodes:
                 episode.log_ratios = torch.zeros(episode.length)
@@ -128,7 +140,10 @@ class RolloutRecipe:
         rollout.kl = _mean(np.array([float(episode.log_ratios.sum()) for episode in episodes]))
 
     def policy_sums(self, model: Any, batch: EpisodeBatch, low: float, high: float) -> tuple[dict[str, Tensor], Tensor]:
-        """The clipped loss and what is logged with it, summed over the pass's tokens; and their log-probabilities."""
+        """The clipped loss and its metrics, summed over the micro-batch's tokens; and those tokens' log-probabilities.
+
+        The probability ratio is clipped to [1 - low, 1 + high].
+        """
         found = self.policy.forward.token_log_probs(
             model, batch.micro, temperature=self._sampling.temperature, entropy=True
         )
@@ -144,10 +159,10 @@ class RolloutRecipe:
         }
         return sums, log_probs
 
-    def conclude(self, rollout: Rollout, trained: Sequence[Episode], reports: Sequence[StepReport]) -> dict[str, Any]:
-        """The step's line, with means over the policy's updates."""
+    def finish_step(self, rollout: Rollout, trained: list[Episode], reports: Sequence[StepReport]) -> dict[str, Any]:
+        """Count the step, log its samples, and give its metrics, with means over the policy's updates."""
         self._steps += 1
-        self._samples.write(self._steps, rollout.shown[:_SHOWN_A_STEP], held_out=False)
+        self._samples.write(self._steps, rollout.shown[:_SHOWN_PER_STEP], held_out=False)
         if not trained:
             notice("In some steps every reply was skipped or masked, so they changed nothing.")
         rewards = [episode.reward for episode in rollout.rewarded]
@@ -155,20 +170,21 @@ class RolloutRecipe:
         return {
             "loss": fmean(report.loss for report in reports),
             "grad_norm": fmean(report.grad_norm for report in reports),
-            **rollout.figures(),
+            **rollout.metrics(),
             "reward_std": float(np.std(rewards)) if rewards else math.nan,
             **{name: fmean(report.metrics.get(name, math.nan) for report in reports) for name in names},
             "tokens": sum(len(episode.sequence.ids) for episode in rollout.sampled),
-            "sampled_tokens": passes.token_count(rollout.sampled),
-            "trained_tokens": passes.token_count(trained),
+            "sampled_tokens": token_count(rollout.sampled),
+            "trained_tokens": token_count(trained),
             "retries": self._retries() - rollout.retries_before,
             "skipped": sum(report.skipped for report in reports),
             **{f"seconds_{phase}": round(seconds, 4) for phase, seconds in rollout.seconds.items()},
         }
 
     def evaluate(self) -> dict[str, float]:
-        """Every evaluation draws the same random numbers, so two of them differ only by what was learnt."""
-        config, rows = self._setup.config, self._setup.data.held_out
+        """The held-out metrics. Every evaluation draws the same random numbers, so only learning changes them."""
+        config = self._setup.config
+        rows = self._setup.data.held_out
         if not len(rows):
             return {}
         has_function = any(term.kind in ("file", "python") for term in config.reward_terms())
@@ -178,9 +194,9 @@ class RolloutRecipe:
             rollout.kl = 0.0  # the policy still is the reference
         else:
             self.compare_with_reference(rollout)
-        self._samples.write(self._steps, rollout.shown[:_SHOWN_AN_EVALUATION], held_out=True)
+        self._samples.write(self._steps, rollout.shown[:_SHOWN_PER_EVALUATION], held_out=True)
         error = _standard_error(rollout.scores.total, np.repeat(rows.column("prompt_hash"), count))
-        return {f"eval_{name}": value for name, value in (rollout.figures() | {"reward_error": error}).items()}
+        return {f"eval_{name}": value for name, value in (rollout.metrics() | {"reward_error": error}).items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps}
@@ -192,10 +208,13 @@ class RolloutRecipe:
         self._rewards.close()
 
     def _sample(self, rows: Rows, items: Sequence[int], count: int, key: tuple[str | int, ...]) -> Rollout:
-        rollout, seed = Rollout(retries_before=self._retries()), self._setup.config.seed
-        prompts, prompt_ids = [rows.prompt(item) for item in items], [rows[item][0].ids for item in items]
+        """Sample and reward `count` replies to each prompt. `key` and the seed decide the random numbers."""
+        rollout = Rollout(retries_before=self._retries())
+        key = (self._setup.config.seed, *key)
+        prompts = [rows.prompt(item) for item in items]
+        prompt_ids = [rows[item][0].ids for item in items]
         with rollout.timing("sample"):
-            requests = [Request(ids.tolist(), count, (seed, *key, place)) for place, ids in enumerate(prompt_ids)]
+            requests = [Request(ids.tolist(), count, (*key, place)) for place, ids in enumerate(prompt_ids)]
             groups = self._sampler.sample(requests, self._sampling)
         with rollout.timing("reward"):
             texts = [list(map(self._text, group)) for group in groups]
@@ -204,8 +223,8 @@ class RolloutRecipe:
         rewards = rollout.scores.total.reshape(len(prompts), count).tolist()
         for place, (prompt, ids, group) in enumerate(zip(prompts, prompt_ids, groups, strict=True)):
             for reply, reward in zip(group, rewards[place], strict=True):
-                weights = np.repeat(np.array([0, 1], np.float32), [len(ids), len(reply.ids)])
-                sequence = TokenSequence(np.concatenate([ids, reply.ids]), weights)
+                loss_mask = np.repeat(np.array([0, 1], np.float32), [len(ids), len(reply.ids)])
+                sequence = TokenSequence(np.concatenate([ids, reply.ids]), loss_mask)
                 log_probs = torch.tensor(reply.log_probs, dtype=torch.float32)
                 rollout.sampled.append(Episode(place, prompt.origin, sequence, reply.ended, reward, log_probs))
             first = {"reply": texts[place][0], "reward": rewards[place][0], "ended": group[0].ended}
@@ -213,25 +232,25 @@ class RolloutRecipe:
         return rollout
 
     def _text(self, reply: Reply) -> str:
-        """Special tokens are spelled out, so that none can hide from a reward."""
+        """The reply without its end token. Other special tokens are spelled out, so that none hides from a reward."""
         return self._setup.tokenizer.decode(reply.ids[:-1] if reply.ended else reply.ids).lstrip(" ")
 
-    def _log_probs(self, policy: LanguageModel, episodes: Sequence[Episode]) -> Iterator[tuple[Episode, Tensor]]:
-        forward, temperature = policy.forward, self._sampling.temperature
-        return passes.measure(
-            policy,
-            episodes,
-            lambda model, micro: forward.token_log_probs(model, micro, temperature=temperature).log_probs,
-        )
+    def _log_probs(self, language_model: LanguageModel, episodes: list[Episode]) -> Iterator[tuple[Episode, Tensor]]:
+        token_log_probs = partial(language_model.forward.token_log_probs, temperature=self._sampling.temperature)
+        return measure(language_model, episodes, lambda model, micro: token_log_probs(model, micro).log_probs)
 
     def _retries(self) -> int:
-        return sum(policy.engine.retries for policy in self._setup.models)
+        return sum(model.engine.retries for model in self._setup.models)
 
 
-def contents(config: RolloutConfig) -> dict[str, str]:
-    for term in config.reward_terms():
-        if term.kind == "model":
-            require_outside_the_run(find_reward_model(term), "--reward", config)
+def reward_models(config: RolloutConfig) -> Iterator[ModelSource]:
+    return (find_reward_model(term) for term in config.reward_terms() if term.kind == "model")
+
+
+def rollout_contents(config: RolloutConfig) -> dict[str, str]:
+    """The digest of the rewards, which are part of what defines the run."""
+    for source in reward_models(config):
+        require_outside_the_run(source, "--reward", config)
     return {"reward": rewards_digest(config)}
 
 
@@ -243,14 +262,15 @@ def require_outside_the_run(source: ModelSource, setting: str, config: RolloutCo
 
 
 def check_answers(rewards: Rewards, data: Prepared) -> None:
+    """Check on a sample of the rows that a reward which compares with an answer will find one."""
     for rows in (data.train, data.held_out):
         spread = range(0, len(rows), 1 + len(rows) // _ROWS_CHECKED_FOR_ANSWERS)
         rewards.check_answers([rows.prompt(index) for index in spread])
 
 
-def needs(config: PpoConfig | GrpoConfig, spec: ModelSpec, *, average: bool = False) -> list[ModelNeed]:
-    """The policy with its reference, and the reward models."""
-    scorers = [ModelSpec(find_reward_model(t), head="score") for t in config.reward_terms() if t.kind == "model"]
+def rollout_needs(config: PpoConfig | GrpoConfig, spec: ModelSpec, *, average: bool = False) -> list[ModelNeed]:
+    """The models that a rollout holds in memory: the policy with its reference, and the reward models."""
+    scorers = [ModelSpec(source, head="score") for source in reward_models(config)]
     policy = ModelNeed.of(spec, snapshots=int(_keeps_reference(config)), average=average)
     return [policy, *(ModelNeed.of(scorer, trains=False) for scorer in scorers)]
 
@@ -265,10 +285,23 @@ def _mean(values: np.ndarray) -> float:
 
 
 def _standard_error(rewards: np.ndarray, prompts: np.ndarray) -> float:
-    """Of the mean reward. Replies to one prompt are alike, so it is the prompts that count as independent."""
+    """The standard error of the mean reward, clustered by prompt, since replies to one prompt are alike."""
     counted = ~np.isnan(rewards)
     distinct, which = np.unique(prompts[counted], return_inverse=True)
     if len(distinct) < 2:
         return math.nan
     deviations = np.bincount(which, rewards[counted] - rewards[counted].mean())
     return math.sqrt((deviations**2).sum() * len(distinct) / (len(distinct) - 1)) / int(counted.sum())
+
+
+rollout_algorithm = partial(
+    Algorithm[Any],
+    row_format="prompts",
+    reference="optional",
+    evaluation_metrics=("eval_reward",),
+    lr_times_hidden_size=0.006,
+    rows_per_step=lambda config: config.prompts_per_step,
+    contents=rollout_contents,
+    needs=rollout_needs,
+)
+"""Makes an `Algorithm`, with the fields filled in that all recipes with rollouts share."""

@@ -14,12 +14,15 @@ _DEFAULT_NEW_TOKENS = 256
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutConfig(RewardsConfig, RecipeConfig):
-    """Rollouts (a step samples one, and makes all its updates)."""
+    """Rollouts (a step samples one, and makes all its updates).
+
+    These are the settings that PPO and GRPO share. The line above is their heading in the help.
+    """
 
     batch_size: int = 32
     """Replies sampled in a step, over all processes."""
     lr: float | None = None
-    """AdamW's highest learning rate. By default 0.006 divided by the model's width: 1e-5 at 135M, 1.5e-6 at 8B."""
+    """AdamW's highest learning rate. By default 0.006 divided by the hidden size: 1e-5 at 135M, 1.5e-6 at 8B."""
     minibatches: int = 1
     """Divide a rollout among this many updates."""
     max_new_tokens: int | None = None
@@ -32,7 +35,7 @@ class RolloutConfig(RewardsConfig, RecipeConfig):
     top_p: float = 1.0
     """Sample from the likeliest tokens that together have this probability."""
     log_kl: bool = field(default=False, metadata=FREE)
-    """Keep the starting model to measure the KL from it, even at a --kl-weight of 0."""
+    """Keep the reference (the starting model) to measure the KL from it, even at a --kl-weight of 0."""
     eval_replies: int | None = None
     """Replies to each held-out prompt. By default one, or a whole group if a reward is your own function."""
 
@@ -65,19 +68,19 @@ class PpoConfig(RolloutConfig):
     """Raise a reward with PPO, staying near the model as it starts. Run again, the same command resumes."""
 
     ppo_epochs: int = 1
-    """How often to go through each rollout."""
+    """Epochs of updates on each rollout."""
     kl_weight: float = 0.1
-    """What each nat of KL from the starting model costs in reward. At 0 that model is not kept."""
+    """What each nat of KL from the reference (the starting model) costs in reward. At 0 no reference is kept."""
     gamma: float = 1.0
     """The discount from one token to the next."""
     gae_lambda: float = 0.95
-    """Advantages go from the critic's one-step estimate, at 0, to the whole return, at 1."""
+    """GAE's lambda: advantages go from the critic's one-step estimate, at 0, to the whole return, at 1."""
     ratio_clip: float = 0.2
     """How far a token's probability ratio may leave 1 and still be pushed on."""
     value_clip: float = 0.2
     """How far a value may move within a rollout and still be pushed on; 0 does not clip."""
     score_clip: float = 5.0
-    """Rewards are cut to this size; 0 does not clip."""
+    """Rewards are clipped to plus or minus this; 0 does not clip."""
     unended_penalty: float = 1.0
     """Taken from the reward of a reply that reaches --max-new-tokens without ending."""
     critic: str | None = None
@@ -100,7 +103,8 @@ class PpoConfig(RolloutConfig):
         super().__post_init__()
         several = [self.sft_data] if isinstance(self.sft_data, str | PathLike) else self.sft_data
         object.__setattr__(self, "sft_data", tuple(map(str, several)))
-        object.__setattr__(self, "critic", self.critic and str(self.critic))
+        if self.critic:
+            object.__setattr__(self, "critic", str(self.critic))
         for name in ("kl_weight", "value_clip", "score_clip", "unended_penalty", "sft_weight", "critic_lr"):
             require(self, name, (getattr(self, name) or 0) >= 0, "at least 0")
         for name in ("gamma", "gae_lambda"):
@@ -120,7 +124,7 @@ class GrpoConfig(RolloutConfig):
     group_size: int = 8
     """Replies to each prompt."""
     grpo_epochs: int = 1
-    """How often to go through each rollout."""
+    """Epochs of updates on each rollout."""
     scale_advantages: bool = True
     """Divide a group's advantages by the standard deviation of its rewards."""
     clip_low: float = 0.2
@@ -128,7 +132,7 @@ class GrpoConfig(RolloutConfig):
     clip_high: float = 0.28
     """How far it may rise above 1 and still be pushed up."""
     kl_weight: float = 0.0
-    """The weight of the KL from the starting model in the loss. At 0 that model is not kept."""
+    """The weight of the KL from the reference (the starting model) in the loss. At 0 no reference is kept."""
     mask_unended: bool = False
     """Leave replies that reach --max-new-tokens out of the loss. Their rewards still count in their group's mean."""
 

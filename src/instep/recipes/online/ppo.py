@@ -14,50 +14,58 @@ from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.prepare import prepare
 from instep.data.sources import find_source
 from instep.data.tokenized.dataset import Rows
-from instep.engine.engine import Engine
 from instep.engine.report import StepReport
 from instep.lm.building import ModelSpec
-from instep.lm.hf.loading import fingerprint
 from instep.lm.memory.planner import ModelNeed
-from instep.model_source import find_model
 from instep.notices import notice
-from instep.recipes.harness.algorithm import Algorithm, Setup
-from instep.recipes.online import base, critic
+from instep.recipes.harness.algorithm import Setup
+from instep.recipes.online.base import Rollout, RolloutRecipe, rollout_algorithm, rollout_contents, rollout_needs
 from instep.recipes.online.config import PpoConfig
+from instep.recipes.online.critic import critic_digest, critic_spec, likely_critic_spec
 from instep.rl import losses
 from instep.rl.episodes import Episode, EpisodeBatch, measure, token_count, update
 from instep.seeds import derive_seed
 from instep.training.order import batches
 
 _Reports = tuple[StepReport, StepReport]
-"""Of the actor's update on a minibatch, and of the critic's."""
+"""The reports of the actor's update on a minibatch, and of the critic's."""
 
 
-class Ppo(base.RolloutRecipe):
+class Ppo(RolloutRecipe):
+    """The PPO recipe. With r a token's probability now over its probability when it was sampled:
+
+        token reward = -kl_weight * log(policy / reference), plus the reply's reward at its last token
+        advantage A = GAE of those rewards and the critic's values, whitened over the rollout
+        actor loss = mean over tokens of -min(r A, clip(r, 1 - ratio_clip, 1 + ratio_clip) A)
+        critic loss = mean over tokens of the clipped squared error between value and return
+
+    The actor is the policy. With --sft-data its loss also has a supervised term, like InstructGPT's PPO-ptx.
+    """
+
     def __init__(self, setup: Setup[PpoConfig]) -> None:
         config = self._config = setup.config
         super().__init__(setup, group_size=1, epochs=config.ppo_epochs)
-        self.engines: Mapping[str, Engine] = {}
-        if setup.run is None:
+        self.engines = {"model": self.policy.engine}
+        if setup.run is None:  # an evaluation needs no critic
             return
-        rate = config.lr if config.critic_lr is None else config.critic_lr
+        lr = config.lr if config.critic_lr is None else config.critic_lr
         vocabulary = self.policy.model.get_input_embeddings().num_embeddings
-        self._critic = setup.add_model(critic.starting_point(config, setup.spec, setup.tokenizer, vocabulary), lr=rate)
+        self._critic = setup.add_model(critic_spec(config, setup.spec, setup.tokenizer, vocabulary), lr=lr)
         self._supervised = _supervised_rows(config, setup.tokenizer) if config.sft_data else None
-        self.engines = {"model": self.policy.engine, "critic": self._critic.engine}
+        self.engines["critic"] = self._critic.engine
         if config.average_decay:
             self.policy.engine.keep_average(config.average_decay)
 
     def step(self, items: list[int]) -> dict[str, Any]:
         rollout = self.roll_out(items)
         episodes = rollout.rewarded
-        minibatches = self.minibatches(episodes)
-        self.note_old_log_probs(rollout, minibatches)
+        minibatches = self.split_into_minibatches(episodes)
+        self.compute_old_log_probs(rollout, minibatches)
         self.compare_with_reference(rollout)
-        learn = self._learn_at_once if len(minibatches) == 1 else partial(self._learn_in_turns, minibatches)
-        actor_reports, critic_reports = zip(*learn(rollout), strict=True)
+        reports = self._update_once(rollout) if len(minibatches) == 1 else self._update_on_each(minibatches, rollout)
+        actor_reports, critic_reports = zip(*reports, strict=True)
 
-        line = self.conclude(rollout, episodes, actor_reports)
+        line = self.finish_step(rollout, episodes, actor_reports)
         return line | {
             "value_loss": fmean(report.loss for report in critic_reports),
             "critic_grad_norm": fmean(report.grad_norm for report in critic_reports),
@@ -65,7 +73,8 @@ class Ppo(base.RolloutRecipe):
             "skipped": line["skipped"] + sum(report.skipped for report in critic_reports),
         }
 
-    def _learn_in_turns(self, minibatches: list[list[Episode]], rollout: base.Rollout) -> list[_Reports]:
+    def _update_on_each(self, minibatches: list[list[Episode]], rollout: Rollout) -> list[_Reports]:
+        """The paper's loop: estimate the advantages once, then update the actor and the critic on each minibatch."""
         with rollout.timing("values"):
             self._estimate_advantages(dict(measure(self._critic, rollout.rewarded, self._critic.forward.values)))
         reports = []
@@ -76,9 +85,13 @@ class Ppo(base.RolloutRecipe):
                 reports.append((actor_report, update(self._critic, minibatch, self._critic_loss)))
         return reports
 
-    def _learn_at_once(self, rollout: base.Rollout) -> list[_Reports]:
-        """In a single update the critic's own values are the old ones. So it goes first, which saves it a pass."""
-        episodes, own_values = rollout.rewarded, dict[int, Tensor]()
+    def _update_once(self, rollout: Rollout) -> list[_Reports]:
+        """The same result for a single minibatch, with one forward pass of the critic less.
+
+        The values that the critic computes in its only update are the old ones, so it goes before the actor.
+        """
+        episodes = rollout.rewarded
+        own_values: dict[int, Tensor] = {}
         places = {episode: place for place, episode in enumerate(episodes)}
 
         def loss(model: Any, batch: EpisodeBatch) -> dict[str, Tensor]:
@@ -98,6 +111,7 @@ class Ppo(base.RolloutRecipe):
             return [(self._update_actor(episodes), critic_report)]
 
     def _estimate_advantages(self, values: Mapping[Episode, Tensor]) -> None:
+        """Set each episode's values, returns and advantages, and whiten the advantages over all tokens."""
         episodes = list(values)
         for episode in episodes:
             self._estimate_returns(episode, values[episode])
@@ -106,7 +120,9 @@ class Ppo(base.RolloutRecipe):
             episode.advantages = advantages
 
     def _estimate_returns(self, episode: Episode, values: Tensor) -> None:
-        config, limit = self._config, self._config.score_clip or float("inf")
+        """Set one episode's values, returns and unwhitened advantages, by GAE."""
+        config = self._config
+        limit = config.score_clip or float("inf")
         # The penalty comes after the clip, so that it also tells on a reply whose reward is at the limit.
         score = max(-limit, min(limit, episode.reward)) - (0.0 if episode.ended else config.unended_penalty)
         rewards = losses.token_rewards(score, episode.log_ratios, config.kl_weight)
@@ -117,7 +133,8 @@ class Ppo(base.RolloutRecipe):
         config, rows = self._config, self._supervised
         if rows is None or not minibatch:
             return update(self.policy, minibatch, partial(self._actor_loss, 0.0))
-        size, seed = config.sft_batch_size or config.batch_size // config.minibatches, derive_seed(config.seed, "sft")
+        size = config.sft_batch_size or config.batch_size // config.minibatches
+        seed = derive_seed(config.seed, "sft")
         drawn = next(batches(range(len(rows)), size, seed, epochs=None, start=self.policy.engine.steps))
         # Every sum is divided by the number of reply tokens, while this one is a mean over tokens of its own.
         scale = token_count(minibatch) / int(rows.trained_counts[drawn].sum())
@@ -141,41 +158,28 @@ class Ppo(base.RolloutRecipe):
 
 
 def _all(episodes: list[Episode], name: str) -> Tensor:
+    """One of the episodes' tensors, for all their tokens."""
     return torch.cat([torch.empty(0), *(getattr(episode, name) for episode in episodes)])
 
 
 def _supervised_rows(config: PpoConfig, tokenizer: ChatTokenizer) -> Rows:
-    whole = replace(config, data=config.sft_data, columns=config.sft_columns, mix=(), eval_data=(), eval_share=0)
-    data = prepare(whole, tokenizer, seed=config.seed)
+    sft_config = replace(config, data=config.sft_data, columns=config.sft_columns, mix=(), eval_data=(), eval_share=0)
+    data = prepare(sft_config, tokenizer, seed=config.seed)
     for text in data.notices:
         notice(text)
     return data.train
 
 
 def _contents(config: PpoConfig) -> dict[str, str]:
-    source = find_model(config.critic) if config.critic else None
-    if source:
-        base.require_outside_the_run(source, "--critic", config)
-    return {
-        **base.contents(config),
-        "critic": fingerprint(source) if source else "",
-        "sft_data": ",".join(find_source(name).digest for name in config.sft_data),
-    }
+    critic, rewards = critic_digest(config), rollout_contents(config)
+    return {**rewards, "critic": critic, "sft_data": ",".join(find_source(name).digest for name in config.sft_data)}
 
 
 def _needs(config: PpoConfig, spec: ModelSpec) -> list[ModelNeed]:
-    others = base.needs(config, spec, average=bool(config.average_decay))
-    return [*others, ModelNeed.of(critic.likely_starting_point(config, spec))]
+    others = rollout_needs(config, spec, average=bool(config.average_decay))
+    return [*others, ModelNeed.of(likely_critic_spec(config, spec))]
 
 
-ALGORITHM = Algorithm[PpoConfig](
-    command="ppo",
-    method="proximal policy optimization (PPO)",
-    reference="optional",
-    make=Ppo,
-    row_format="prompts",
-    evaluation_metrics=base.EVALUATION_METRICS,
-    lr_times_hidden_size=base.RATE_TIMES_WIDTH,
-    contents=_contents,
-    needs=_needs,
+ALGORITHM = rollout_algorithm(
+    command="ppo", method="proximal policy optimization (PPO)", make=Ppo, contents=_contents, needs=_needs
 )

@@ -1,4 +1,4 @@
-"""DPO's data, reference and metrics around a preference loss of the caller's."""
+"""DPO with a custom loss: the caller's function, with DPO's data, reference and metrics around it."""
 
 import hashlib
 import inspect
@@ -18,17 +18,20 @@ from instep.recipes.preference.dpo import ALGORITHM, Dpo
 from instep.training.loop import Observer
 
 PairLosses = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes the policy's log-probabilities, the reference's and the lengths, each (pairs, 2). Gives (pairs,)."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Config(DpoConfig):
-    """Its `loss` names the function."""
+class _CustomLossConfig(DpoConfig):
+    """DPO's settings, where `loss` names the caller's function."""
 
     def __post_init__(self) -> None:
-        """It is a copy of a checked config."""
+        """No checks: this is a copy of a checked config, and they would refuse its `loss`."""
 
 
-class _OwnLoss(Dpo):
+class _CustomLossDpo(Dpo):
+    """The DPO recipe with the caller's function as its loss."""
+
     def __init__(self, function: PairLosses, setup: Setup[DpoConfig]) -> None:
         super().__init__(setup)
         self._function = function
@@ -42,13 +45,14 @@ class _OwnLoss(Dpo):
 
 
 def dpo_with(function: PairLosses, config: DpoConfig, world: World, observer: Observer | None) -> Finished:
+    """Run DPO with `function` as its loss. The function's source is part of what defines the run."""
     if config.label_smoothing:
         raise InputError("label_smoothing has no effect on a loss of your own. Put it into the function.")
     name = source = f"python:{getattr(function, '__name__', type(function).__name__)}"
     with suppress(OSError, TypeError):  # Of one that was typed at a prompt, only the name is known.
         source = inspect.getsource(function)
     digest = hashlib.sha256(source.encode()).hexdigest()
-    algorithm = replace(ALGORITHM, make=partial(_OwnLoss, function), contents=lambda _: {"loss": digest})
+    algorithm = replace(ALGORITHM, make=partial(_CustomLossDpo, function), contents=lambda _: {"loss": digest})
     settings = {field.name: getattr(config, field.name) for field in fields(config)}
     settings["loss"] = name
-    return run_algorithm(algorithm, _Config(**settings), world, observer)
+    return run_algorithm(algorithm, _CustomLossConfig(**settings), world, observer)

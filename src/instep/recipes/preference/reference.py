@@ -1,7 +1,8 @@
-"""Each pair's log-probabilities under the model that a run starts as: computed once, and kept in the run's folder."""
+"""DPO's reference log-probabilities, from the model that a run starts as: computed once, and kept in its folder."""
 
 import time
 import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,29 +29,34 @@ _Tables = dict[str, np.ndarray]
 """`train` and `held_out`, each (rows, 2), with NaN for what has not been computed."""
 
 
-def reply_log_probs(policy: LanguageModel, rows: Rows, model: Any, items: list[int]) -> Tensor:
+def reply_log_probs(language_model: LanguageModel, rows: Rows, model: Any, items: list[int]) -> Tensor:
     """The log-probability of each side's reply: (2 * pairs,)."""
-    return -policy.forward.sequence_losses(model, policy.forward.load(sides(rows, items)))
+    return -language_model.forward.sequence_losses(model, language_model.forward.load(sides(rows, items)))
 
 
 def reference_log_probs(setup: Setup[Any]) -> tuple[Tensor, Tensor]:
-    """Of the training rows that the run will draw, and of the held-out rows. Each is (rows, 2), on the host."""
-    policy, world, file = setup.reference or setup.policy, setup.world, setup.run and setup.run.reference
-    parts = {"train": setup.data.train, "held_out": setup.data.held_out}
+    """The reference's log-probabilities for the training rows that the run will draw, and for the held-out rows.
+
+    Each is (rows, 2), on the host. In a run the policy computes them, since no checkpoint has been loaded yet.
+    """
+    reference, world = setup.reference or setup.policy, setup.world
+    file = setup.run.reference if setup.run else None
+    splits = {"train": setup.data.train, "held_out": setup.data.held_out}
     wanted = {"train": setup.planned_rows(), "held_out": np.arange(len(setup.data.held_out))}
     setup.open_folder()
     tables = on_rank_zero(world, lambda: _read(file, setup.identity)) if file else None
-    tables = tables or {name: np.full((len(rows), 2), np.nan, np.float32) for name, rows in parts.items()}
-    missing = {name: wanted[name][np.isnan(tables[name][wanted[name]]).any(1)] for name in parts}
+    tables = tables or {name: np.full((len(rows), 2), np.nan, np.float32) for name, rows in splits.items()}
+    missing = {name: wanted[name][np.isnan(tables[name][wanted[name]]).any(1)] for name in splits}
 
-    total, done, saved_at = sum(map(len, missing.values())), 0, time.monotonic()
+    done, total = 0, sum(map(len, missing.values()))
+    saved_at = time.monotonic()
     if file and total > _PAIRS_AT_A_TIME:
         notice(f"Computing the reference log-probabilities of {counted(total, 'pair')}, once for the whole run.")
-    for name, rows in parts.items():
+    for name, rows in splits.items():
         for start in range(0, len(missing[name]), _PAIRS_AT_A_TIME):
             items = missing[name][start : start + _PAIRS_AT_A_TIME].tolist()
-            found = map_pairs(policy, rows, items, lambda *call, rows=rows: reply_log_probs(policy, rows, *call))
-            tables[name][items], done = found.numpy(), done + len(items)
+            tables[name][items] = map_pairs(reference, rows, items, partial(reply_log_probs, reference, rows)).numpy()
+            done += len(items)
             if file and world.broadcast_object(done == total or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES):
                 on_rank_zero(world, lambda: _write(file, setup.identity, tables))
                 saved_at = time.monotonic()
@@ -63,17 +69,18 @@ def _read(file: Path, identity: str) -> _Tables | None:
     try:
         with safe_open(file, "np") as saved:
             tables = {name: saved.get_tensor(name) for name in ("train", "held_out")}
-            return tables if saved.metadata() == _seal(identity, tables) else None
+            return tables if saved.metadata() == _checksums(identity, tables) else None
     except (OSError, SafetensorError):  # It can always be computed again.
         return None
 
 
 def _write(file: Path, identity: str, tables: _Tables) -> None:
     try:
-        files.write_bytes(file, save(tables, _seal(identity, tables)))
+        files.write_bytes(file, save(tables, _checksums(identity, tables)))
     except OSError as error:
         raise InstepError(f"Could not keep the reference log-probabilities in {file}: {error.strerror}.") from error
 
 
-def _seal(identity: str, tables: _Tables) -> dict[str, str]:
+def _checksums(identity: str, tables: _Tables) -> dict[str, str]:
+    """The file's metadata, by which a damaged file or that of another run is known."""
     return {"run": identity, **{name: str(zlib.crc32(table.tobytes())) for name, table in tables.items()}}

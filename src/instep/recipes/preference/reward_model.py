@@ -1,6 +1,5 @@
 """A reward model (Bradley and Terry's): the chosen reply's score should exceed the rejected one's."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -8,55 +7,55 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from instep.data.tokenized.dataset import Rows
-from instep.engine.engine import Engine
 from instep.recipes.config import RewardConfig
 from instep.recipes.harness.algorithm import Algorithm, Setup
-from instep.recipes.preference.pairs import longer_wins, map_pairs, sides, train_on_pairs, wins
+from instep.recipes.preference.pairs import longer_wins, map_pairs, ranking_sums, sides, train_on_pairs
 
 
 def pair_losses(chosen: Tensor, rejected: Tensor, *, margin: float, centring: float) -> Tensor:
-    """Scores and result: (pairs,)."""
+    """The Bradley-Terry loss of each pair. The scores and the result are (pairs,)."""
     return -F.logsigmoid(chosen - rejected - margin) + centring * (chosen + rejected).square()
 
 
-class Reward:
+class RewardModeling:
+    """The reward model's recipe. A reply's score is the score head's output at the conversation's last token.
+
+    loss = mean over pairs of -log sigmoid(chosen - rejected - margin) + centring * (chosen + rejected)^2
+    """
+
     def __init__(self, setup: Setup[RewardConfig]) -> None:
-        self._config, self._policy, self._data = setup.config, setup.policy, setup.data
-        self._tokenizer = setup.tokenizer
-        self.engines: Mapping[str, Engine] = {"model": setup.policy.engine}
+        self._setup = setup
+        self._scorer = setup.policy
+        self.engines = {"model": self._scorer.engine}
 
     def step(self, items: list[int]) -> dict[str, Any]:
-        rows = self._data.train
-        return train_on_pairs(self._policy, rows, items, lambda *call: self._sums(self._scores(rows, *call)))
+        rows = self._setup.data.train
+        return train_on_pairs(self._scorer, rows, items, lambda *call: self._sums(self._scores(rows, *call)))
 
     def evaluate(self) -> dict[str, float]:
-        rows = self._data.held_out
+        rows = self._setup.data.held_out
         if not len(rows):
             return {}
-        sums = self._sums(map_pairs(self._policy, rows, range(len(rows)), partial(self._scores, rows)))
+        sums = self._sums(map_pairs(self._scorer, rows, range(len(rows)), partial(self._scores, rows)))
         means = {f"eval_{name}": float(total) / len(rows) for name, total in sums.items()}
-        return means | {"eval_longer_wins": longer_wins(rows, self._tokenizer)}
+        return means | {"eval_longer_wins": longer_wins(rows, self._setup.tokenizer)}
 
     def _scores(self, rows: Rows, model: Any, items: list[int]) -> Tensor:
-        forward = self._policy.forward
+        forward = self._scorer.forward
         return forward.scores(model, forward.load_whole([side.ids for side in sides(rows, items)]))
 
     def _sums(self, scores: Tensor) -> dict[str, Tensor]:
+        """The loss and the metrics, summed over these pairs."""
+        config = self._setup.config
         chosen, rejected = scores.view(-1, 2).unbind(1)
-        losses = pair_losses(chosen, rejected, margin=self._config.margin, centring=self._config.centring)
-        return {
-            "loss": losses.sum(),
-            "accuracy": wins(chosen - rejected).sum(),
-            "margin": (chosen - rejected).sum(),
-            "chosen_reward": chosen.sum(),
-            "rejected_reward": rejected.sum(),
-        }
+        losses = pair_losses(chosen, rejected, margin=config.margin, centring=config.centring)
+        return {"loss": losses.sum(), **ranking_sums(chosen, rejected)}
 
 
 ALGORITHM = Algorithm(
     command="reward",
     method="ranking pairs of answers",
-    make=Reward,
+    make=RewardModeling,
     row_format="pairs",
     head="score",
     lr_times_hidden_size=0.03,
