@@ -23,7 +23,7 @@ from instep.data.config import DataConfig
 from instep.data.prepare import prepare
 from instep.model_source import find_model
 
-# Vocabulary, width, MLP width, layers, heads, key heads, and the median tokens of a turn.
+# Vocabulary, hidden size, MLP size, layers, heads, KV heads, and the median tokens of a turn.
 SIZES = {
     "1b": (128_256, 2048, 8192, 16, 32, 8, 200),
     "360m": (49_152, 960, 2560, 32, 15, 5, 200),
@@ -33,18 +33,19 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
     "{% if add_generation_prompt %}assistant {% endif %}"
 )
-WARM_UP_STEPS, RATE = 3, 1e-4
+WARM_UP_STEPS = 3
+LR = 1e-4
 
 
 def write_model(folder: Path, size: str) -> None:
-    vocabulary, width, mlp, layers, heads, key_heads, _ = SIZES[size]
+    vocabulary, hidden_size, mlp, layers, heads, kv_heads, _ = SIZES[size]
     config = transformers.LlamaConfig(
         vocab_size=vocabulary,
-        hidden_size=width,
+        hidden_size=hidden_size,
         intermediate_size=mlp,
         num_hidden_layers=layers,
         num_attention_heads=heads,
-        num_key_value_heads=key_heads,
+        num_key_value_heads=kv_heads,
         max_position_embeddings=4096,
         tie_word_embeddings=True,
         eos_token_id=0,
@@ -61,7 +62,8 @@ def write_model(folder: Path, size: str) -> None:
 
 def write_rows(file: Path, size: str, count: int) -> None:
     """Lengths are log-normal, and words follow Zipf's law, so that there is something to learn."""
-    generator, (vocabulary, *_, median) = np.random.default_rng(0), SIZES[size]
+    generator = np.random.default_rng(0)
+    vocabulary, *_, median = SIZES[size]
 
     def turn(role: str) -> dict[str, str]:
         length = int(np.clip(generator.lognormal(np.log(median), 0.8), 2, 5 * median))
@@ -102,27 +104,27 @@ def main() -> None:
         tokens = write_batches(batches, model, data, options.batch_size)
 
         settings = {"model": model, "data": data, "out": run, "eval-share": 0, "batch-size": options.batch_size}
-        settings |= {"lr": RATE, "schedule": "constant", "warmup": 0, "device": options.device, "processes": 1}
+        settings |= {"lr": LR, "schedule": "constant", "warmup": 0, "device": options.device, "processes": 1}
         settings["precision"] = "bf16" if options.device == "cuda" else "fp32"
         flags = [word for flag, value in settings.items() for word in (f"--{flag}", value)]
         measure([sys.executable, "-m", "instep", "sft", *flags])
         results = {"instep": [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]}
         for rows in options.micro_batches:
-            arguments = [model, batches, options.device, options.batch_size, rows, RATE]
+            arguments = [model, batches, options.device, options.batch_size, rows, LR]
             output = measure([sys.executable, "-m", "benchmarks.gpu_trainer", *arguments]).stdout
-            results[f"Trainer, {rows} rows a pass"] = json.loads(output.splitlines()[-1])
+            results[f"Trainer, micro-batches of {rows}"] = json.loads(output.splitlines()[-1])
 
     chip = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
     print(f"{chip}, torch {torch.__version__}, transformers {transformers.__version__}, Llama {options.size}")
-    print(f"{'':26}{'tokens/s':>10}{'peak GB':>9}{'first loss':>12}{'last loss':>11}")
+    print(f"{'':30}{'tokens/s':>10}{'peak GB':>9}{'first loss':>12}{'last loss':>11}")
     speeds = {}
     for title, lines in results.items():
         if not lines:
-            print(f"{title:26}out of memory")
+            print(f"{title:30}out of memory")
             continue
         speeds[title] = sum(tokens[WARM_UP_STEPS:]) / sum(line["seconds"] for line in lines[WARM_UP_STEPS:])
         peak, first, last = lines[-1]["peak_memory"] / 1e9, lines[0]["loss"], lines[-1]["loss"]
-        print(f"{title:26}{speeds[title]:10,.0f}{peak:9.1f}{first:12.4f}{last:11.4f}")
+        print(f"{title:30}{speeds[title]:10,.0f}{peak:9.1f}{first:12.4f}{last:11.4f}")
     ours = speeds.pop("instep")
     if speeds:
         print(f"instep runs at {ours / max(speeds.values()):.2f} times the Trainer's best.")

@@ -13,8 +13,11 @@ from instep.devices.registry import find_accelerator
 
 
 class Clock(transformers.TrainerCallback):
+    """A callback that notes each step's time, peak memory and loss."""
+
     def __init__(self, device: str) -> None:
-        self.accelerator, self.lines = find_accelerator(device), []
+        self.accelerator = find_accelerator(device)
+        self.lines = []
 
     def on_step_begin(self, *_: object, **__: object) -> None:
         self.accelerator.synchronize()
@@ -29,10 +32,11 @@ class Clock(transformers.TrainerCallback):
             self.lines[-1]["loss"] = logs["loss"]
 
 
-def main(model: str, batches: str, device: str, batch_size: str, rows: str, rate: str) -> None:
+def main(model: str, batches: str, device: str, batch_size: str, rows: str, lr: str) -> None:
     # With several in sight, the Trainer would spread over them and multiply the batch.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    on_gpu, clock = device == "cuda", Clock(device)
+    on_gpu = device == "cuda"
+    clock = Clock(device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, pad_token="<end>")
     trainer = transformers.Trainer(
         transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_kernels=False),
@@ -42,15 +46,15 @@ def main(model: str, batches: str, device: str, batch_size: str, rows: str, rate
             gradient_accumulation_steps=int(batch_size) // int(rows),
             train_sampling_strategy="sequential",
             num_train_epochs=1,
-            learning_rate=float(rate),
+            learning_rate=float(lr),
             lr_scheduler_type="constant",
             adam_beta2=0.95,
             optim="adamw_torch_fused",
             use_cpu=not on_gpu,
             bf16=on_gpu,
-            tf32=on_gpu or None,
+            tf32=True if on_gpu else None,
             logging_steps=1,
-            logging_nan_inf_filter=False,  # It would wait for the GPU after every pass.
+            logging_nan_inf_filter=False,  # It would wait for the GPU after every micro-batch.
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,

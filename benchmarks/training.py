@@ -31,9 +31,11 @@ PEER_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36
 
 @dataclass(frozen=True)
 class Workload:
+    """One recipe's benchmark: its rows, and how both sides are set up for it."""
+
     rows: Callable[..., Iterator[dict]]
     micro: int
-    """TRL's fastest rows a pass, as far as they have been searched."""
+    """TRL's fastest micro-batch size in rows, as far as it has been searched."""
     flags: tuple[str, ...] = ()
     """What makes instep's command do the same work as the peer."""
     rows_per_step: int = BATCH
@@ -64,8 +66,8 @@ class Setting:
 
     def __str__(self) -> str:
         name = "Trainer" if self.trainer == "trainer" else "TRL"
-        processes = f", {self.processes} processes" if self.processes > 1 else ""
-        return f"{name}, {self.micro} a pass{processes}{', pages kept' * self.allocator}{', fp32' * self.fp32}"
+        extras = {f"{self.processes} processes": self.processes > 1, "pages kept": self.allocator, "fp32": self.fp32}
+        return ", ".join([name, f"micro-batch {self.micro}", *(text for text, holds in extras.items() if holds)])
 
     def changed(self, words: list[str]) -> "Setting":
         return replace(self, **{name: int(value) for name, value in (word.split("=") for word in words)})
@@ -79,6 +81,8 @@ class Setting:
 
 @dataclass(frozen=True)
 class Result:
+    """The time and peak memory of one run."""
+
     seconds: float
     gigabytes: float
     rate: float | None = None
@@ -91,7 +95,7 @@ class Result:
 
 
 def run(setting: Setting | None, options: argparse.Namespace, folder: Path) -> Result:
-    """None runs instep."""
+    """Measure one run of a peer, or of instep if `setting` is None."""
     rate = None
     with tempfile.TemporaryDirectory() as out:
         common = ["--model", options.model, "--data", folder / "rows.jsonl", "--steps", options.steps, "--out", out]
@@ -115,7 +119,7 @@ def run(setting: Setting | None, options: argparse.Namespace, folder: Path) -> R
         found["seconds"], measured.peak_bytes / 1e9, rate, *map(found.get, ("operations", "parts", "phases"))
     )
     print(
-        f"{setting or 'instep'!s:36} {result.seconds:6.1f} s {result.gigabytes:5.2f} GB  {found['tokens']:,} tokens, "
+        f"{setting or 'instep'!s:42} {result.seconds:6.1f} s {result.gigabytes:5.2f} GB  {found['tokens']:,} tokens, "
         f"mean loss {statistics.mean(found['losses']):.3f}",
         flush=True,
     )
@@ -123,7 +127,7 @@ def run(setting: Setting | None, options: argparse.Namespace, folder: Path) -> R
 
 
 def write_reward_model(model: str, folder: Path) -> None:
-    """Its head is random, as the peer's is. Time does not depend on what the scores mean."""
+    """Write a reward model. Its head is random, as the peer's is. Time does not depend on what the scores mean."""
     import transformers
 
     transformers.logging.set_verbosity_error()

@@ -22,15 +22,15 @@ from instep.training.run import metrics
 
 @dataclass
 class Batch:
-    """What one call of the engine read."""
+    """The sequences that one call of the engine put through the model."""
 
     model: Any
     trains: bool
-    readings: list[Any] = field(default_factory=list)
+    sequences: list[Any] = field(default_factory=list)
 
     def operations(self) -> int:
         config = self.model.config
-        rows = ((reading.ids, reading.positions) for reading in self.readings)
+        rows = ((sequence.ids, sequence.positions) for sequence in self.sequences)
         forward = necessary_operations(config, rows, outputs=1 if is_scorer(self.model) else config.vocab_size)
         return forward * (3 if self.trains else 1)
 
@@ -39,10 +39,12 @@ def main() -> None:
     loads: list[tuple[float, float]] = []
     lines: list[dict[str, Any]] = []
     batches: list[Batch] = []
-    build_model, append, run_passes, calls = algorithm.build_model, metrics.append, Engine._run, Forward._calls
+    build_model, append = algorithm.build_model, metrics.append
+    run_micro_batches, calls = Engine._run, Forward._calls
 
     def timed_load(*args: Any, **options: Any) -> Any:
-        began, model = time.perf_counter(), build_model(*args, **options)
+        began = time.perf_counter()
+        model = build_model(*args, **options)
         loads.append((began, time.perf_counter()))
         return model
 
@@ -53,15 +55,16 @@ def main() -> None:
 
     def run_as_a_batch(engine: Engine, *args: Any) -> Any:
         batches.append(Batch(engine.model, torch.is_grad_enabled()))
-        return run_passes(engine, *args)
+        return run_micro_batches(engine, *args)
 
-    def noted_calls(forward: Forward, readings: Any) -> Any:
-        for batch in batches[-1:]:  # the probe runs before any
-            batch.readings += readings
-        return calls(forward, readings)
+    def noted_calls(forward: Forward, sequences: Any) -> Any:
+        if batches:  # the probe runs before any
+            batches[-1].sequences += sequences
+        return calls(forward, sequences)
 
     algorithm.build_model = reward_model.build_model = timed_load
-    metrics.append, Engine._run, Forward._calls = append_and_read_the_clock, run_as_a_batch, noted_calls
+    metrics.append = append_and_read_the_clock
+    Engine._run, Forward._calls = run_as_a_batch, noted_calls
     parts = watch_steps()
     run([sys.argv[1], "--device", "cpu", "--lr", "1e-5", "--eval-share", "0", *sys.argv[2:]])
     seconds = lines[-1]["clock"] - loads[0][0] - sum(end - began for began, end in loads)

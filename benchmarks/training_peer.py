@@ -18,10 +18,11 @@ PROCESSES = int(os.environ.get("WORLD_SIZE", "1"))
 
 
 class Peer:
-    """Each public method makes the trainer of one workload."""
+    """The peers' trainers. Each public method makes the trainer of one workload."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self._options, self.sampled = options, []
+        self._options = options
+        self.sampled = []
         self._rows = [json.loads(line) for line in options.data.read_text().splitlines()]
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
         self._data = {"train_dataset": datasets.Dataset.from_list(self._rows), "processing_class": self._tokenizer}
@@ -60,11 +61,8 @@ class Peer:
             prompt = self._tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]
             whole = self._tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"]
             examples.append({"input_ids": whole, "labels": [-100] * len(prompt) + whole[len(prompt) :]})
-        arguments, collator = (
-            transformers.TrainingArguments(**self._settings),
-            transformers.DataCollatorWithFlattening(),
-        )
-        return transformers.Trainer(self._model(), arguments, collator, examples)
+        arguments = transformers.TrainingArguments(**self._settings)
+        return transformers.Trainer(self._model(), arguments, transformers.DataCollatorWithFlattening(), examples)
 
     def reward(self) -> Any:
         return trl.RewardTrainer(self._scorer(), trl.RewardConfig(**self._settings), **self._data)
@@ -89,7 +87,8 @@ class Peer:
             self.sampled += (ends.cumsum(1) - ends == 0).sum(1).tolist()
             return truncate(stop, pad, replies)
 
-        ppo_trainer.truncate_response, tokenizer = counting, self._tokenizer
+        ppo_trainer.truncate_response = counting
+        tokenizer = self._tokenizer
         tokenizer.padding_side = "left"
         ids = [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True) for row in self._rows]
         prompts = datasets.Dataset.from_dict({"input_ids": ids})
@@ -119,8 +118,8 @@ class Peer:
 
 
 def tokens_in(row: dict[str, Any]) -> int:
-    """DPO's rows hold their prompt once, and both sides have it."""
-    return sum(len(ids) * (1 + name.startswith("prompt")) for name, ids in row.items() if name.endswith("_ids"))
+    """The tokens of a row. DPO's rows hold their prompt once, but both sides compute it."""
+    return sum(len(ids) * (2 if name.startswith("prompt") else 1) for name, ids in row.items() if name.endswith("_ids"))
 
 
 def main() -> None:

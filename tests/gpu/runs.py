@@ -8,7 +8,7 @@ from tests.tiny import conversations, save_tiny_model, write_rows
 
 @pytest.fixture(scope="session")
 def settings(tmp_path_factory):
-    """A short run with several passes a step."""
+    """A short run with several micro-batches a step."""
     folder = tmp_path_factory.mktemp("inputs")
     return {
         "model": save_tiny_model(folder / "model"),

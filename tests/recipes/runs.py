@@ -18,6 +18,8 @@ from tests.tiny import conversations, read_metrics, save_tiny_model, write_rows
 
 @dataclass
 class Outcome:
+    """How one rank's attempt at a run ended, and the notices that it gave."""
+
     finished: object
     error: Exception | None
     notices: list
@@ -32,7 +34,10 @@ def attempt(world, settings, faults=(), command="sft"):
 
 
 class Runs:
-    """22 training rows in batches of 5, so that an epoch is 5 steps and its last batch has 2 rows."""
+    """Runs of one recipe in one folder, by name.
+
+    There are 22 training rows in batches of 5, so that an epoch is 5 steps and its last batch has 2 rows.
+    """
 
     def __init__(self, folder, ranks, command="sft", rows=conversations):
         self.folder, self.ranks, self.command = Path(folder), ranks, command
@@ -49,7 +54,7 @@ class Runs:
         }
 
     def attempt(self, name, size=1, faults=(), device="cpu", **changes):
-        """Every rank's outcome must be alike. Gives the first's."""
+        """Run on `size` ranks, and give rank 0's outcome. Every rank's must be alike."""
         settings = self.settings | {"out": self.folder / name} | changes
         outcomes = self.ranks(size, device).run(attempt, settings, faults, self.command)
         assert len({(str(outcome.error), type(outcome.error)) for outcome in outcomes}) == 1

@@ -91,7 +91,7 @@ def test_a_reward_model_continues_the_adapter_and_carries_its_head_in_it(runs, t
     assert torch.equal(expected.score.weight, trained)
 
 
-def test_rank_0_trains_all_weights_of_the_merged_model(runs):
+def test_a_lora_rank_of_0_trains_all_weights_of_the_merged_model(runs):
     lines = runs.finish("whole", model=str(runs.folder / "first"), lora_rank=0, steps=1)
     assert lines[0]["eval_start_loss"] == pytest.approx(runs.metrics("first")[-1]["eval_loss"], rel=1e-5)
     assert not (runs.folder / "whole/adapter").exists()

@@ -95,9 +95,15 @@ def test_a_killed_run_resumes_anywhere(both, size, device):
 
 
 def counting_reference_pairs(world, settings):
-    counted, map_pairs = [], reference.map_pairs
+    counted = []
+    map_pairs = reference.map_pairs
+
+    def counting(model, rows, items, function):
+        counted.extend(items)
+        return map_pairs(model, rows, items, function)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reference, "map_pairs", lambda *call: counted.extend(call[2]) or map_pairs(*call))
+        patch.setattr(reference, "map_pairs", counting)
         assert attempt(world, settings, (), "dpo").error is None
     return len(counted)
 
@@ -224,7 +230,7 @@ def test_scoring_renders_as_the_training_did(ranks, rewards):
     assert [pair["chosen"] - pair["rejected"], chosen["score"] - rejected["score"]] == pytest.approx([margin] * 2, 1e-3)
 
 
-def test_ranks_with_unequal_passes_score_alike(ranks, rewards):
+def test_ranks_with_unequal_micro_batches_score_alike(ranks, rewards):
     def scores(world, model, budgets):
         scorer = RewardModel.open(model, world, micro_tokens=budgets[world.rank])
         prompt = {"role": "user", "content": "a prompt that is long enough to be worth sharing"}

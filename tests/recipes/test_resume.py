@@ -1,3 +1,5 @@
+"""Runs that stop, resume, are extended or branch, and the exports of their checkpoints."""
+
 import shutil
 
 import pytest

@@ -1,3 +1,5 @@
+"""Runs of `sft`: against a plain loop, their exports, and under faults and bad input."""
+
 import json
 import math
 
@@ -17,14 +19,16 @@ from tests.tiny import ARCHITECTURES, VOCABULARY, conversations, save_tiny_model
 
 
 def by_hand(row):
-    """The tokens of a conversation under the tiny template, and which of them are trained."""
-    tokenizer, ids, trained = tiny_tokenizer(), [], []
+    """The tokens of a conversation under the tiny template, and their loss mask."""
+    tokenizer = tiny_tokenizer()
+    ids, loss_mask = [], []
     for turn in row["messages"]:
         pieces = (f"<|start|>{turn['role']}\n", f"{turn['content']}<|end|>", "\n")
         for piece, counts in zip(pieces, (False, turn["role"] == "assistant", False), strict=True):
             tokens = tokenizer.encode(piece)
-            ids, trained = ids + tokens, trained + [counts] * len(tokens)
-    return torch.tensor(ids), torch.tensor(trained)
+            ids += tokens
+            loss_mask += [counts] * len(tokens)
+    return torch.tensor(ids), torch.tensor(loss_mask)
 
 
 def mean_loss(model, rows):
@@ -37,15 +41,17 @@ def test_a_run_equals_a_plain_loop_on_every_layout(runs):
     held_out = [by_hand(row) for row in conversations(29, seed=1)[22:]]
     optimizer, expected = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0), []
     before = mean_loss(model, held_out).item()
-    for rate, batch in zip([1, 1, 0.853553, 0.5, 0.146447], batches(rows, 5, seed=0), strict=True):
-        optimizer.param_groups[0]["lr"] = 0.003 * rate
+    for lr_factor, batch in zip([1, 1, 0.853553, 0.5, 0.146447], batches(rows, 5, seed=0), strict=True):
+        optimizer.param_groups[0]["lr"] = 0.003 * lr_factor
         optimizer.zero_grad()
         loss = mean_loss(model, batch)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         counts = {"tokens": sum(len(ids) for ids, _ in batch), "trained_tokens": sum(int(on.sum()) for _, on in batch)}
-        expected.append({"loss": loss.item(), "grad_norm": norm.item(), "lr": 0.003 * rate, "retries": 0, **counts})
+        expected.append(
+            {"loss": loss.item(), "grad_norm": norm.item(), "lr": 0.003 * lr_factor, "retries": 0, **counts}
+        )
     after = mean_loss(model, held_out).item()
 
     for size, micro_tokens in [(1, 300), (1, 60), (2, 300), (3, 60)]:
@@ -151,9 +157,9 @@ def test_out_of_memory_in_evaluation_is_only_a_retry(runs):
 
 
 @pytest.mark.parametrize("save_every", [0, 2])
-def test_out_of_memory_inside_the_update_goes_back_to_the_checkpoint_with_smaller_passes(runs, save_every):
+def test_out_of_memory_inside_the_update_goes_back_to_the_checkpoint_with_smaller_micro_batches(runs, save_every):
     outcome = runs.attempt("run", 2, [Fault("oom", rank=1, step=6, phase="update")], save_every=save_every)
-    assert outcome.error is None and "with smaller passes" in outcome.notices[-1]
+    assert outcome.error is None and "with smaller micro-batches" in outcome.notices[-1]
     assert_same_run(runs.metrics("run"), runs.finish("calm", 2))
     plans = json.loads((runs.folder / "run" / "status.json").read_text())["memory_plans"]
     assert [own["model"]["step_cost"] for own in plans] == [150, 150]
@@ -205,7 +211,7 @@ def test_pickled_weights_and_a_models_own_code_are_never_run(runs):
     runs.refused("run", "Can't load the model")
 
 
-def test_a_model_without_its_output_layer_is_refused(runs):
+def test_a_model_without_its_lm_head_is_refused(runs):
     config = ARCHITECTURES["qwen3"]()
     transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(runs.folder / "tiny")
     runs.refused("run", "is a reward model")

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from instep.engine.events import EngineEvent
-from instep.recipes.online import base as rollouts
+from instep.recipes.online import base
 from tests.agreement import gradients
 from tests.recipes.runs import Runs, attempt
 from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer
@@ -50,7 +50,7 @@ def prompts(count, seed=0):
 
 
 def save_policy(folder, urge_to_end=1.45):
-    """One feature is large in every embedding, and the end token's output row reads it more than the others do."""
+    """A policy whose replies soon end: one feature is large in every embedding, and the end token's logit reads it."""
     model = tiny_model()
     with torch.no_grad():
         model.get_input_embeddings().weight[:, 0] = 3
@@ -81,7 +81,7 @@ def save_reward_model(folder, *, other_tokenizer=False):
 
 
 class RlRuns(Runs):
-    """Three steps of 12 replies, with everything that an algorithm has turned on."""
+    """Runs of `ppo` or `grpo`: three steps of 12 replies, with everything that an algorithm has turned on."""
 
     def __init__(self, folder, ranks, command):
         super().__init__(folder, ranks, command, prompts)
@@ -117,17 +117,19 @@ class RlRuns(Runs):
 
 @dataclass
 class Watched:
+    """What `watched` saw inside a run."""
+
     rollouts: list = field(default_factory=list)
-    """Of the training steps: (prompt ids, replies) for each prompt."""
+    """For each training step: (prompt ids, replies) for each prompt."""
     updates: list = field(default_factory=list)
-    """Before each: the weights and the gradient."""
+    """Before each update: the weights and the gradient."""
     notices: list = field(default_factory=list)
     mapped_engines: int = 0
-    """How many ran a pass without gradients."""
+    """How many engines ran a forward pass without gradients."""
 
 
 def watched(world, command, settings, edit=None):
-    """`edit(groups)` may change what the sampler returned."""
+    """Run, and note the rollouts and updates. `edit(groups)` may change what the sampler returned."""
     seen, mapped = Watched(), set()
 
     def note_update(event):
@@ -148,7 +150,7 @@ def watched(world, command, settings, edit=None):
 
 @contextmanager
 def _spying_on_the_sampler(seen, edit):
-    make_sampler = rollouts.make_sampler
+    make_sampler = base.make_sampler
 
     class Spy:
         def __init__(self, policy):
@@ -160,12 +162,12 @@ def _spying_on_the_sampler(seen, edit):
                 seen.rollouts.append([(r.prompt_ids, group) for r, group in zip(requests, groups, strict=True)])
             return groups
 
-    with patch.object(rollouts, "make_sampler", Spy):
+    with patch.object(base, "make_sampler", Spy):
         yield
 
 
 def assert_same_rollouts(found, expected):
-    """Each is what `watch` gave."""
+    """Two results of `watch` have the same replies, and metrics that agree."""
     ids = [[[[r.ids for r in group] for _, group in step] for step in seen.rollouts] for seen, _ in (found, expected)]
     assert ids[0] == ids[1]
     for own, other in zip(found[1], expected[1], strict=True):

@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 
 from instep import InputError
 from instep.errors import StoppedError
+from instep.recipes.harness.run import run_recipe
+from instep.recipes.online.config import GrpoConfig
 from instep.testing.faults import Fault
 from instep.workflows.evaluate import evaluate
 from tests.agreement import gradient_error
@@ -89,7 +91,7 @@ def test_a_group_that_runs_out_of_memory_is_divided(grpo):
     )
 
 
-def test_empty_replies_and_empty_shares(runs):
+def test_empty_replies_and_empty_local_batches(runs):
     """First one rank has only empty replies. Then all are empty, and one of three ranks has no reply at all."""
     small = {"batch_size": 2 if runs.command == "ppo" else 8, "minibatches": 1, "steps": 2, **everything(runs)}
     small |= {f"{runs.command}_epochs": 1, "eval_data": ()}
@@ -160,8 +162,8 @@ def test_lora_trains_only_adapters_and_its_reference_is_the_model_as_it_began(ru
     assert abs(lines[0]["kl"]) < 1e-5 < abs(lines[1]["kl"]) and (runs.folder / "alone/adapter").is_dir()
 
 
-def test_a_single_update_makes_no_pass_that_it_does_not_need(grpo):
-    """Besides the sampler's, there is one pass: it holds the group's prompt once."""
+def test_a_single_update_makes_no_forward_pass_that_it_does_not_need(grpo):
+    """Besides the sampler's, there is one forward pass: it holds the group's prompt once."""
 
     def body(world, settings):
         lengths = []
@@ -175,9 +177,6 @@ def test_a_single_update_makes_no_pass_that_it_does_not_need(grpo):
                 started.append(True)
 
             def stepped(self, line): ...
-
-        from instep.recipes.harness.run import run_recipe
-        from instep.recipes.online.config import GrpoConfig
 
         started = []
         with torch.nn.modules.module.register_module_forward_pre_hook(note):
