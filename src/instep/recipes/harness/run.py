@@ -2,10 +2,10 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import chain, count, islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -66,13 +66,13 @@ def run_algorithm(algorithm: Algorithm[Any], config: RecipeConfig, world: World,
         if inputs.start.news:
             notice(inputs.start.news)
 
-        for restarts in count():
+        restarts, ending = 0, None
+        while ending is None:
             ending = _train(algorithm, inputs, run, world, observer, restarts)
             gc.collect()  # the next attempt, or the export, needs this one's memory
             world.accelerator.release_memory()
-            if ending is not None:
-                break
             inputs = replace(inputs, start=replace(inputs.start, afresh=False))
+            restarts += 1
         step, exported_step = ending
         return Finished(step, on_rank_zero(world, partial(_finish, run, step, exported_step)), exported_step)
 
@@ -81,7 +81,9 @@ def run_algorithm(algorithm: Algorithm[Any], config: RecipeConfig, world: World,
 def made_recipe(algorithm: Algorithm[Any], setup: Setup[Any]) -> Iterator[Recipe]:
     """Make the recipe and size its micro-batches. One that holds more than memory has a `close`, called on leaving."""
     recipe = algorithm.make(setup)
-    with closing(recipe) if hasattr(recipe, "close") else nullcontext():
+    with ExitStack() as stack:
+        if hasattr(recipe, "close"):
+            stack.callback(recipe.close)
         size_micro_batches(setup.models, setup.config.micro_tokens)
         yield recipe
 
