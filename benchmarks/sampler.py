@@ -25,7 +25,7 @@ from instep.model_source import find_model
 
 TARGET = 2.0
 PROMPT_TOKENS = (40, 120)
-# Width, depth, heads, key heads, the feed-forward width and the vocabulary, as in Llama-like models of these sizes.
+# Hidden size, layers, heads, KV heads, intermediate size and vocabulary, as in Llama-like models of these sizes.
 SIZES = {
     "tiny": (64, 2, 4, 2, 128, 1000),
     "135M": (576, 30, 9, 3, 1536, 49152),
@@ -53,7 +53,8 @@ def workloads(arguments, vocabulary):
             for number, (length, limit) in enumerate(zip(lengths, limits, strict=True))
         ]
 
-    tokens, found = arguments.new_tokens, {}
+    tokens = arguments.new_tokens
+    found = {}
     for rows in arguments.rows:
         found[f"{rows} x {tokens} tokens"] = requests([tokens] * rows), rows in (16, 64)
     found[f"2 groups of 8 x {tokens} tokens"] = requests([tokens] * 2, count=8), False
@@ -71,7 +72,8 @@ def run_instep(sampler, requests):
 def run_generate(model, requests):
     """One batch, padded on the left, that runs until its longest reply is done."""
     rows = [request for request in requests for _ in range(request.count)]
-    width, longest = max(len(row.prompt_ids) for row in rows), max(row.max_new_tokens for row in rows)
+    width = max(len(row.prompt_ids) for row in rows)
+    longest = max(row.max_new_tokens for row in rows)
     ids = torch.tensor(np.stack([np.pad(row.prompt_ids, (width - len(row.prompt_ids), 0)) for row in rows]))
     ids = ids.to(model.device)
     output = model.generate(input_ids=ids, attention_mask=(ids > 0).long(), max_new_tokens=longest).cpu()
@@ -126,12 +128,11 @@ def main():
             ratios = np.divide(ours, theirs)
             ratio = statistics.median(ratios)
             missed |= has_target and ratio < TARGET
-            cells = [
-                name,
-                *(f"{statistics.median(speeds):,.1f}" for speeds in (ours, theirs)),
-                f"{ratio:.2f}" + f" ({ratios.min():.2f} to {ratios.max():.2f})" * (len(ratios) > 1),
-                ("met" if ratio >= TARGET else "missed") * has_target,
-            ]
+            cells = [name, *(f"{statistics.median(speeds):,.1f}" for speeds in (ours, theirs)), f"{ratio:.2f}", ""]
+            if len(ratios) > 1:
+                cells[-2] += f" ({ratios.min():.2f} to {ratios.max():.2f})"
+            if has_target:
+                cells[-1] = "met" if ratio >= TARGET else "missed"
             print(f"| {' | '.join(cells)} |", flush=True)
     return int(missed)
 

@@ -1,4 +1,4 @@
-"""Sampling on a GPU, where passes are replayed as graphs."""
+"""Sampling on a GPU, where decode steps are replayed as CUDA graphs."""
 
 import pytest
 import torch
@@ -28,7 +28,7 @@ def test_fp32_samples_the_replies_of_the_cpu(ranks, architecture):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 0.05), ("bf16", 0.4)])
-def test_graphs_follow_a_growing_cache_a_shrinking_batch_and_new_weights(ranks, precision, tolerance):
+def test_graphs_follow_a_growing_kv_cache_a_shrinking_batch_and_new_weights(ranks, precision, tolerance):
     def body(world):
         policy = make_language_model(tiny_model(), torch.optim.SGD, world, precision=precision)
         asked, passes = requests((5, 20), (70, 70)), []

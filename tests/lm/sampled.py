@@ -18,7 +18,7 @@ def prompts(*lengths):
 
 
 def requests(lengths=(3, 17, 34, 9, 45), counts=(1, 3, 2, 4, 1)):
-    """Phi-3 changes its rotary frequencies at 40 tokens, which the third prompt's replies may cross."""
+    """Phi-3 changes its RoPE frequencies at 40 tokens, which the third prompt's replies may cross."""
     return [
         Request(ids, count, ("test", n)) for n, (ids, count) in enumerate(zip(prompts(*lengths), counts, strict=True))
     ]
@@ -36,8 +36,7 @@ def ids_of(groups):
 def assert_log_probs(model, asked, groups, temperature, tolerance=2e-5):
     for request, group in zip(asked, groups, strict=True):
         for reply in group:
-            logits = model(input_ids=torch.tensor([[*request.prompt_ids, *reply.ids[:-1]]])).logits[
-                0, -len(reply.ids) :
-            ]
+            ids = torch.tensor([[*request.prompt_ids, *reply.ids[:-1]]])
+            logits = model(input_ids=ids).logits[0, -len(reply.ids) :]
             expected = (logits / temperature).log_softmax(1)[range(len(reply.ids)), reply.ids]
             assert reply.log_probs == pytest.approx(expected.tolist(), abs=tolerance), (reply.log_probs, expected)

@@ -16,8 +16,8 @@ from instep.lm.building import Lora, ModelSpec, build_model
 from instep.lm.memory.planner import Layout
 from instep.lm.model import make_language_model
 from instep.lm.sampling import Request, Sampling, kv_cache, make_sampler
-from instep.lm.sampling.next_token import Chooser
-from instep.lm.sampling.state import make_rows
+from instep.lm.sampling.next_token import TokenSampler
+from instep.lm.sampling.state import initial_states
 from instep.model_source import find_model
 from instep.testing.faults import Fault, inject
 from instep.testing.sim.hardware import ALL_LIMITS, simulate
@@ -44,8 +44,8 @@ def generated(model, prompt, tokens):
     return model.generate(torch.tensor([prompt]), settings)[0, len(prompt) :].tolist()
 
 
-def count_passes(model):
-    """The number of tokens in each."""
+def count_forward_passes(model):
+    """A list that gets the number of tokens in each forward pass."""
     sizes = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
     return sizes
@@ -65,17 +65,18 @@ def test_greedy_replies_to_unequal_prompts_are_transformers_own(world, architect
 
 
 @pytest.mark.parametrize(("architecture", "rotated"), [("gemma2", True), ("qwen3", True), ("ernie", False)])
-def test_heads_wide_enough_for_the_compiled_kernels_give_the_same(world, monkeypatch, architecture, rotated):
+def test_heads_large_enough_for_the_compiled_kernels_give_the_same(world, monkeypatch, architecture, rotated):
     """Ernie's rotary embedding pairs neighbouring elements, so it must keep its own."""
     config = ARCHITECTURES.get(architecture, ARCHITECTURES["llama"])()
     if architecture == "ernie":
         config = transformers.Ernie4_5Config(**{k: v for k, v in config.to_dict().items() if k != "model_type"})
-    config.head_dim, kernels, widths = 32, world.accelerator.layer_kernels(), set()
+    config.head_dim = 32
+    kernels, head_sizes = world.accelerator.layer_kernels(), set()
     rotate = type(kernels).rotate
-    monkeypatch.setattr(type(kernels), "rotate", lambda *args: widths.add(args[1].shape[-1]) or rotate(*args))
+    monkeypatch.setattr(type(kernels), "rotate", lambda *args: head_sizes.add(args[1].shape[-1]) or rotate(*args))
     with notices() as said:
         groups = sampler_for(world, config=config).sample(requests(), WARM)
-    assert not said and (32 in widths) == (rotated and kernels.fuses)
+    assert not said and (32 in head_sizes) == (rotated and kernels.fuses)
     config._attn_implementation = "eager"
     assert_log_probs(tiny_model(config=config), requests(), groups, WARM.temperature, tolerance=1e-4)
 
@@ -91,7 +92,7 @@ def test_a_reply_ends_with_its_stop_token_or_at_its_own_limit(world):
         assert len(reply.ids) <= request.max_new_tokens and (reply.ended or len(reply.ids) == request.max_new_tokens)
 
 
-def test_the_cache_grows_with_a_long_reply(world):
+def test_the_kv_cache_grows_with_a_long_reply(world):
     asked = requests((5, 20), (2, 1))
     groups = sampler_for(world).sample(asked, Sampling(max_new_tokens=170))
     assert_log_probs(tiny_model(), asked, groups, 1)
@@ -99,13 +100,14 @@ def test_the_cache_grows_with_a_long_reply(world):
 
 def test_few_slots_are_refilled_and_each_prompt_is_computed_once(world, alone, monkeypatch):
     monkeypatch.setattr(world.accelerator, "fastest_micro_tokens", 16)
-    sampler = make_sampler(policy := make_language_model(tiny_model(), None, world))
-    sizes = count_passes(policy.model)
+    policy = make_language_model(tiny_model(), None, world)
+    sampler = make_sampler(policy)
+    sizes = count_forward_passes(policy.model)
     assert ids_of(sampler.sample(requests(), WARM)) == alone["llama"]
     later_tokens = sum(len(ids) - 1 for group in alone["llama"] for ids in group)
     assert sum(sizes) == sum(len(request.prompt_ids) for request in requests()) + later_tokens
 
-    # Short replies take turns beside a long one, and add no pass but that over their prompt.
+    # Short replies take turns beside a long one, and add no forward pass but their prefill.
     sizes.clear()
     uneven = [Request(ids, max_new_tokens=3 if n else 12) for n, ids in enumerate(prompts(*[5] * 10))]
     sampler.sample(uneven, Sampling())
@@ -124,7 +126,7 @@ def test_the_key_alone_decides_a_reply(world, alone):
 def test_any_processes_and_device_sample_the_same_replies(ranks, alone, processes, device):
     def body(world):
         samplers = {name: sampler_for(world, name) for name in ("llama", "qwen3_5")}
-        single = ids_of(samplers["llama"].sample(requests()[:1], WARM))  # which leaves a rank without a row
+        single = ids_of(samplers["llama"].sample(requests()[:1], WARM))  # which leaves a rank without a reply
         return {name: ids_of(sampler.sample(requests(), WARM)) for name, sampler in samplers.items()}, single
 
     assert ranks(processes, device).run(body) == [(alone, alone["llama"][:1])] * processes
@@ -142,7 +144,7 @@ def test_sharded_weights_sample_the_same_replies_also_after_memory_ran_out(ranks
             hybrid = sampler_for(world, "qwen3_5", layout=Layout("shard")).sample(requests()[:2], WARM)
             assert ids_of(hybrid) == alone["qwen3_5"][:2]
             if world.rank == 1:
-                fail_above(patch, world, rows=1)
+                fail_above(patch, world, batch_size=1)
             return first, ids_of(sampler.sample(requests(), WARM)), said
 
     for first, second, said in ranks(3).run(body):
@@ -150,28 +152,29 @@ def test_sharded_weights_sample_the_same_replies_also_after_memory_ran_out(ranks
         assert any("Rank 1 ran out of memory while sampling" in text for text in said)
 
 
-def fail_above(patch, world, *, rows):
-    """Memory runs out in the middle of a pass with more rows, once the replies are under way."""
-    attend, calls = kv_cache.TokenAttention.__call__, Counter()
+def fail_above(patch, world, *, batch_size):
+    """Memory runs out in the middle of any larger decode step, once the replies are under way."""
+    attend, calls = kv_cache.DecodeAttention.__call__, Counter()
 
     def failing(self, query, *args, **options):
         calls["all"] += 1
-        if calls["all"] > 3 and query.shape[2] > rows:
+        if calls["all"] > 3 and query.shape[2] > batch_size:
             raise world.accelerator.out_of_memory_error()
         return attend(self, query, *args, **options)
 
-    patch.setattr(kv_cache.TokenAttention, "__call__", failing)
+    patch.setattr(kv_cache.DecodeAttention, "__call__", failing)
 
 
 def test_after_running_out_of_memory_replies_go_on_where_they_were(world, alone, monkeypatch):
-    sampler, heard = make_sampler(policy := make_language_model(tiny_model(), None, world)), []
-    fail_above(monkeypatch, world, rows=2)
+    policy = make_language_model(tiny_model(), None, world)
+    sampler, heard = make_sampler(policy), []
+    fail_above(monkeypatch, world, batch_size=2)
     with notices() as said:
         assert ids_of(sampler.sample(requests(), WARM, heard.append)) == alone["llama"]
     assert len(heard) == sum(len(ids) for group in alone["llama"] for ids in group)
     assert policy.engine.retries == len(said) == 2 and "goes on with 2 replies at a time" in said[-1]
 
-    fail_above(monkeypatch, world, rows=0)
+    fail_above(monkeypatch, world, batch_size=0)
     with pytest.raises(instep.InputError, match="Sampling a single reply of up to 57 tokens"):
         sampler.sample(requests(), WARM)
 
@@ -186,7 +189,7 @@ def test_injected_faults_and_stop_requests_reach_into_a_rollout(world, alone):
 
 
 def test_sampling_leaves_a_model_as_it_was_and_able_to_train(world):
-    """Phi-3 replaces its rotary buffer in each pass."""
+    """Phi-3 replaces its RoPE buffer in each forward pass."""
     policy, fresh = (make_language_model(tiny_model("phi3"), torch.optim.SGD, world) for _ in range(2))
     make_sampler(policy).sample(requests(), WARM)
     rows = [TokenSequence(np.array(ids), (np.arange(len(ids)) > 0).astype(np.float32)) for ids in prompts(9, 50)]
@@ -194,13 +197,15 @@ def test_sampling_leaves_a_model_as_it_was_and_able_to_train(world):
     assert first == second and not any(buffer.is_inference() for buffer in policy.model.buffers())
 
 
-def test_with_fixed_shapes_there_are_few_and_the_host_waits_once_a_pass(ranks, alone):
+def test_with_fixed_shapes_there_are_few_and_the_host_waits_once_a_forward_pass(ranks, alone):
     def body(world):
         with simulate(ALL_LIMITS) as device:
-            sampler = make_sampler(policy := make_language_model(tiny_model(), None, world))
+            policy = make_language_model(tiny_model(), None, world)
+            sampler = make_sampler(policy)
             hybrid = ids_of(sampler_for(world, "qwen3_5").sample(requests(), WARM))
-            device.shapes.clear(), device.synchronizations.clear()
-            sizes = count_passes(policy.model)
+            device.shapes.clear()
+            device.synchronizations.clear()
+            sizes = count_forward_passes(policy.model)
             replies = ids_of(sampler.sample(requests(), WARM))
             sampler.sample(requests((7, 21, 30, 12, 41), (2, 2, 3, 1, 2)), WARM)
             waits = sum(count for place, count in device.synchronizations.items() if "/lm/" in place)
@@ -212,7 +217,7 @@ def test_with_fixed_shapes_there_are_few_and_the_host_waits_once_a_pass(ranks, a
     assert waits == passes
 
 
-def test_the_cache_is_sized_by_the_memory_that_is_free(ranks):
+def test_the_kv_cache_is_sized_by_the_memory_that_is_free(ranks):
     def body(world):
         sampler, asked = sampler_for(world), requests([6] * 4, [16] * 4)
         settings = Sampling(max_new_tokens=250, stop_ids=range(130))
@@ -224,14 +229,14 @@ def test_the_cache_is_sized_by_the_memory_that_is_free(ranks):
     assert ranks(1, "sim").run(body)[0] > 300_000
 
 
-def test_a_model_that_the_cache_gets_wrong_falls_back_and_says_so(world, alone, monkeypatch):
+def test_a_model_that_the_kv_cache_gets_wrong_falls_back_and_says_so(world, alone, monkeypatch):
     policy = make_language_model(tiny_model("mistral"), None, world)
     policy.model.config.sliding_window = 100  # longer than the probe, which must shorten it to see the fault
-    attend = kv_cache.TokenAttention.__call__
-    monkeypatch.setattr(kv_cache.TokenAttention, "__call__", lambda *a, window, **k: attend(*a, window=None, **k))
+    attend = kv_cache.DecodeAttention.__call__
+    monkeypatch.setattr(kv_cache.DecodeAttention, "__call__", lambda *a, window, **k: attend(*a, window=None, **k))
     with notices() as said:
         sampler = make_sampler(policy)
-    assert len(said) == 1 and "through its own cache, which is slower: the faster way changed" in said[0]
+    assert len(said) == 1 and "through its own KV cache, which is slower: the faster way changed" in said[0]
     policy.model.config.sliding_window = 6
     assert_log_probs(tiny_model("mistral"), requests(), sampler.sample(requests(), WARM), WARM.temperature)
     assert policy.model.config._attn_implementation == "instep_packed"
@@ -272,11 +277,11 @@ def test_half_precision_stays_on_the_fast_path_and_near_fp32(world):
 
 
 def chosen(world, logits, settings, count, said=()):
-    rows = make_rows([Request([1], count)], settings)
-    for row in rows:
-        row.ids += said
-    Chooser(settings, world).extend(rows, logits.expand(count, -1))
-    return rows
+    states = initial_states([Request([1], count)], settings)
+    for state in states:
+        state.ids += said
+    TokenSampler(settings, world).extend(states, logits.expand(count, -1))
+    return states
 
 
 @pytest.mark.parametrize(
@@ -296,22 +301,22 @@ def test_sampled_frequencies_fit_the_distribution(world, settings, kept):
     probabilities = np.array([0.3, 0.2, 0.15, 0.12, 0.1, 0.06, 0.04, 0.03])
     logits = torch.full((4130,), -1e4)
     logits[tokens] = torch.tensor(np.log(probabilities) + 3, dtype=torch.float32)
-    rows = chosen(world, logits, settings, count)
-    counts = Counter(row.ids[0] for row in rows)
+    states = chosen(world, logits, settings, count)
+    counts = Counter(state.ids[0] for state in states)
     assert counts.keys() == set(tokens[:kept])
     tempered = probabilities ** (1 / settings.temperature)
     expected = count * tempered[:kept] / tempered[:kept].sum()
     # Chi-squared with 7 degrees of freedom passes 24.3 once in a thousand times.
     assert ((np.array([counts[token] for token in tokens[:kept]]) - expected) ** 2 / expected).sum() < 24.3
-    assert rows[0].log_probs[0] == pytest.approx(
-        np.log(tempered / tempered.sum())[tokens.index(rows[0].ids[0])], abs=1e-5
+    assert states[0].log_probs[0] == pytest.approx(
+        np.log(tempered / tempered.sum())[tokens.index(states[0].ids[0])], abs=1e-5
     )
 
 
 def test_successive_tokens_are_independent(world):
-    rows = chosen(world, torch.zeros(4), Sampling(), 3200)
-    Chooser(Sampling(), world).extend(rows, torch.zeros(3200, 4))
-    pairs = np.array(list(Counter(tuple(row.ids) for row in rows).values()))
+    states = chosen(world, torch.zeros(4), Sampling(), 3200)
+    TokenSampler(Sampling(), world).extend(states, torch.zeros(3200, 4))
+    pairs = np.array(list(Counter(tuple(state.ids) for state in states).values()))
     assert len(pairs) == 16 and ((pairs - 200) ** 2 / 200).sum() < 37.7  # 15 degrees of freedom
 
 
@@ -319,7 +324,7 @@ def test_rounding_in_the_logits_hardly_ever_changes_a_token(world):
     """With one uniform number along the cumulative distribution, about one of these tokens in twenty would change."""
     logits, noise = torch.randn(2, 49152, generator=torch.Generator().manual_seed(0))
     first, second = (
-        [row.ids for row in chosen(world, each, Sampling(), 300)] for each in (logits, logits + noise / 3000)
+        [state.ids for state in chosen(world, each, Sampling(), 300)] for each in (logits, logits + noise / 3000)
     )
     assert first == second
 
@@ -327,8 +332,8 @@ def test_rounding_in_the_logits_hardly_ever_changes_a_token(world):
 def test_the_penalty_acts_on_the_reply_and_leaves_its_log_probabilities(world):
     logits = torch.tensor([1.9, 2.0, 1.0])
     assert chosen(world, logits, Sampling(0, repetition_penalty=1.1), 1)[0].ids == [1]
-    [row] = chosen(world, logits, Sampling(0, repetition_penalty=1.1), 1, said=[1, 1])
-    assert row.ids[-1] == 0 and row.log_probs == pytest.approx([float(logits.log_softmax(0)[0])])
+    [state] = chosen(world, logits, Sampling(0, repetition_penalty=1.1), 1, said=[1, 1])
+    assert state.ids[-1] == 0 and state.log_probs == pytest.approx([float(logits.log_softmax(0)[0])])
     assert chosen(world, logits - 3, Sampling(0, repetition_penalty=1.2), 1, said=[1])[0].ids[-1] == 0
 
 
@@ -349,4 +354,4 @@ def test_logits_that_are_not_finite_are_refused(world, settings):
 )
 def test_bad_requests_are_refused(asked, settings, words):
     with pytest.raises(instep.InputError, match=words):
-        make_rows([asked], settings)
+        initial_states([asked], settings)

@@ -1,4 +1,4 @@
-"""The slower way to sample, for any model: its own `generate` and cache, with instep choosing the tokens."""
+"""The fallback decoder, for any model: transformers' `generate` and KV cache, with instep sampling the tokens."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,39 +11,49 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel,
 from instep.distributed.world import World
 from instep.lm.forward.attention import PACKED, current_attention
 from instep.lm.forward.rope import RotarySwitch
-from instep.lm.sampling.next_token import Chooser
-from instep.lm.sampling.state import Room, Row
+from instep.lm.sampling.next_token import TokenSampler
+from instep.lm.sampling.state import BatchLimits, ReplyState
 
 
-class GeneratingDecoder:
+class GenerateDecoder:
+    """A `Decoder` that calls the model's own `generate`, on padded batches or else on one reply at a time."""
+
     def __init__(self, model: PreTrainedModel, world: World, *, batched: bool) -> None:
-        self._model, self._world, self._batched = model, world, batched
+        self._model, self._world = model, world
+        self._batched = batched
         config = model.config.get_text_config()
         self._rotary = RotarySwitch.of(config)
-        # An upper estimate, as if each layer had a key and a value for every head.
-        width, depth = model.get_input_embeddings().embedding_dim, getattr(config, "num_hidden_layers", 1)
-        self.bytes_per_token = 2 * depth * width * model.dtype.itemsize
+        layers = getattr(config, "num_hidden_layers", 1)
+        self.bytes_per_token = 2 * layers * model.get_input_embeddings().embedding_dim * model.dtype.itemsize
+        """An upper estimate, as if each layer had a key and a value for every head."""
 
-    def decode(self, rows: Sequence[Row], chooser: Chooser, room: Room, *, whole: bool) -> None:
-        """Rows of like length go together, padded on the left. One that may change rotary frequencies goes alone."""
+    def decode(
+        self, states: Sequence[ReplyState], token_sampler: TokenSampler, limits: BatchLimits, *, gathered: bool
+    ) -> None:
+        """Batch replies of like length, padded on the left. One that may change RoPE frequencies goes alone."""
         with _unpacked(self._model):
-            while waiting := sorted((row for row in rows if not row.done), key=lambda row: row.length):
-                batch = waiting[: room.rows if self._batched else 1]
-                self._generate([row for row in batch if row.longest <= self._rotary.length] or batch[:1], chooser)
+            while waiting := sorted((state for state in states if not state.done), key=lambda state: state.length):
+                batch = waiting[: limits.batch_size if self._batched else 1]
+                short = [state for state in batch if state.max_length <= self._rotary.length]
+                self._generate(short or batch[:1], token_sampler)
 
-    def _generate(self, rows: list[Row], chooser: Chooser) -> None:
+    def _generate(self, states: list[ReplyState], token_sampler: TokenSampler) -> None:
+        """One call of `generate`, with each token forced to be the token sampler's.
+
+        A finished reply's positions go on counting. So the call ends before any reply passes its limit, and the
+        unfinished ones start anew.
+        """
         accelerator, device = self._world.accelerator, self._world.device
 
         def send(values: Sequence[Any]) -> Tensor:
             return accelerator.send(torch.tensor(values), device)
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
-            chooser.extend(rows, logits)
-            return torch.full_like(logits, float("-inf")).scatter_(1, send([row.ids[-1:] for row in rows]), 0.0)
+            token_sampler.extend(states, logits)
+            return torch.full_like(logits, float("-inf")).scatter_(1, send([state.ids[-1:] for state in states]), 0.0)
 
-        width = accelerator.round_size(max(row.length for row in rows))
-        # A finished row's positions go on counting. All stop before one passes its limit, and the rest start anew.
-        steps = min(row.limit - len(row.ids) for row in rows)
+        width = accelerator.round_size(max(state.length for state in states))
+        steps = min(state.max_new_tokens - len(state.ids) for state in states)
         settings: dict[str, Any] = {}
         if accelerator.limits.fixed_shapes:
             length = accelerator.round_size(width + steps)
@@ -51,11 +61,11 @@ class GeneratingDecoder:
         if self._rotary.dynamic:
             self._rotary.forget(self._model)
         self._model.generate(
-            input_ids=send([(0,) * (width - row.length) + row.tokens() for row in rows]),
-            attention_mask=send([[0] * (width - row.length) + [1] * row.length for row in rows]),
+            input_ids=send([(0,) * (width - state.length) + state.tokens() for state in states]),
+            attention_mask=send([[0] * (width - state.length) + [1] * state.length for state in states]),
             max_new_tokens=steps,
             logits_processor=LogitsProcessorList([choose]),
-            stopping_criteria=StoppingCriteriaList([lambda *_, **__: send([row.done for row in rows])]),
+            stopping_criteria=StoppingCriteriaList([lambda *_, **__: send([state.done for state in states])]),
             synced_gpus=False,
             **settings,
         )
@@ -63,8 +73,9 @@ class GeneratingDecoder:
 
 @contextmanager
 def _unpacked(model: PreTrainedModel) -> Iterator[None]:
-    """With attention that takes a mask, and without the publisher's sampling settings on top of those asked for."""
-    published, packed = model.generation_config, current_attention(model) == PACKED
+    """Switch to attention that takes a mask, and turn the publisher's sampling settings off."""
+    published = model.generation_config
+    packed = current_attention(model) == PACKED
     model.generation_config = GenerationConfig(pad_token_id=0, use_cache=True)
     if packed:
         model.set_attn_implementation("eager")

@@ -1,4 +1,7 @@
-"""All that callers know of a sampler, so that an outside engine can take the place of instep's own."""
+"""The sampler's interface: requests, settings and replies.
+
+Callers know nothing else of a sampler, so an outside engine can take the place of instep's own.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +12,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Sampling:
+    """The settings that all replies of one call are sampled with."""
+
     temperature: float = 1.0
     """0 always takes the likeliest token."""
     top_p: float = 1.0
@@ -23,30 +28,36 @@ class Sampling:
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """One prompt, and the replies that are wanted for it."""
+
     prompt_ids: Sequence[int] | np.ndarray
     count: int = 1
     """How many replies to sample."""
     key: tuple[int | str, ...] = ()
-    """With a reply's number and a token's position, this decides the token's random numbers."""
+    """The request's seed. With a reply's number and a token's position, it decides that token's random numbers."""
     max_new_tokens: int | None = None
     """A lower limit for this prompt, such as the positions that the model has left."""
 
 
 @dataclass(frozen=True)
 class Reply:
+    """The tokens that were sampled for one reply."""
+
     ids: list[int]
     """At least one. The token that ended the reply is among them."""
     log_probs: list[float]
     """Each token's, at the temperature (at 1 if that is 0), before the penalty, top-k and top-p."""
     ended: bool
-    """It stopped by itself and was not cut off."""
+    """Whether it ended with a stop token, and not at its length limit."""
 
 
 class Sampler(Protocol):
+    """Anything that samples replies from a model's current weights."""
+
     def sample(
         self, requests: Sequence[Request], settings: Sampling, on_token: Callable[[int], None] | None = None
     ) -> list[list[Reply]]:
         """Each request's replies under the weights as they are now. Every rank makes the same call and gets them all.
 
-        `on_token` hears each token as it is chosen, on the rank that chose it.
+        `on_token` is called with each token as it is sampled, on the rank that sampled it.
         """

@@ -1,6 +1,7 @@
-"""The keys and values of the rows in hand, and the two attention kernels that fill and read them."""
+"""The KV cache, and the attention wrappers that fill it in prefill and read it in decode."""
 
-from collections.abc import Sequence
+from itertools import count
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,17 +10,24 @@ from instep.devices.ops.attention import Attention
 from instep.devices.ops.decoding import CachedAttention, Decoding
 
 
-class Cache:
-    """A slot for each row. Layers are known by the order of their calls, and made when they are first seen."""
+class KVCache:
+    """The keys and values of the running replies, with one slot for each.
+
+    Layers are identified by the order of their calls, and allocated when they are first seen.
+    """
 
     def __init__(self, slots: int, kernels: Decoding) -> None:
-        self.slots, self.length, self._kernels = slots, 0, kernels
+        self.slots, self.length = slots, 0
+        self._kernels = kernels
         self._layers: list[list[Tensor]] = []
-        """For each layer its keys and its values, as (slots, heads, length, width)."""
+        """For each layer its keys and its values, as (slots, heads, length, head size)."""
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
+        """That layer's keys and values. The new `key` and `value` give only their shape, dtype and device.
+
+        A layer starts as zeros, because a mask does not hide a NaN.
+        """
         if index == len(self._layers):
-            # Zeros, because a mask does not hide a NaN.
             shapes = [(self.slots, new.shape[1], self.length, new.shape[3]) for new in (key, value)]
             self._layers.append([value.new_zeros(shape, dtype=self._kernels.cache_dtype(value)) for shape in shapes])
         return self._layers[index]
@@ -29,43 +37,39 @@ class Cache:
             pair[:] = [F.pad(stored, (0, 0, 0, length - self.length)) for stored in pair]
         self.length = length
 
-    def move(self, moves: Sequence[tuple[int, int, int]]) -> None:
-        """Each move is a slot, the slot that it goes to, and how many tokens it holds."""
-        for source, target, length in moves:
-            for stored in (stored for pair in self._layers for stored in pair):
+    def move(self, source: int, target: int, length: int) -> None:
+        """Copy the first `length` tokens of one slot to another."""
+        for pair in self._layers:
+            for stored in pair:
                 stored[target, :, :length] = stored[source, :, :length]
 
     def bytes_per_token(self) -> int:
         return sum(stored.nbytes for pair in self._layers for stored in pair) // (self.slots * self.length)
 
 
-class PromptAttention:
-    """Training's kernel over a packed row of prompts, which also stores each prompt in the slots of all its rows."""
+class PrefillAttention:
+    """Attention for a prefill: training's kernel on a packed row of prompts, which also fills the KV cache."""
 
-    def __init__(self, kernel: Attention, cache: Cache, places: Tensor, slots: Tensor, positions: Tensor) -> None:
-        """The token at each of `places` in the row goes to that position of that slot."""
-        self._kernel, self._cache, self._calls = kernel, cache, 0
+    def __init__(self, kernel: Attention, cache: KVCache, places: Tensor, slots: Tensor, positions: Tensor) -> None:
+        """The token at `places[i]` of the packed row is stored at `positions[i]` of slot `slots[i]`."""
+        self._kernel, self._cache = kernel, cache
+        self._layer_numbers = count()
         self._places, self._slots, self._positions = places, slots, positions
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None, soft_cap: float | None
-    ) -> Tensor:
-        for stored, new in zip(self._cache.layer(self._calls, key, value), (key, value), strict=True):
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        for stored, new in zip(self._cache.layer(next(self._layer_numbers), key, value), (key, value), strict=True):
             tokens = new[0].transpose(0, 1).index_select(0, self._places).to(stored.dtype)
             stored.transpose(1, 2).index_put_((self._slots, self._positions), tokens)
-        self._calls += 1
-        return self._kernel(query, key, value, scale=scale, window=window, soft_cap=soft_cap)
+        return self._kernel(query, key, value, **options)
 
 
-class TokenAttention:
-    """The packed row holds one new token for each of the first slots."""
+class DecodeAttention:
+    """Attention for a decode step, whose packed row holds one new token for each of the first slots."""
 
-    def __init__(self, kernel: CachedAttention, cache: Cache) -> None:
-        self._kernel, self._cache, self._calls = kernel, cache, 0
+    def __init__(self, kernel: CachedAttention, cache: KVCache) -> None:
+        self._kernel, self._cache = kernel, cache
+        self._layer_numbers = count()
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None, soft_cap: float | None
-    ) -> Tensor:
-        keys, values = self._cache.layer(self._calls, key, value)
-        self._calls += 1
-        return self._kernel(query, key, value, keys, values, scale=scale, window=window, soft_cap=soft_cap)
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        keys, values = self._cache.layer(next(self._layer_numbers), key, value)
+        return self._kernel(query, key, value, keys, values, **options)

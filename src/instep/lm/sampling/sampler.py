@@ -1,6 +1,10 @@
-"""The sampler on a policy's own weights: it deals the rows, sizes the batch, and recovers when memory runs out."""
+"""The sampler that runs in the training processes, on the weights that are being trained.
+
+It picks a decoder, partitions the replies among the ranks, sizes the batch, and recovers when memory runs out.
+"""
 
 import gc
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
@@ -16,163 +20,190 @@ from instep.errors import InputError, InstepError
 from instep.lm.forward.probe import short_window
 from instep.lm.model import LanguageModel
 from instep.lm.sampling.decoding import CachedDecoder
-from instep.lm.sampling.hf_generate import GeneratingDecoder
+from instep.lm.sampling.hf_generate import GenerateDecoder
 from instep.lm.sampling.interface import Reply, Request, Sampler, Sampling
-from instep.lm.sampling.next_token import Chooser
-from instep.lm.sampling.state import Room, Row, make_rows
+from instep.lm.sampling.next_token import TokenSampler
+from instep.lm.sampling.state import BatchLimits, ReplyState, initial_states
 from instep.notices import notice
 from instep.text import counted
 
-# Of the free memory. The rest is for a pass over prompts, and for the copy of a layer's cache while it grows.
-_CACHE_SHARE = 0.7
-# Choosing a token holds about five fp32 copies of a row's logits.
+_KV_CACHE_FRACTION = 0.7
+"""Of the free memory. The rest is for prefill, and for the copy of a layer's KV cache while it grows."""
 _BYTES_PER_LOGIT = 20
-_TOKENS_PER_ROW = 4
-"""Of the device's fastest pass. Beyond that many rows decoding gets no faster, and uneven rows waste more."""
+"""Sampling a token holds about five fp32 copies of its logits."""
+_BATCH_SIZE_DIVISOR = 4
+"""The device's fastest micro-batch, in tokens, over the largest decode batch.
+
+Beyond that batch size decoding gets no faster, and replies of uneven length waste more.
+"""
 
 _PROBE_LENGTHS = (9, 6)
 _PROBE_TOKENS = 3
-# For the mean difference, relative to the spread of the log-probabilities where that is above 1.
 _PROBE_TOLERANCES = {"fp32": 2e-4, "fp16": 0.03, "bf16": 0.2}
+"""For the mean difference, relative to the log-probabilities' standard deviation where that is above 1."""
 
 
 class Decoder(Protocol):
-    bytes_per_token: int
+    """One rank's prefill and decode loop."""
 
-    def decode(self, rows: Sequence[Row], chooser: Chooser, room: Room, *, whole: bool) -> None:
-        """Continue the rows until all are done. `whole` says that the weights stay in place between passes."""
+    bytes_per_token: int
+    """The size of its KV cache."""
+
+    def decode(
+        self, states: Sequence[ReplyState], token_sampler: TokenSampler, limits: BatchLimits, *, gathered: bool
+    ) -> None:
+        """Continue the replies until all are done. `gathered`: a forward pass needs no all-gather of weights."""
 
 
 def make_sampler(policy: LanguageModel) -> Sampler:
     """The fastest sampler that gives this model's own log-probabilities. Every rank calls it."""
-    if not isinstance(sampler := cached_sampler(policy), str):
+    sampler = cached_sampler(policy)
+    if not isinstance(sampler, str):
         return sampler
-    notice(f"This model samples through its own cache, which is slower: {sampler}.")
-    model, world = policy.model, policy.engine.world
-    batched = GeneratingDecoder(model, world, batched=True)
-    if not (obstacle := _obstacle(batched, policy)):
-        return PolicySampler(policy, batched)
+    notice(f"This model samples through its own KV cache, which is slower: {sampler}.")
+    batched = GenerateDecoder(policy.model, policy.engine.world, batched=True)
+    if not (obstacle := _probe_all_ranks(batched, policy)):
+        return InProcessSampler(policy, batched)
     notice(f"This model samples one reply at a time, which is slower still: {obstacle}.")
-    return PolicySampler(policy, GeneratingDecoder(model, world, batched=False))
+    return InProcessSampler(policy, GenerateDecoder(policy.model, policy.engine.world, batched=False))
 
 
 def cached_sampler(policy: LanguageModel) -> Sampler | str:
-    """The sampler over instep's own cache, or why this model can't have it."""
+    """The sampler over instep's own KV cache, or why this model can't have it."""
     fast_paths = policy.forward.fast_paths
     if not fast_paths.packing:
         return "it can't run packed rows"
     decoder = CachedDecoder(policy.model, policy.engine.world, sharing=fast_paths.sharing)
     with short_window(policy.model.config.get_text_config()):
-        return _obstacle(decoder, policy) or PolicySampler(policy, decoder)
+        return _probe_all_ranks(decoder, policy) or InProcessSampler(policy, decoder)
 
 
-class PolicySampler:
+class InProcessSampler:
+    """A `Sampler` that runs a decoder on each rank, through the model's engine."""
+
     def __init__(self, policy: LanguageModel, decoder: Decoder) -> None:
-        self._model, self._engine, self._world = policy.model, policy.engine, policy.engine.world
+        self._engine, self._world = policy.engine, policy.engine.world
         self._decoder = decoder
+        self._logit_bytes = policy.model.get_input_embeddings().num_embeddings * _BYTES_PER_LOGIT
         fastest = self._world.accelerator.fastest_micro_tokens
-        self._most = self._latest = Room(fastest // _TOKENS_PER_ROW, fastest)
-        """The limit, which shrinks when memory runs out, and what the latest rows were given within it."""
+        self._ceiling = BatchLimits(fastest // _BATCH_SIZE_DIVISOR, fastest)
+        """Lowered for good when memory runs out."""
+        self._latest = self._ceiling
+        """The limits of the latest batch, which free memory may have kept below the ceiling."""
 
     def sample(
         self, requests: Sequence[Request], settings: Sampling, on_token: Callable[[int], None] | None = None
     ) -> list[list[Reply]]:
-        # To the engine all this is one pass, and a stop signal should not have to wait for its end.
+        """See `Sampler`. To the engine this is one micro-batch, so each step emits an event that a stop can act on."""
         announce = partial(self._world.hooks.emit, EngineEvent("map", self._engine.steps, self._engine))
-        replies = iter(self._run(make_rows(requests, settings), Chooser(settings, self._world, on_token, announce)))
+        token_sampler = TokenSampler(settings, self._world, on_token, announce)
+        replies = iter(self._run(initial_states(requests, settings), token_sampler))
         return [list(islice(replies, request.count)) for request in requests]
 
-    def _run(self, rows: Sequence[Row], chooser: Chooser) -> list[Reply]:
-        """Ranks take equal runs of the rows, so a group is divided only where a run ends inside it."""
-        world, engine, notices = self._world, self._engine, list[str]()
-        share = rows[-(-len(rows) * world.rank // world.size) : -(-len(rows) * (world.rank + 1) // world.size)]
-        with engine.gathered() as whole:
+    def _run(self, states: Sequence[ReplyState], token_sampler: TokenSampler) -> list[Reply]:
+        """Each rank takes an equal, consecutive slice, so few prompts are prefilled on two ranks."""
+        world, engine = self._world, self._engine
+        start, stop = (math.ceil(len(states) * rank / world.size) for rank in (world.rank, world.rank + 1))
+        local = states[start:stop]
+        notices: list[str] = []
+        work = partial(self._decode_local, local, token_sampler, notices)
+        with engine.gathered() as gathered:
             while True:
                 try:
-                    results = engine.map(range(world.size), partial(self._work, share, chooser, notices, whole))
+                    results = engine.map(range(world.size), partial(work, gathered))
                     break
                 except ItemTooLargeError as error:  # the engine sees one item a rank, which it can't split
                     rank = error.index
-                if not any(world.all_gather_object(world.rank == rank and self._shrink(share, notices))):
+                shrunk = world.rank == rank and self._shrink(local, notices)
+                if not any(world.all_gather_object(shrunk)):
+                    longest = max((state.max_length for state in states), default=0)
                     raise InputError(
-                        f"Sampling a single reply of up to {max((row.longest for row in rows), default=0):,} tokens, "
-                        f"prompt included, does not fit in rank {rank}'s memory. Lower --max-new-tokens, shorten the "
-                        "prompts, or give the process more memory."
+                        f"Sampling a single reply of up to {longest:,} tokens, prompt included, does not fit in rank "
+                        f"{rank}'s memory. Lower --max-new-tokens, shorten the prompts, or give each rank more memory."
                     )
-        for text in (text for _, texts in results for text in texts):
-            notice(text)
-            engine.retries += 1
+        for _, texts in results:
+            for text in texts:
+                notice(text)
+                engine.retries += 1
         return [reply for replies, _ in results for reply in replies]
 
-    def _work(
-        self, rows: Sequence[Row], chooser: Chooser, notices: list[str], whole: bool, *_: object
+    def _decode_local(
+        self, states: Sequence[ReplyState], token_sampler: TokenSampler, notices: list[str], gathered: bool, *_: object
     ) -> list[tuple[list[Reply], list[str]]]:
-        """After running out of memory the rows go on from the tokens that they have, fewer at a time."""
+        """Finish this rank's replies. After running out of memory they go on where they were, in a smaller batch.
+
+        Unless the weights are `gathered`, the other ranks then wait in an all-gather. So the error goes to the engine,
+        which releases them.
+        """
         accelerator = self._world.accelerator
-        while unfinished := [row for row in rows if not row.done]:
+        while unfinished := [state for state in states if not state.done]:
             try:
-                self._decoder.decode(unfinished, chooser, self._room(unfinished), whole=whole)
+                self._decoder.decode(unfinished, token_sampler, self._fitting_limits(unfinished), gathered=gathered)
                 break
             except Exception as error:
-                # Unless the weights are whole, the others wait inside the failed pass. The engine releases them.
-                if not (whole and accelerator.is_out_of_memory(error) and self._shrink(unfinished, notices)):
+                if not (gathered and accelerator.is_out_of_memory(error) and self._shrink(unfinished, notices)):
                     raise
             gc.collect()
             accelerator.release_memory()
-        return [([Reply(row.ids, row.log_probs, row.ended) for row in rows], notices)]
+        return [([Reply(state.ids, state.log_probs, state.ended) for state in states], notices)]
 
-    def _shrink(self, rows: Sequence[Row], notices: list[str]) -> bool:
-        """Halve the latest room, if it held more than one of these rows."""
-        at_once = min(self._latest.rows, len(rows))
+    def _shrink(self, states: Sequence[ReplyState], notices: list[str]) -> bool:
+        """Halve the limits. False if the batch was down to one reply already."""
+        at_once = min(self._latest.batch_size, len(states))
         if at_once <= 1:
             return False
-        self._most = self._latest = Room(at_once, self._latest.prompt_tokens).halved()
+        self._ceiling = self._latest = BatchLimits(at_once // 2, max(1, self._latest.prefill_tokens // 2))
         notices.append(
             f"Rank {self._world.rank} ran out of memory while sampling {at_once} replies at a time. "
-            f"It goes on with {counted(self._most.rows, 'reply', 'replies')} at a time."
+            f"It goes on with {counted(self._ceiling.batch_size, 'reply', 'replies')} at a time."
         )
         return True
 
-    def _room(self, rows: Sequence[Row]) -> Room:
+    def _fitting_limits(self, states: Sequence[ReplyState]) -> BatchLimits:
+        """The largest batch whose KV cache and logits fit in the free memory, with every reply at its longest."""
         accelerator = self._world.accelerator
-        tokens = accelerator.round_size(max(row.longest for row in rows))
-        vocabulary = self._model.get_input_embeddings().num_embeddings
-        row_bytes = tokens * self._decoder.bytes_per_token + vocabulary * _BYTES_PER_LOGIT
-        fitting = int(_CACHE_SHARE * accelerator.memory().available / row_bytes)
-        prompt_tokens = min(self._most.prompt_tokens, self._engine.memory_plan.map_cost or self._most.prompt_tokens)
-        self._latest = Room(max(1, min(fitting, self._most.rows)), int(prompt_tokens))
+        tokens = accelerator.round_size(max(state.max_length for state in states))
+        reply_bytes = tokens * self._decoder.bytes_per_token + self._logit_bytes
+        fitting = int(_KV_CACHE_FRACTION * accelerator.memory().available / reply_bytes)
+        prefill_tokens = min(self._ceiling.prefill_tokens, self._engine.memory_plan.map_cost or math.inf)
+        self._latest = BatchLimits(max(1, min(fitting, self._ceiling.batch_size)), int(prefill_tokens))
         return self._latest
 
 
-def _obstacle(decoder: Decoder, policy: LanguageModel) -> str | None:
-    """Why any rank can't use the decoder."""
+def _probe_all_ranks(decoder: Decoder, policy: LanguageModel) -> str | None:
+    """Why the decoder can't be used, if the probe fails on any rank."""
     engine = policy.engine
-    with engine.gathered() as whole:
-        found = engine.map(range(engine.world.size), lambda *_: [_own_obstacle(decoder, policy, whole)])
+    with engine.gathered() as gathered:
+        found = engine.map(range(engine.world.size), lambda *_: [_probe(decoder, policy, gathered)])
     return next(filter(None, found), None)
 
 
-def _own_obstacle(decoder: Decoder, policy: LanguageModel, whole: bool) -> str | None:
-    """It samples a few tokens after prompts of unequal length, and training's forward pass scores them."""
-    model, world, forward = policy.model, policy.engine.world, policy.forward
-    vocabulary = model.get_input_embeddings().num_embeddings
+def _probe(decoder: Decoder, policy: LanguageModel, gathered: bool) -> str | None:
+    """Check the decoder against training's forward pass, and say what is wrong, if anything.
+
+    It samples a few tokens after prompts of unequal length, and the two must give the same log-probabilities.
+    """
+    world, forward = policy.engine.world, policy.forward
+    vocabulary = policy.model.get_input_embeddings().num_embeddings
     ids = np.random.RandomState(0).randint(vocabulary // 8, vocabulary // 2, (len(_PROBE_LENGTHS), max(_PROBE_LENGTHS)))
     settings = Sampling(max_new_tokens=_PROBE_TOKENS)
-    rows = make_rows([Request(row[:n], key=(n,)) for row, n in zip(ids, _PROBE_LENGTHS, strict=True)], settings)
+    requests = [Request(prompt[:n], key=(n,)) for prompt, n in zip(ids, _PROBE_LENGTHS, strict=True)]
+    states = initial_states(requests, settings)
     try:
-        decoder.decode(rows, Chooser(settings, world), Room(len(rows), ids.size), whole=whole)
+        decoder.decode(states, TokenSampler(settings, world), BatchLimits(len(states), ids.size), gathered=gathered)
     except NonFiniteError:
         return "the faster way gave logits that are not finite"
     except Exception as error:  # whatever a model makes of a call that it was not written for
         if isinstance(error, InstepError) or world.accelerator.is_out_of_memory(error):
             raise
-        return f"the faster way raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        first_line = str(error).strip().partition("\n")[0]
+        return f"the faster way raised {type(error).__name__}: {first_line}"
     sequences = [
-        TokenSequence(np.array(row.tokens()), (np.arange(row.length) >= len(row.prompt)).astype(np.float32))
-        for row in rows
+        TokenSequence(np.array(state.tokens()), (np.arange(state.length) >= len(state.prompt)).astype(np.float32))
+        for state in states
     ]
-    expected = torch.cat(forward.log_probs(model, forward.load(sequences))).cpu()
-    difference = float((torch.tensor([row.log_probs for row in rows]).flatten() - expected).abs().mean())
+    expected = torch.cat(forward.log_probs(policy.model, forward.load(sequences))).cpu()
+    difference = float((torch.tensor([state.log_probs for state in states]).flatten() - expected).abs().mean())
     if difference <= _PROBE_TOLERANCES[policy.engine.precision] * max(1.0, float(expected.std())):
         return None
     return f"the faster way changed the log-probabilities of its replies by {difference:.1g}"
