@@ -1,4 +1,4 @@
-"""What LoRA and 4-bit weights save, and how an exported adapter does when peft loads it.
+"""What LoRA and QLoRA save, and how an exported adapter does when peft loads it.
 
 python -m benchmarks.lora memory [--model M] [--kinds all lora nf4]
 python -m benchmarks.lora check RUN --data HELD_OUT.jsonl
@@ -17,7 +17,7 @@ KINDS = {"all": [], "lora": ["--lora-rank", 16], "nf4": ["--lora-rank", 16, "--q
 
 
 def memory(arguments: argparse.Namespace) -> None:
-    """The whole command, with its checkpoint and export."""
+    """Peak memory of the whole command, with its checkpoint and export."""
     print("| trained | peak GB | seconds a step | checkpoint MB |\n|---|---|---|---|")
     for kind in arguments.kinds:
         with tempfile.TemporaryDirectory() as folder:
@@ -31,7 +31,7 @@ def memory(arguments: argparse.Namespace) -> None:
 
 
 def check(arguments: argparse.Namespace) -> None:
-    """Of instep, only the rows' trained tokens are used. The models are loaded and run by peft and transformers."""
+    """Losses and replies from peft and transformers. instep gives only the token ids and the loss mask."""
     import peft
     import torch
     import transformers
@@ -68,7 +68,7 @@ def check(arguments: argparse.Namespace) -> None:
     if record["quantize"]:
         in_4_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         print("peft on the 4-bit base:", loss(adapted(quantization_config=in_4_bits, device_map="cpu")))
-    print("peft on the whole base:", loss(adapted()))
+    print("peft on the unquantized base:", loss(adapted()))
     merged = transformers.AutoModelForCausalLM.from_pretrained(run / "model", dtype=torch.float32)
     print("the merged model, saved in the base's dtype:", loss(merged))
 

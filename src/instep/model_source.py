@@ -22,6 +22,8 @@ _SAMPLES_PER_FILE = 16
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Where a model's files are. For an adapter, also its base model and its peft config."""
+
     name: str
     """As the user gave it."""
     location: str
@@ -33,10 +35,11 @@ class ModelSource:
     adapter: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """If this is an adapter, peft's config."""
     trained_in_4_bits: bool = False
+    """Whether this is an adapter that instep trained with QLoRA."""
 
     @property
     def whole(self) -> "ModelSource":
-        """Where the config and the frozen weights are."""
+        """The model with the config and the frozen weights: an adapter's base, or else this one."""
         return self.base or self
 
     @property
@@ -50,7 +53,7 @@ class ModelSource:
 
 
 class _LostBaseError(InputError):
-    """An adapter is whole, but its base is gone or has changed."""
+    """An adapter is intact, but its base is gone or has changed."""
 
 
 def find_model(name: str, revision: str | None = None) -> ModelSource:
@@ -61,7 +64,8 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
     try:
         return _with_base(source, adapter)
     except _LostBaseError as error:
-        merged = _whole_model_in(Path(name).expanduser()) if adapter != Path(name).expanduser() else None
+        path = Path(name).expanduser()
+        merged = _full_model_in(path) if adapter != path else None
         if merged is None or source.revision:
             raise InputError(str(error)) from error
         notice(f"{error} Using the merged model in {merged} instead, as a model without an adapter.")
@@ -69,13 +73,20 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
 
 
 def _find(name: str, revision: str | None) -> tuple[ModelSource, Path | None]:
-    """With the folder of its files, if it is an adapter."""
+    """The source without its base, and the folder of its files if it is an adapter."""
     path = Path(name).expanduser()
     if path.is_dir():
         for folder in (path, path / "adapter"):
             if (folder / ADAPTER_CONFIG).is_file():
                 return ModelSource(name, str(folder)), folder
-        return ModelSource(name, str(_model_folder(name, path))), None
+        if model := _full_model_in(path):
+            return ModelSource(name, str(model)), None
+        if (path / "config.yaml").is_file():
+            raise InputError(
+                f"The run in {name} has no model yet. Let it finish, or run `instep export {name}` and name the folder "
+                "that it writes."
+            )
+        raise InputError(f"{name} holds no config.json, so it is neither a transformers model nor a run folder.")
     if path.exists():
         raise InputError(f"{name} is a file, but a model is a folder. Pass the folder that holds config.json.")
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or ("/" in name and path.parent.is_dir()):
@@ -84,19 +95,8 @@ def _find(name: str, revision: str | None) -> tuple[ModelSource, Path | None]:
     return _on_the_hub(name, revision)
 
 
-def _whole_model_in(path: Path) -> Path | None:
+def _full_model_in(path: Path) -> Path | None:
     return next((folder for folder in (path, path / "model") if (folder / "config.json").is_file()), None)
-
-
-def _model_folder(name: str, path: Path) -> Path:
-    if folder := _whole_model_in(path):
-        return folder
-    if (path / "config.yaml").is_file():
-        raise InputError(
-            f"The run in {name} has no model yet. Let it finish, or run `instep export {name}` and name the folder "
-            "that it writes."
-        )
-    raise InputError(f"{name} holds no config.json, so it is neither a transformers model nor a run folder.")
 
 
 def _on_the_hub(name: str, revision: str | None) -> tuple[ModelSource, Path | None]:
@@ -120,7 +120,7 @@ def _on_the_hub(name: str, revision: str | None) -> tuple[ModelSource, Path | No
 
 
 def hub_file(repository: str, name: str, revision: str | None) -> Path | None:
-    """None if it can't be had."""
+    """The local path of a file on the Hub, downloaded if need be. None if it can't be had."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     try:
@@ -146,10 +146,10 @@ def _with_base(source: ModelSource, folder: Path) -> ModelSource:
 def _find_base(
     source: ModelSource, folder: Path, named: str, revision: str | None, origin: Mapping[str, Any]
 ) -> ModelSource:
-    """The base may have moved together with its adapter, and may have been trained further in its place."""
+    """An adapter's base model. It may have moved together with the adapter, and is refused if it has changed."""
     places = [Path(named).expanduser(), (folder / str(origin.get("base_from_here", named))).resolve()]
     present = [place for place in places if (place / "config.json").is_file()]
-    unchanged = [place for place in present if origin.get("base_sample") in (None, _sample(place))]
+    unchanged = [place for place in present if origin.get("base_sample") in (None, _sampled_digest(place))]
     remedy = f"Set base_model_name_or_path in {folder / ADAPTER_CONFIG} to where the base is now."
     if present and not unchanged:
         raise _LostBaseError(f"{present[0]} has changed since the adapter {source.name} was trained on it. {remedy}")
@@ -167,11 +167,11 @@ def describe_base(base: ModelSource, adapter: Path) -> dict[str, str]:
     if base.revision is not None:
         return {}
     folder = Path(base.location).resolve()
-    return {"base_from_here": os.path.relpath(folder, adapter.resolve()), "base_sample": _sample(folder)}
+    return {"base_from_here": os.path.relpath(folder, adapter.resolve()), "base_sample": _sampled_digest(folder)}
 
 
-def _sample(folder: Path) -> str:
-    """Tells a model from a retrained one without reading gigabytes at the start of every command."""
+def _sampled_digest(folder: Path) -> str:
+    """A digest of samples of the weights, which tells a model from a retrained one without reading gigabytes."""
     digest = hashlib.sha256()
     for path in sorted(folder.glob("*.safetensors")):
         size = path.stat().st_size

@@ -1,4 +1,4 @@
-"""LoRA on a GPU against the CPU. Run with `make gpu`."""
+"""LoRA and QLoRA on a GPU against the CPU. Run with `make gpu`."""
 
 import pytest
 import torch

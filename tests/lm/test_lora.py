@@ -55,15 +55,15 @@ def by_our_names(steps):
     return [(loss, {ours(name): grad for name, grad in grads.items()}) for loss, grads in steps]
 
 
-# The rows are of tokens that the batches have as inputs and as targets.
-ROWS = list(range(4, VOCABULARY, 9))
+# Trainable tokens that the batches have as inputs and as targets.
+TOKENS = list(range(4, VOCABULARY, 9))
 TEXT_ONLY = r".*language_model.*_proj"
 SAME_STEP = {
-    "llama": ({"trainable_token_indices": ROWS}, [(1, "cpu", 400), (2, "cpu", 30), (3, "cpu", 30), (1, "sim", 128)]),
-    "qwen3": ({"trainable_token_indices": {"embed_tokens": ROWS, "lm_head": ROWS}}, [(2, "cpu", 60)]),
-    "gpt2": ({"trainable_token_indices": ROWS}, [(1, "cpu", 60)]),
+    "llama": ({"trainable_token_indices": TOKENS}, [(1, "cpu", 400), (2, "cpu", 30), (3, "cpu", 30), (1, "sim", 128)]),
+    "qwen3": ({"trainable_token_indices": {"embed_tokens": TOKENS, "lm_head": TOKENS}}, [(2, "cpu", 60)]),
+    "gpt2": ({"trainable_token_indices": TOKENS}, [(1, "cpu", 60)]),
     "qwen2_moe": ({}, [(2, "cpu", 60)]),
-    "gemma3": ({"trainable_token_indices": ROWS, "target_modules": TEXT_ONLY}, [(1, "cpu", 60)]),
+    "gemma3": ({"trainable_token_indices": TOKENS, "target_modules": TEXT_ONLY}, [(1, "cpu", 60)]),
 }
 
 
@@ -168,13 +168,14 @@ def test_adapters_start_from_the_seed_and_their_name_alone(base):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
-def test_a_step_in_4_bits_is_that_of_peft_with_bitsandbytes(ranks, tmp_path, architecture):
+def test_a_qlora_step_is_that_of_peft_with_bitsandbytes(ranks, tmp_path, architecture):
     pytest.importorskip("bitsandbytes")
     # bitsandbytes' CPU kernel is right only for rows of whole blocks.
     config = ARCHITECTURES[architecture]()
     config.hidden_size = config.intermediate_size = 64
     config.head_dim = 16
-    tiny_model(config=config).save_pretrained(original := tmp_path / "base")
+    original = tmp_path / "base"
+    tiny_model(config=config).save_pretrained(original)
     adapter = save_adapter(tmp_path / "adapter", original)
     in_4_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
 
@@ -185,15 +186,15 @@ def test_a_step_in_4_bits_is_that_of_peft_with_bitsandbytes(ranks, tmp_path, arc
         return model
 
     expected = by_our_names(plain_steps(reference))
-    whole = plain_steps(partial(loaded_by_peft, adapter, original))
-    assert gradient_error(expected[0][1], by_our_names(whole)[0][1]) > 0.01
+    unquantized = plain_steps(partial(loaded_by_peft, adapter, original))
+    assert gradient_error(expected[0][1], by_our_names(unquantized)[0][1]) > 0.01
     for size, device in [(2, "cpu"), (1, "sim")] if architecture == "llama" else [(1, "cpu")]:
         for steps, *_ in ranks(size, device).run(tuned_steps, lambda: built(adapter, lora=LORA, quantize="nf4"), 128):
             for found, wanted in zip(steps, expected, strict=True):
                 assert_same_step(found, wanted)
 
 
-def test_4_bit_layers_keep_no_whole_matrix_for_backward():
+def test_4_bit_layers_keep_no_dequantized_matrix_for_backward():
     bitsandbytes = pytest.importorskip("bitsandbytes")
     from instep.lm.hf.nf4 import Nf4Linear
 
@@ -210,7 +211,7 @@ def test_4_bit_layers_keep_no_whole_matrix_for_backward():
 
 def test_the_stored_dtypes_round_nothing(base, tmp_path):
     """Gemma scales its embeddings by a number that bf16 can't hold, and here one weight is stored wider."""
-    shutil.copytree(base("gemma2", torch.bfloat16), folder := tmp_path / "mixed")
+    folder = shutil.copytree(base("gemma2", torch.bfloat16), tmp_path / "mixed")
     tensors = load_file(folder / "model.safetensors")
     save_file(tensors | {"model.norm.weight": torch.rand(32)}, folder / "new", {"format": "pt"})
     (folder / "new").rename(folder / "model.safetensors")

@@ -12,19 +12,19 @@ import transformers
 from instep.data.tokenized.sequence import TokenSequence
 from instep.devices import host_memory
 from instep.errors import InputError
-from instep.lm.memory.planner import Count, Layout, Machine, ModelNeed, estimate, fastest_fitting
+from instep.lm.memory.planner import Layout, Machine, ModelNeed, ParameterCount, estimate, fastest_fitting
 from instep.lm.model import make_language_model
 from instep.testing.sim import simulate
 from tests.tiny import tiny_model
 
 GB = 10**9
 LLAMA_8B = ModelNeed(
-    whole=Count(trained=8_030_261_248),
-    block=Count(trained=218_112_000),
-    outer=Count(trained=1_050_677_248),
+    whole=ParameterCount(trained=8_030_261_248),
+    block=ParameterCount(trained=218_112_000),
+    outer=ParameterCount(trained=1_050_677_248),
     largest_trained=525_336_576,
     layers=32,
-    width=4096,
+    hidden_size=4096,
     intermediate_size=14336,
     logits=128256,
 )
@@ -41,22 +41,25 @@ def test_parameters_are_counted_once_and_by_their_place():
     model = tiny_model()
     model.model.layers[1].mlp.requires_grad_(False)
     need = ModelNeed.of_model(model, trains=True)
-    mlp, block, outer = 3 * 32 * 48, 3 * 32 * 48 + 2 * 32 * 32 + 2 * 32 * 16 + 2 * 32, 260 * 32 + 32
-    assert (need.whole, need.outer) == (Count(2 * block + outer - mlp, mlp), Count(outer))
-    assert ModelNeed.of_model(model, trains=False).whole == Count(0, 2 * block + outer)
+    mlp = 3 * 32 * 48
+    block = mlp + 2 * 32 * 32 + 2 * 32 * 16 + 2 * 32
+    outer = 260 * 32 + 32
+    assert (need.whole, need.outer) == (ParameterCount(2 * block + outer - mlp, mlp), ParameterCount(outer))
+    assert ModelNeed.of_model(model, trains=False).whole == ParameterCount(0, 2 * block + outer)
 
 
 def test_the_estimate_is_near_a_devices_peak_and_loading_never_holds_the_whole_model(ranks):
     def measure(world, layout):
         gc.collect()
-        model, rows = small_llama(), [TokenSequence(np.arange(33), np.arange(33) > 0)] * 2
+        model = small_llama()
+        rows = [TokenSequence(np.arange(33), np.arange(33) > 0)] * 2
         need = ModelNeed.of_model(model, trains=True)
         expected = estimate([need], layout, replace(Machine.of(world, "fp32"), tokens=32, runtime=0))
         with simulate() as device:
             before = device.used
-            policy = make_language_model(model, torch.optim.AdamW, world, layout=layout)
+            lm = make_language_model(model, torch.optim.AdamW, world, layout=layout)
             loading = device.peak - before
-            policy.engine.step(rows, policy.forward.loss, load=policy.forward.load)
+            lm.engine.step(rows, lm.forward.loss, load=lm.forward.load)
             return expected.total / (device.peak - before), loading / (4 * need.whole.trained)
 
     for layout in (
@@ -66,7 +69,7 @@ def test_the_estimate_is_near_a_devices_peak_and_loading_never_holds_the_whole_m
         Layout("shard", offload=True, activation_checkpointing=True),
     ):
         ratio, copies_in_loading = ranks(2, "sim").run(measure, layout)[0]
-        assert 0.9 < ratio < (1.6 if layout.offload else 1.2), layout  # a pass's buffers are counted as if all met
+        assert 0.9 < ratio < (1.6 if layout.offload else 1.2), layout  # all buffers are counted as if they coincided
     assert copies_in_loading < 0.7
 
 

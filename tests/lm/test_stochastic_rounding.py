@@ -1,3 +1,5 @@
+"""Stochastic rounding keeps, on average, an update that rounding to the nearest value would lose."""
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,7 +10,7 @@ from tests.recipes.runs import Runs
 from tests.tiny import save_tiny_model
 
 
-def share_kept(start, exact, found):
+def fraction_kept(start, exact, found):
     change = (exact - start.float()).flatten()
     return float((found.float() - start.float()).flatten() @ change / (change @ change))
 
@@ -19,8 +21,8 @@ def test_a_change_below_half_a_step_survives_on_average(dtype):
     start = torch.randn(500, 400).to(dtype)
     exact = start.float() * (1 + torch.finfo(dtype).eps / 8 * torch.randn(500, 400).sign())
     found = rounded(exact, dtype, "name")
-    assert share_kept(start, exact, exact.to(dtype)) == 0
-    assert share_kept(start, exact, found) == pytest.approx(1, abs=0.03)
+    assert fraction_kept(start, exact, exact.to(dtype)) == 0
+    assert fraction_kept(start, exact, found) == pytest.approx(1, abs=0.03)
     assert (found.view(torch.int16) - start.view(torch.int16)).abs().max() == 1
     assert torch.equal(found, rounded(exact, dtype, "name")) and not torch.equal(found, rounded(exact, dtype, "other"))
 
@@ -39,5 +41,5 @@ def test_an_export_in_bf16_keeps_a_small_update(ranks, tmp_path):
         torch.cat([tensors[prefix + name].flatten() for name in start])
         for tensors, prefix in ((start, ""), (exact, "weights/"), (found, ""))
     )
-    assert found.dtype == torch.bfloat16 and share_kept(start, exact, exact.bfloat16()) < 0.5
-    assert share_kept(start, exact, found) == pytest.approx(1, abs=0.1)
+    assert found.dtype == torch.bfloat16 and fraction_kept(start, exact, exact.bfloat16()) < 0.5
+    assert fraction_kept(start, exact, found) == pytest.approx(1, abs=0.1)

@@ -1,1 +1,1 @@
-"""Language models: load, forward, sample, save."""
+"""Language models: loading, the forward pass, LoRA, memory planning, sampling and saving."""

@@ -1,15 +1,17 @@
-"""The one way in which every command gets a model: plain or a scorer, with new or continued adapters, in 4 bits."""
+"""`ModelSpec` and `build_model`: how every command gets its transformers model.
 
-from collections.abc import Iterable
+It may be a language model or a scorer, with new or continued LoRA adapters, and with 4-bit weights for QLoRA. The
+modules that need peft are imported where they are used, so that a run without adapters does not wait for it.
+"""
+
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 
 from instep.errors import InputError
-from instep.lm.hf.loading import grow_vocabulary, load_config, load_model, load_skeleton, other_towers
+from instep.lm.hf.loading import freeze_other_towers, grow_vocabulary, load_config, load_model, load_skeleton
 from instep.lm.hf.nf4 import quantize
 from instep.lm.hf.score_head import draw_head, has_trained_head
 from instep.lm.hf.stochastic_rounding import rounded
@@ -17,11 +19,11 @@ from instep.lm.lora.targets import expert_weights, linear_layers
 from instep.model_source import ModelSource
 from instep.notices import notice
 
-# The modules that need peft are imported where they are used, so that a run without adapters does not wait for it.
-
 
 @dataclass(frozen=True)
 class Lora:
+    """The shape of new LoRA adapters."""
+
     rank: int
     alpha: float
     targets: tuple[str, ...] = ()
@@ -30,16 +32,18 @@ class Lora:
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A description of a model to build: its source, its head, and what is added to it."""
+
     source: ModelSource
     head: Literal["lm", "score"] = "lm"
     vocabulary: int = 0
-    """The fewest rows that the embeddings must have."""
+    """The smallest vocabulary size. Smaller embeddings are grown to it."""
     seed: int = 0
     lora: Lora | None = None
-    """If the source is an adapter, that trains on in its own shape. Without `lora`, it is merged into its base."""
+    """Train adapters. A source that is an adapter keeps its own shape; without `lora`, it is merged into its base."""
     quantize: str | None = None
     trained_tokens: tuple[int, ...] = ()
-    """Under LoRA, the tokens whose embedding and output rows train too."""
+    """Under LoRA, the tokens whose rows of the embedding and the LM head train too."""
 
     @property
     def has_adapters(self) -> bool:
@@ -49,39 +53,42 @@ class ModelSpec:
 def build_model(
     spec: ModelSpec, dtype: torch.dtype | str = torch.float32, *, merged: torch.dtype = torch.float32
 ) -> PreTrainedModel:
-    """On the host, in evaluation mode. `requires_grad` marks what trains. Adapters are fp32 whatever the `dtype`.
+    """The model on the host, in evaluation mode. `requires_grad` marks what trains.
 
-    With "auto" nothing is rounded or widened: weights keep their files' dtypes and what is new is fp32, so the model
-    must be cast before it runs. Weights that an adapter is merged into are new too, and they are most of the model:
-    one that will be frozen should name the dtype of its passes as `merged`.
+    Adapters are fp32 whatever the `dtype`. With "auto" nothing is rounded or widened: weights keep their files' dtypes
+    and what is new is fp32, so the model must be cast before it runs. Weights that an adapter is merged into are new
+    too, and they are most of the model: one that will be frozen should name its compute dtype as `merged`.
     """
     _check_head(spec)
     # What is worked out from the weights must not depend on the precision that they will have.
     is_derived = spec.has_adapters or spec.quantize or spec.vocabulary
     model = load_model(spec.source.whole, "auto" if is_derived else dtype, scorer=spec.head == "score")
-    linear, experts = (linear_layers(model).values(), expert_weights(model)) if spec.quantize else ((), [])
+    to_quantize = linear_layers(model).values() if spec.quantize else ()  # before adapters wrap them
     _complete(model, spec)
     if spec.source.base and not spec.lora:
         from instep.lm.lora.inject import merge_gradually
 
         for name, parameter in merge_gradually(model):
-            if parameter.requires_grad_().dtype == torch.float32:
+            parameter.requires_grad_()
+            if parameter.dtype == torch.float32:
                 parameter.data = rounded(parameter.data, dtype if isinstance(dtype, torch.dtype) else merged, name)
         if spec.source.trained_in_4_bits and not spec.quantize:
-            notice(
-                f"{spec.source.name} was trained on 4-bit weights. On the whole ones, its numbers are not the run's."
-            )
+            notice(f"{spec.source.name} was trained on 4-bit weights. Unquantized, its numbers are not the run's.")
     if spec.quantize:
-        quantize(model, linear)
-        if experts:
+        quantize(model, to_quantize)
+        if expert_weights(model):
             notice("The experts' weights are not quantized: bitsandbytes takes only linear layers.")
-    if is_derived or spec.head == "score":
-        _cast((p for p in model.parameters() if not (spec.lora and p.requires_grad)), dtype)
-    return _without_other_towers(model) if spec.lora else model
+    if isinstance(dtype, torch.dtype) and (is_derived or spec.head == "score"):
+        for parameter in model.parameters():
+            if parameter.is_floating_point() and not (spec.lora and parameter.requires_grad):
+                parameter.data = parameter.data.to(dtype)
+    if spec.lora:
+        freeze_other_towers(model)
+    return model
 
 
 def build_skeleton(spec: ModelSpec) -> PreTrainedModel:
-    """For planning: the same names, shapes and `requires_grad` on the meta device, but never quantized."""
+    """The model on the meta device, for planning: the same names, shapes and `requires_grad`, but never quantized."""
     _check_head(spec)
     model = load_skeleton(spec.source.whole, scorer=spec.head == "score")
     with torch.device("meta"):
@@ -89,7 +96,8 @@ def build_skeleton(spec: ModelSpec) -> PreTrainedModel:
             _complete(model, spec)
         else:
             grow_vocabulary(model, spec.vocabulary, spec.seed)
-    return _without_other_towers(model)
+    freeze_other_towers(model)
+    return model
 
 
 def is_reward_model(source: ModelSource) -> bool:
@@ -105,18 +113,19 @@ def _check_head(spec: ModelSpec) -> None:
 
 
 def _complete(model: PreTrainedModel, spec: ModelSpec) -> None:
-    """Add to the base all that the spec asks for, with the adapters not merged."""
+    """Add the score head, new tokens and adapters that the spec asks for. The adapters are not merged."""
     if spec.head == "score" and not has_trained_head(model.config) and model.device.type != "meta":
         draw_head(model, spec.seed)
     if not spec.has_adapters:
         grow_vocabulary(model, spec.vocabulary, spec.seed)
         return
     from instep.lm.lora.files import SavedAdapter
-    from instep.lm.lora.inject import add_adapters, train_rows
+    from instep.lm.lora.inject import add_adapters, train_tokens
 
     saved = SavedAdapter.open(spec.source) if spec.source.base else None
-    tokens = {*spec.trained_tokens, *(saved.tokens() if saved else ())}
+    tokens = set(spec.trained_tokens)
     if saved:
+        tokens |= saved.tokens()
         saved.take_embeddings(model, spec.seed)
     size = model.get_input_embeddings().num_embeddings
     grow_vocabulary(model, max(spec.vocabulary, max(tokens, default=0) + 1), spec.seed)
@@ -125,22 +134,10 @@ def _complete(model: PreTrainedModel, spec: ModelSpec) -> None:
         saved.inject_into(model)
     elif spec.lora:
         add_adapters(model, spec.lora.rank, spec.lora.alpha, spec.lora.targets, spec.seed)
-    train_rows(model, sorted(tokens))
+    train_tokens(model, sorted(tokens))
     if spec.head == "score":
         model.score.float().requires_grad_()
     if saved and model.device.type != "meta":
         saved.load_into(model)
-        if spec.lora:
-            saved.report_dropout()
-
-
-def _cast(parameters: Iterable[nn.Parameter], dtype: torch.dtype | str) -> None:
-    for parameter in parameters:
-        if isinstance(dtype, torch.dtype) and parameter.is_floating_point():
-            parameter.data = parameter.data.to(dtype)
-
-
-def _without_other_towers(model: PreTrainedModel) -> PreTrainedModel:
-    for parameter in other_towers(model):
-        parameter.requires_grad_(False)
-    return model
+        if spec.lora and spec.source.adapter.get("lora_dropout"):
+            notice("The adapter's lora_dropout stays off: it would make a step depend on its micro-batches.")

@@ -24,16 +24,17 @@ from instep.notices import notice
 from instep.seeds import derive_seed
 from instep.text import counted
 
-_STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 _DEFINING_FILES = ("*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt")
 _RANDOMNESS = ("dropout", "pdrop", "layerdrop", "jitter_noise", "aux_loss_coef")
 
 
 def load_config(source: ModelSource) -> Any:
-    """An adapter's is its base's, made a scorer's if the adapter brings a score head."""
+    """The transformers config. An adapter has its base's, made a scorer's if the adapter brings a score head."""
     whole = source.whole
-    with _loading(whole):
+    with _load_errors(whole):
         config = AutoConfig.from_pretrained(whole.location, revision=whole.revision, trust_remote_code=False)
     if getattr(config, "quantization_config", None):
         raise InputError(f"{whole.name} is quantized, which instep can't load. Use its unquantized release.")
@@ -53,14 +54,16 @@ def load_model(
     """
     config = _config_for(source, scorer)
     is_new_head = scorer and not has_trained_head(config)
-    with _loading(source), _quietly():
-        stored = _stored(source) if dtype == "auto" else {}
-        model, found = (scorer_class(config) if scorer else _model_class(source, config)).from_pretrained(
+    has_soft_cap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    with _load_errors(source), _quietly():
+        stored = _read_headers(source) if dtype == "auto" else {}
+        model_class = scorer_class(config) if scorer else _model_class(source, config)
+        model, found = model_class.from_pretrained(
             source.location,
             revision=source.revision,
             config=config,
-            dtype=_usual(stored) if stored else dtype,
-            attn_implementation=_attention(config),
+            dtype=_most_common_dtype(stored) if stored else dtype,
+            attn_implementation="eager" if has_soft_cap else None,  # only it applies a soft cap on every device
             trust_remote_code=False,
             use_kernels=False,  # by default, transformers fetches compiled layers from the Hub and runs them
             use_safetensors=True,
@@ -77,7 +80,7 @@ def load_model(
     if mismatched := sorted(found["mismatched_keys"]):
         name, found_shape, shape = mismatched[0]
         raise InputError(f"{source.name} holds {name} as {list(found_shape)}, but its config calls for {list(shape)}.")
-    # Seen from a scorer, the output layer is the one part that lies outside the base model.
+    # Seen from a scorer, the LM head is the one part that lies outside the base model.
     inside = f"{model.base_model_prefix}." if is_new_head else ""
     if unused := sorted(name for name in found["unexpected_keys"] if name.startswith(inside)):
         notice(f"{source.name} holds {counted(len(unused), 'tensor')} that the model has no use for ({unused[0]}).")
@@ -104,36 +107,40 @@ def _config_for(source: ModelSource, scorer: bool) -> Any:
     return config
 
 
-def _attention(config: Any) -> str | None:
-    """Eager attention is the only kernel on every device that applies a soft cap."""
-    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
-
-
 @torch.no_grad()
-def _undo_rounding(model: PreTrainedModel, source: ModelSource, stored: Mapping[str, "_Stored"]) -> None:
-    """transformers gives one dtype to all weights, and to constants that the model computes, such as Gemma's scale."""
+def _undo_rounding(model: PreTrainedModel, source: ModelSource, stored: Mapping[str, "_StoredTensor"]) -> None:
+    """Restore the values that loading in one dtype has rounded.
+
+    transformers gives that dtype to all weights, and to constants that the model computes, such as Gemma's scale.
+    """
     saved = model.state_dict(keep_vars=True)
     for name, tensor in saved.items():
         if name in stored and stored[name].shape == tensor.shape and stored[name].dtype not in (None, tensor.dtype):
             tensor.data = stored[name].read()
-    rounded = [
-        name for name, b in model.named_buffers() if name not in saved and b.dtype in (torch.half, torch.bfloat16)
-    ]
+    halves = (torch.float16, torch.bfloat16)
+    rounded = [name for name, buffer in model.named_buffers() if name not in saved and buffer.dtype in halves]
     if rounded:
         from accelerate import init_empty_weights
 
         config = load_config(source)
-        for part in filter(None, (config, *(getattr(config, name, None) for name in config.sub_configs))):
-            part.dtype = torch.float32
+        config.dtype = torch.float32
+        set_sub_config_dtypes(config, torch.float32)
         with init_empty_weights(include_buffers=False):
             exact = type(model)(config)
         for name in rounded:
             model.get_buffer(name).data = exact.get_buffer(name)
 
 
+def set_sub_config_dtypes(config: Any, dtype: torch.dtype) -> None:
+    """Record the dtype in the configs of a multimodal model's towers."""
+    for name in config.sub_configs:
+        if (tower := getattr(config, name, None)) is not None:
+            tower.dtype = dtype
+
+
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """transformers would print a table of what is missing or unused, which instep words itself."""
+    """Silence transformers' table of missing and unused weights. instep words those itself."""
     transformers.logging.disable_progress_bar()
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
@@ -144,7 +151,8 @@ def _quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _loading(source: ModelSource) -> Iterator[None]:
+def _load_errors(source: ModelSource) -> Iterator[None]:
+    """Turn the errors of loading into an `InputError` that names the model."""
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
@@ -155,7 +163,7 @@ def _loading(source: ModelSource) -> Iterator[None]:
 
 
 def _model_class(source: ModelSource, config: Any) -> Any:
-    """A multimodal model is loaded whole, so that its export has the same architecture."""
+    """The auto class to load with. A multimodal model keeps all its towers, so its export has the same architecture."""
     wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None) if config.sub_configs else None
     if config.is_encoder_decoder or (wrapper is None and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         raise InputError(f"{source.name} is a {config.model_type} model, which is not a causal language model.")
@@ -171,7 +179,7 @@ def _model_class(source: ModelSource, config: Any) -> Any:
 
 
 def model_folder(source: ModelSource) -> Path:
-    """Where the files are. A hub model's weights are there once it has been loaded."""
+    """The folder of the model's files. A hub model's weights are there once it has been loaded."""
     if source.revision is None:
         return Path(source.location)
     from huggingface_hub import hf_hub_download
@@ -180,7 +188,7 @@ def model_folder(source: ModelSource) -> Path:
 
 
 def fingerprint(source: ModelSource) -> str:
-    """Changes when the model does, or an adapter's base, but not when it is moved."""
+    """A digest that changes when the model does, or an adapter's base, but not when it is moved."""
     base = f" on {fingerprint(source.base)}" if source.base else ""
     if source.revision is not None:
         return source.revision + base
@@ -196,7 +204,7 @@ def fingerprint(source: ModelSource) -> str:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredTensor:
     """A tensor in a model's files."""
 
     path: str
@@ -210,14 +218,14 @@ class _Stored:
             return file.get_tensor(self.name)
 
 
-def _stored(source: ModelSource) -> dict[str, _Stored]:
-    """Fetches a hub model's weights."""
+def _read_headers(source: ModelSource) -> dict[str, _StoredTensor]:
+    """The tensors in the model's files, by name. A hub model's files are downloaded."""
     fetch = partial(cached_files, source.location, revision=source.revision)
     try:
-        paths = fetch([_WEIGHTS])
+        paths = fetch([WEIGHTS])
     except OSError as error:
         try:
-            (index,) = fetch([_INDEX])
+            (index,) = fetch([WEIGHTS_INDEX])
         except OSError:
             raise error from None
         paths = fetch(sorted(set(json.loads(Path(index).read_text()).get("weight_map", {}).values())))
@@ -226,46 +234,45 @@ def _stored(source: ModelSource) -> dict[str, _Stored]:
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118
                 header = file.get_slice(name)
-                found[name] = _Stored(path, name, tuple(header.get_shape()), _STORED_DTYPES.get(header.get_dtype()))
+                found[name] = _StoredTensor(path, name, tuple(header.get_shape()), _DTYPES.get(header.get_dtype()))
     return found
 
 
-def _usual(stored: Mapping[str, _Stored]) -> torch.dtype:
+def _most_common_dtype(stored: Mapping[str, _StoredTensor]) -> torch.dtype:
     counts = Counter(tensor.dtype for tensor in stored.values() if tensor.dtype)
     return max(counts, key=counts.__getitem__, default=torch.float32)
 
 
 def stored_dtypes(source: ModelSource) -> Callable[[str], torch.dtype]:
-    """Gives a parameter's dtype in the source's files. One that is new, or was renamed, gets the most common."""
-    stored = _stored(source)
-    usual = _usual(stored)
+    """A look-up of a parameter's dtype in the source's files. A new or renamed one gets the most common dtype."""
+    stored = _read_headers(source)
+    usual = _most_common_dtype(stored)
     return lambda name: (stored[name].dtype if name in stored else None) or usual
 
 
 def stored_tensors(source: ModelSource, has_shape: Callable[[tuple[int, ...]], bool]) -> list[Tensor]:
-    """Straight from the files, and mapped to them."""
-    with _loading(source):
-        return [tensor.read() for tensor in _stored(source).values() if has_shape(tensor.shape)]
+    """The tensors of a wanted shape, memory-mapped straight from the files."""
+    with _load_errors(source):
+        return [tensor.read() for tensor in _read_headers(source).values() if has_shape(tensor.shape)]
 
 
-def other_towers(model: PreTrainedModel) -> list[nn.Parameter]:
-    """The parameters of a multimodal model that text does not reach."""
+def freeze_other_towers(model: PreTrainedModel) -> bool:
+    """Freeze the parameters of a multimodal model that text does not reach. Gives whether there are any.
+
+    Text gives a vision or audio tower no gradient, and weight decay must not wear it down.
+    """
     if model.config.get_text_config() is model.config:
-        return []
+        return False
     parts = (model.get_decoder(), model.get_output_embeddings(), getattr(model, "score", None))
     reached = {id(parameter) for part in parts if part is not None for parameter in part.parameters()}
-    return [parameter for parameter in model.parameters() if id(parameter) not in reached]
-
-
-def freeze_other_towers(model: PreTrainedModel) -> None:
-    """Text gives a vision or audio tower no gradient, and weight decay must not wear it down."""
-    if parameters := other_towers(model):
-        for parameter in parameters:
-            parameter.requires_grad_(False)
-        notice("Only the language model is trained. The model's other towers stay as they are.")
+    others = [parameter for parameter in model.parameters() if id(parameter) not in reached]
+    for parameter in others:
+        parameter.requires_grad_(False)
+    return bool(others)
 
 
 def report_randomness(model: PreTrainedModel) -> None:
+    """Tell the user which of the model's dropouts, router jitter and auxiliary losses stay off."""
     settings = model.config.get_text_config().to_dict()
     active = [
         name
@@ -273,7 +280,7 @@ def report_randomness(model: PreTrainedModel) -> None:
         if name.endswith(_RANDOMNESS) and not name.startswith(("summary", "classifier")) and value
     ]
     if active:
-        notice(f"The model's {', '.join(active)} stay off: they would make a step depend on how it is divided.")
+        notice(f"The model's {', '.join(active)} stay off: they would make a step depend on its micro-batches.")
 
 
 def repeated_blocks(model: PreTrainedModel) -> list[nn.Module]:
@@ -284,7 +291,10 @@ def repeated_blocks(model: PreTrainedModel) -> list[nn.Module]:
 
 @torch.no_grad()
 def grow_vocabulary(model: PreTrainedModel, size: int, seed: int) -> None:
-    """New rows start near the mean of the old ones, so that they disturb no prediction. The layers become fp32."""
+    """Grow the embedding and the LM head to `size` tokens, which makes them fp32.
+
+    New rows start near the mean of the old ones, so that they disturb no prediction.
+    """
     old_size = model.get_input_embeddings().num_embeddings
     if size <= old_size:
         return

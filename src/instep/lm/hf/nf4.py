@@ -1,4 +1,4 @@
-"""Frozen linear layers in 4 bits: bitsandbytes' NF4, in blocks of 64 with an fp32 scale each."""
+"""QLoRA's frozen 4-bit linear layers: bitsandbytes' NF4, in blocks of 64 with an fp32 scale each."""
 
 from collections.abc import Collection
 from typing import Any
@@ -11,8 +11,11 @@ _BLOCK = 64
 
 
 class Nf4Linear(nn.Module):
-    """bitsandbytes' own layer fixes its precision at its first call, and in evaluation mode on some CPUs repacks its
-    weights into a form that has no gradient. This one computes in its input's dtype, and moves like any module."""
+    """A frozen linear layer with NF4 weights, which computes in its input's dtype and moves like any module.
+
+    bitsandbytes' own layer fixes its precision at its first call, and in evaluation mode on some CPUs repacks its
+    weights into a form that has no gradient.
+    """
 
     def __init__(self, layer: Any) -> None:
         import bitsandbytes
@@ -23,26 +26,27 @@ class Nf4Linear(nn.Module):
         self.out_features, self.in_features = weight.shape
         packed, state = bitsandbytes.functional.quantize_4bit(weight, blocksize=_BLOCK, quant_type="nf4")
         self.packed = nn.Parameter(packed, requires_grad=False)
-        # As integers, so that nothing that casts a model's weights rounds them.
         self.scales = nn.Parameter(state.absmax.view(torch.int32), requires_grad=False)
+        """fp32 viewed as integers, so that nothing that casts a model's weights rounds them."""
         self.register_buffer("levels", state.code.clone(), persistent=False)
         self.bias = layer.bias
 
     @property
     def weight(self) -> Tensor:
-        """For the models and adapters that look at it."""
-        weight = self.expand(torch.float32)
+        """The dequantized weight, for the models and adapters that read it."""
+        weight = self.dequantize(torch.float32)
         return weight.T if self._transposed else weight
 
-    def expand(self, dtype: torch.dtype) -> Tensor:
-        """The matrix, (out, in).
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        """The weight matrix in `dtype`, as (out, in).
 
         Where bitsandbytes has no kernel, its fallback would call a compiler. Its CPU kernel takes the wrong scales
         for blocks that span two rows.
         """
         import bitsandbytes
 
-        shape, scales = torch.Size((self.out_features, self.in_features)), self.scales.view(torch.float32)
+        shape = torch.Size((self.out_features, self.in_features))
+        scales = self.scales.view(torch.float32)
         if self.packed.device.type in bitsandbytes.supported_torch_devices and self.in_features % _BLOCK == 0:
             state = bitsandbytes.functional.QuantState(scales, shape, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
             return bitsandbytes.functional.dequantize_4bit(self.packed, state)
@@ -51,25 +55,25 @@ class Nf4Linear(nn.Module):
         return (values.view(-1, _BLOCK) * scales[:, None]).flatten()[: shape.numel()].view(shape).to(dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = _Product.apply(inputs, self)
+        outputs = _Nf4Matmul.apply(inputs, self)
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 
 
-class _Product(torch.autograd.Function):
-    """Backward expands the matrix again. Autograd would keep every layer's, which is all that 4 bits save."""
+class _Nf4Matmul(torch.autograd.Function):
+    """A matmul that dequantizes again in backward. Autograd would keep every layer's matrix, undoing the saving."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, layer: Nf4Linear) -> Tensor:
         ctx.layer = layer
-        return F.linear(inputs, layer.expand(inputs.dtype))
+        return F.linear(inputs, layer.dequantize(inputs.dtype))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream @ ctx.layer.expand(upstream.dtype), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return grad_output @ ctx.layer.dequantize(grad_output.dtype), None
 
 
 def quantize(model: nn.Module, layers: Collection[nn.Module]) -> None:
-    """Replace the layers, one at a time and wherever adapters have since put them."""
+    """Replace the layers with `Nf4Linear`, one at a time and wherever adapters have since put them."""
     wanted = set(layers)
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):

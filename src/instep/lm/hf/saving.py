@@ -12,26 +12,24 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from instep.lm.hf.loading import model_folder, stored_dtypes
+from instep.lm.hf.loading import WEIGHTS, WEIGHTS_INDEX, model_folder, set_sub_config_dtypes, stored_dtypes
 from instep.lm.hf.stochastic_rounding import rounded
 from instep.model_source import ModelSource
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-_WEIGHTS = "model.safetensors"
 _FILE_BYTES = 2 * 10**9
 
 
 def save_model(
     folder: Path, model: PreTrainedModel, parameters: Iterable[tuple[str, nn.Parameter]], source: ModelSource
 ) -> None:
-    """`parameters` are the model's, and need their values only once they are given. The model is used up.
+    """Write the model as safetensors files with its config. Its weights are freed on the way.
 
-    Each takes its dtype in the source's files, and no more than one file's worth is held at a time.
+    `parameters` are the model's, and need their values only once they are yielded. Each takes its dtype in the source's
+    files, and no more than one file's worth is held at a time.
     """
     dtype_of = stored_dtypes(source)
-    for name in model.config.sub_configs:
-        if (part := getattr(model.config, name, None)) is not None:
-            part.dtype = dtype_of("")
+    set_sub_config_dtypes(model.config, dtype_of(""))
 
     def converted() -> Iterator[tuple[str, Tensor]]:
         for name, parameter in parameters:
@@ -44,30 +42,32 @@ def save_model(
     for group in _in_files(converted()):
         # transformers knows how to give weights the names and layout that they had in the source's files.
         model.save_pretrained(folder, state_dict={name: tensor.detach() for name, tensor in group.items()})
-        parts.append((folder / _WEIGHTS).rename(folder / f"part-{len(parts)}"))
+        parts.append((folder / WEIGHTS).rename(folder / f"part-{len(parts)}"))
         for tensor in group.values():
             tensor.data = torch.empty(0, dtype=tensor.dtype)
     _name_files(folder, parts)
-    for path in _processor_files(source) if model.config.get_text_config() is not model.config else []:
-        shutil.copyfile(path, folder / path.name)
+    if model.config.get_text_config() is not model.config:
+        _copy_processor_files(source, folder)
 
 
 def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """A layer is never divided, since several of its weights may be one in the file."""
+    """The tensors, grouped into files. A layer is never split, since several of its weights may be one in the file."""
     group: dict[str, Tensor] = {}
-    size, last_layer = 0, None
+    last_layer = None
     for name, tensor in tensors:
         layer = re.match(r".*?\.\d+\.|.*", name)[0]  # type: ignore[index]
-        if size >= _FILE_BYTES and layer != last_layer:
+        if layer != last_layer and sum(held.nbytes for held in group.values()) >= _FILE_BYTES:
             yield group
-            group, size = {}, 0
-        group[name], size, last_layer = tensor, size + tensor.nbytes, layer
+            group = {}
+        group[name] = tensor
+        last_layer = layer
     yield group
 
 
 def _name_files(folder: Path, parts: Sequence[Path]) -> None:
+    """Give the files transformers' names, and an index if there are several."""
     if len(parts) == 1:
-        parts[0].rename(folder / _WEIGHTS)
+        parts[0].rename(folder / WEIGHTS)
         return
     files: dict[str, str] = {}
     size = 0
@@ -77,11 +77,11 @@ def _name_files(folder: Path, parts: Sequence[Path]) -> None:
             files |= dict.fromkeys(file.keys(), path.name)
             size += sum(file.get_tensor(name).nbytes for name in file.keys())  # noqa: SIM118
     index = {"metadata": {"total_size": size}, "weight_map": files}
-    (folder / f"{_WEIGHTS}.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+    (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
 def set_stop_tokens(model: PreTrainedModel, stop_ids: Sequence[int]) -> Any:
-    """Gives the model's settings for generation, or None for a scorer."""
+    """Record the stop tokens in the model's configs. Gives its generation config, or None for a scorer."""
     model.config.get_text_config().eos_token_id = stop_ids[0]
     if not model.can_generate():
         return None
@@ -94,10 +94,12 @@ def set_stop_tokens(model: PreTrainedModel, stop_ids: Sequence[int]) -> Any:
     return generation
 
 
-def _processor_files(source: ModelSource) -> list[Path]:
-    """A multimodal model's export should take images as its source did."""
+def _copy_processor_files(source: ModelSource, folder: Path) -> None:
+    """Copy a multimodal model's processor settings, so that its export takes images as its source did."""
     if source.revision is not None:
         from huggingface_hub import snapshot_download
 
         snapshot_download(source.location, revision=source.revision, allow_patterns=list(_PROCESSOR_FILES))
-    return [path for name in _PROCESSOR_FILES if (path := model_folder(source) / name).is_file()]
+    for name in _PROCESSOR_FILES:
+        if (path := model_folder(source) / name).is_file():
+            shutil.copyfile(path, folder / name)

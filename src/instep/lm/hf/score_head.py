@@ -1,4 +1,7 @@
-"""A scorer: a causal model whose output layer gives one number. It is transformers' sequence classifier."""
+"""Scorers: causal models with a score head in place of the LM head, as reward models and critics are.
+
+The head gives one number. To transformers, a scorer is a sequence classifier with one label.
+"""
 
 from collections.abc import Collection
 from functools import cache
@@ -15,20 +18,20 @@ from instep.seeds import derive_seed
 
 HEAD = "score.weight"
 _CLASS_ENDING = "ForSequenceClassification"
-# Hidden states have entries of about 1 or more, so first scores are small whatever the width, and the loss near ln 2.
 _HEAD_NORM = 0.05
+"""Hidden states have entries of about 1 or more, so first scores are small at any hidden size: a loss near ln 2."""
 
 
 def scorer_class(config: Any) -> Any:
-    """transformers' own class if it has one, and otherwise one of the same make. Load it with `num_labels=1`."""
+    """The family's sequence classifier: transformers' own, or one made here. Load it with `num_labels=1`."""
     kind: Any = type(config)
     return transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(kind, None) or _made_class(kind)
 
 
 @cache
 def _made_class(config_class: type) -> type:
-    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(config_class, None)
-    causal = whole or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
+    multimodal = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(config_class, None)
+    causal = multimodal or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
     family = next(parent for parent in causal.__mro__ if parent.__name__.endswith("PreTrainedModel"))
     # transformers reads a class's module to learn which attention kernels it takes.
     settings = {"base_model_prefix": causal.base_model_prefix, "__module__": causal.__module__}
@@ -38,11 +41,12 @@ def _made_class(config_class: type) -> type:
 
 
 def _score_last_token(model: Any, input_ids: Tensor, **inputs: Any) -> SequenceClassifierOutput:
-    """Of unpadded rows. The generic forward takes every model for a transformer, which Mamba is not."""
+    """The forward pass, for unpadded rows. The generic one takes every model for a transformer, which Mamba is not."""
     return SequenceClassifierOutput(logits=model.score(model.base_model(input_ids, **inputs)[0])[:, -1])
 
 
 def is_scorer(model: nn.Module) -> bool:
+    """Whether the model has a score head."""
     return isinstance(getattr(model, "score", None), nn.Module)
 
 
@@ -53,16 +57,17 @@ def has_trained_head(config: Any) -> bool:
 
 @torch.no_grad()
 def draw_head(model: PreTrainedModel, seed: int) -> None:
-    """A new head in fp32, the same on every rank and device."""
+    """Initialize a new score head in fp32, the same on every rank and device."""
     shape = model.score.weight.shape
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(derive_seed(seed, HEAD)))
     model.score.weight = nn.Parameter(noise * _HEAD_NORM / shape[1] ** 0.5)
 
 
 def choose_pad_token(tokenizer: Any, endings: Collection[int]) -> int | None:
-    """transformers reads a score at the last token that is not padding, so no conversation may end in that one.
+    """A pad token that no conversation ends in, or None if no special token is left for that.
 
-    `endings` are the tokens that conversations end in. None means that no special token is left for padding.
+    transformers reads a score at the last token that is not padding. `endings` are the tokens that conversations end
+    in.
     """
     specials = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
     named = [index for index in specials if "pad" in tokenizer.convert_ids_to_tokens(index).lower()]

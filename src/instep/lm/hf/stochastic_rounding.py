@@ -1,15 +1,15 @@
-"""Round trained weights to half precision without losing what they learnt."""
+"""Stochastic rounding, which takes trained weights to half precision without losing what they learnt."""
 
 import torch
 from torch import Tensor
 
 from instep.seeds import derive_seed
 
-_AT_A_TIME = 1 << 22
+_CHUNK = 1 << 22
 
 
 def rounded(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """Each value goes to one of its two neighbours, to the nearer one more often, so that it is right on average.
+    """The weight in `dtype`. Each value goes to one of its two neighbours, with odds that make it right on average.
 
     A short run moves most weights by less than half a step of bf16, and the nearest value is then the one that they
     began as. The draws depend on `name` alone. `weight` is on the host.
@@ -18,9 +18,7 @@ def rounded(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     if not weight.is_floating_point() or dtype.itemsize >= weight.dtype.itemsize:
         return nearest
     generator = torch.Generator().manual_seed(derive_seed(0, "rounding", name))
-    for exact, near in zip(
-        weight.detach().flatten().split(_AT_A_TIME), nearest.view(-1).split(_AT_A_TIME), strict=True
-    ):
+    for exact, near in zip(weight.detach().flatten().split(_CHUNK), nearest.view(-1).split(_CHUNK), strict=True):
         error = exact - near
         far = torch.nextafter(near, torch.full_like(near, torch.inf).copysign(error).to(dtype))
         chance = error / (far.to(exact.dtype) - near)

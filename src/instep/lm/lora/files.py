@@ -16,24 +16,25 @@ from transformers import PreTrainedModel
 
 from instep.errors import InputError
 from instep.lm.hf.loading import grow_vocabulary, load_config
-from instep.lm.lora.inject import ADAPTER_NAME, inject, wording_errors
+from instep.lm.hf.score_head import HEAD
+from instep.lm.lora.inject import ADAPTER_NAME, inject, peft_errors
 from instep.lm.lora.trainable_tokens import has_rows, read_rows, token_layers, write_rows
 from instep.model_source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource, hub_file, no_adapter_weights
-from instep.notices import notice
 from instep.text import counted, printable
 
 _PREFIX = "base_model.model."
 _ROWS = ".token_adapter.trainable_tokens_delta"
-_SCORE = "score.weight"
-# These need peft's own forward or training loop around the model, or make it import a module that the file names.
 _UNSUPPORTED = (
     "num_virtual_tokens", "adapter_len", "total_step", "xlora_depth", "alora_invocation_tokens", "arrow_config",
     "layer_replication", "megatron_config",
 )  # fmt: skip
+"""Settings that need peft's own forward or training loop, or make it import a module that the file names."""
 
 
 @dataclass(frozen=True)
 class SavedAdapter:
+    """A peft adapter's files, to be put on a model: `take_embeddings`, then `inject_into`, then `load_into`."""
+
     source: ModelSource
     tensors: dict[str, Tensor]
     """By the model's own names. They are mapped, not read."""
@@ -45,8 +46,10 @@ class SavedAdapter:
                 f"{source.name} is a {printable(str(source.adapter.get('peft_type')))} adapter with {setting}. instep "
                 "takes only adapters that stand for a change of the model's weights, such as LoRA, DoRA and IA3."
             )
-        local = Path(source.location) / ADAPTER_WEIGHTS
-        if (path := hub_file(source.location, ADAPTER_WEIGHTS, source.revision) if source.revision else local) is None:
+        path: Path | None = Path(source.location) / ADAPTER_WEIGHTS
+        if source.revision:
+            path = hub_file(source.location, ADAPTER_WEIGHTS, source.revision)
+        if path is None:
             raise no_adapter_weights(source)
         try:
             tensors = load_file(path)
@@ -54,76 +57,77 @@ class SavedAdapter:
             raise InputError(f"Can't read the weights of the adapter {source.name}: {error}") from error
         return cls(source, {_plain(key): tensor for key, tensor in tensors.items()})
 
-    def whole_layers(self, model: PreTrainedModel) -> dict[str, Tensor]:
-        """The embedding's and the output layer's weights, which peft saves if they were trained, adapted or resized."""
+    def full_weights(self, model: PreTrainedModel) -> dict[str, Tensor]:
+        """The embedding's and the LM head's weights, which peft saves if they were trained, adapted or resized."""
         keys = [f"{name}.{ending}" for name in token_layers(model) for ending in ("weight", "base_layer.weight")]
         return {key: self.tensors[key] for key in keys if key in self.tensors}
 
     def take_embeddings(self, model: PreTrainedModel, seed: int) -> None:
-        """Give them the adapter's number of rows, and fp32, so that loading its values rounds nothing."""
-        if sizes := [len(weight) for weight in self.whole_layers(model).values()]:
+        """Give the embedding and the LM head the adapter's vocabulary size, and fp32 so that loading rounds nothing."""
+        if sizes := [len(weight) for weight in self.full_weights(model).values()]:
             grow_vocabulary(model, sizes[0], seed)
             model.resize_token_embeddings(sizes[0], mean_resizing=False)  # it may also have fewer
             for layer in token_layers(model).values():
                 layer.float()
 
     def tokens(self) -> set[int]:
-        """Those that have trained rows in any layer."""
+        """The tokens that have trained rows in any layer."""
         listed = self.source.adapter.get("trainable_token_indices") or []
-        return {token for tokens in (listed.values() if isinstance(listed, dict) else [listed]) for token in tokens}
+        return set().union(*listed.values()) if isinstance(listed, dict) else set(listed)
 
     def inject_into(self, model: PreTrainedModel) -> None:
-        """The score head and the tokens' rows are left to instep, which trains them without peft's wrappers."""
-        settings: dict[str, Any] = {
-            **copy.deepcopy(self.source.adapter),
-            "trainable_token_indices": None,
-            "inference_mode": False,
-        }
+        """Add the adapter's layers to the model, without their values.
+
+        The score head and the tokens' rows are left to instep, which trains them without peft's wrappers.
+        """
+        settings = copy.deepcopy(dict(self.source.adapter))
+        settings |= {"trainable_token_indices": None, "inference_mode": False}
         copies = [name for name in settings.get("modules_to_save") or () if name not in ("score", "classifier")]
         settings["modules_to_save"] = copies or None
         if model.device.type == "meta" and "init_lora_weights" in settings:
             settings["init_lora_weights"] = True  # some other ways start from the base's weights
         failure = f"Can't put the adapter {self.source.name} on {self.source.whole.name}"
-        with wording_errors(failure):
+        with peft_errors(failure):
             config = PeftConfig.from_peft_type(**settings)
         inject(model, config, failure)
         # peft ties these by sharing memory between two parameters, which lasts only until either is moved or cast.
         if getattr(config, "target_modules_to_tie", None):
             raise InputError(
-                f"{self.source.name} ties the adapters of its embedding and output layer. Merge it with peft first."
+                f"{self.source.name} ties the adapters of its embedding and LM head. Merge it with peft first."
             )
 
     def load_into(self, model: PreTrainedModel) -> None:
-        # A language model's adapter can go on a scorer, which has no output layer.
-        children, layers = dict(model.named_children()), token_layers(model)
-        tensors = {key: t for key, t in self.tensors.items() if len(layers) == 2 or key.split(".")[0] in children}
+        """Load the adapter's values, and refuse it if any tensor is missing, left over or of another shape."""
+        layers = token_layers(model)
+        tensors = dict(self.tensors)
+        if len(layers) < 2:  # a language model's adapter can go on a scorer, which has no LM head
+            children = dict(model.named_children())
+            tensors = {key: tensor for key, tensor in tensors.items() if key.split(".")[0] in children}
         rows = {name: tensors.pop(name + _ROWS) for name in layers if name + _ROWS in tensors}
-        for key, weight in self.whole_layers(model).items():  # this run may have added tokens of its own
+        for key, weight in self.full_weights(model).items():  # this run may have added tokens of its own
             own: Any = layers[key.removesuffix(".weight").removesuffix(".base_layer")]
             tensors[key] = torch.cat([weight.float(), own.weight.detach()[len(weight) :]])
         # peft converts LoRA matrices from older model layouts by their full keys, and looks the rest up by plain ones.
-        tensors = {_PREFIX * (".lora_" in key) + key: tensor for key, tensor in tensors.items()}
+        tensors = {(_PREFIX + key if ".lora_" in key else key): tensor for key, tensor in tensors.items()}
         try:
-            with wording_errors(f"Can't load the adapter {self.source.name}"):
+            with peft_errors(f"Can't load the adapter {self.source.name}"):
                 result = set_peft_model_state_dict(model, tensors, ADAPTER_NAME)
             for name, values in rows.items():
                 write_rows(layers[name], self._tokens_of(name), values)
         except RuntimeError as error:
-            reason = printable([*str(error).strip().splitlines()][-1].strip())
+            reason = printable(str(error).strip().splitlines()[-1].strip())
             raise InputError(f"The adapter {self.source.name} has other shapes than its base: {reason}") from error
 
         trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         missing = [key for key in result.missing_keys if key in trained and not key.endswith(".row_changes")]
-        missing = [key for key in missing if key != _SCORE or self.source.is_reward_adapter]
-        # Along with whole embeddings, peft saves second copies of what is in their wrappers.
-        copies = tuple(f"{name}." for name in layers if self.whole_layers(model))
-        for keys, problem in (
-            (missing, "lacks {} that its config calls for"),
-            ([key for key in result.unexpected_keys if not key.startswith(copies)], "holds {} that fit no layer"),
-        ):
-            if keys:
-                amount = problem.format(counted(len(keys), "tensor"))
-                raise InputError(f"The adapter {self.source.name} {amount}, such as {printable(min(keys))}.")
+        missing = [key for key in missing if key != HEAD or self.source.is_reward_adapter]
+        # Along with full embeddings, peft saves second copies of what is in their wrappers.
+        copies = tuple(f"{name}." for name in layers if self.full_weights(model))
+        unexpected = [key for key in result.unexpected_keys if not key.startswith(copies)]
+        if keys := missing or unexpected:
+            amount = counted(len(keys), "tensor")
+            problem = f"lacks {amount} that its config calls for" if missing else f"holds {amount} that fit no layer"
+            raise InputError(f"The adapter {self.source.name} {problem}, such as {printable(min(keys))}.")
 
     def _tokens_of(self, layer: str) -> Sequence[int]:
         listed = self.source.adapter.get("trainable_token_indices") or []
@@ -131,20 +135,20 @@ class SavedAdapter:
             return listed
         return next((tokens for name, tokens in listed.items() if f".{layer}".endswith(f".{name}")), [])
 
-    def report_dropout(self) -> None:
-        if self.source.adapter.get("lora_dropout"):
-            notice("The adapter's lora_dropout stays off: it would make a step depend on how it is divided.")
-
 
 def _plain(key: str) -> str:
+    """The model's own name for one of peft's keys."""
     return key.removeprefix(_PREFIX).replace(".token_adapter.base_layer.", ".")
 
 
 @torch.no_grad()
 def write_adapter(folder: Path, model: PreTrainedModel, source: ModelSource) -> None:
-    """`source` is what the model was built from: the base, or an adapter that has now been trained further."""
+    """Write the model's adapter in peft's format.
+
+    `source` is what the model was built from: the base, or an adapter that has now been trained further.
+    """
     base = source.whole
-    with wording_errors("Can't save the adapter"):
+    with peft_errors("Can't save the adapter"):
         tensors = get_peft_model_state_dict(model, adapter_name=ADAPTER_NAME, save_embedding_layers=False)
     tensors = _changed_frozen_layers(model, source) | tensors
     settings = model.peft_config[ADAPTER_NAME].to_dict() | {
@@ -154,7 +158,7 @@ def write_adapter(folder: Path, model: PreTrainedModel, source: ModelSource) -> 
         "inference_mode": True,
     }
     if model.get_output_embeddings() is None:
-        tensors[_SCORE] = model.get_parameter(_SCORE)
+        tensors[HEAD] = model.get_parameter(HEAD)
         settings |= {"task_type": "SEQ_CLS", "modules_to_save": [*(settings.get("modules_to_save") or ()), "score"]}
     if layers := _layers_with_own_rows(model):
         tensors |= {name + _ROWS: read_rows(layer) for name, layer in layers.items()}
@@ -166,18 +170,23 @@ def write_adapter(folder: Path, model: PreTrainedModel, source: ModelSource) -> 
 
 
 def _changed_frozen_layers(model: PreTrainedModel, source: ModelSource) -> dict[str, Tensor]:
-    """Embedding and output weights that the base does not give, and trained rows do not make up for."""
+    """The embedding and LM head weights that the base does not give, and trained rows do not make up for."""
     layers: Mapping[str, Any] = token_layers(model)
     has_grown = model.config.get_text_config().vocab_size != load_config(source).get_text_config().vocab_size
-    came_whole = source.base and SavedAdapter.open(source).whole_layers(model)
-    if not came_whole and not (has_grown and not all(map(has_rows, layers.values()))):
+    saved_in_full = source.base and SavedAdapter.open(source).full_weights(model)
+    if not saved_in_full and not (has_grown and not all(map(has_rows, layers.values()))):
         return {}
-    inner = {name: ".token_adapter.base_layer" * has_rows(layer) for name, layer in layers.items()}
-    inner |= {name: ".base_layer" for name, layer in layers.items() if hasattr(layer, "base_layer")}
-    return {f"{name}{inner[name]}.weight": layer.weight for name, layer in layers.items()}
+    weights = {}
+    for name, layer in layers.items():
+        if hasattr(layer, "base_layer"):
+            name += ".base_layer"
+        elif has_rows(layer):
+            name += ".token_adapter.base_layer"
+        weights[f"{name}.weight"] = layer.weight
+    return weights
 
 
 def _layers_with_own_rows(model: PreTrainedModel) -> Mapping[str, Any]:
-    """Where the output layer is tied to the embedding, peft ties their rows by itself."""
+    """The layers whose trained rows are saved. Where the LM head is tied to the embedding, peft ties their rows."""
     owners = {name.removesuffix(".row_changes") for name, _ in model.named_parameters()}
     return {name: layer for name, layer in token_layers(model).items() if has_rows(layer) and name in owners}

@@ -1,4 +1,4 @@
-"""Adapters inside a transformers model: put there by peft, and merged out again. The model keeps its class."""
+"""Injecting LoRA adapters into a transformers model with peft, and merging them again. The model keeps its class."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -24,35 +24,32 @@ ADAPTER_NAME = "default"
 
 
 def add_adapters(model: PreTrainedModel, rank: int, alpha: float, targets: Sequence[str], seed: int) -> None:
-    """New adapters, which leave the model's outputs as they are."""
-    chosen = choose_targets(model, targets)
+    """Add new LoRA adapters, which leave the model's outputs as they are.
+
+    Their first values have peft's distributions, but depend on nothing but the seed and the parameter's name.
+    """
+    modules, parameters = choose_targets(model, targets)
     config = LoraConfig(
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
-        target_modules=chosen.modules,
-        target_parameters=chosen.parameters or None,
+        target_modules=modules,
+        target_parameters=parameters or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     inject(model, config, "Can't add adapters to this model")
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and not parameter.is_meta:
-            _draw(name, parameter, seed)
-
-
-@torch.no_grad()
-def _draw(name: str, parameter: nn.Parameter, seed: int) -> None:
-    """peft's distributions, but from a stream that depends on nothing but the seed and the name."""
-    generator = torch.Generator().manual_seed(derive_seed(seed, name))
-    if ".lora_A." in name:
-        bound = parameter.shape[1] ** -0.5
-        parameter.uniform_(-bound, bound, generator=generator)
-    elif ".lora_embedding_B." in name:
-        parameter.normal_(generator=generator)
+            generator = torch.Generator().manual_seed(derive_seed(seed, name))
+            if ".lora_A." in name:
+                bound = parameter.shape[1] ** -0.5
+                nn.init.uniform_(parameter, -bound, bound, generator=generator)
+            elif ".lora_embedding_B." in name:
+                nn.init.normal_(parameter, generator=generator)
 
 
 def inject(model: PreTrainedModel, config: Any, failure: str) -> None:
-    """Afterwards only the adapters train, and they are fp32."""
-    with wording_errors(failure):
+    """Add the layers of a peft config. Afterwards only they train, and they are fp32."""
+    with peft_errors(failure):
         inject_adapter_in_model(config, model, ADAPTER_NAME)
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -61,8 +58,11 @@ def inject(model: PreTrainedModel, config: Any, failure: str) -> None:
 
 
 @contextmanager
-def wording_errors(failure: str) -> Iterator[None]:
-    """peft's warnings are about what instep has handled: ties, transposed weights, a resized vocabulary."""
+def peft_errors(failure: str) -> Iterator[None]:
+    """Turn peft's errors into an `InputError` that begins with `failure`, and silence its warnings.
+
+    The warnings are about what instep has handled: ties, transposed weights, a resized vocabulary.
+    """
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -71,14 +71,19 @@ def wording_errors(failure: str) -> Iterator[None]:
         raise InputError(f"{failure}: peft says: {printable(' '.join(str(error).split())[:400])}") from error
 
 
-def train_rows(model: PreTrainedModel, tokens: Sequence[int]) -> None:
-    """peft's format allows no trained rows in a layer that has an adapter, or is tied to one that has."""
+def train_tokens(model: PreTrainedModel, tokens: Sequence[int]) -> None:
+    """Make the tokens' rows of the embedding and the LM head trainable.
+
+    peft's format allows no trained rows in a layer that has an adapter, or is tied to one that has.
+    """
+    if not tokens:
+        return
     layers = list(token_layers(model).values())
     adapted = [layer for layer in layers if isinstance(layer, BaseTunerLayer | ModulesToSaveWrapper)]
-    if tokens:
-        add_rows([] if adapted and _is_tied(model) else [layer for layer in layers if layer not in adapted], tokens)
-    if tokens and any(isinstance(layer, BaseTunerLayer) for layer in adapted):
-        notice("New tokens learn through the adapter on the embedding or output layer, not in rows of their own.")
+    if not (adapted and _is_tied(model)):
+        add_rows([layer for layer in layers if layer not in adapted], tokens)
+    if any(isinstance(layer, BaseTunerLayer) for layer in adapted):
+        notice("New tokens learn through the adapter on the embedding or LM head, not in rows of their own.")
 
 
 def _is_tied(model: PreTrainedModel) -> bool:
@@ -93,7 +98,7 @@ def _original(layer: Any) -> Any:
 
 
 def merge_gradually(model: PreTrainedModel) -> Iterator[tuple[str, nn.Parameter]]:
-    """Make it a plain model again, and give its parameters one by one.
+    """Merge the adapters into the base, and yield the plain model's parameters one by one.
 
     Each is merged in fp32 only when its turn comes, so the caller can cast it or write it away before the next.
     """
@@ -103,24 +108,25 @@ def merge_gradually(model: PreTrainedModel) -> Iterator[tuple[str, nn.Parameter]
         head = _original(layers[1])
         head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
     fold_rows(layers)
-    adapters = _take_out(model)
+    adapters = _unwrap(model)
     if was_tied and not _is_tied(model):
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     del model.peft_config
     seen: set[int] = set()
     for module_name, module in model.named_modules():
-        for parameter in module.parameters() if module in adapters else ():
-            parameter.data = parameter.data.float()
-        for adapter in adapters.pop(module, ()):
-            with wording_errors("Can't merge the adapter into its base"), torch.no_grad():
-                adapter.merge()
+        if module in adapters:
+            for parameter in module.parameters():
+                parameter.data = parameter.data.float()
+            with peft_errors("Can't merge the adapter into its base"), torch.no_grad():
+                for adapter in adapters.pop(module):
+                    adapter.merge()
         for name, parameter in module.named_parameters(module_name, recurse=False):
             if id(parameter) not in seen:
                 seen.add(id(parameter))
                 yield name, parameter
 
 
-def _take_out(parent: nn.Module) -> dict[nn.Module, list[BaseTunerLayer]]:
+def _unwrap(parent: nn.Module) -> dict[nn.Module, list[BaseTunerLayer]]:
     """Put each adapted layer back in its wrapper's place. Stacked experts have one wrapper for each matrix."""
     adapters: dict[nn.Module, list[BaseTunerLayer]] = {}
     for name, child in list(parent.named_children()):
@@ -131,5 +137,7 @@ def _take_out(parent: nn.Module) -> dict[nn.Module, list[BaseTunerLayer]]:
             wrappers.append(child)
             child = child.base_layer
         setattr(parent, name, child)
-        adapters |= _take_out(child) | ({child: wrappers} if wrappers else {})
+        adapters |= _unwrap(child)
+        if wrappers:
+            adapters[child] = wrappers
     return adapters

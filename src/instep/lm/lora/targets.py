@@ -1,7 +1,6 @@
 """Which of a model's layers get adapters."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -12,33 +11,29 @@ from instep.lm.lora.trainable_tokens import token_layers
 from instep.text import printable, suggestion
 
 
-@dataclass(frozen=True)
-class Targets:
-    """In the terms of peft's config."""
-
-    modules: list[str]
-    parameters: list[str]
-
-
 def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The language model's, without the head. Mamba's kernels read `out_proj`'s weight instead of calling it."""
-    inside, heads = set(model.get_decoder().modules()), (model.get_output_embeddings(), getattr(model, "score", None))
-    return {
-        f"{parent_name}.{name}": layer
-        for parent_name, parent in model.named_modules()
-        for name, layer in parent.named_children()
-        if layer in inside and layer not in heads and _is_linear(layer)
-        if not (name == "out_proj" and type(parent).__name__.endswith("Mixer"))
-    }
+    """The language model's linear layers by name, without the LM head or score head.
+
+    Mamba's `out_proj` is left out, because its kernels read the weight instead of calling the layer.
+    """
+    inside = set(model.get_decoder().modules())
+    heads = (model.get_output_embeddings(), getattr(model, "score", None))
+    layers = {}
+    for parent_name, parent in model.named_modules():
+        for name, layer in parent.named_children():
+            is_mambas = name == "out_proj" and type(parent).__name__.endswith("Mixer")
+            if layer in inside and layer not in heads and _is_linear(layer) and not is_mambas:
+                layers[f"{parent_name}.{name}"] = layer
+    return layers
 
 
 def _is_linear(layer: nn.Module) -> bool:
-    """Some routers derive from Linear, but return their choices."""
+    """Whether it is a plain linear layer. Some MoE routers derive from Linear, but return their choices."""
     return isinstance(layer, Conv1D) or (isinstance(layer, nn.Linear) and type(layer).__name__.endswith("Linear"))
 
 
 def expert_weights(model: PreTrainedModel) -> list[str]:
-    """transformers stacks the matrices of a layer's experts into one parameter, which no linear layer holds."""
+    """The names of the MoE experts' weights. transformers stacks them into parameters that no linear layer holds."""
     inside = set(model.get_decoder().modules())
     return [
         name
@@ -49,7 +44,8 @@ def expert_weights(model: PreTrainedModel) -> list[str]:
     ]
 
 
-def choose_targets(model: PreTrainedModel, wanted: Sequence[str]) -> Targets:
+def choose_targets(model: PreTrainedModel, wanted: Sequence[str]) -> tuple[list[str], list[str]]:
+    """peft's `target_modules` and `target_parameters` for --lora-targets. By default, all linear layers and experts."""
     modules, experts = list(linear_layers(model)), expert_weights(model)
     if wanted:
         modules += token_layers(model)
@@ -61,7 +57,7 @@ def choose_targets(model: PreTrainedModel, wanted: Sequence[str]) -> Targets:
                     f"It has {', '.join(known)}."
                 )
         modules, experts = _matching(modules, wanted), _matching(experts, wanted)
-    return Targets(
+    return (
         _shortened(modules, [name for name, _ in model.named_modules()]),
         _shortened(experts, [name for name, _ in model.named_parameters()]),
     )
@@ -73,6 +69,6 @@ def _matching(names: Collection[str], endings: Collection[str]) -> list[str]:
 
 
 def _shortened(chosen: Collection[str], everything: Collection[str]) -> list[str]:
-    """The usual `q_proj`, unless that would also match another tower's, or a layer that was not chosen."""
+    """The names cut to their last part, like `q_proj`, unless that would also match a layer that was not chosen."""
     last_parts = {name.rpartition(".")[2] for name in chosen}
     return sorted(last_parts if len(_matching(everything, last_parts)) == len(chosen) else chosen)

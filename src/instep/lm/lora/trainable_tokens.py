@@ -1,7 +1,7 @@
-"""Train a few tokens' rows of an embedding or output layer that is otherwise frozen.
+"""Trainable tokens: a few rows of an embedding or LM head that train while the rest is frozen.
 
-peft's own layer for this copies the whole matrix in each pass and takes its whole gradient. Here the layer stays as
-it is, and a hook adds the rows' changes. Adapters store them in peft's format all the same.
+peft's own layer for this copies the whole matrix in each forward pass and takes its whole gradient. Here the layer
+stays as it is, and a hook adds the rows' changes. Adapters store them in peft's format all the same.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,10 @@ from transformers import PreTrainedModel
 
 @dataclass(frozen=True)
 class HeadParts:
-    """logits = linear(hidden, weight, bias), and then logits[:, row_ids] += linear(hidden, row_changes)."""
+    """The tensors of an LM head, for code that computes logits without calling it.
+
+    logits = linear(hidden, weight, bias), and then logits[:, row_ids] += linear(hidden, row_changes).
+    """
 
     weight: Tensor
     bias: Tensor | None
@@ -24,25 +27,26 @@ class HeadParts:
 
 
 def head_parts(layer: nn.Module) -> HeadParts | None:
-    """None for an output layer that can't be written in this way."""
+    """The LM head's tensors, or None if it is not a plain linear layer."""
     if type(layer) is not nn.Linear:
         return None
     return HeadParts(layer.weight, layer.bias, getattr(layer, "row_ids", None), getattr(layer, "row_changes", None))
 
 
 def token_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The embedding and, if there is one, the output layer, by name."""
+    """The embedding and, if there is one, the LM head, by name."""
     names = {module: name for name, module in model.named_modules()}
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
     return {names[layer]: layer for layer in layers if layer is not None}
 
 
 def has_rows(layer: nn.Module) -> bool:
+    """Whether the layer has trainable rows."""
     return "row_changes" in dict(layer.named_parameters(recurse=False))
 
 
 def add_rows(layers: Sequence[nn.Module], tokens: Sequence[int]) -> None:
-    """The changes start at zero, and layers that share their weight share them too."""
+    """Make the tokens' rows trainable. Their changes start at zero, and tied layers share them."""
     changes: dict[int, nn.Parameter] = {}
     for layer in layers:
         weight = layer.get_parameter("weight")
@@ -54,7 +58,7 @@ def add_rows(layers: Sequence[nn.Module], tokens: Sequence[int]) -> None:
 
 
 def _change_embeddings(layer: nn.Embedding, arguments: tuple[Tensor], embeddings: Tensor) -> Tensor:
-    # A product with a one-hot matrix needs no shape that depends on the tokens, which a device would wait for.
+    # A matmul with a one-hot matrix needs no shape that depends on the tokens, which a device would wait for.
     is_row = (arguments[0][..., None] == layer.get_buffer("row_ids")).to(embeddings.dtype)
     changes = is_row @ layer.row_changes.to(embeddings.dtype)  # type: ignore[operator]
     return embeddings + (changes * getattr(layer, "embed_scale", 1)).to(embeddings.dtype)
@@ -66,13 +70,14 @@ def _change_logits(layer: nn.Linear, arguments: tuple[Tensor], logits: Tensor) -
 
 
 def read_rows(layer: nn.Module) -> Tensor:
-    """The rows as they are with their changes, in fp32."""
+    """The trainable rows with their changes added, in fp32."""
     rows = layer.get_parameter("weight").detach()[layer.get_buffer("row_ids")]
     return rows.float() + layer.get_parameter("row_changes").detach()
 
 
 @torch.no_grad()
 def write_rows(layer: nn.Module, tokens: Sequence[int], rows: Tensor) -> None:
+    """Set the changes so that the tokens' rows have these values."""
     places = {token: place for place, token in enumerate(layer.get_buffer("row_ids").tolist())}
     changes = rows.float() - layer.get_parameter("weight")[list(tokens)].float()
     layer.get_parameter("row_changes")[[places[token] for token in tokens]] = changes

@@ -11,16 +11,21 @@ from instep.lm.hf.loading import load_config, stored_tensors
 from instep.model_source import ModelSource
 
 _SAMPLED_ROWS = 4096
-_FAINT = 0.05
-# SmolLM2-135M's unused tokens have cosines above 0.998, and the two that its chat model learnt have below 0.98.
-_ALIKE = 0.99
+_SMALL_NORM = 0.05
+"""Of the median row's norm."""
+_SAME_DIRECTION = 0.99
+"""SmolLM2-135M's unused tokens have cosines above 0.998, and the two that its chat model learnt have below 0.98."""
 
 
 def unlearnt_tokens(source: ModelSource, tokenizer: ChatTokenizer) -> set[int]:
-    """A wrong guess that a token is new costs a row of parameters, while a missed one never ends a reply."""
+    """The template's added tokens that the model seems never to have been trained on.
+
+    It errs towards too many: a wrong guess costs a row of parameters, while a missed token never ends a reply.
+    """
     added = tokenizer.tokenizer.get_added_vocab()
-    habits, template = tokenizer.habits, "".join(tokenizer.template.sources.values())
-    spellings = {*habits.frame_tokens, habits.reply_end, habits.call_end}
+    traits = tokenizer.habits
+    template = "".join(tokenizer.template.sources.values())
+    spellings = {*traits.frame_tokens, traits.reply_end, traits.call_end}
     config = load_config(source).get_text_config()
     used = {
         token
@@ -35,17 +40,24 @@ def unlearnt_tokens(source: ModelSource, tokenizer: ChatTokenizer) -> set[int]:
 
 
 def _in_learnt_template(tokenizer: ChatTokenizer) -> set[int]:
-    """Base models often come with their chat model's template, but are not declared to stop where it ends a turn."""
+    """The added tokens of the model's own template, if it was trained with that template.
+
+    Base models often come with their chat model's template, but are not declared to stop where it ends a turn.
+    """
     own = tokenizer.own_template
     spelled = {token for text, token in tokenizer.tokenizer.get_added_vocab().items() if text in own}
     return spelled if "eos_token" in own or spelled & tokenizer.own_stop_ids else set()
 
 
 def _never_updated(matrix: Tensor, tokens: list[int], special: Collection[int]) -> set[int]:
-    """In training, weight decay wears an unseen token's row down, and the softmax pushes all such rows the same way."""
+    """The tokens whose rows are close to zero, or point the same way as another special token's.
+
+    In training, weight decay wears an unseen token's row down, and the softmax pushes all such rows the same way.
+    """
     others = torch.tensor([token for token in special if token < len(matrix)])
-    rows, sample = matrix[tokens].double(), matrix[:: max(1, len(matrix) // _SAMPLED_ROWS)].double()
-    faint = rows.norm(dim=1) < _FAINT * sample.norm(dim=1).median()
-    likeness = F.normalize(rows - sample.mean(0)) @ F.normalize(matrix[others].double() - sample.mean(0)).T
-    alike = ((likeness > _ALIKE) & (torch.tensor(tokens)[:, None] != others)).any(1)
-    return {token for token, is_unseen in zip(tokens, faint | alike, strict=True) if is_unseen}
+    rows = matrix[tokens].double()
+    sample = matrix[:: max(1, len(matrix) // _SAMPLED_ROWS)].double()
+    small = rows.norm(dim=1) < _SMALL_NORM * sample.norm(dim=1).median()
+    cosines = F.normalize(rows - sample.mean(0)) @ F.normalize(matrix[others].double() - sample.mean(0)).T
+    alike = ((cosines > _SAME_DIRECTION) & (torch.tensor(tokens)[:, None] != others)).any(1)
+    return {token for token, is_unseen in zip(tokens, small | alike, strict=True) if is_unseen}

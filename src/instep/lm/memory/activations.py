@@ -1,4 +1,4 @@
-"""How many tokens a training pass should hold, from the memory that is free and what the device likes."""
+"""The micro-batch size in tokens, from the measured activations of a token and the memory that is free."""
 
 from dataclasses import dataclass
 
@@ -16,21 +16,24 @@ from instep.lm.hf.score_head import is_scorer
 
 _TRIAL_TOKENS = 16
 _FEWEST_TOKENS = 32
-# Backward's temporaries and the allocator's gaps come on top of what forward keeps.
 _MARGIN = 1.3
+"""Backward's temporaries and the allocator's gaps come on top of what forward keeps."""
 
 
 @dataclass(frozen=True)
 class MicroBatchSize:
-    """What a pass takes, in bytes."""
+    """The bytes that a micro-batch takes: a fixed part, and a part for each token."""
 
     fixed: int
     per_token: float
 
     def fitting_tokens(self, world: World) -> int:
-        """Ask once the optimizer's memory is reserved. It is an estimate: the engine shrinks it if it must."""
+        """The tokens that a micro-batch should hold. Ask once the optimizer's memory is reserved.
+
+        It is an estimate: the engine shrinks it if it must.
+        """
         fitting = int((world.accelerator.memory().available - self.fixed) / (_MARGIN * self.per_token))
-        # A coarse size keeps small differences in free memory from changing how a step is divided and rounded.
+        # A coarse size keeps small differences in free memory from changing how a step is split and rounded.
         fitting = max(_FEWEST_TOKENS, fitting - fitting % _FEWEST_TOKENS)
         return min(world.accelerator.fastest_micro_tokens, fitting)
 
@@ -44,17 +47,22 @@ def bytes_per_token(
     trains: bool,
     activation_checkpointing: bool,
 ) -> float:
-    """A model that only runs holds one layer's values at a time. One that recomputes also has each layer's input."""
-    layers, width = max(1, len(repeated_blocks(model))), model.config.get_text_config().hidden_size
+    """The activation memory of one token.
+
+    A frozen model holds one layer's activations at a time. Under activation checkpointing, a trained one holds about
+    two layers' and each layer's input.
+    """
+    layers = max(1, len(repeated_blocks(model)))
+    hidden_size = model.config.get_text_config().hidden_size
     if not trains:
-        return 32 * width * dtype.itemsize
+        return 32 * hidden_size * dtype.itemsize
     with streamed(model, world, dtype):
         kept = _bytes_kept_per_token(model, forward, world)
-    return 2 * kept / layers + layers * width * dtype.itemsize if activation_checkpointing else kept
+    return 2 * kept / layers + layers * hidden_size * dtype.itemsize if activation_checkpointing else kept
 
 
 def _bytes_kept_per_token(model: PreTrainedModel, forward: Forward, world: World) -> float:
-    """Measured on a short row, by adding up what autograd keeps other than weights."""
+    """What autograd saves for backward, other than weights, measured on a short row."""
     weight_shapes = {tuple(sorted(parameter.shape)) for parameter in model.parameters()}
     kept: dict[tuple[int, int], Tensor] = {}
 

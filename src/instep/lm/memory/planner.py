@@ -1,7 +1,12 @@
-"""The memory that a run takes under each way of laying out its models, and the fastest way that fits."""
+"""The memory planner: what a run needs under each parallel layout, and the fastest layout that fits.
+
+The strategies are `replicate` (DDP), `shard-optimizer` (ZeRO-1) and `shard` (FSDP, or ZeRO-3). Each can be combined
+with offloading to the host and with activation checkpointing.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
+from operator import add
 from typing import Any, Protocol
 
 from transformers import PreTrainedModel
@@ -20,58 +25,72 @@ from instep.notices import notice
 from instep.units import format_bytes
 
 _FP32 = 4
-_ADAMS_COPIES = 2
-# Four bits, and a scale for every 64 weights.
+_ADAM_MOMENTS = 2
 _QUANTIZED_BYTES = 0.5 + 4 / 64
-# Python with torch and transformers; on an accelerator, the driver's context and the libraries' workspaces.
-_RUNTIME_ON_HOST, _RUNTIME_ON_DEVICE = 480_000_000, 1_000_000_000
-# Passes shorter than this leave an accelerator idle.
+"""Of one NF4 weight: four bits, and an fp32 scale for every 64."""
+_RUNTIME_ON_HOST = 480_000_000
+"""Python with torch and transformers."""
+_RUNTIME_ON_DEVICE = 1_000_000_000
+"""The driver's context and the libraries' workspaces."""
 WORTHWHILE_TOKENS = 2048
-# The estimate leaves out the allocator's gaps.
+"""Smaller micro-batches leave an accelerator idle."""
 USABLE = 0.95
+"""The fraction of memory that an estimate may fill, since it leaves out the allocator's gaps."""
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How a model is placed in memory: its parallel strategy, offloading and activation checkpointing."""
+
     strategy: Strategy = "replicate"
     offload: bool = False
     activation_checkpointing: bool | None = None
-    """Activation checkpointing. None turns it on when a single row does not fit."""
+    """None turns it on when a single row does not fit."""
 
     def for_frozen_model(self) -> "Layout":
-        """It has no optimizer to offload, so its weights go to the host, which takes `shard`."""
+        """The layout for a model with no optimizer. Only its weights can be offloaded, and that takes FSDP."""
         return replace(self, strategy="shard") if self.offload else self
 
     def describe(self) -> str:
-        extras = ["offload"] * self.offload + ["activation checkpointing"] * bool(self.activation_checkpointing)
-        return self.strategy + (f" with {' and '.join(extras)}" if extras else "")
+        options = {"offload": self.offload, "activation checkpointing": self.activation_checkpointing}
+        extras = " and ".join(name for name, is_on in options.items() if is_on)
+        return f"{self.strategy} with {extras}" if extras else self.strategy
+
+
+REPLICATED = Layout()
+"""The default: DDP, with nothing offloaded."""
 
 
 @dataclass(frozen=True)
-class Count:
-    """Numbers of parameters."""
+class ParameterCount:
+    """Numbers of parameters, by how they are held."""
 
     trained: int = 0
     frozen: int = 0
     quantized: int = 0
 
+    def __add__(self, other: "ParameterCount") -> "ParameterCount":
+        return ParameterCount(*map(add, astuple(self), astuple(other)))
+
 
 @dataclass(frozen=True)
 class ModelNeed:
-    """What the memory of one model depends on."""
+    """The sizes of one model that its memory depends on."""
 
-    whole: Count
-    block: Count
+    whole: ParameterCount
+    """Of the entire model."""
+    block: ParameterCount
     """Of the largest repeated block."""
-    outer: Count
+    outer: ParameterCount
     """Outside the blocks: the embeddings and the head."""
     largest_trained: int
+    """The elements of the largest trained tensor."""
     layers: int
-    width: int
+    hidden_size: int
     intermediate_size: int
-    """Of a block's feed-forward part, over the experts that a token uses."""
+    """Of a block's MLP, summed over the experts that a token uses."""
     logits: int
-    """For each token: the vocabulary, or 1 for a scorer."""
+    """Outputs for each token: the vocabulary size, or 1 for a scorer."""
     snapshots: int = 0
     average: bool = False
 
@@ -85,42 +104,44 @@ class ModelNeed:
 
     @classmethod
     def of_model(cls, model: PreTrainedModel, *, trains: bool, will_quantize: bool = False) -> "ModelNeed":
-        holders, config = Holders(model), model.config.get_text_config()
+        holders = Holders(model)
+        config = model.config.get_text_config()
         inner, outer = holders.by_block(repeated_blocks(model))
         trained = {name: p.numel() for name, p in model.named_parameters() if trains and p.requires_grad}
 
-        def count(names: Sequence[str], *, in_block: bool) -> Count:
+        def count(names: Sequence[str], *, in_block: bool) -> ParameterCount:
             frozen = [holders.get(name) for name in names if name not in trained]
             packed = round(sum(p.nbytes for p in frozen if is_quantized(p)) / _QUANTIZED_BYTES)
             plain = [p for p in frozen if not is_quantized(p)]
             to_pack = sum(p.numel() for p in plain if will_quantize and in_block and p.dim() == 2)
-            return Count(
-                sum(trained.get(name, 0) for name in names), sum(p.numel() for p in plain) - to_pack, packed + to_pack
-            )
+            unpacked = sum(p.numel() for p in plain) - to_pack
+            return ParameterCount(sum(trained.get(name, 0) for name in names), unpacked, packed + to_pack)
 
-        blocks, rest = [count(names, in_block=True) for names in inner], count(outer, in_block=False)
-        parts, embeddings = [*blocks, rest], model.get_input_embeddings()
+        blocks = [count(names, in_block=True) for names in inner]
+        rest = count(outer, in_block=False)
         return cls(
-            whole=Count(sum(p.trained for p in parts), sum(p.frozen for p in parts), sum(p.quantized for p in parts)),
-            block=max(blocks, key=lambda block: block.trained + block.frozen, default=Count()),
+            whole=sum(blocks, rest),
+            block=max(blocks, key=lambda block: block.trained + block.frozen, default=ParameterCount()),
             outer=rest,
             largest_trained=max(trained.values(), default=0),
             layers=max(1, len(blocks)),
-            width=config.hidden_size,
-            intermediate_size=_inner_width(config),
-            logits=1 if is_scorer(model) else embeddings.weight.shape[0],
+            hidden_size=config.hidden_size,
+            intermediate_size=_intermediate_size(config),
+            logits=1 if is_scorer(model) else model.get_input_embeddings().weight.shape[0],
         )
 
 
-def _inner_width(config: Any) -> int:
-    widths = (getattr(config, name, None) for name in ("moe_intermediate_size", "intermediate_size", "ffn_dim"))
-    width = next(filter(None, widths), 4 * config.hidden_size)
+def _intermediate_size(config: Any) -> int:
+    sizes = (getattr(config, name, None) for name in ("moe_intermediate_size", "intermediate_size", "ffn_dim"))
+    size = next(filter(None, sizes), 4 * config.hidden_size)
     experts = getattr(config, "num_experts_per_tok", None) or 1
-    return (max(width) if isinstance(width, list | tuple) else width) * experts
+    return (max(size) if isinstance(size, list | tuple) else size) * experts
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The hardware that a run is planned for, with its precision and micro-batch size."""
+
     processes: int
     memory: float
     """Bytes for each process."""
@@ -128,9 +149,9 @@ class Machine:
     on_host: bool
     """Whether the device is the CPU, from which there is nowhere to offload to."""
     tokens: int
-    """In a pass that is long enough to be fast."""
+    """In a micro-batch that is large enough to be fast."""
     longest_row: int | None = None
-    """The shortest pass that can't be avoided. By default `tokens`."""
+    """The smallest micro-batch that must fit, in tokens. By default `tokens`."""
     runtime: float | None = None
     """What a process takes before it loads a model. By default what is usual."""
     can_shard: bool = True
@@ -146,7 +167,7 @@ class Machine:
 
     @classmethod
     def of(cls, world: World, precision: str) -> "Machine":
-        """As it is now, on the rank with the least room. Every rank calls it."""
+        """The hardware of a running job, as the rank with the least free memory has it now. Every rank calls it."""
         found = world.all_gather_object((world.accelerator.memory(), host_memory.free_bytes() // world.local_size))
         memory = min((memory for memory, _ in found), key=lambda memory: memory.available)
         return cls(
@@ -163,7 +184,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """Bytes for one process."""
+    """The bytes that one process is expected to need."""
 
     weights: float
     gradients: float
@@ -171,17 +192,17 @@ class MemoryEstimate:
     copies: float
     """Snapshots and averages of the weights."""
     gathered: float
-    """Whole weights and gradients that a pass holds for a moment, and buffers for messages."""
+    """All-gathered weights, unreduced gradients and communication buffers that a micro-batch holds for a moment."""
     activations: float
     runtime: float
     host: float
     """Offloaded, and so no part of the total."""
     moved: float
-    """Sent to other processes in a step of one pass."""
+    """Sent to other processes in a step of one micro-batch."""
 
     @property
     def held(self) -> float:
-        """Between passes."""
+        """What stays allocated between micro-batches."""
         return self.weights + self.gradients + self.optimizer + self.copies
 
     @property
@@ -190,43 +211,47 @@ class MemoryEstimate:
 
 
 def estimate(needs: Sequence[ModelNeed], layout: Layout, machine: Machine) -> MemoryEstimate:
-    """At the peak of a pass, with AdamW. The models take turns, so only the largest pass counts."""
+    """The peak memory of a run's models, with AdamW. They take turns, so only the largest micro-batch counts."""
     each = [_estimate_one(need, layout, machine) for need in needs]
     busiest = max(each, key=lambda one: one.gathered + one.activations)
-    sums = {
-        name: sum(getattr(one, name) for one in each)
-        for name in ("weights", "gradients", "optimizer", "copies", "host", "moved")
-    }
-    return replace(busiest, **sums)
+    additive = ("weights", "gradients", "optimizer", "copies", "host", "moved")
+    return replace(busiest, **{name: sum(getattr(one, name) for one in each) for name in additive})
 
 
 def _estimate_one(need: ModelNeed, layout: Layout, machine: Machine) -> MemoryEstimate:
-    size, compute = machine.processes, DTYPES[machine.precision].itemsize
+    size = machine.processes
+    compute = DTYPES[machine.precision].itemsize
     trained, frozen = need.whole.trained, need.whole.frozen
-    layout = layout.for_frozen_model() if not trained and machine.can_shard else layout
-    offload, shards = layout.offload and not machine.on_host, layout.strategy == "shard"
-    own = trained / (1 if layout.strategy == "replicate" else size)
-    optimizer = _ADAMS_COPIES * _FP32 * own
-    copies = ((_FP32 if shards else compute) * need.snapshots + _FP32 * need.average) * own
-    # The output layer's gradient, the embedding's and their sum.
+    if not trained and machine.can_shard:
+        layout = layout.for_frozen_model()
+    offload = layout.offload and not machine.on_host
+    fsdp = layout.strategy == "shard"
+    owned = trained / (1 if layout.strategy == "replicate" else size)
+    optimizer = _ADAM_MOMENTS * _FP32 * owned
+    copies = ((_FP32 if fsdp else compute) * need.snapshots + (_FP32 if need.average else 0)) * owned
+    # The LM head's gradient, the embedding's and their sum.
     gathered = (_FP32 + 2.0 * compute) * need.largest_trained
     others = (size - 1) / size
-    if shards:
-        divided = _FP32 * own + compute * frozen / size
-        weights, gradients = (0.0, 0.0) if offload else (divided, _FP32 * own)
-        host = divided + _FP32 * own
-        # The outer weights stay whole through a pass. One block runs while the next arrives and the last is reduced.
+    if fsdp:
+        shard_bytes = _FP32 * owned + compute * frozen / size
+        weights, gradients = (0.0, 0.0) if offload else (shard_bytes, _FP32 * owned)
+        host = shard_bytes + _FP32 * owned
+        # Gathered at once: the outer weights, and the blocks that are prefetched, running and being reduced.
         gathered += compute * (need.outer.trained + need.outer.frozen + 3 * (need.block.trained + need.block.frozen))
         gathered += (compute + _FP32) * need.block.trained
         if machine.on_host:  # the heap rarely finds freed room for the outer gradients' large message
             gathered += _FP32 * need.outer.trained * (1 + 1 / size)
         in_blocks = trained + frozen - need.outer.trained - need.outer.frozen
-        moved = others * (compute * (trained + frozen + in_blocks * bool(trained)) + _FP32 * trained)
+        gathered_again = in_blocks if trained else 0  # for backward
+        moved = others * (compute * (trained + frozen + gathered_again) + _FP32 * trained)
     else:
-        masters = _FP32 * own * (compute != _FP32 and not offload)
-        weights, gradients, host = compute * (trained + frozen) + masters, _FP32 * trained, 2 * _FP32 * own
+        masters = 0 if compute == _FP32 or offload else _FP32 * owned
+        weights = compute * (trained + frozen) + masters
+        gradients = _FP32 * trained
+        host = 2 * _FP32 * owned
         moved = others * trained * (_FP32 + (_FP32 if layout.strategy == "replicate" else compute))
-        gathered += min(STAGING_BYTES, _FP32 * trained) * (own < trained)
+        if owned < trained:  # ZeRO-1
+            gathered += min(STAGING_BYTES, _FP32 * trained)
     usual = _RUNTIME_ON_HOST if machine.on_host else _RUNTIME_ON_DEVICE
     return MemoryEstimate(
         weights=weights + _QUANTIZED_BYTES * need.whole.quantized,
@@ -234,48 +259,45 @@ def _estimate_one(need: ModelNeed, layout: Layout, machine: Machine) -> MemoryEs
         optimizer=0 if offload else optimizer,
         copies=0 if offload else copies,
         gathered=gathered,
-        activations=_activations(need, machine, activation_checkpointing=bool(layout.activation_checkpointing)),
+        activations=_activations(need, machine, checkpointing=bool(layout.activation_checkpointing)),
         runtime=usual if machine.runtime is None else machine.runtime,
         host=host + optimizer + copies if offload else 0,
         moved=moved,
     )
 
 
-def _activations(need: ModelNeed, machine: Machine, *, activation_checkpointing: bool) -> float:
+def _activations(need: ModelNeed, machine: Machine, *, checkpointing: bool) -> float:
+    """The activation memory of a micro-batch, with a chunk of logits."""
     compute = DTYPES[machine.precision].itemsize
-    # What a gated block keeps for a token: each norm's values in fp32, and the inputs of its products.
-    layer = need.width * (2 * _FP32 + 8 * compute) + 4 * compute * need.intermediate_size
+    # What a gated block keeps for a token: each norm's values in fp32, and the inputs of its matmuls.
+    layer = need.hidden_size * (2 * _FP32 + 8 * compute) + 4 * compute * need.intermediate_size
     if not need.whole.trained:
         per_token = layer
     else:
-        per_token = 2 * layer + need.layers * (compute * need.width if activation_checkpointing else layer)
+        per_token = 2 * layer + need.layers * (compute * need.hidden_size if checkpointing else layer)
     chunk = min(machine.tokens * need.logits, 2**24 if machine.on_host else 2**29)
     return machine.tokens * per_token + 2 * _FP32 * chunk
 
 
-def candidates(machine: Machine) -> list[Layout]:
-    """The layouts that differ on this machine, the fastest first."""
-    return _allowed(machine, "auto", None, None)
-
-
-def _allowed(
-    machine: Machine, strategy: str, offload: bool | None, activation_checkpointing: bool | None
+def candidates(
+    machine: Machine, strategy: str = "auto", offload: bool | None = None, activation_checkpointing: bool | None = None
 ) -> list[Layout]:
-    offloads = [False] if machine.on_host else [False, True] if offload is None else [offload]
+    """The layouts that differ on this machine and have the settings that are given, the fastest first."""
+    offloads = [False, True] if offload is None else [offload]
     return [
-        Layout(name, offloaded, recomputed)
-        for offloaded in offloads
-        for recomputed in ([None, True] if activation_checkpointing is None else [activation_checkpointing])
+        Layout(name, offloaded, checkpointing)
+        for offloaded in ([False] if machine.on_host else offloads)
+        for checkpointing in ([None, True] if activation_checkpointing is None else [activation_checkpointing])
         for name in STRATEGIES
-        if name == strategy or (strategy == "auto" and _is_of_use(name, offloaded, machine))
+        if name == strategy or (strategy == "auto" and _is_useful(name, offloaded, machine))
     ]
 
 
-def _is_of_use(strategy: Strategy, offload: bool, machine: Machine) -> bool:
-    """Alone there is nothing to divide, but offloading under `shard` takes the weights to the host too."""
+def _is_useful(strategy: Strategy, offload: bool, machine: Machine) -> bool:
+    """Whether `auto` should try the strategy. One process has nothing to shard, but FSDP also offloads weights."""
     if strategy == "shard":
         return machine.can_shard and (machine.processes > 1 or offload)
-    if strategy == "replicate":  # with offload, every process would make the whole update on the same cores
+    if strategy == "replicate":  # with offload, every process would make the full update on the same cores
         return machine.processes == 1 or not offload
     return machine.processes > 1
 
@@ -287,12 +309,13 @@ def fastest_fitting(
     offload: bool | None = None,
     activation_checkpointing: bool | None = None,
 ) -> tuple[Layout, str]:
-    """What is not given is chosen, with the reason. If nothing fits, it is the layout that comes closest."""
-    layouts, longest = (
-        _allowed(machine, strategy, offload, activation_checkpointing),
-        machine.longest_row or machine.tokens,
-    )
-    # Short passes cost less than recomputing or offloading does.
+    """The fastest layout that fits, and the reason. Settings that are given are kept.
+
+    If nothing fits, it is the layout that comes closest.
+    """
+    layouts = candidates(machine, strategy, offload, activation_checkpointing)
+    longest = machine.longest_row or machine.tokens
+    # Small micro-batches cost less than activation checkpointing or offloading does.
     plain = [layout for layout in layouts if replace(layouts[0], strategy=layout.strategy) == layout]
     trials = [(layout, max(longest, machine.tokens)) for layout in plain] + [(layout, longest) for layout in layouts]
     tried: dict[Layout, MemoryEstimate] = {}
@@ -302,25 +325,25 @@ def fastest_fitting(
             break
     else:
         layout = min(tried, key=lambda each: (not machine.host_holds(tried[each]), tried[each].total))
-        return layout, f"nothing is expected to fit, and this comes closest, with {_use(tried[layout], machine)}"
-    use = _use(tried.pop(layout), machine)
+        use = _describe_use(tried[layout], machine)
+        return layout, f"nothing is expected to fit, and this comes closest, with {use}"
+    use = _describe_use(tried.pop(layout), machine)
     if layout == layouts[0]:
         return layout, f"{'the fastest, and it' if strategy == 'auto' else 'as asked; it'} needs {use}"
-    refused = [
-        f"{other.describe()} would need "
-        + (format_bytes(size.total) if machine.host_holds(size) else f"{format_bytes(size.host)} on the host")
-        for other, size in tried.items()
-    ]
+    refused = []
+    for other, size in tried.items():
+        amount = format_bytes(size.total) if machine.host_holds(size) else f"{format_bytes(size.host)} on the host"
+        refused.append(f"{other.describe()} would need {amount}")
     return layout, f"the fastest that fits, with {use}; {', '.join(refused[-3:])}"
 
 
-def _use(size: MemoryEstimate, machine: Machine) -> str:
+def _describe_use(size: MemoryEstimate, machine: Machine) -> str:
     words = f"about {format_bytes(size.total)} of the {format_bytes(machine.memory)} that a process has"
-    return words + f", and {format_bytes(size.host)} on the host" * bool(size.host)
+    return f"{words}, and {format_bytes(size.host)} on the host" if size.host else words
 
 
-class Wishes(Protocol):
-    """The hardware settings that a layout depends on."""
+class LayoutSettings(Protocol):
+    """The settings of a config that a layout depends on."""
 
     @property
     def precision(self) -> str: ...
@@ -335,9 +358,9 @@ class Wishes(Protocol):
 
 
 def choose_layout(
-    needs: Sequence[ModelNeed], world: World, config: Wishes, longest_row: int | None = None
+    needs: Sequence[ModelNeed], world: World, config: LayoutSettings, longest_row: int | None = None
 ) -> tuple[Layout, str]:
-    """For all of a run's models, before any is loaded. Every rank calls it, and gets the same."""
+    """The layout for all of a run's models, and the reason, before any is loaded. Every rank gets the same."""
     machine = Machine.of(world, choose_precision(world, config.precision))
     if config.offload and machine.on_host:
         notice("--offload changes nothing here: on the CPU, everything is in the host's memory already.")
