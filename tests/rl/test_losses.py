@@ -22,7 +22,7 @@ def test_gae_by_hand():
     rewards = losses.token_rewards(2.0, T([0.5, -1.0, 1.0]), 0.1)
     assert rewards.tolist() == pytest.approx([-0.05, 0.1, 1.9])
     values = T([1.0, 0.5, 2.0])
-    # The errors are -0.05 + 0.45 - 1 = -0.6, then 0.1 + 1.8 - 0.5 = 1.4, then 1.9 - 2 = -0.1.
+    # The deltas are -0.05 + 0.45 - 1 = -0.6, then 0.1 + 1.8 - 0.5 = 1.4, then 1.9 - 2 = -0.1.
     assert losses.generalised_advantages(rewards, values, 0.9, 0.5).tolist() == pytest.approx(
         [0.00975, 1.355, -0.1], abs=1e-6
     )
@@ -119,40 +119,43 @@ def test_a_ppo_step_equals_a_plain_loop(ppo):
 
     assert torch.equal(seen.updates[1][0]["score.weight"], critic().score.weight.float())
     reference, old_actor, old_critic = policy(ppo), policy(ppo, seen.updates[4][0]), critic(seen.updates[5][0])
-    scorer, scores, kls, olds, old_values, advantages = critic(), [], [], [], [], []
+    scorer = critic()
+    scores, kls, olds, old_values, advantages = [], [], [], [], []
     with torch.no_grad():
         for prompt, reply in episodes:
             whole = prompt + tokenizer.encode(f"{text_of(reply)}<|end|>\n")
             scores.append(0.5 * float(scorer(T([whole])).logits) + spread(reply))
             olds.append(log_probs(old_actor, prompt, reply.ids))
             kls.append(olds[-1] - log_probs(reference, prompt, reply.ids))
-            earned, value = -0.1 * kls[-1], [*values(old_critic, prompt, reply.ids).tolist(), 0.0]
-            earned[-1] += min(3, max(-3, scores[-1])) - 0.7 * (not reply.ended)
-            deltas = [float(r) + 0.9 * value[t + 1] - value[t] for t, r in enumerate(earned)]
+            rewards = -0.1 * kls[-1]
+            value = [*values(old_critic, prompt, reply.ids).tolist(), 0.0]
+            rewards[-1] += min(3, max(-3, scores[-1])) - 0.7 * (not reply.ended)
+            deltas = [float(r) + 0.9 * value[t + 1] - value[t] for t, r in enumerate(rewards)]
             advantages += [sum((0.9 * 0.95) ** n * d for n, d in enumerate(deltas[t:])) for t in range(len(deltas))]
             old_values += value[:-1]
     assert max(map(abs, scores)) > 3
     old, advantages, old_values = torch.cat(olds), T(advantages).double(), T(old_values).double()
-    returns, white = advantages + old_values, (advantages - advantages.mean()) / advantages.std(correction=0)
+    returns = advantages + old_values
+    whitened = (advantages - advantages.mean()) / advantages.std(correction=0)
 
     found = []
     for actor_update, critic_update in (seen.updates[4:6], seen.updates[6:8]):
-        actor, judge = policy(ppo, actor_update[0]), critic(critic_update[0])
+        actor, new_critic = policy(ppo, actor_update[0]), critic(critic_update[0])
         ratios = (torch.cat([log_probs(actor, prompt, reply.ids) for prompt, reply in episodes]) - old).exp()
-        surrogate = torch.minimum(ratios * white, ratios.clamp(0.8, 1.2) * white)
+        surrogate = torch.minimum(ratios * whitened, ratios.clamp(0.8, 1.2) * whitened)
         asked = [tokenizer.encode(f"<|start|>user\n{p}<|end|>\n<|start|>assistant\n") for p, _ in taught]
         said = [tokenizer.encode(f"{c}<|end|>") for _, c in taught]
         supervised = -torch.cat([log_probs(actor, *row, 1.0) for row in zip(asked, said, strict=True)]).mean()
         loss = -surrogate.mean() + 0.3 * supervised
-        now = torch.cat([values(judge, prompt, reply.ids) for prompt, reply in episodes])
+        now = torch.cat([values(new_critic, prompt, reply.ids) for prompt, reply in episodes])
         near = now.clamp(old_values - 0.2, old_values + 0.2)
         value_loss = torch.maximum((now - returns) ** 2, (near - returns) ** 2).mean() / 2
-        clipped = (surrogate < ratios * white).double().mean()
+        clipped = (surrogate < ratios * whitened).double().mean()
         found.append([float(each.detach()) for each in (loss, value_loss, supervised, clipped)])
-        assert error_of(loss, actor, actor_update) < 1e-5 and error_of(value_loss, judge, critic_update) < 1e-5
+        assert error_of(loss, actor, actor_update) < 1e-5 and error_of(value_loss, new_critic, critic_update) < 1e-5
     assert found[1][3] > 0 and (near != now).any()
     shifted = torch.cat([log_probs(actor, prompt[:-1], prompt[-1:] + reply.ids[:-1]) for prompt, reply in episodes])
-    assert error_of(-(shifted * white).mean(), actor, actor_update) > 0.1
+    assert error_of(-(shifted * whitened).mean(), actor, actor_update) > 0.1
 
     expected = dict(zip(("loss", "value_loss", "sft_loss", "clip_fraction"), T(found).mean(0).tolist(), strict=True))
     expected |= {
@@ -165,7 +168,7 @@ def test_a_ppo_step_equals_a_plain_loop(ppo):
     assert {name: lines[1][name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
 
-def test_a_single_ppo_update_equals_the_first_of_two_without_a_pass_for_the_values(ppo):
+def test_a_single_ppo_update_equals_the_first_of_two_without_a_forward_pass_for_the_values(ppo):
     settings = {"steps": 1, "minibatches": 1, "micro_tokens": 100, "eval_data": (), "gamma": 0.9}
     settings["reward"] = save_reward_model(ppo.folder / "scorer"), ppo.reward("spread")
     twice, (expected,) = ppo.watch("twice", **settings)
@@ -192,9 +195,10 @@ def test_a_grpo_step_equals_a_plain_loop(grpo, kl_weight, epochs, scale, mask):
     for prompt, group in seen.rollouts[1]:
         is_odd = int(tiny_tokenizer().decode(prompt).split()[1]) % 2
         rewards = [0.1 if is_odd else spread(reply) for reply in group]
-        size, flat = statistics.stdev(rewards) + 1e-4 if scale else 1, flat + (len(set(rewards)) == 1)
+        std = statistics.stdev(rewards) + 1e-4 if scale else 1
+        flat += len(set(rewards)) == 1
         episodes += [
-            (prompt, reply.ids, (reward - statistics.fmean(rewards)) / size)
+            (prompt, reply.ids, (reward - statistics.fmean(rewards)) / std)
             for reply, reward in zip(group, rewards, strict=True)
             if reply.ended or not mask
         ]
@@ -204,9 +208,11 @@ def test_a_grpo_step_equals_a_plain_loop(grpo, kl_weight, epochs, scale, mask):
         return torch.cat([log_probs(model, prompt, ids) for prompt, ids, _ in episodes])
 
     reference, old = (all_log_probs(policy(grpo, w)).detach() for w in (None, seen.updates[epochs][0]))
-    advantages, found, entropies = T([a for _, ids, a in episodes for _ in ids]).double(), [], []
+    advantages = T([a for _, ids, a in episodes for _ in ids]).double()
+    found, entropies = [], []
     for update in seen.updates[epochs:]:
-        now = all_log_probs(model := policy(grpo, update[0]))
+        model = policy(grpo, update[0])
+        now = all_log_probs(model)
         ratios = (now - old).exp()
         kl = (reference - now).exp() - (reference - now) - 1
         loss = (kl_weight * kl - torch.minimum(ratios * advantages, ratios.clamp(0.8, 1.28) * advantages)).mean()

@@ -1,4 +1,4 @@
-"""Prompts as rewards get them, the built-in checks, and users' functions that misbehave."""
+"""Prompts as rewards get them, the built-in verifiers, and users' functions that misbehave."""
 
 import datetime
 import json
@@ -98,7 +98,7 @@ def test_the_final_number(text, number):
     assert final_number(text) == number
 
 
-def test_the_checks():
+def test_the_verifiers():
     assert [same_number(reply, "51.0") for reply in ("It is 51.", "510", "", "9" * 9000)] == [1, 0, 0, 0]
     assert [same_text(reply, "café") for reply in (" cafe\u0301\n", "Café", "café.")] == [1, 0, 0]
 
@@ -133,6 +133,16 @@ async def f(p, r, rows):
     assert found.total.tolist() == pytest.approx([2.75, 0.5, math.nan, 103, 103, 201.75], nan_ok=True)
     assert list(found.parts) == ["f", "number", "exact", "regex", "lambda"]
     assert found.parts["lambda"].tolist() == [1, 6, 4, 1, 0, 1]
+
+
+def test_the_modules_beside_the_worker_script_shadow_none_of_the_users(score, tmp_path):
+    for name in ("config", "model", "functions"):
+        (tmp_path / f"{name}.py").write_text("ONE = 1")
+    source = """import config, functions, importlib.util, model
+def f(**_):
+    assert importlib.util.find_spec("combined") is None
+    return [config.ONE + model.ONE + functions.ONE]"""
+    assert score(source, [["a"]]).total.tolist() == [3]
 
 
 def test_a_time_out_ends_the_call_and_what_it_started(score, tmp_path):

@@ -1,4 +1,8 @@
-"""Sampled replies on their way through an engine, with the replies to one prompt in one pass where they fit."""
+"""Episodes, and the engine calls on them: forward passes, minibatches and updates.
+
+A minibatch is the episodes of one optimizer update. The engine splits it into micro-batches, and the replies to one
+prompt stay in the same micro-batch where they fit, so that the prompt is computed once.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,21 +33,24 @@ class Episode:
     """A prompt and one reply. Its tensors have a number for each token of the reply, and are filled phase by phase."""
 
     group: int
-    """Its prompt's place in the step."""
+    """Its prompt's place in the step. Episodes of one prompt form a group."""
     origin: str
     sequence: TokenSequence
     ended: bool
     reward: float
     """NaN if the reply is skipped."""
     sampled_log_probs: Tensor
+    """The sampler's."""
     old_log_probs: Tensor | None = None
-    """The trainer's own, before the rollout's first update. A single update needs none."""
+    """The trainer's, before the rollout's first update: the PPO ratio's denominator. A single update needs none."""
     log_ratios: Tensor = field(init=False)
     """log(policy / reference), as the rollout begins."""
     reference_log_probs: Tensor = field(init=False)
     advantages: Tensor = field(init=False)
     values: Tensor = field(init=False)
+    """The critic's, each taken before its token."""
     returns: Tensor = field(init=False)
+    """The critic's targets: advantages plus values."""
 
     @property
     def length(self) -> int:
@@ -52,7 +59,7 @@ class Episode:
 
 @dataclass(frozen=True)
 class EpisodeBatch:
-    """What a loss is given."""
+    """One micro-batch of episodes, with any supervised rows: what a loss function is given."""
 
     episodes: list[Episode]
     micro: MicroBatch
@@ -60,13 +67,13 @@ class EpisodeBatch:
     send: Callable[[Tensor], Tensor]
 
     def tokens(self, name: str) -> Tensor:
-        """One of the episodes' tensors, for all tokens of the pass."""
+        """One of the episodes' tensors, for all reply tokens of the micro-batch, on the device."""
         return self.send(torch.cat([getattr(episode, name) for episode in self.episodes]))
 
 
 @dataclass(frozen=True)
-class _Bundle:
-    """One item for the engine: replies to one prompt, or a supervised row."""
+class _Item:
+    """What the engine keeps in one micro-batch: some replies to one prompt, or a supervised row."""
 
     origin: str
     cost: int
@@ -83,78 +90,87 @@ def groups_of(episodes: Sequence[Episode]) -> list[list[Episode]]:
 
 
 def minibatches(episodes: Sequence[Episode], *, count: int, epochs: int, seed: int) -> list[list[Episode]]:
-    """Each epoch deals the groups anew. With no episode there is still an update, which changes nothing."""
-    groups, dealt = groups_of(episodes), []
+    """`count` minibatches for each epoch, of whole groups that are shuffled anew.
+
+    With no episode there is still an empty minibatch, whose update changes nothing.
+    """
+    groups = groups_of(episodes)
+    batches = []
     for epoch in range(epochs):
         order = np.random.RandomState(derive_seed(seed, epoch) % 2**32).permutation(len(groups))
-        for hand in np.array_split(order, max(1, min(count, len(groups)))):
-            dealt.append([episode for index in sorted(hand) for episode in groups[index]])
-    return dealt
+        for indices in np.array_split(order, max(1, min(count, len(groups)))):
+            batches.append([episode for index in sorted(indices) for episode in groups[index]])
+    return batches
 
 
 def measure(
-    policy: LanguageModel, episodes: Sequence[Episode], function: Callable[[Any, MicroBatch], Tensor]
+    lm: LanguageModel, episodes: Sequence[Episode], function: Callable[[Any, MicroBatch], Tensor]
 ) -> Iterator[tuple[Episode, Tensor]]:
-    """Each episode with its part of `function(model, micro)`, which has a number for each reply token."""
+    """Run `function(model, micro)` without gradients. Gives each episode with its number for each reply token."""
 
-    def by_bundle(model: Any, bundles: list[_Bundle]) -> Sequence[Tensor]:
-        numbers = function(model, _load(policy, bundles).micro).float()
-        return numbers.split([token_count(bundle.episodes) for bundle in bundles])
+    def by_item(model: Any, items: list[_Item]) -> Sequence[Tensor]:
+        numbers = function(model, _load(lm, items).micro).float()
+        return numbers.split([token_count(item.episodes) for item in items])
 
-    def run(bundles: list[_Bundle]) -> Tensor:
-        return torch.cat([torch.empty(0), *policy.engine.map(bundles, by_bundle, cost=lambda bundle: bundle.cost)])
+    def run(items: list[_Item]) -> Tensor:
+        return torch.cat([torch.empty(0), *lm.engine.map(items, by_item, cost=lambda item: item.cost)])
 
-    numbers = _in_bundles(policy, episodes, (), "map", run)
+    numbers = _run_as_items(lm, episodes, (), "map", run)
     return zip(episodes, numbers.split([episode.length for episode in episodes]) if episodes else (), strict=True)
 
 
 def update(
-    policy: LanguageModel,
+    lm: LanguageModel,
     episodes: Sequence[Episode],
     loss: Callable[[Any, EpisodeBatch], Mapping[str, Tensor]],
     supervised: Sequence[SupervisedRow] = (),
 ) -> StepReport:
-    """One update. Each sum that `loss` names is divided by the number of reply tokens in all the episodes."""
+    """One optimizer update on a minibatch. Each sum that `loss` names is divided by the minibatch's reply tokens."""
     step = partial(
-        policy.engine.step,
+        lm.engine.step,
         loss=loss,
-        weight=lambda bundle: token_count(bundle.episodes),
-        cost=lambda bundle: bundle.cost,
-        load=partial(_load, policy),
+        weight=lambda item: token_count(item.episodes),
+        cost=lambda item: item.cost,
+        load=partial(_load, lm),
     )
-    return _in_bundles(policy, episodes, supervised, "step", step)
+    return _run_as_items(lm, episodes, supervised, "step", step)
 
 
-def _in_bundles(
-    policy: LanguageModel,
+def _run_as_items(
+    lm: LanguageModel,
     episodes: Sequence[Episode],
     supervised: Sequence[SupervisedRow],
     verb: Verb,
-    run: Callable[[list[_Bundle]], Result],
+    run: Callable[[list[_Item]], Result],
 ) -> Result:
-    """The engine can't split an item. So a bundle must fit every rank's pass, and leave work for every rank."""
-    engine, cost = policy.engine, partial(_cost, policy)
+    """Call `run` on the groups as engine items, and again on smaller items if one does not fit in memory.
+
+    The engine can't split an item. So each must fit every rank's micro-batch, and leave work for every rank.
+    """
+    engine, groups = lm.engine, groups_of(episodes)
+    cost = partial(_cost, lm)
     budgets = engine.world.all_gather_object(engine.memory_plan.budget(verb) or math.inf)
-    limit = min(*budgets, sum(map(cost, groups_of(episodes))) / min(engine.world.size, len(episodes) or 1) * 1.25)
-    rows = [_Bundle(origin, sum(len(one.ids) for one in row), supervised=row) for origin, row in supervised]
+    cost_per_rank = sum(map(cost, groups)) / min(engine.world.size, len(episodes) or 1)
+    limit = min(*budgets, 1.25 * cost_per_rank)
+    rows = [_Item(origin, sum(len(one.ids) for one in row), supervised=row) for origin, row in supervised]
     while True:
-        parts = [part for group in groups_of(episodes) for part in _divided(group, cost, limit)]
-        bundles = [_Bundle(part[0].origin, cost(part), part) for part in parts] + rows
+        parts = [part for group in groups for part in _split(group, cost, limit)]
+        items = [_Item(part[0].origin, cost(part), part) for part in parts] + rows
         try:
-            return run(bundles)
+            return run(items)
         except ItemTooLargeError as error:
-            bundle = bundles[error.index]
-        if len(bundle.episodes) < 2:
+            item = items[error.index]
+        if len(item.episodes) < 2:
             raise InputError(
-                f"{bundle.origin}: these {bundle.cost:,} tokens of prompt and reply do not fit in memory, even alone. "
+                f"{item.origin}: these {item.cost:,} tokens of prompt and reply do not fit in memory, even alone. "
                 "Give each process more memory, or lower --max-length or --max-new-tokens in a branch (--from)."
             )
-        limit = bundle.cost / 2
-        engine.memory_plan = engine.memory_plan.halved(verb, bundle.cost)
+        limit = item.cost / 2
+        engine.memory_plan = engine.memory_plan.halved(verb, item.cost)
 
 
-def _divided(group: list[Episode], cost: Callable[[Sequence[Episode]], int], limit: float) -> list[list[Episode]]:
-    """In order, into the fewest nearly equal parts that each cost no more than `limit`, or else into single replies."""
+def _split(group: list[Episode], cost: Callable[[Sequence[Episode]], int], limit: float) -> list[list[Episode]]:
+    """A group as the fewest nearly equal parts that each cost no more than `limit`, or else as single replies."""
     for count in range(1, len(group)):
         parts = [group[len(group) * n // count : len(group) * (n + 1) // count] for n in range(count)]
         if all(cost(part) <= limit for part in parts):
@@ -162,18 +178,18 @@ def _divided(group: list[Episode], cost: Callable[[Sequence[Episode]], int], lim
     return [[episode] for episode in group]
 
 
-def _cost(policy: LanguageModel, episodes: Sequence[Episode]) -> int:
-    """Replies that begin alike may cost a little less."""
+def _cost(lm: LanguageModel, episodes: Sequence[Episode]) -> int:
+    """The tokens that replies to one prompt take in a micro-batch. Those that begin alike may take a little fewer."""
     prompt = len(episodes[0].sequence.ids) - episodes[0].length
-    return token_count(episodes) + prompt * (1 if policy.forward.fast_paths.sharing else len(episodes))
+    return token_count(episodes) + prompt * (1 if lm.forward.fast_paths.sharing else len(episodes))
 
 
-def _load(policy: LanguageModel, bundles: list[_Bundle]) -> EpisodeBatch:
-    world, load = policy.engine.world, policy.forward.load
-    episodes = [episode for bundle in bundles for episode in bundle.episodes]
+def _load(lm: LanguageModel, items: list[_Item]) -> EpisodeBatch:
+    world, load = lm.engine.world, lm.forward.load
+    episodes = [episode for item in items for episode in item.episodes]
     return EpisodeBatch(
         episodes,
         micro=load([episode.sequence for episode in episodes]),
-        supervised=load([sequence for bundle in bundles for sequence in bundle.supervised]),
+        supervised=load([sequence for item in items for sequence in item.supervised]),
         send=lambda tensor: world.accelerator.send(tensor, world.device),
     )

@@ -14,6 +14,8 @@ from instep.training.run.folder import RunFolder
 
 
 class Samples:
+    """The writer of samples.jsonl, on rank 0. Its first write drops the lines that a resumed run will write again."""
+
     def __init__(self, run: RunFolder | None, world: World) -> None:
         self._path = run.samples if run and world.rank == 0 else None
         self._rewound = False
@@ -34,7 +36,7 @@ class Samples:
 
 
 def _precedes(line: str, step: int, held_out: bool) -> bool:
-    """What a stopped run wrote after its checkpoint is about to be written again, and may end in half a line."""
+    """Whether a line is from before this point. A stopped run may have left later ones, and half a line."""
     with suppress(ValueError, KeyError, TypeError):
         sample = json.loads(line)
         return (sample["step"], sample["held_out"]) < (step, held_out)
@@ -42,7 +44,7 @@ def _precedes(line: str, step: int, held_out: bool) -> bool:
 
 
 def _line(sample: Mapping[str, Any]) -> str:
-    """Letters of any alphabet stay readable, while all that a terminal or an editor would obey is escaped."""
+    """One JSON line. Letters of any alphabet stay readable, while all that a terminal would obey is escaped."""
     finite = {key: None if isinstance(v, float) and math.isnan(v) else v for key, v in sample.items()}
     text = json.dumps(finite, ensure_ascii=False)
     return "".join(c if c == printable(c) and c not in "\u2028\u2029" else json.dumps(c)[1:-1] for c in text) + "\n"

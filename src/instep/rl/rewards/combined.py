@@ -1,12 +1,10 @@
-"""The reward of a reply: a weighted sum of reward models, built-in checks and users' functions."""
+"""The reward of a reply: a weighted sum of reward models, built-in verifiers and users' functions."""
 
 import hashlib
 import inspect
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -18,7 +16,7 @@ from instep.data.schema.records import listed, quoted
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.lm.hf.loading import fingerprint
-from instep.lm.memory.planner import Layout
+from instep.lm.memory.planner import REPLICATED, Layout
 from instep.model_source import ModelSource, find_model
 from instep.notices import notice
 from instep.rl.rewards.config import FunctionName, RewardsConfig, RewardTerm
@@ -27,14 +25,14 @@ from instep.rl.rewards.model import RewardModel, require_trained_head
 from instep.rl.rewards.verifiers import final_number, same_number, same_text
 from instep.text import printable, suggestion
 
-_CHECKS = {"number": same_number, "exact": same_text}
+_VERIFIERS = {"number": same_number, "exact": same_text}
 
 Groups = Sequence[tuple[Prompt, Sequence[str]]]
 
 
 @dataclass(frozen=True)
 class Scores:
-    """One number a reply, in the order given. NaN where a reply was skipped."""
+    """The rewards of some replies: one number a reply, in the order given, and NaN where a reply was skipped."""
 
     total: NDArray[np.float64]
     parts: dict[str, NDArray[np.float64]]
@@ -44,7 +42,10 @@ class Scores:
 
 
 class Rewards:
-    """Use it in a `with` block, or `close` it. Every rank makes the same calls, and gets the same results."""
+    """All of a run's rewards, with the models and worker processes that they need.
+
+    Use it in a `with` block, or `close` it. Every rank makes the same calls, and gets the same results.
+    """
 
     def __init__(
         self,
@@ -53,50 +54,58 @@ class Rewards:
         *,
         precision: str = "fp32",
         micro_tokens: int | None = None,
-        layout: Layout | None = None,
+        layout: Layout = REPLICATED,
     ) -> None:
-        self._terms, self._world, self._timeout = config.reward_terms(), world, config.reward_timeout
+        self._terms, self._timeout = config.reward_terms(), config.reward_timeout
+        self._world = world
         self._functions = {
             term.name: RewardFunction(term, timeout=config.reward_timeout, workers=config.reward_workers)
             for term in self._terms
             if term.kind in ("regex", "file", "python")
         }
-        self._told: set[str] = set()
-        with ExitStack() as on_failure:
-            on_failure.callback(self.close)
+        self._told: set[tuple[str, str]] = set()
+        self.models: dict[str, RewardModel] = {}
+        try:
             for term in self._terms:
                 if term.name in self._functions:
-                    self._load(term)
-            open_model = partial(RewardModel.open, precision=precision, micro_tokens=micro_tokens, layout=layout)
-            models = [term for term in self._terms if term.kind == "model"]
-            self.models = {term.name: open_model(_model_name(term), world) for term in models}
-            on_failure.pop_all()
+                    errors = world.all_gather_object(self._functions[term.name].load())
+                    if error := next(filter(None, errors), None):
+                        raise InputError(printable(f"Can't load the reward function {term.given}: it {error}."))
+            for term in self._terms:
+                if term.kind == "model":
+                    self.models[term.name] = RewardModel.open(
+                        _model_name(term), world, precision=precision, micro_tokens=micro_tokens, layout=layout
+                    )
+        except BaseException:
+            self.close()
+            raise
 
     def score(self, prompts: Sequence[Prompt], replies: Sequence[Sequence[str]]) -> Scores:
-        """`replies` has a group for each prompt."""
-        groups, parts, timed_out = list(zip(prompts, replies, strict=True)), {}, set[int]()
+        """Every reply's reward. `replies` has a group for each prompt."""
+        groups = list(zip(prompts, replies, strict=True))
+        parts = {}
+        timed_out: set[int] = set()
         for term in self._terms:
             if term.kind == "model":
                 values = _model_scores(self.models[term.name], groups)
-            elif term.kind in _CHECKS:
-                values = self._checked(term, groups)
+            elif term.kind in _VERIFIERS:
+                values = self._verifier_scores(term, groups)
             else:
-                values = self._called(term, groups, timed_out)
+                values = self._function_scores(term, groups, timed_out)
             parts[term.name] = np.array([value if math.isfinite(value) else math.nan for value in values], np.float64)
         total = np.sum([term.weight * parts[term.name] for term in self._terms], axis=0)
         return Scores(total, parts, sum(len(replies[index]) for index in timed_out))
 
     def check_answers(self, prompts: Sequence[Prompt]) -> None:
-        """Refuse data on which a built-in check could never give a reward."""
+        """Refuse data on which a built-in verifier could never give a reward."""
         for term in self._terms:
-            if term.kind in _CHECKS and prompts and all(_lacking(term, prompt) for prompt in prompts):
-                raise InputError(
-                    printable(
-                        f"--reward {term.kind} compares each reply with its row's answer, but {prompts[0].origin} "
-                        f"{_lacking(term, prompts[0])}, and the other rows are alike. Its columns are "
-                        f"{listed(prompts[0].row)}. Name the right one with --columns answer=COLUMN."
-                    )
+            if term.kind in _VERIFIERS and prompts and all(_answer_problem(term, prompt) for prompt in prompts):
+                message = (
+                    f"--reward {term.kind} compares each reply with its row's answer, but {prompts[0].origin} "
+                    f"{_answer_problem(term, prompts[0])}, and the other rows are alike. Its columns are "
+                    f"{listed(prompts[0].row)}. Name the right one with --columns answer=COLUMN."
                 )
+                raise InputError(printable(message))
 
     def close(self) -> None:
         for function in self._functions.values():
@@ -108,56 +117,53 @@ class Rewards:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _load(self, term: RewardTerm) -> None:
-        if error := next(filter(None, self._world.all_gather_object(self._functions[term.name].load())), None):
-            raise InputError(printable(f"Can't load the reward function {term.given}: it {error}."))
-
-    def _checked(self, term: RewardTerm, groups: Groups) -> list[float]:
+    def _verifier_scores(self, term: RewardTerm, groups: Groups) -> list[float]:
         values = []
         for prompt, replies in groups:
-            if lack := _lacking(term, prompt):
-                self._tell_once(term, "answer", f"{prompt.origin} {lack}, so --reward {term.kind} skips its replies.")
-            values += [math.nan if lack else _CHECKS[term.kind](reply, prompt.answer or "") for reply in replies]
+            if problem := _answer_problem(term, prompt):
+                event = f"{prompt.origin} {problem}, so --reward {term.kind} skips its replies."
+                self._tell_once(term, "answer", event)
+            values += [math.nan if problem else _VERIFIERS[term.kind](reply, prompt.answer or "") for reply in replies]
         return values
 
-    def _called(self, term: RewardTerm, groups: Groups, timed_out: set[int]) -> list[float]:
-        world, values = self._world, list[float]()
+    def _function_scores(self, term: RewardTerm, groups: Groups, timed_out: set[int]) -> list[float]:
+        """The function's rewards, with the groups spread over the ranks. Adds groups that time out to `timed_out`."""
+        world = self._world
         by_rank = world.all_gather_object(self._functions[term.name].call(groups[world.rank :: world.size]))
         calls = [by_rank[index % world.size][index // world.size] for index in range(len(groups))]
-        for (prompt, _), called in zip(groups, calls, strict=True):
-            if called.error:
-                raise InputError(
-                    printable(
-                        f"On the replies to {prompt.origin}, the reward function {term.given} {called.error}. "
-                        "To skip a reply, return None for it."
-                    )
-                )
-        for index, ((prompt, replies), called) in enumerate(zip(groups, calls, strict=True)):
-            if called.timed_out:
+        for (prompt, _), call in zip(groups, calls, strict=True):
+            if call.error:
+                event = f"On the replies to {prompt.origin}, the reward function {term.given} {call.error}"
+                raise InputError(printable(f"{event}. To skip a reply, return None for it."))
+        values = []
+        for index, ((prompt, replies), call) in enumerate(zip(groups, calls, strict=True)):
+            if call.timed_out:
                 timed_out.add(index)
-                news = f"took over {self._timeout:g} seconds on the replies to {prompt.origin}, which are skipped"
-                self._tell_once(term, "time", f"The reward {term.given} {news}.")
-            elif None in (called.rewards or ()):
-                news = f"gave None or no finite number for a reply to {prompt.origin}, which is skipped"
-                self._tell_once(term, "none", f"The reward {term.given} {news}.")
-            values += [math.nan if value is None else value for value in called.rewards or [None] * len(replies)]
+                event = f"took over {self._timeout:g} seconds on the replies to {prompt.origin}, which are skipped"
+                self._tell_once(term, "time", f"The reward {term.given} {event}.")
+            elif None in (call.rewards or ()):
+                event = f"gave None or no finite number for a reply to {prompt.origin}, which is skipped"
+                self._tell_once(term, "none", f"The reward {term.given} {event}.")
+            values += [math.nan if value is None else value for value in call.rewards or [None] * len(replies)]
         return values
 
     def _tell_once(self, term: RewardTerm, cause: str, message: str) -> None:
-        if (key := f"{term.name} {cause}") not in self._told:
-            self._told.add(key)
+        if (term.name, cause) not in self._told:
+            self._told.add((term.name, cause))
             notice(printable(f"{message} Further ones are only counted."))
 
 
 def _model_scores(model: RewardModel, groups: Groups) -> list[float]:
-    """Equal replies are scored once, which also keeps rounding from telling them apart."""
-    distinct = list(dict.fromkeys((index, reply) for index, (_, replies) in enumerate(groups) for reply in replies))
+    """The reward model's scores. Equal replies are scored once, which also keeps rounding from telling them apart."""
+    keys = [(index, reply) for index, (_, replies) in enumerate(groups) for reply in replies]
+    distinct = list(dict.fromkeys(keys))
     conversations = [[*groups[index][0].messages, {"role": "assistant", "content": reply}] for index, reply in distinct]
     scores = dict(zip(distinct, model.score(conversations), strict=True))
-    return [scores[index, reply] for index, (_, replies) in enumerate(groups) for reply in replies]
+    return [scores[key] for key in keys]
 
 
-def _lacking(term: RewardTerm, prompt: Prompt) -> str | None:
+def _answer_problem(term: RewardTerm, prompt: Prompt) -> str | None:
+    """Why the verifier can't use the prompt's answer, if it can't."""
     if prompt.answer is None:
         return "has no answer"
     if term.kind == "number" and final_number(prompt.answer) is None:
@@ -173,16 +179,15 @@ def find_reward_model(term: RewardTerm) -> ModelSource:
 
 def _model_name(term: RewardTerm) -> str:
     if "/" not in term.target and not Path(term.target).expanduser().exists():
-        hint = suggestion(term.target, _CHECKS)
         raise InputError(
             f"--reward {term.target} is no model folder, and none of number, exact, regex:PATTERN, file.py:name "
-            f"and OWNER/MODEL.{hint}"
+            f"and OWNER/MODEL.{suggestion(term.target, _VERIFIERS)}"
         )
     return term.target
 
 
 def rewards_digest(config: RewardsConfig) -> str:
-    """Of what the rewards are, wherever their files lie."""
+    """A digest of what the rewards are, wherever their files lie."""
     return hashlib.sha256("\0".join(map(_definition, config.reward_terms())).encode()).hexdigest()
 
 

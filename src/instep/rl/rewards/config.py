@@ -16,14 +16,14 @@ _FILE_AND_FUNCTION = re.compile(r"(?P<file>.+\.py)(?::(?P<function>.*))?", re.DO
 
 
 class FunctionName(str):
-    """How a run's record names a function that was passed from Python. It carries the function along."""
+    """The name, in a run's record, of a reward function that was passed from Python. It carries the function."""
 
     function: Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class RewardTerm:
-    """One term of the weighted sum."""
+    """One --reward value, parsed: a term of the weighted sum."""
 
     given: str
     kind: RewardKind
@@ -66,11 +66,14 @@ class RewardsConfig:
         self.reward_terms()
 
     def reward_terms(self) -> list[RewardTerm]:
-        terms, taken = [], Counter[str]()
+        terms = []
+        taken: Counter[str] = Counter()
         for given, weight in zip(self.reward, self.reward_weights or [1.0] * len(self.reward), strict=True):
             kind, target, function = _parse(given)
-            taken[name := function or kind] += 1
-            name += f"_{taken[name]}" if taken[name] > 1 else ""
+            name = function or kind
+            taken[name] += 1
+            if taken[name] > 1:
+                name += f"_{taken[name]}"
             terms.append(RewardTerm(given, kind, name, weight, target, function))
         return terms
 
@@ -84,6 +87,7 @@ def _named(reward: Any) -> str:
 
 
 def _parse(given: str) -> tuple[RewardKind, str, str]:
+    """The kind, target and function name of a --reward value."""
     prefix, _, rest = given.partition(":")
     if given in ("number", "exact"):
         return "number" if given == "number" else "exact", "", ""

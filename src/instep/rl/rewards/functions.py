@@ -15,16 +15,16 @@ from queue import SimpleQueue
 from typing import Any
 
 from instep.data.prompts import Prompt
-from instep.rl.rewards import worker as reward_worker
+from instep.rl.rewards import worker as worker_script
 from instep.rl.rewards.config import FunctionName, RewardTerm
 
-# Its imports may take far longer than a call.
 _LOADING_SECONDS = 300.0
+"""The least time that loading a function is given. Its imports may take far longer than a call."""
 
 
 @dataclass(frozen=True)
-class Called:
-    """What came of one call."""
+class CallResult:
+    """The outcome of one call of a reward function: rewards, a time-out or an error."""
 
     rewards: list[float | None] | None = None
     timed_out: bool = False
@@ -33,6 +33,8 @@ class Called:
 
 
 class RewardFunction:
+    """A user's reward function, with the pool of worker processes that run it."""
+
     def __init__(self, term: RewardTerm, *, timeout: float, workers: int) -> None:
         self._workers = [_Worker(term, timeout) for _ in range(workers)]
 
@@ -40,22 +42,22 @@ class RewardFunction:
         """What is wrong with the function, if anything can be seen before it is called."""
         return self._workers[0].load()
 
-    def call(self, groups: Sequence[tuple[Prompt, Sequence[str]]]) -> list[Called]:
+    def call(self, groups: Sequence[tuple[Prompt, Sequence[str]]]) -> list[CallResult]:
         """One call for each prompt's replies, so that what a call sees never depends on the number of processes."""
         idle: SimpleQueue[_Worker] = SimpleQueue()
         for worker in self._workers:
             idle.put(worker)
         failed = False
 
-        def call_one(group: tuple[Prompt, Sequence[str]]) -> Called:
+        def call_one(group: tuple[Prompt, Sequence[str]]) -> CallResult:
             nonlocal failed
             worker = idle.get()
             try:
-                called = Called() if failed else worker.call(*group)
+                result = CallResult() if failed else worker.call(*group)
             finally:
                 idle.put(worker)
-            failed |= called.error is not None
-            return called
+            failed |= result.error is not None
+            return result
 
         try:
             if len(self._workers) == 1:
@@ -64,7 +66,7 @@ class RewardFunction:
                 return list(threads.map(call_one, groups))
         finally:
             for worker in self._workers:
-                worker.rest()
+                worker.end_if_forked()
 
     def close(self) -> None:
         for worker in self._workers:
@@ -82,35 +84,41 @@ class _Worker:
         self._pid = 0
 
     def load(self) -> str | None:
+        """Start the worker script and have it import the function. Gives what went wrong, if anything.
+
+        Python's -P keeps the script's folder off sys.path, where config.py and model.py would shadow a user's modules.
+        """
         if self._connection is not None or self._inherited is not None:
             return None
         self._connection, theirs = Pipe()
         with theirs:
-            command = [sys.executable, "-P", reward_worker.__file__, str(theirs.fileno())]
+            command = [sys.executable, "-P", worker_script.__file__, str(theirs.fileno())]
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
             )
-        self._pid, term, seconds = self._process.pid, self._term, max(_LOADING_SECONDS, self._timeout)
+        self._pid = self._process.pid
+        seconds = max(_LOADING_SECONDS, self._timeout)
+        term = self._term
         request = {"kind": term.kind, "target": term.target, "function": term.function, "path": sys.path}
-        called = self._ask(request, seconds)
-        return f"was still being imported after {seconds:g} seconds" if called.timed_out else called.error
+        result = self._ask(request, seconds)
+        return f"was still being imported after {seconds:g} seconds" if result.timed_out else result.error
 
-    def call(self, prompt: Prompt, replies: Sequence[str]) -> Called:
+    def call(self, prompt: Prompt, replies: Sequence[str]) -> CallResult:
         if error := self.load():
-            return Called(error=error)
+            return CallResult(error=error)
         if self._connection is None and self._inherited is not None:
             self._fork(self._inherited)
         count = len(replies)
         request = {"prompts": [prompt.text] * count, "replies": list(replies), "rows": [prompt.row] * count}
         return self._ask(request, self._timeout)
 
-    def rest(self) -> None:
-        """A fork that stayed would come to hold an old copy of every weight that training changes."""
+    def end_if_forked(self) -> None:
+        """End a forked process, which would come to hold an old copy of every weight that training changes."""
         if self._inherited is not None:
             self.end()
 
     def end(self) -> int | None:
-        """Gives the process's status."""
+        """Kill the process and its group. Gives its exit status, or None if there was no process."""
         if self._connection is None:
             return None
         for kill in (os.killpg, os.kill):  # a fork may not have its group yet
@@ -121,7 +129,7 @@ class _Worker:
         return self._process.wait() if self._process else os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
 
     def _fork(self, function: Callable[..., Any]) -> None:
-        """A function from a script or a notebook can't be imported again, so the process inherits it."""
+        """Start the process by forking. A function from a script or a notebook can't be imported again."""
         ours, theirs = Pipe()
         sys.stdout.flush()
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about the other threads
@@ -133,25 +141,25 @@ class _Worker:
                 ours.close()
                 if torch := sys.modules.get("torch"):  # it would wait for threads that did not survive the fork
                     torch.set_num_threads(1)
-                reward_worker.serve(theirs, function)
+                worker_script.serve(theirs, function)
             finally:
                 os._exit(0)
         theirs.close()
         self._connection = ours
 
-    def _ask(self, request: dict[str, Any], seconds: float) -> Called:
+    def _ask(self, request: dict[str, Any], seconds: float) -> CallResult:
         assert self._connection is not None
         try:
             self._connection.send_bytes(json.dumps(request | {"seconds": seconds}).encode())
             if not self._connection.poll(seconds):
                 self.end()
-                return Called(timed_out=True)
+                return CallResult(timed_out=True)
             answer = json.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
-            return Called(error=f"ended its process, with status {self.end()}")
+            return CallResult(error=f"ended its process, with status {self.end()}")
         except BaseException:
             self.end()
             raise
         if "error" in answer:
             self.end()
-        return Called(answer.get("result"), error=answer.get("error"))
+        return CallResult(answer.get("result"), error=answer.get("error"))

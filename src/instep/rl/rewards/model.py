@@ -20,7 +20,7 @@ from instep.engine.engine import choose_precision
 from instep.engine.report import ItemTooLargeError
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, build_model, is_reward_model
-from instep.lm.memory.planner import Layout
+from instep.lm.memory.planner import REPLICATED, Layout
 from instep.lm.model import LanguageModel, make_language_model
 from instep.lm.record import Prompting
 from instep.model_source import ModelSource, find_model
@@ -38,6 +38,8 @@ def require_trained_head(source: ModelSource) -> None:
 
 @dataclass(frozen=True)
 class RewardModel:
+    """A frozen scorer with the tokenizer and chat template that it was trained with."""
+
     source: ModelSource
     policy: LanguageModel
     tokenizer: ChatTokenizer
@@ -52,8 +54,9 @@ class RewardModel:
         *,
         precision: str = "fp32",
         micro_tokens: int | None = None,
-        layout: Layout | None = None,
+        layout: Layout = REPLICATED,
     ) -> "RewardModel":
+        """Load the model that `name` stands for. Every rank calls it."""
         source = on_rank_zero(world, lambda: find_model(name))
         require_trained_head(source)
         trained_with = on_rank_zero(world, lambda: Prompting.of(source))
@@ -64,23 +67,22 @@ class RewardModel:
             date=trained_with.date,
         )
         model = build_model(ModelSpec(source, head="score"), "auto", merged=DTYPES[choose_precision(world, precision)])
-        policy = make_language_model(
-            model, None, world, precision=precision, micro_tokens=micro_tokens, layout=layout or Layout()
-        )
-        return cls(source, policy, tokenizer, trained_with.template_args)
+        lm = make_language_model(model, None, world, precision=precision, micro_tokens=micro_tokens, layout=layout)
+        return cls(source, lm, tokenizer, trained_with.template_args)
 
     def score(self, conversations: Sequence[Sequence[Message]]) -> list[float]:
-        """Each conversation ends with the reply to score. Every rank passes them all, and gets all scores."""
+        """A score for each conversation, which ends with the reply. Every rank passes them all, and gets all scores."""
         texts = [self._rendered(list(messages)).encode(errors="replace").decode() for messages in conversations]
         return self.score_ids([np.array(tokens.ids, np.int64) for tokens in self.tokenizer.encode(texts)])
 
     def score_ids(self, sequences: Sequence[np.ndarray]) -> list[float]:
-        limit, forward = self.tokenizer.position_limit, self.policy.forward
+        """A score for each sequence of token ids. One beyond the model's positions is cut from the left."""
+        limit = self.tokenizer.position_limit
         if limit and (overlong := sum(len(ids) > limit for ids in sequences)):
             notice(f"{self.source.name} saw only the last {limit:,} tokens of {counted(overlong, 'conversation')}.")
             sequences = [ids[-limit:] for ids in sequences]
         # Neighbours that share a prompt stay together, so that it is computed once. All ranks must group alike.
-        engine = self.policy.engine
+        engine, forward = self.policy.engine, self.policy.forward
         budget = min(engine.world.all_gather_object(engine.memory_plan.map_cost or 0))
         with suppress(ItemTooLargeError):
             return self._score_groups(sequences, forward.sharing_groups(sequences, budget))
@@ -95,15 +97,15 @@ class RewardModel:
     def _score_groups(self, sequences: Sequence[np.ndarray], groups: list[list[int]]) -> list[float]:
         forward = self.policy.forward
 
-        def scores(model: Any, part: list[list[int]]) -> Sequence[Tensor]:
-            found = forward.scores(model, forward.load_whole([sequences[index] for group in part for index in group]))
-            return found.split(list(map(len, part)))
+        def scores(model: Any, micro: list[list[int]]) -> Sequence[Tensor]:
+            found = forward.scores(model, forward.load_whole([sequences[index] for group in micro for index in group]))
+            return found.split(list(map(len, micro)))
 
         results = self.policy.engine.map(groups, scores, cost=lambda group: forward.cost([sequences[i] for i in group]))
         return [score for group in results for score in group.tolist()]
 
     def _rendered(self, messages: list[Message]) -> str:
-        """As in training. What training would have skipped is rendered as it comes."""
+        """The conversation's text, as in training. What training would have skipped is rendered as it comes."""
         if self.tokenizer.system_prompt and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.tokenizer.system_prompt}, *messages]
         conversation = Conversation(messages)

@@ -14,6 +14,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -22,12 +23,15 @@ _GRACE_SECONDS = 5
 
 
 class _MisuseError(Exception):
-    """The message completes "The reward function NAME ..."."""
+    """A function that breaks the calling convention. The message completes "The reward function NAME ..."."""
 
 
 def serve(connection: Connection, function: Callable[..., Any] | None = None) -> None:
-    """Until the other end closes. Without `function`, the first request names one."""
-    # A scheduler signals every process of a job, and the step in hand still needs its rewards.
+    """Answer requests until the other end closes. Without `function`, the first request names one.
+
+    Stop signals are ignored: a scheduler sends them to every process of a job, and the step in hand still needs its
+    rewards.
+    """
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
     with open(os.devnull, "w") as nowhere:
@@ -40,7 +44,8 @@ def serve(connection: Connection, function: Callable[..., Any] | None = None) ->
             faulthandler.dump_traceback_later(request["seconds"] + _GRACE_SECONDS, exit=True, file=nowhere)
             try:
                 if function is None:
-                    function, answer = _load(request), dict[str, Any](result=None)
+                    function = _load(request)
+                    answer: dict[str, Any] = {"result": None}
                 else:
                     answer = {"result": _call(function, request)}
             except _MisuseError as error:
@@ -59,33 +64,35 @@ def _load(request: Mapping[str, Any]) -> Callable[..., Any]:
     if request["kind"] == "regex":
         pattern = re.compile(request["target"])
         return lambda prompts, replies, rows: [pattern.search(reply) is not None for reply in replies]
-    file, name = os.path.abspath(request["target"]), request["function"]
+    file = os.path.abspath(request["target"])
     sys.path[:] = [os.path.dirname(file), *request["path"]]
     spec: Any = importlib.util.spec_from_file_location("instep_reward", file)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     # Not through the loader, whose cached bytecode can hide an edit made within the same second.
     with open(file, "rb") as source:
         exec(compile(source.read(), file, "exec"), vars(module))
-    if not callable(function := getattr(module, name, None)):
+    function = getattr(module, request["function"], None)
+    if not callable(function):
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == spec.name]
         raise _MisuseError(f"is not in its file, which defines {', '.join(own) or 'no function'}")
-    _takes_keywords(function)
+    _takes_keywords(function)  # refuses a wrong signature
     return function
 
 
 def _takes_keywords(function: Callable[..., Any]) -> bool:
     signature = inspect.signature(function)
-    for by_keyword in (True, False):
-        try:
-            signature.bind(**dict.fromkeys(_ARGUMENTS)) if by_keyword else signature.bind(*_ARGUMENTS)
-        except TypeError:
-            continue
-        return by_keyword
+    with suppress(TypeError):
+        signature.bind(**dict.fromkeys(_ARGUMENTS))
+        return True
+    with suppress(TypeError):
+        signature.bind(*_ARGUMENTS)
+        return False
     raise _MisuseError(f"takes {signature}, but is called with (prompts, replies, rows)")
 
 
 def _call(function: Callable[..., Any], request: Mapping[str, Any]) -> list[float | None]:
-    arguments, count = {name: request[name] for name in _ARGUMENTS}, len(request["replies"])
+    arguments = {name: request[name] for name in _ARGUMENTS}
+    count = len(request["replies"])
     result = function(**arguments) if _takes_keywords(function) else function(*arguments.values())
     if inspect.iscoroutine(result):
         import asyncio
@@ -110,7 +117,7 @@ def _number(value: Any) -> float | None:
 
 
 def _described(error: BaseException) -> str:
-    """With the innermost line of the file that holds the function."""
+    """The error, with the innermost line of the file that holds the function."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
     own = [frame for frame in frames if frame.filename == frames[0].filename]
     where = f" (line {own[-1].lineno} of {os.path.basename(own[-1].filename)})" if own else ""
