@@ -34,7 +34,7 @@ transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
 
 
 def write_rows(path: Path, tokens: int) -> None:
-    """Each fills most of a pass. The chat template adds about 40 tokens."""
+    """Write rows that each fill most of a micro-batch. The chat template adds about 40 tokens."""
     rows = ({"prompt": f"Count {row}.", "completion": " ".join(["one"] * (tokens - 42))} for row in range(2 * ROWS))
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
@@ -53,8 +53,8 @@ def run(*words: object) -> tuple[int, int, str]:
 def estimates(flags: list[object]) -> dict[str, int]:
     command = [sys.executable, "-m", "instep", "plan", "sft", *map(str, flags), "--json"]
     plan = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    recomputes = "--activation-checkpointing" in flags
-    options = [option for option in plan["options"] if option["activation_checkpointing"] == recomputes]
+    checkpointing = "--activation-checkpointing" in flags
+    options = [option for option in plan["options"] if option["activation_checkpointing"] == checkpointing]
     return {option["strategy"]: option["total"] for option in options}
 
 
@@ -63,9 +63,9 @@ def main() -> None:
     parser.add_argument("--processes", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--strategies", nargs="+", default=["replicate", "shard-optimizer", "shard"])
     parser.add_argument("--layers", type=int, default=26)
-    parser.add_argument("--tokens", type=int, default=128, help="in a pass")
+    parser.add_argument("--tokens", type=int, default=128, help="in a micro-batch")
     parser.add_argument("--precision", default="fp32")
-    arguments, passed_on = parser.parse_known_args()
+    arguments, other_flags = parser.parse_known_args()
 
     with tempfile.TemporaryDirectory(prefix="instep-memory-") as scratch:
         model, data, out = (Path(scratch) / name for name in ("model", "rows.jsonl", "run"))
@@ -74,7 +74,7 @@ def main() -> None:
         print("| processes | strategy | peak | estimate | off by | last loss |\n|---|---|---|---|---|---|")
         for processes in arguments.processes:
             flags = ["--model", model, "--data", data, "--eval-share", 0, "--device", "cpu", "--processes", processes]
-            flags += ["--precision", arguments.precision, "--micro-tokens", arguments.tokens, *passed_on]
+            flags += ["--precision", arguments.precision, "--micro-tokens", arguments.tokens, *other_flags]
             expected = {}
             for strategy in arguments.strategies:
                 own = [*flags, "--strategy", strategy]
@@ -84,9 +84,11 @@ def main() -> None:
                 else:
                     said = next(line for line in output.splitlines() if line.lstrip().startswith("strategy"))
                     taken = said.split()[1].rstrip(":")
-                    expected = expected if taken in expected else estimates(own)
+                    if taken not in expected:
+                        expected = estimates(own)
                     loss = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])["loss"]
-                    cells = [processes, strategy + f" ({taken})" * (taken != strategy), f"{peak / 1e9:.2f} GB"]
+                    label = strategy if taken == strategy else f"{strategy} ({taken})"
+                    cells = [processes, label, f"{peak / 1e9:.2f} GB"]
                     cells += [f"{expected[taken] / 1e9:.2f} GB", f"{expected[taken] / peak - 1:+.0%}", f"{loss:.5f}"]
                     print(f"| {' | '.join(map(str, cells))} |", flush=True)
                 shutil.rmtree(out, ignore_errors=True)

@@ -8,7 +8,7 @@ import transformers
 
 from instep.lm.memory.planner import Layout, fastest_fitting
 from instep.workflows.plan.config import plan_config_class
-from instep.workflows.plan.run import option, plan
+from instep.workflows.plan.run import estimate_layout, plan
 
 COMMON = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 8192}
 MODELS = {
@@ -28,27 +28,25 @@ FLOPS, BYTES_A_SECOND_INSIDE, BYTES_A_SECOND_BETWEEN = 400e12, 300e9, 50e9
 
 def table() -> list[str]:
     lines = [
-        "| model | devices | replicate | shard-optimizer | shard | shard, recomputing | `auto` takes | it sends | "
-        "in seconds | tokens to match |",
+        "| model | devices | `replicate` (DDP) | `shard-optimizer` (ZeRO-1) | `shard` (FSDP) "
+        "| `shard` with activation checkpointing | `auto` takes | it sends | in seconds | tokens to match |",
         "|---|--:|--:|--:|--:|--:|---|--:|--:|--:|",
     ]
     with tempfile.TemporaryDirectory() as folder:
         for name, shape in MODELS.items():
-            transformers.LlamaConfig(**COMMON, **shape).to_json_file(config := Path(folder) / f"{name}.json")
+            config = Path(folder) / f"{name}.json"
+            transformers.LlamaConfig(**COMMON, **shape).to_json_file(config)
             made = plan("sft", plan_config_class("sft")(model=str(config), device_memory="80GB"))
             for devices in DEVICES:
                 machine = replace(made.machine, processes=devices)
-                totals = [option(made.needs, layout, machine).estimate.total for layout in LAYOUTS]
-                chosen = option(made.needs, fastest_fitting(made.needs, machine)[0], machine)
+                totals = [estimate_layout(made.needs, layout, machine).estimate.total for layout in LAYOUTS]
+                chosen = estimate_layout(made.needs, fastest_fitting(made.needs, machine)[0], machine)
                 sent = chosen.estimate.moved
                 seconds = sent / (BYTES_A_SECOND_INSIDE if devices <= 8 else BYTES_A_SECOND_BETWEEN)
-                tokens = (
-                    seconds
-                    * FLOPS
-                    / ((8 if chosen.layout.activation_checkpointing else 6) * made.needs[0].whole.trained)
-                )
-                choice = chosen.layout.describe().replace("activation checkpointing", "recomputing")
-                cells = [name, devices, *(f"{total / 1e9:,.0f}" for total in totals), choice * (chosen.fits != "no")]
+                flops_a_token = (8 if chosen.layout.activation_checkpointing else 6) * made.needs[0].whole.trained
+                tokens = seconds * FLOPS / flops_a_token
+                choice = "" if chosen.fits == "no" else chosen.layout.describe()
+                cells = [name, devices, *(f"{total / 1e9:,.0f}" for total in totals), choice]
                 cells += [f"{sent / 1e9:.0f}", f"{seconds:.1f}", f"{round(tokens, -2):,.0f}"]
                 lines.append(f"| {' | '.join(map(str, cells))} |")
     return lines

@@ -33,7 +33,7 @@ def call(*words, cwd, stdin=""):
 
 
 def new_environment(folder):
-    """It has links to all that is installed here, except instep."""
+    """Make an environment with links to all that is installed here, except instep, and return its Python."""
     venv.create(folder)
     packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     for path in Path(sysconfig.get_path("purelib")).iterdir():

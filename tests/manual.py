@@ -51,8 +51,10 @@ class Workspace:
                 shutil.copytree(self._trained(name), name)
 
     def _trained(self, name):
-        command, rank = next((kind for kind in ("reward", "dpo") if kind in name), "sft"), 4 * ("lora" in name)
-        if not (out := self.folder / f"{command}-{rank}").exists():
+        command = next((kind for kind in ("reward", "dpo") if kind in name), "sft")
+        rank = 4 if "lora" in name else 0
+        out = self.folder / f"{command}-{rank}"
+        if not out.exists():
             getattr(instep, command)(model=self.folder / "tiny", data="rows", out=out, lora_rank=rank, progress=False)
         return out
 
@@ -91,15 +93,17 @@ class Workspace:
 
 
 def run_page(world, page, shared, folder):
-    """Gives what was printed, and how many commands and snippets ran."""
-    workspace, layered, ran = Workspace(shared), parser._layered, 0
+    """Run a page, and return what was printed and how many commands and snippets ran."""
+    workspace = Workspace(shared)
+    layered = parser._layered
+    ran = 0
     for path in shared.glob("*.jsonl"):
         shutil.copy(path, folder)
     shutil.copy(shared / "tiny/config.json", folder)
     (folder / "examples").symlink_to(ROOT / "examples")
     # What the fragments of the library's pages leave to the reader.
     names = {"instep": instep, "torch": torch, "world": world, "model": torch.nn.Linear(1, 1), "rows": range(4)}
-    names["loss"] = lambda model, part: model(torch.ones(len(part), 1)).sum()
+    names["loss"] = lambda model, batch: model(torch.ones(len(batch), 1)).sum()
 
     def shrinking(config_class, *sources):
         settings, missing = layered(config_class, *sources)
@@ -117,7 +121,8 @@ def run_page(world, page, shared, folder):
 
 
 def _run_block(block, workspace, names, check):
-    text, ran = block["text"], 0
+    text = block["text"]
+    ran = 0
     if block["language"] in ("python", "yaml") and (file := re.match(r"#.*?([\w-]+\.(?:py|yaml))\n", text)):
         Path(file[1]).write_text(text)
     if block["language"] == "python":

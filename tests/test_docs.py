@@ -1,3 +1,5 @@
+"""The manual's commands and snippets run, and its links lead somewhere."""
+
 import re
 from pathlib import Path
 
@@ -40,7 +42,8 @@ def test_commands_and_snippets_work(page, follow):
     ],
 )
 def test_a_wrong_page_fails(block, tmp_path):
-    (page := tmp_path / "wrong.md").write_text(block)
+    page = tmp_path / "wrong.md"
+    page.write_text(block)
     (tmp_path / "page").mkdir()
     with pytest.raises(AssertionError, match=r"wrong\.md: (InputError|AttributeError)"):
         run_page(None, page, tmp_path, tmp_path / "page")

@@ -1,4 +1,5 @@
 import io
+from dataclasses import replace
 
 import pytest
 
@@ -8,6 +9,7 @@ from instep.lm.sampling import Sampling
 from instep.recipes.config import SftConfig
 from instep.recipes.harness.run import run_recipe
 from instep.workflows.chat import Chat
+from instep.workflows.chat_model import ChatModel
 from tests.commands import Command
 from tests.tiny import save_tiny_model, tiny_model, tiny_tokenizer, write_rows
 
@@ -41,7 +43,7 @@ def test_piped_lines_are_answered_with_history_until_quit(taught):
 def test_a_reply_streams_in_whole_characters(taught):
     pieces = []
     with instep.start("cpu") as world:
-        chat = Chat(f"{taught}/model", world, sampling=GREEDY, max_new_tokens=20)
+        chat = Chat(ChatModel(f"{taught}/model"), world, sampling=replace(GREEDY, max_new_tokens=20))
         assert chat.reply("hi", pieces.append) and chat._tokenizer.system_prompt == "Sys"
     assert pieces == ["é", "[", "b", "]", "\x1b", "!"]
 
@@ -56,7 +58,9 @@ def test_a_reply_that_reaches_its_limit_says_so(taught, monkeypatch, capsys):
 def test_greedy_replies_are_transformers_own_and_the_seed_decides_sampled_ones(tiny):
     def reply(sampling, seed=0):
         with instep.start("cpu") as world:
-            chat = Chat(tiny, world, sampling=sampling, max_new_tokens=12, seed=seed, precision="fp32")
+            chat = Chat(
+                ChatModel(tiny), world, sampling=replace(sampling, max_new_tokens=12), seed=seed, precision="fp32"
+            )
             chat.reply("Hello", lambda text: None)
         return chat.history[-1]["content"]
 
@@ -73,13 +77,13 @@ def test_a_lora_run_answers_with_its_adapter(taught, tmp_path):
     settings = {"steps": 30, "lr": 0.01, "lora_rank": 4, "merge": False, "system_prompt": "Sys"}
     with instep.start("cpu") as world:
         run_recipe("sft", SftConfig(model=taught, data=data, out=tmp_path / "run", **settings), world)
-        chat = Chat(str(tmp_path / "run"), world, sampling=GREEDY, max_new_tokens=9)
+        chat = Chat(ChatModel(str(tmp_path / "run")), world, sampling=replace(GREEDY, max_new_tokens=9))
         assert chat.reply("?", lambda text: None) and chat.history[-1]["content"] == "two"
 
 
 def test_a_long_conversation_forgets_its_start_and_one_long_message_is_refused(tiny, caplog):
     with instep.start("cpu") as world:
-        chat = Chat(tiny, world, sampling=GREEDY, max_new_tokens=3)
+        chat = Chat(ChatModel(tiny), world, sampling=replace(GREEDY, max_new_tokens=3))
         for letter in "abc":
             chat.reply(letter * 200, lambda text: None)
         assert [turn["content"][0] for turn in chat.history[::2]] == ["b", "c"] and "forgot 1 exchange" in caplog.text

@@ -93,7 +93,7 @@ def test_any_processes_and_device_give_the_same_comparison(ranks, folder):
     assert ranks(3).run(body, "shard") + ranks(2, "sim").run(body, "auto") == [expected] * 5
 
 
-def test_a_reward_model_scores_the_replies_and_is_refused_as_a_speaker_before_any_work(folder, tmp_path):
+def test_a_reward_model_scores_the_replies_and_is_refused_as_a_chat_model_before_any_work(folder, tmp_path):
     scorer = LlamaForSequenceClassification.from_pretrained(folder / "a", num_labels=1, pad_token_id=2)
     scorer.score.weight.data.normal_()
     scorer.save_pretrained(tmp_path)
@@ -151,8 +151,8 @@ def test_bad_input_is_refused(folder, monkeypatch, words, message):
 def test_several_samples_count_as_one_prompt():
     rewards = [[[0, 2], [1, 2]], [[5, None], [3, 4]]]
     answers = [[[Answer("", 1, True, reward) for reward in samples] for samples in by_model] for by_model in rewards]
-    [duel] = Comparison(["a", "b"], [Prompt.of_text("")] * 2, answers).duels()
-    assert (duel.model, duel.win_rate.value, duel.ties, duel.gain.value) == ("b", (2.5 / 4 + 0) / 2, 1 / 8, -0.5)
+    [pair] = Comparison(["a", "b"], [Prompt.of_text("")] * 2, answers).head_to_heads()
+    assert (pair.model, pair.win_rate.value, pair.ties, pair.gain.value) == ("b", (2.5 / 4 + 0) / 2, 1 / 8, -0.5)
 
 
 def test_intervals_are_those_of_the_tables():

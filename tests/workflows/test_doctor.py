@@ -21,7 +21,7 @@ from tests.ranks import Pool
 
 
 def doctor(processes, *flags, prepare=lambda: None):
-    """Each rank's exit status and message, and what the first printed."""
+    """Each rank's exit status and message, and what rank 0 printed."""
 
     def body():
         prepare()

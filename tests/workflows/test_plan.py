@@ -83,7 +83,7 @@ def test_a_training_command_is_planned_as_it_stands(plan, tiny, tmp_path, capsys
     assert made["chosen"]["strategy"] == "shard" and not (tmp_path / "run").exists()
     run(["plan", *map(str, command)])
     (marked,) = (line for line in capsys.readouterr().out.splitlines() if "<- chosen" in line)
-    assert marked.startswith("shard  ")
+    assert marked.startswith("shard  ") and marked.split()[1] == "FSDP"
 
 
 def test_what_is_offloaded_must_fit_in_the_host(ranks, llama):
@@ -122,6 +122,11 @@ def test_bad_input(tmp_path, name, text, more, words):
     with pytest.raises(InputError, match=words) as refusal:
         run(["plan", "--model", str(tmp_path / name), *more])
     assert "instep-plan-" not in str(refusal.value)
+
+
+def test_an_unknown_recipe_is_refused():
+    with pytest.raises(InputError, match=r"no recipe 'org/model'\. The recipes are sft, .* goes after --model"):
+        run(["plan", "org/model"])
 
 
 def test_the_docs_table_is_what_the_code_calculates():

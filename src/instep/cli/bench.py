@@ -1,4 +1,4 @@
-"""`instep bench`: how fast this hardware is at what training needs."""
+"""`instep bench`: the latency and bandwidth of collectives on this hardware."""
 
 import json
 import os
@@ -44,14 +44,18 @@ class BenchConfig:
 
 def main(argv: list[str]) -> int:
     config = parse(BenchConfig, argv, command="bench", positional=("subject",))
-    sizes = [
-        int(plain[1]) if (plain := re.fullmatch(r"(\d+) *B?", text)) else parse_bytes(text) for text in config.sizes
-    ]
+    sizes = [_parse_size(text) for text in config.sizes]
     return run_on_ranks(lambda world: _report(world, config, sizes), device=config.device, processes=_processes(config))
 
 
+def _parse_size(text: str) -> int:
+    """A size in bytes. Unlike an amount of memory, it may be a bare number."""
+    plain = re.fullmatch(r"(\d+) *B?", text)
+    return int(plain[1]) if plain else parse_bytes(text)
+
+
 def _processes(config: BenchConfig) -> int | None:
-    """One process has nobody to talk to, and that is the CPU's default."""
+    """How many ranks to start. At least two by default, since the CPU's default of one would measure nothing."""
     if config.processes is not None or "RANK" in os.environ:
         return config.processes
     from instep.devices.registry import find_accelerator
@@ -64,17 +68,15 @@ def _report(world: "World", config: BenchConfig, sizes: list[int]) -> None:
 
     from instep.workflows.bench_collectives import time_collectives
 
-    needed, available = (
-        (world.size + 2) * max(sizes),
-        min(world.all_gather_object(world.accelerator.memory().available)),
-    )
+    needed = (world.size + 2) * max(sizes)
+    available = min(world.all_gather_object(world.accelerator.memory().available))
     if needed > available:
         raise InputError(
             f"The largest of --sizes needs {format_bytes(needed)} of buffers on each rank, "
             f"and one has only {format_bytes(available)} free."
         )
     timings = list(time_collectives(world, config.operations, sizes, config.seconds))
-    if world.rank:
+    if world.rank != 0:
         return
     setting = {
         "processes": world.size,
@@ -84,12 +86,10 @@ def _report(world: "World", config: BenchConfig, sizes: list[int]) -> None:
         "transport": world.transport.name,
     }
     if config.json:
-        rows = [{**asdict(each), "bytes_per_second": each.bytes_per_second} for each in timings]
-        print(json.dumps({**setting, "timings": rows}, indent=2))
+        print(json.dumps({**setting, "timings": list(map(asdict, timings))}, indent=2))
         return
     table = Table("collective", *(Column(title, justify="right") for title in ("bytes", "µs", "GB/s")), box=None)
     for each in timings:
-        table.add_row(
-            each.operation, f"{each.bytes:,}", f"{each.seconds * 1e6:,.1f}", f"{each.bytes_per_second / 1e9:.2f}"
-        )
+        bandwidth = each.bytes_per_second / 1e9
+        table.add_row(each.operation, f"{each.bytes:,}", f"{each.seconds * 1e6:,.1f}", f"{bandwidth:.2f}")
     console().print(", ".join(f"{name}: {value}" for name, value in setting.items()), table, sep="\n", soft_wrap=True)

@@ -1,4 +1,4 @@
-"""`instep chat`."""
+"""`instep chat`: a conversation with a model, typed or piped."""
 
 import sys
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from instep.config import parser
-from instep.config.checks import require
+from instep.config.checks import above_zero, at_least, require
 from instep.console.messages import say
 from instep.errors import InputError
 from instep.text import printable
@@ -42,11 +42,10 @@ class ChatConfig:
     """auto takes this chip's fastest."""
 
     def __post_init__(self) -> None:
-        require(self, "max_new_tokens", self.max_new_tokens >= 1, "at least 1")
-        require(self, "temperature", self.temperature >= 0, "at least 0")
-        require(self, "top_k", self.top_k >= 0, "at least 0")
+        at_least(self, 1, "max_new_tokens")
+        at_least(self, 0, "temperature", "top_k")
         require(self, "top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
-        require(self, "repetition_penalty", self.repetition_penalty is None or self.repetition_penalty > 0, "above 0")
+        above_zero(self, "repetition_penalty")
 
 
 def main(argv: list[str]) -> int:
@@ -54,21 +53,17 @@ def main(argv: list[str]) -> int:
     from instep.distributed.startup import start
     from instep.lm.sampling import Sampling
     from instep.workflows.chat import Chat
+    from instep.workflows.chat_model import ChatModel
 
     # Small models, sampled without a penalty, can fall into repeating a sentence until the limit.
     penalty = config.repetition_penalty or (1.1 if config.temperature else 1.0)
+    sampling = Sampling(config.temperature, config.top_p, penalty, config.top_k, config.max_new_tokens)
     with start(config.device) as world:
-        chat = Chat(
-            config.model,
-            world,
-            sampling=Sampling(config.temperature, config.top_p, penalty, config.top_k),
-            max_new_tokens=config.max_new_tokens,
-            seed=config.seed,
-            system_prompt=config.system_prompt,
-            precision=config.precision,
-        )
+        model = ChatModel(config.model, config.system_prompt)
+        chat = Chat(model, world, sampling=sampling, seed=config.seed, precision=config.precision)
         interactive = sys.stdin.isatty()
-        for message in _typed() if interactive else _piped():
+        messages = _typed() if interactive else _piped()
+        for message in messages:
             if message in ("/quit", "/exit", "quit", "exit"):
                 break
             if message in ("/clear", "clear"):

@@ -1,4 +1,4 @@
-"""`instep compare`."""
+"""`instep compare`: models' replies side by side, and the table of their figures."""
 
 import json
 import time
@@ -13,7 +13,7 @@ from instep.workflows.compare.config import CompareConfig
 if TYPE_CHECKING:
     from instep.distributed.world import World
     from instep.workflows.compare.results import Answer, Comparison
-    from instep.workflows.intervals import Estimate
+    from instep.workflows.intervals import Interval
 
 _SHOWN_BESIDE_FIGURES = 5
 _PROMPT_CHARACTERS = 600
@@ -21,13 +21,16 @@ _QUIET_SECONDS = 30
 
 
 class _Progress:
-    """As the first rank sees it, whose share is about as large as any other's."""
+    """Progress lines on rank 0. It counts its own tokens, and takes every other rank to sample as many."""
 
     def __init__(self, ranks: int) -> None:
-        self._ranks, self._tokens, self._said_at = ranks, 0, 0.0
+        self._ranks = ranks
+        self._tokens = 0
+        self._said_at = 0.0
 
     def begin(self, model: str, replies: int) -> None:
-        self._tokens, self._said_at = 0, time.monotonic()
+        self._tokens = 0
+        self._said_at = time.monotonic()
         say(f"{model} is writing {counted(replies, 'reply', 'replies')}.")
 
     def count(self, _: int) -> None:
@@ -43,10 +46,10 @@ def main(argv: list[str]) -> int:
     def job(world: "World") -> None:
         from instep.workflows.compare.run import compare
 
-        progress = _Progress(world.size)
-        if world.rank:
+        if world.rank != 0:
             compare(config, world)
             return
+        progress = _Progress(world.size)
         comparison = compare(config, world, on_model=progress.begin, on_token=progress.count)
         if config.json:
             print(json.dumps(comparison.summary(), indent=2))
@@ -59,8 +62,8 @@ def main(argv: list[str]) -> int:
     return run_on_ranks(job, device=config.device, processes=config.processes, max_memory=config.max_memory)
 
 
-def show(comparison: "Comparison", prompts: int | None = _SHOWN_BESIDE_FIGURES) -> None:
-    """Print the first prompts with their replies, and then the figures."""
+def show(comparison: "Comparison", prompts: int | None) -> None:
+    """Print that many prompts with their replies, or all for None, and then the figures."""
     from rich import box
     from rich.table import Column, Table
 
@@ -77,29 +80,29 @@ def show(comparison: "Comparison", prompts: int | None = _SHOWN_BESIDE_FIGURES) 
     if prompts and (hidden := len(comparison.prompts[prompts:])):
         out.print(f"({counted(hidden, 'more prompt')}; see --show and --out.)\n")
 
-    duels = comparison.duels()
-    titles = ["tokens", "ended", *["reward (95%)"] * bool(duels)]
+    head_to_heads = comparison.head_to_heads()
+    titles = ["tokens", "ended", "reward (95%)"] if head_to_heads else ["tokens", "ended"]
     columns = (Column(title, justify="right", no_wrap=True) for title in titles)
     table = Table(Column("model", overflow="fold"), *columns, box=None, pad_edge=False)
-    for standing in comparison.standings():
-        reward = [_interval(standing.reward, ".3f")] if standing.reward else []
-        table.add_row(printable(standing.model), f"{standing.tokens:.1f}", f"{standing.ended:.0%}", *reward)
+    for stats in comparison.model_stats():
+        reward = [_interval(stats.reward, ".3f")] if stats.reward else []
+        table.add_row(printable(stats.model), f"{stats.tokens:.1f}", f"{stats.ended:.0%}", *reward)
     out.print(table)
-    if duels:
+    if head_to_heads:
         out.print(f"\nOn {counted(len(comparison.scored()), 'prompt')}, with a tie counted as half a win:")
-    for duel in duels:
-        out.print(printable(f"{duel.model} against {duel.against}"), soft_wrap=True)
-        wins, gain = _interval(duel.win_rate, ".0%"), _interval(duel.gain, "+.3f")
-        out.print(f"  win rate {wins}, ties {duel.ties:.0%}, reward {gain}", soft_wrap=True)
+    for pair in head_to_heads:
+        out.print(printable(f"{pair.model} against {pair.against}"), soft_wrap=True)
+        wins, gain = _interval(pair.win_rate, ".0%"), _interval(pair.gain, "+.3f")
+        out.print(f"  win rate {wins}, ties {pair.ties:.0%}, reward {gain}", soft_wrap=True)
 
 
 def _cell(answer: "Answer") -> str:
-    remarks = ["cut off"] * (not answer.ended)
+    remarks = [] if answer.ended else ["cut off"]
     if answer.reward_parts:
         remarks.append("not scored" if answer.reward is None else f"reward {answer.reward:.3f}")
     return printable(answer.reply.strip() or "(empty)") + (f"\n({', '.join(remarks)})" if remarks else "")
 
 
-def _interval(estimate: "Estimate", style: str) -> str:
-    bounds = "" if estimate.low is None else f" ({estimate.low:{style}} to {estimate.high:{style}})"
-    return f"{estimate.value:{style}}{bounds}"
+def _interval(interval: "Interval", style: str) -> str:
+    bounds = "" if interval.low is None else f" ({interval.low:{style}} to {interval.high:{style}})"
+    return f"{interval.value:{style}}{bounds}"

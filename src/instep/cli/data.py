@@ -1,6 +1,7 @@
 """`instep data`: show what a model would be trained on."""
 
 import json
+import math
 import os
 import sys
 from dataclasses import asdict, dataclass
@@ -15,10 +16,10 @@ from instep.text import counted, printable
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from instep.workflows.inspect_data import DataReport, Piece
+    from instep.workflows.inspect_data import DataReport, TextSpan
 
 _BAR_WIDTH = 40
-_LONGEST_PIECE = 800
+_SHOWN_AT_EACH_END = 400
 _TRAINED = "bold green"
 
 
@@ -49,7 +50,7 @@ def main(argv: list[str]) -> int:
 
 
 def _do_without_torch() -> None:
-    """transformers imports torch if it can find it, which would double this process's start-up time and memory."""
+    """Import transformers with torch hidden, since importing torch would double the start-up time and memory."""
     if "torch" in sys.modules:
         return
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -66,8 +67,6 @@ def _show(report: "DataReport") -> None:
     def line(text: "str | Text" = "") -> None:
         screen.print(printable(text) if isinstance(text, str) else text, soft_wrap=True)
 
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")
     for label, value in _facts(report):
         line(f"{label:12}{value}")
 
@@ -75,7 +74,7 @@ def _show(report: "DataReport") -> None:
         line("\nTokens in a row, before any cut")
         tallest = max(entry.rows for entry in report.histogram)
         for entry in report.histogram:
-            bar = "#" * -(-_BAR_WIDTH * entry.rows // tallest)
+            bar = "#" * math.ceil(_BAR_WIDTH * entry.rows / tallest)
             line(f"  up to {entry.up_to:>7,} {entry.rows:>9,} {bar}".rstrip())
     if report.notices:
         line("\nNotes")
@@ -86,11 +85,12 @@ def _show(report: "DataReport") -> None:
 
     coloured = screen.color_system is not None and not screen.no_color
     for sample in report.samples:
-        for number, pieces in enumerate(sample.sequences, 1):
+        for number, spans in enumerate(sample.sequences, 1):
             part = f", sequence {number}" if len(sample.sequences) > 1 else ""
-            part = (", chosen", ", rejected")[number - 1] if report.kind == "pairs" else part
+            if report.kind == "pairs":
+                part = ", chosen" if number == 1 else ", rejected"
             line(f"\n{sample.origin}{part} (trained tokens are {'green' if coloured else 'in [[ ]]'})")
-            line(_marked(pieces, coloured))
+            line(_marked(spans, coloured))
 
 
 def _facts(report: "DataReport") -> list[tuple[str, str]]:
@@ -111,16 +111,17 @@ def _facts(report: "DataReport") -> list[tuple[str, str]]:
     return facts
 
 
-def _marked(pieces: "list[Piece]", coloured: bool) -> "Text":
+def _marked(spans: "list[TextSpan]", coloured: bool) -> "Text":
+    """A sequence with its loss mask shown: trained spans are green, or in brackets. Long spans lose their middle."""
     from rich.text import Text
 
     marked = Text()
-    for piece in pieces:
-        text, half = piece.text, _LONGEST_PIECE // 2
-        if len(text) > _LONGEST_PIECE + 100:
-            text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+    for span in spans:
+        text = span.text
+        if (hidden := len(text) - 2 * _SHOWN_AT_EACH_END) > 100:
+            text = f"{text[:_SHOWN_AT_EACH_END]} [... {hidden:,} characters ...] {text[-_SHOWN_AT_EACH_END:]}"
         text = printable(text)
-        marked.append(f"[[{text}]]" if piece.weight and not coloured else text, _TRAINED if piece.weight else "")
-        if piece.weight not in (0, 1):
-            marked.append(f"(weight {piece.weight:g})", "dim")
+        marked.append(f"[[{text}]]" if span.weight and not coloured else text, _TRAINED if span.weight else "")
+        if span.weight not in (0, 1):
+            marked.append(f"(weight {span.weight:g})", "dim")
     return marked

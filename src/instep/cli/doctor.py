@@ -1,4 +1,4 @@
-"""`instep doctor`."""
+"""`instep doctor`: what this machine has, and the result of each check."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from instep.units import format_bytes
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
-    from instep.workflows.doctor.run import Result
+    from instep.workflows.doctor.run import CheckResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,54 +44,54 @@ class DoctorConfig:
 def main(argv: list[str]) -> int:
     config = parser.parse(DoctorConfig, argv, command="doctor")
     from instep.devices.registry import find_accelerator
-    from instep.workflows.doctor import run
+    from instep.workflows.doctor.run import describe_machine, describe_world, run_checks, wait_for_report
 
     try:
         accelerator = find_accelerator(config.device)
     except InputError:  # What was found matters most when the device was not.
         if os.environ.get("RANK", "0") == "0":
-            _show(config, run.describe_machine(None), [])
+            _show(config, describe_machine(None), [])
         raise
 
     def job(world: "World") -> None:
-        facts = run.describe_machine(accelerator) | {"chosen": run.describe_world(world)}
-        checks = run.run_checks(world, config.scratch)
+        facts = describe_machine(accelerator) | {"chosen": describe_world(world)}
+        checks = run_checks(world, config.scratch)
         results = _show(config, facts, checks) if world.rank == 0 else list(checks)
         if failed := [result.name for result in results if result.status == "failed"]:
-            run.wait_for_report(world)
+            wait_for_report(world)
             raise InstepError(f"{counted(len(failed), 'check')} of {len(results)} failed: {', '.join(failed)}.")
 
     return run_on_ranks(job, device=config.device, processes=config.processes, timeout=config.timeout)
 
 
-def _show(config: DoctorConfig, facts: dict[str, Any], checks: Iterable["Result"]) -> list["Result"]:
-    """Each check is printed as it ends, so that a crash inside a vendor's library shows where it happened."""
+def _show(config: DoctorConfig, facts: dict[str, Any], checks: Iterable["CheckResult"]) -> list["CheckResult"]:
+    """Print the facts and the checks, and return the checks' results.
+
+    Each check is printed as it ends, so that a crash inside a vendor's library shows where it happened.
+    """
     if config.json:
         results = list(checks)
         passed = bool(results) and all(result.status == "passed" for result in results)
         print(json.dumps({"ok": passed, **facts, "checks": list(map(asdict, results))}, indent=2), flush=True)
         return results
-    _heading("Devices")
+    console().print("Devices", style="bold")
     for device in facts["devices"]:
         _row(device["name"], f"{device['state']:8}{device['reason']}")
-    _heading("Versions")
+    console().print("Versions", style="bold")
     for name, version in facts["versions"].items():
         _row(name, version)
     if "chosen" in facts:
-        _heading("Chosen")
+        console().print("Chosen", style="bold")
         for name, value in facts["chosen"].items():
             words = (", ".join(value) or "none") if isinstance(value, list) else value
             _row(name.removesuffix("_bytes").replace("_", " "), format_bytes(value) if "_bytes" in name else words)
-        _heading("Checks")
+        console().print("Checks", style="bold")
     results = []
     for result in checks:
         results.append(result)
-        _row(result.name, f"{result.status.upper() if result.status == 'failed' else result.status:8}{result.detail}")
+        status = "FAILED" if result.status == "failed" else result.status
+        _row(result.name, f"{status:8}{result.detail}")
     return results
-
-
-def _heading(title: str) -> None:
-    console().print(title, style="bold")
 
 
 def _row(name: str, value: object) -> None:

@@ -1,8 +1,8 @@
-"""`instep eval`."""
+"""`instep eval`: a recipe's metrics for a saved model."""
 
 import json
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
 from instep.cli.hardware import InferenceHardware
@@ -47,21 +47,20 @@ class EvalConfig(InferenceHardware):
 
 def main(argv: list[str]) -> int:
     config = parser.parse(EvalConfig, argv, command="eval", positional=("model",))
-    given = {setting.name: getattr(config, setting.name) for setting in fields(config)}
-    given = {name: value for name, value in given.items() if name not in _NOT_SETTINGS and value not in (None, (), {})}
+    settings = {name: value for name, value in asdict(config).items() if name not in _NOT_SETTINGS}
+    given = {name: value for name, value in settings.items() if value not in (None, (), {})}
 
     def job(world: "World") -> None:
         from instep.workflows.evaluate import evaluate
 
-        found = evaluate(config.model, world, **given)
+        metrics = evaluate(config.model, world, **given)
         if world.rank != 0:
             return
         if config.json:
-            print(
-                json.dumps({name: None if _not_finite(value) else value for name, value in found.items()}), flush=True
-            )
+            metrics = {name: None if _not_finite(value) else value for name, value in metrics.items()}
+            print(json.dumps(metrics), flush=True)
             return
-        for name, value in found.items():
+        for name, value in metrics.items():
             print(f"{name:24} {value:.6g}" if isinstance(value, float) else f"{name:24} {value}", flush=True)
 
     return config.run(job)

@@ -1,4 +1,4 @@
-"""`instep export`."""
+"""`instep export`: a transformers model from one of a run's checkpoints."""
 
 from dataclasses import dataclass
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from instep.config.checks import require
+from instep.config.checks import at_least
 from instep.jobs.command import Job, run_on_ranks
 from instep.units import parse_bytes
 
@@ -19,14 +19,15 @@ class InferenceHardware:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto takes this chip's fastest."""
     micro_tokens: int | None = None
-    """The most tokens in one pass. By default from the free memory. It shrinks if memory runs out."""
+    """The most tokens in a micro-batch. By default from the free memory. It shrinks if memory runs out."""
     max_memory: str | None = None
     """The device memory that one process may use, as in 3GB."""
 
     def __post_init__(self) -> None:
-        require(self, "micro_tokens", self.micro_tokens is None or self.micro_tokens >= 1, "at least 1")
+        at_least(self, 1, "micro_tokens")
         if self.max_memory is not None:
             parse_bytes(self.max_memory)
 
     def run(self, job: Job) -> int:
+        """Run the job on this hardware, and return the exit status."""
         return run_on_ranks(job, device=self.device, processes=self.processes, max_memory=self.max_memory)

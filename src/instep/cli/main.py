@@ -1,4 +1,7 @@
-"""The `instep` command."""
+"""The `instep` command: the list of commands, and dispatch to their modules.
+
+Each but the recipes has a module in this package with `main(argv) -> int`, imported only when it is asked for.
+"""
 
 from importlib import import_module
 from typing import NoReturn
@@ -8,7 +11,6 @@ from instep.jobs.entry import run_as_process
 from instep.recipes.registry import RECIPES
 from instep.text import suggestion
 
-# Each but the recipes has a module in this package with `main(argv) -> int`, imported only when it is asked for.
 COMMANDS = {
     **{name: recipe.summary for name, recipe in RECIPES.items()},
     "pipeline": "sft, reward and ppo in one command",

@@ -1,4 +1,4 @@
-"""`instep pipeline`."""
+"""`instep pipeline`: all stages in one command, each under a heading, and then the comparison."""
 
 from typing import TYPE_CHECKING
 
@@ -21,19 +21,17 @@ def main(argv: list[str]) -> int:
         from instep.console.progress import showing_progress
         from instep.workflows.pipeline.run import pipeline
 
-        def say(text: str) -> None:
-            if world.rank == 0:
-                print(printable(text), flush=True)
-
         with showing_progress() as observer:
 
             def announce(stage: str) -> None:
                 observer.close()
-                say(f"\n== {stage} ==")
+                if world.rank == 0:
+                    print(f"\n== {stage} ==", flush=True)
 
             result = pipeline(config, world, observer, announce)
-        if result.comparison and world.rank == 0:
-            show(result.comparison, config.compare.get("show", _SHOWN_PROMPTS))
-        say(f"\nFinished. The model is in {result.model}.")
+        if world.rank == 0:
+            if result.comparison:
+                show(result.comparison, config.compare.get("show", _SHOWN_PROMPTS))
+            print(printable(f"\nFinished. The model is in {result.model}."), flush=True)
 
     return launch(job, config)

@@ -1,4 +1,4 @@
-"""`instep plan`."""
+"""`instep plan`: a job's memory under each strategy, as a table or as JSON."""
 
 import json
 from dataclasses import asdict
@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from instep.config import parser
 from instep.errors import InputError
-from instep.recipes.registry import RECIPES
-from instep.text import counted, printable, suggestion
+from instep.text import counted, printable
 from instep.units import format_bytes
 from instep.workflows.plan.config import plan_config_class
 
@@ -15,26 +14,29 @@ if TYPE_CHECKING:
     from instep.lm.memory.planner import Layout
     from instep.workflows.plan.run import Plan
 
-_COLUMNS = ("strategy", "weights", "gradients", "optimizer", "a pass", "total", "on host", "sent", "fits")
+_COLUMNS = ("strategy", "known as", "weights", "gradients", "optimizer", "micro-batch", "total", "host", "sent", "fits")
+_KNOWN_AS = {"replicate": "DDP", "shard-optimizer": "ZeRO-1", "shard": "FSDP"}
 _LEGEND = """\
 For each process. Weights include their kept copies, and the total includes {runtime} for the runtime.
-+recompute is activation checkpointing, "on host" is offloaded, and "sent" goes to the others in a step of one pass."""
++checkpointing is activation checkpointing. "micro-batch" is its activations and the weights gathered for it.
+"host" is offloaded, and "sent" goes to the other ranks in a step of one micro-batch."""
 
 
 def main(argv: list[str]) -> int:
     recipe, flags = (argv[0], argv[1:]) if argv and not argv[0].startswith("-") else ("sft", argv)
-    if recipe not in RECIPES:
-        hint = suggestion(recipe, RECIPES) or f" The recipes are {', '.join(RECIPES)}; a model goes after --model."
-        raise InputError(f"There is no recipe {recipe!r} to plan for.{hint}")
-    config = parser.parse(plan_config_class(recipe), flags, command=f"plan {recipe}")
+    try:
+        config_class = plan_config_class(recipe)
+    except InputError as error:
+        raise InputError(f"{error} A model goes after --model.") from None
+    config = parser.parse(config_class, flags, command=f"plan {recipe}")
     from instep.workflows.plan.run import plan
 
     made = plan(recipe, config)
-    print(json.dumps(_as_object(recipe, made), indent=2) if config.json else printable(_as_text(config.model, made)))
+    print(json.dumps(_as_json(recipe, made), indent=2) if config.json else printable(_as_text(config.model, made)))
     return 0
 
 
-def _as_object(recipe: str, plan: "Plan") -> dict[str, Any]:
+def _as_json(recipe: str, plan: "Plan") -> dict[str, Any]:
     machine = plan.machine
     return {
         "recipe": recipe,
@@ -54,27 +56,25 @@ def _as_object(recipe: str, plan: "Plan") -> dict[str, Any]:
 
 
 def _settings(layout: "Layout") -> dict[str, Any]:
-    return {
-        "strategy": layout.strategy,
-        "offload": layout.offload,
-        "activation_checkpointing": bool(layout.activation_checkpointing),
-    }
+    return asdict(layout) | {"activation_checkpointing": bool(layout.activation_checkpointing)}
 
 
 def _as_text(model: str, plan: "Plan") -> str:
     machine, policy = plan.machine, plan.needs[0].whole
     whole = policy.trained + policy.frozen + policy.quantized
     others = f", and {counted(len(plan.needs) - 1, 'further model')}" if len(plan.needs) > 1 else ""
-    can_offload = machine.host_memory is not None and not machine.on_host
-    host = f", and {format_bytes(machine.host_memory or 0)} on the host" * can_offload
+    trained = "all" if policy.trained == whole else f"{policy.trained:,}"
+    host = ""
+    if machine.host_memory is not None and not machine.on_host:
+        host = f", and {format_bytes(machine.host_memory)} on the host"
+    tokens = max(machine.tokens, machine.longest_row or 0)
     facts = {
-        "model": f"{model}, {whole:,} parameters, {'all' if policy.trained == whole else f'{policy.trained:,}'} "
-        f"trained{others}",
+        "model": f"{model}, {whole:,} parameters, {trained} trained{others}",
         "devices": f"{machine.processes:,} x {plan.device}, with {format_bytes(machine.memory)} each{host}",
         "precision": machine.precision,
-        "passes": f"{max(machine.tokens, machine.longest_row or 0):,} tokens; the longest row {machine.longest_row:,}",
+        "micro-batch": f"{tokens:,} tokens; the longest row {machine.longest_row:,}",
     }
-    lines = [f"{name:10} {value}" for name, value in facts.items()]
+    lines = [f"{name:12} {value}" for name, value in facts.items()]
     lines += ["", *_table(plan), "", _LEGEND.format(runtime=format_bytes(plan.options[0].estimate.runtime)), ""]
     lines.append(f"It would take {plan.chosen.describe()}: {plan.reason}.")
     if plan.chosen.offload and machine.host_memory is None:
@@ -89,9 +89,12 @@ def _table(plan: "Plan") -> list[str]:
     rows: list[Any] = [_COLUMNS]
     for option in plan.options:
         size, layout = option.estimate, option.layout
-        name = layout.strategy + " +offload" * layout.offload + " +recompute" * bool(layout.activation_checkpointing)
+        name = layout.strategy + (" +offload" if layout.offload else "")
+        if layout.activation_checkpointing:
+            name += " +checkpointing"
         sizes = [size.weights + size.copies, size.gradients, size.optimizer, size.gathered + size.activations]
         cells = [format_bytes(each) if each else "-" for each in (*sizes, size.total, size.host, size.moved)]
-        rows.append([name, *cells, option.fits + "  <- chosen" * (layout == plan.chosen)])
-    first, *widths = (max(map(len, column)) for column in list(zip(*rows, strict=True))[:-1])
-    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths), fits]) for name, *cells, fits in rows]
+        fits = f"{option.fits}  <- chosen" if layout == plan.chosen else option.fits
+        rows.append([name, _KNOWN_AS[layout.strategy], *cells, fits])
+    name_width, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(name_width), *map(str.rjust, cells, widths), fits]) for name, *cells, fits in rows]

@@ -1,7 +1,7 @@
-"""`instep ray`."""
+"""`instep ray`: another command, run on a Ray cluster."""
 
 from instep.errors import InputError
-from instep.jobs import command
+from instep.jobs.command import on_ray
 from instep.recipes.registry import RECIPES
 from instep.text import suggestion
 
@@ -26,5 +26,5 @@ def main(argv: list[str]) -> int:
         raise InputError(f"instep ray can't run {argv[0]!r}.{hint}")
     from instep.cli.main import run
 
-    with command.on_ray(argv):
+    with on_ray(argv):
         return run(argv)

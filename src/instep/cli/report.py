@@ -1,4 +1,4 @@
-"""`instep report`."""
+"""`instep report`: one HTML page about runs."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`instep score`."""
+"""`instep score`: a reward model's scores for replies or pairs."""
 
 import json
 from collections.abc import Iterator
@@ -54,14 +54,14 @@ def main(argv: list[str]) -> int:
         from instep.rl.rewards.model import RewardModel
 
         model = RewardModel.open(config.model, world, precision=config.precision, micro_tokens=config.micro_tokens)
-        lines = list(_of_pairs(model, config) if config.data else _of_replies(model, config))
+        lines = list(_pair_lines(model, config) if config.data else _reply_lines(model, config))
         if world.rank == 0:
             print("\n".join(lines), flush=True)
 
     return config.run(job)
 
 
-def _of_replies(model: "RewardModel", config: ScoreConfig) -> Iterator[str]:
+def _reply_lines(model: "RewardModel", config: ScoreConfig) -> Iterator[str]:
     from instep.workflows.score import score_replies
 
     scores = score_replies(model, config.prompt or "", config.reply, config.system_prompt)
@@ -70,7 +70,7 @@ def _of_replies(model: "RewardModel", config: ScoreConfig) -> Iterator[str]:
         yield json.dumps({"reply": reply, "score": score}) if config.json else f"{score:9.4f}  {shown}"
 
 
-def _of_pairs(model: "RewardModel", config: ScoreConfig) -> Iterator[str]:
+def _pair_lines(model: "RewardModel", config: ScoreConfig) -> Iterator[str]:
     from instep.workflows.score import score_pairs
 
     names = ("model", "data", "columns", "skip_bad_rows", "max_length", "system_prompt")

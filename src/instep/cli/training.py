@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def train(name: str, argv: list[str]) -> int:
-    """The command of the registry's recipe of that name."""
+    """Run the command of the registry's recipe of that name."""
     config = parser.parse(RECIPES[name].config_class(), argv, command=name, inherited=branched_config)
 
     def job(world: "World") -> None:
@@ -32,6 +32,7 @@ def train(name: str, argv: list[str]) -> int:
 
 
 def launch(job: Job, config: "RecipeConfig | PipelineConfig") -> int:
+    """Run a training job on the ranks that the config asks for, and return the exit status."""
     return run_on_ranks(
         job,
         device=config.device,

@@ -1,1 +1,1 @@
-"""What users do with runs and models."""
+"""What users do with runs and models: chat, compare, evaluate, export, plan, report, and the pipeline."""

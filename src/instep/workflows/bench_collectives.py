@@ -1,5 +1,6 @@
 """Latency and bandwidth of the world's collectives, by size, on the world's device."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,23 +15,24 @@ _BATCHES = 7
 
 @dataclass(frozen=True)
 class Timing:
+    """How long one collective takes at one size."""
+
     operation: str
     bytes: int
-    """Of one rank's input."""
+    """The size of one rank's input."""
     seconds: float
-    """For one call on the slowest rank: the median of several batches."""
-
-    @property
-    def bytes_per_second(self) -> float:
-        return self.bytes / self.seconds
+    """The time of one call on the slowest rank: the median of several batches."""
+    bytes_per_second: float
 
 
 def time_collectives(world: World, operations: Sequence[str], sizes: Sequence[int], seconds: float) -> Iterator[Timing]:
     """Spend about `seconds` on each operation and size. Sizes are rounded up to what the operation can divide."""
     for operation in operations:
         multiple = 4 * (world.size if operation in ("reduce_scatter", "all_to_all") else 1)
-        for size in [0] if operation == "barrier" else sorted({-(-size // multiple) * multiple for size in sizes}):
-            yield Timing(operation, size, _time(world, _call(world, operation, size // 4), seconds))
+        rounded = {0} if operation == "barrier" else {math.ceil(size / multiple) * multiple for size in sizes}
+        for size in sorted(rounded):
+            latency = _time(world, _call(world, operation, size // 4), seconds)
+            yield Timing(operation, size, latency, size / latency)
 
 
 def _call(world: World, operation: str, count: int) -> Callable[[], object]:

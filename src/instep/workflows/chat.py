@@ -8,27 +8,22 @@ from instep.errors import InputError
 from instep.lm.sampling import Request, Sampling
 from instep.notices import notice
 from instep.text import counted
-from instep.workflows.chat_model import Speaker
+from instep.workflows.chat_model import ChatModel
 
 _INCOMPLETE_CHARACTER = "\ufffd"
 
 
 class Chat:
+    """A conversation with one model. It forgets its oldest exchanges when it outgrows the context length."""
+
     def __init__(
-        self,
-        model: str,
-        world: World,
-        *,
-        sampling: Sampling,
-        max_new_tokens: int,
-        seed: int = 0,
-        system_prompt: str | None = None,
-        precision: str = "auto",
+        self, model: ChatModel, world: World, *, sampling: Sampling, seed: int = 0, precision: str = "auto"
     ) -> None:
-        self._speaker = Speaker(model, system_prompt)
-        self._tokenizer, self._sampler = self._speaker.tokenizer, self._speaker.load_sampler(world, precision)
-        self._sampling = replace(sampling, max_new_tokens=max_new_tokens, stop_ids=self._tokenizer.stop_ids)
-        self._max_new_tokens, self._seed = max_new_tokens, seed
+        self._model = model
+        self._tokenizer = model.tokenizer
+        self._sampler = model.load_sampler(world, precision)
+        self._sampling = replace(sampling, stop_ids=self._tokenizer.stop_ids)
+        self._seed = seed
         self._replies = 0
         self.history: list[dict[str, str]] = []
 
@@ -38,12 +33,13 @@ class Chat:
     def reply(self, message: str, on_text: Callable[[str], None]) -> bool:
         """Streams the reply to `on_text` and adds it to the history. True if the model ended it by itself."""
         turns, prompt, room = self._fit([*self.history, {"role": "user", "content": message}])
-        tokens, shown = list[int](), ""
+        tokens: list[int] = []
+        shown = ""
 
         def show(*, finished: bool) -> None:
             nonlocal shown
             # All tokens are decoded together, since a character may span several and a space depends on the last.
-            text = self._speaker.text(tokens)
+            text = self._model.text(tokens)
             if len(text) > len(shown) and (finished or not text.endswith(_INCOMPLETE_CHARACTER)):
                 on_text(text[len(shown) :])
                 shown = text
@@ -60,18 +56,20 @@ class Chat:
         return reply.ended
 
     def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int], int]:
-        """The turns that fit in the model's positions, their tokens, and how many are left for the reply."""
-        limit, kept = self._tokenizer.position_limit, turns
+        """The turns that fit in the context length, their tokens, and how many are left for the reply."""
+        limit = self._tokenizer.position_limit
+        longest_reply = self._sampling.max_new_tokens
+        kept = turns
         prompt = self._tokenizer.encode_prompt(kept)
-        while limit and len(kept) > 1 and len(prompt) + min(self._max_new_tokens, limit // 2) > limit:
+        if not limit:
+            return kept, prompt, longest_reply
+        while len(kept) > 1 and len(prompt) + min(longest_reply, limit // 2) > limit:
             kept = kept[2:]
             prompt = self._tokenizer.encode_prompt(kept)
-        if limit and len(prompt) >= limit:
+        if len(prompt) >= limit:
             raise InputError(
                 f"That message makes a prompt of {len(prompt):,} tokens, but the model has room for {limit:,}."
             )
         if forgotten := (len(turns) - len(kept)) // 2:
-            notice(
-                f"The conversation outgrew the model's {limit:,} positions: forgot {counted(forgotten, 'exchange')}."
-            )
-        return kept, prompt, min(self._max_new_tokens, limit - len(prompt)) if limit else self._max_new_tokens
+            notice(f"The conversation outgrew its {limit:,}-token context: forgot {counted(forgotten, 'exchange')}.")
+        return kept, prompt, min(longest_reply, limit - len(prompt))

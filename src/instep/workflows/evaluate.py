@@ -26,27 +26,29 @@ from instep.training.config import TrainingConfig, free_settings
 from instep.training.run.folder import record_behind
 from instep.training.run.record import RunRecord
 
-# A saved model has taken these in.
 _APPLIED = {"chat_template", "add_tokens", "eos_token", *(setting.name for setting in fields(LoraConfig))}
+"""The settings that are already part of a saved model, and must not be applied to it again."""
 
 
 def evaluate(
     model: str, world: World, *, recipe: str | None = None, reference: str | None = None, **changes: Any
 ) -> dict[str, Any]:
-    """A run's model is measured as in that run, on its held-out rows. `changes` override the recipe's settings.
+    """The recipe's metrics for a model. A run's model is measured as in that run, on its held-out rows.
 
-    With `data` among them, all of its rows are measured.
+    `changes` override the recipe's settings. With `data` among them, all of its rows are measured.
     """
     source = on_rank_zero(world, partial(find_model, model))
     record = on_rank_zero(world, partial(record_behind, source))
-    name = recipe or (record.command if record else "reward" if is_reward_model(source) else "sft")
-    if record and record.command != name:
+    if record and (not recipe or recipe == record.command):
+        name = record.command
+    else:
         record = None
+        name = recipe or ("reward" if is_reward_model(source) else "sft")
     algorithm = find_recipe(name).algorithm()
     config = _config(name, model, record, changes)
     if algorithm.head == "score":
         require_trained_head(source)
-    compared = _reference(algorithm, reference, record, world)
+    reference_spec = _reference(algorithm, reference, record, world)
 
     tokenizer = load_tokenizer(source, config, date=record.findings_as(ModelFindings).date if record else None)
     data = prepare(config, tokenizer, seed=config.seed, kind=algorithm.row_format)
@@ -61,19 +63,20 @@ def evaluate(
 
     config = replace(config, max_length=tokenizer.max_length)
     setup = Setup(config, world, tokenizer, data, ModelSpec(source, head=algorithm.head), Layout())
-    rows = setup.add_model(setup.spec).model.get_input_embeddings().num_embeddings
-    if compared:
-        setup.reference = setup.add_model(replace(compared, vocabulary=rows))
+    vocabulary = setup.add_model(setup.spec).model.get_input_embeddings().num_embeddings
+    if reference_spec:
+        setup.reference = setup.add_model(replace(reference_spec, vocabulary=vocabulary))
     with made_recipe(algorithm, setup) as made:
         return {"recipe": name, "rows": len(data.held_out), **made.evaluate()}
 
 
 def _config(name: str, model: str, record: RunRecord | None, changes: Mapping[str, Any]) -> Any:
+    """The recipe's config: the run's settings, as far as they apply to a saved model, with the changes on top."""
     config_class: Any = find_recipe(name).config_class()
     known = {setting.name for setting in fields(config_class)}
-    if strangers := changes.keys() - known:
+    if unknown := changes.keys() - known:
         raise InputError(
-            f"{flag(min(strangers))} plays no part in the metrics of {name}. Leave it out, or pass --recipe."
+            f"{flag(min(unknown))} plays no part in the metrics of {name}. Leave it out, or pass --recipe."
         )
     if record is None and "data" not in changes:
         raise InputError(
@@ -99,6 +102,7 @@ def _config(name: str, model: str, record: RunRecord | None, changes: Mapping[st
 def _reference(
     algorithm: Algorithm[Any], given: str | None, record: RunRecord | None, world: World
 ) -> ModelSpec | None:
+    """The reference model that the metrics need, if any: the one given, or the one that the run began as."""
     name = algorithm.command
     if algorithm.reference == "none":
         if given:

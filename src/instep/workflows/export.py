@@ -11,12 +11,13 @@ from instep.training.run.folder import RunFolder
 def export(
     run_path: str, which: str | None, *, out: str | None, model: str | None, merge: bool = True, average: bool = False
 ) -> tuple[int, Path]:
-    """The step that was exported, and where to."""
+    """Export a checkpoint, and return its step and the folder that was written."""
     run = RunFolder(run_path)
     if run.require_record().command == "fit":
         raise InputError(f"The run in {run.path} was made by instep.fit, whose model only your own code can build.")
     step = run.find_step(which)
-    target = Path(out).expanduser().absolute() if out else run.path / "exports" / f"step-{step}{'-average' * average}"
+    name = f"step-{step}-average" if average else f"step-{step}"
+    target = Path(out).expanduser().absolute() if out else run.path / "exports" / name
     if out and target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"{out} already holds something, which an export would replace. Name a new or empty folder.")
     try:

@@ -15,26 +15,34 @@ from instep.model_source import find_model
 
 
 @dataclass(frozen=True)
-class Piece:
+class TextSpan:
+    """A stretch of text whose tokens have the same weight in the loss mask."""
+
     text: str
     weight: float
     """0 where the text is not trained."""
 
 
 @dataclass(frozen=True)
-class Sample:
+class SampleRow:
+    """One row as the model sees it."""
+
     origin: str
-    sequences: list[list[Piece]]
+    sequences: list[list[TextSpan]]
 
 
 @dataclass(frozen=True)
-class Bin:
+class LengthBin:
+    """One bar of the histogram of lengths."""
+
     up_to: int
     rows: int
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class EvalOverlap:
+    """The size of the evaluation data, and how much of it is also in the training data."""
+
     rows: int
     used: int
     same_prompt: int
@@ -44,7 +52,7 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class DataReport:
-    """Describes the data whole: nothing is held out or repeated. The names are the keys of `instep data --json`."""
+    """A description of all the data, with nothing held out or repeated. Its fields are `instep data --json`'s keys."""
 
     rows: int
     used: int
@@ -59,11 +67,11 @@ class DataReport:
     template: str
     end_token: str | None
     max_length: int
-    histogram: list[Bin]
+    histogram: list[LengthBin]
     """The used rows by their longest sequence, before any cut."""
-    evaluation: Evaluation | None
+    evaluation: EvalOverlap | None
     notices: list[str]
-    samples: list[Sample]
+    samples: list[SampleRow]
 
 
 def inspect_data(config: DataConfig, samples: int = 3) -> DataReport:
@@ -89,33 +97,36 @@ def inspect_data(config: DataConfig, samples: int = 3) -> DataReport:
         evaluation=_overlap(rows, evaluation) if evaluation else None,
         notices=select(config, tokenizer, training, evaluation, seed=0).notices,
         samples=[
-            Sample(rows.origin(index), [_pieces(sequence, tokenizer) for sequence in rows[index]])
+            SampleRow(rows.origin(index), [_spans(sequence, tokenizer) for sequence in rows[index]])
             for index in range(min(samples, len(rows)))
         ],
     )
 
 
-def _histogram(lengths: np.ndarray) -> list[Bin]:
-    """Each bin ends at a power of two."""
+def _histogram(lengths: np.ndarray) -> list[LengthBin]:
+    """The rows by length, in bins that end at powers of two."""
     if not len(lengths):
         return []
     powers = np.ceil(np.log2(np.maximum(lengths, 1))).astype(int)
     counts = np.bincount(powers)
-    return [Bin(2**power, int(counts[power])) for power in range(powers.min(), len(counts))]
+    return [LengthBin(2**power, int(counts[power])) for power in range(powers.min(), len(counts))]
 
 
-def _overlap(rows: Rows, evaluation: list[Tokenised]) -> Evaluation:
+def _overlap(rows: Rows, evaluation: list[Tokenised]) -> EvalOverlap:
     held_out = Rows([part.store for part in evaluation])
     shared = [int(np.isin(held_out.column(name), rows.column(name)).sum()) for name in ("prompt_hash", "content_hash")]
-    return Evaluation(sum(part.store.summary.rows for part in evaluation), len(held_out), *shared)
+    return EvalOverlap(sum(part.store.summary.rows for part in evaluation), len(held_out), *shared)
 
 
-def _pieces(sequence: TokenSequence, tokenizer: ChatTokenizer) -> list[Piece]:
-    """Decoded from the stored tokens, so that it shows what training gets and not what was meant."""
-    borders = [0, *(np.flatnonzero(np.diff(sequence.weights)) + 1).tolist(), len(sequence.ids)]
-    # A piece decoded alone would lose its leading space, so take each from the text that leads up to its end.
-    texts = [tokenizer.decode(sequence.ids[:border].tolist()) for border in borders]
+def _spans(sequence: TokenSequence, tokenizer: ChatTokenizer) -> list[TextSpan]:
+    """A sequence as text, divided where its loss mask changes.
+
+    It is decoded from the stored tokens, so that it shows what training gets and not what was meant.
+    """
+    bounds = [0, *(np.flatnonzero(np.diff(sequence.weights)) + 1).tolist(), len(sequence.ids)]
+    # A span decoded alone would lose its leading space, so take each from the text that leads up to its end.
+    texts = [tokenizer.decode(sequence.ids[:bound].tolist()) for bound in bounds]
     return [
-        Piece(longer[len(shorter) :], float(sequence.weights[start]))
-        for start, (shorter, longer) in zip(borders, pairwise(texts), strict=False)
+        TextSpan(longer[len(shorter) :], float(sequence.weights[start]))
+        for start, (shorter, longer) in zip(bounds, pairwise(texts), strict=False)
     ]

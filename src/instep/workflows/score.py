@@ -1,4 +1,4 @@
-"""What a reward model makes of given replies, or of a file of pairs."""
+"""A reward model's scores for given replies, or for a file of pairs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +15,8 @@ from instep.rl.rewards.model import RewardModel
 
 @dataclass(frozen=True)
 class ScoredPair:
+    """The scores of the two sides of a pair."""
+
     origin: str
     chosen: float
     rejected: float
@@ -22,6 +24,8 @@ class ScoredPair:
 
 @dataclass(frozen=True)
 class ScoredPairs:
+    """All pairs' scores, with their accuracy, their mean margin and the accuracy of preferring the longer side."""
+
     pairs: list[ScoredPair]
     accuracy: float
     margin: float
@@ -35,7 +39,7 @@ def score_replies(model: RewardModel, prompt: str, replies: Sequence[str], syste
 
 
 def score_pairs(model: RewardModel, config: DataConfig) -> ScoredPairs:
-    """The pairs are read exactly as `instep reward` reads them."""
+    """Score both sides of each pair. The pairs are read exactly as `instep reward` reads them."""
     system_prompt = config.system_prompt or model.tokenizer.system_prompt
     config = replace(config, system_prompt=system_prompt, template_args=model.template_args)
     tokenizer = load_tokenizer(model.source, config, date=model.tokenizer.date)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, Literal
 
-from instep.config.checks import require
+from instep.config.checks import above_zero, at_least, require
 from instep.errors import InputError
 from instep.rl.rewards.config import RewardsConfig
 from instep.training.config import FREE
@@ -63,7 +63,7 @@ class CompareConfig:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto takes this chip's fastest."""
     strategy: Literal["auto", "replicate", "shard"] = "auto"
-    """shard divides each model's weights among the processes. auto does so if they don't fit otherwise."""
+    """shard (FSDP) shards each model's weights among the processes. auto does so if they don't fit otherwise."""
     max_memory: str | None = None
     """The device memory that one process may use, as in 3GB."""
 
@@ -75,14 +75,11 @@ class CompareConfig:
             raise InputError("A comparison takes two models or more, as in: instep compare runs/sft runs/dpo")
         if not all(text.strip() for text in self.prompt):
             raise InputError("One --prompt is empty, so the models have nothing to answer.")
-        require(self, "limit", self.limit is None or self.limit >= 1, "at least 1")
-        require(self, "show", self.show is None or self.show >= 0, "at least 0")
-        require(self, "max_new_tokens", self.max_new_tokens >= 1, "at least 1")
+        at_least(self, 1, "limit", "max_new_tokens", "samples")
+        at_least(self, 0, "show", "top_k")
         require(self, "temperature", 0 <= self.temperature < math.inf, "at least 0")
-        require(self, "top_k", self.top_k >= 0, "at least 0")
         require(self, "top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
-        require(self, "repetition_penalty", self.repetition_penalty > 0, "above 0")
-        require(self, "samples", self.samples >= 1, "at least 1")
+        above_zero(self, "repetition_penalty")
         if not self.temperature and (self.samples > 1 or self.top_k or self.top_p < 1):
             raise InputError(
                 "--samples, --top-k and --top-p do nothing at temperature 0, where the likeliest token is always "

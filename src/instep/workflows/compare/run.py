@@ -1,6 +1,7 @@
 """Models' answers to the same prompts, scored if there is a reward."""
 
 import gc
+import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -24,7 +25,7 @@ from instep.notices import notice
 from instep.rl.rewards.combined import Rewards
 from instep.text import counted, printable
 from instep.training.config import HardwareConfig
-from instep.workflows.chat_model import Speaker
+from instep.workflows.chat_model import ChatModel
 from instep.workflows.compare.config import CompareConfig
 from instep.workflows.compare.results import Answer, Comparison
 
@@ -45,18 +46,20 @@ def compare(
     on_model: Callable[[str, int], None] | None = None,
     on_token: Callable[[int], None] | None = None,
 ) -> Comparison:
-    """Every rank calls it and gets the result. One of the models is in memory at a time.
+    """Have each model answer the prompts, and score the replies. Every rank calls it and gets the result.
 
-    `prompts` take the place of the config's, and `names` of the models' paths. `on_model` hears which model
-    is about to write how many replies, and `on_token` each token that this rank samples.
+    One of the models is in memory at a time. `prompts` take the place of the config's, and `names` of the models'
+    paths. `on_model` is told which model is about to write how many replies, and `on_token` each token that this
+    rank samples.
     """
     if config.out is not None:
         on_rank_zero(world, partial(_check_out, Path(config.out).expanduser(), config.data))
     asked = list(_read_prompts(config) if prompts is None else prompts)[: config.limit]
     asked = [_with_system_turn(prompt, config.system_prompt) for prompt in asked]
-    speakers = [Speaker(model, config.system_prompt) for model in config.models]
-    asked, tokens = _fitting(asked, speakers)
-    labels = _distinct(names or config.models)
+    models = [ChatModel(name, config.system_prompt) for name in config.models]
+    asked, tokens = _answerable(asked, models)
+    names = names or config.models
+    labels = [f"{name} ({n})" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
 
     with ExitStack() as stack:
         rewards = None
@@ -66,10 +69,10 @@ def compare(
             rewards = stack.enter_context(Rewards(rewards_config, world, precision=precision, layout=layout))
             rewards.check_answers(asked)
         by_model = []
-        for label, speaker, own in zip(labels, speakers, tokens, strict=True):
+        for label, model, prompt_ids in zip(labels, models, tokens, strict=True):
             if on_model:
                 on_model(label, len(asked) * config.samples)
-            by_model.append(_answer(speaker, own, config, world, on_token))
+            by_model.append(_answer(model, prompt_ids, config, world, on_token))
             gc.collect()
             world.accelerator.release_memory()
         comparison = Comparison(labels, asked, [list(groups) for groups in zip(*by_model, strict=True)])
@@ -112,18 +115,19 @@ def _read_prompts(config: CompareConfig) -> list[Prompt]:
 
 
 def _with_system_turn(prompt: Prompt, system_prompt: str | None) -> Prompt:
-    """In the prompt itself, so that the reward sees it too, as it does in training."""
+    """The prompt with the system turn put in, so that the reward sees it too, as it does in training."""
     if not system_prompt or prompt.messages[0]["role"] == "system":
         return prompt
     return replace(prompt, messages=[{"role": "system", "content": system_prompt}, *prompt.messages])
 
 
-def _fitting(prompts: list[Prompt], speakers: Sequence[Speaker]) -> tuple[list[Prompt], list[list[list[int]]]]:
+def _answerable(prompts: list[Prompt], models: Sequence[ChatModel]) -> tuple[list[Prompt], list[list[list[int]]]]:
     """The prompts that every model can answer, and each model's tokens for them."""
-    kept, tokens, skipped, notes = [], [], list[str](), set[str]()
+    kept, tokens, skipped = [], [], []
+    notes: set[str] = set()
     for prompt in prompts:
         try:
-            tokens.append([_encode(prompt, speaker, notes) for speaker in speakers])
+            tokens.append([_encode(prompt, model, notes) for model in models])
             kept.append(prompt)
         except InputError as error:
             skipped.append(printable(f"{prompt.origin}, for {error}"))
@@ -136,8 +140,9 @@ def _fitting(prompts: list[Prompt], speakers: Sequence[Speaker]) -> tuple[list[P
     return kept, [list(own) for own in zip(*tokens, strict=True)]
 
 
-def _encode(prompt: Prompt, speaker: Speaker, notes: set[str]) -> list[int]:
-    tokenizer, name = speaker.tokenizer, speaker.spec.source.name
+def _encode(prompt: Prompt, model: ChatModel, notes: set[str]) -> list[int]:
+    tokenizer = model.tokenizer
+    name = model.spec.source.name
     try:
         ids = tokenizer.encode_prompt(prompt.messages)
     except InputError:
@@ -146,28 +151,28 @@ def _encode(prompt: Prompt, speaker: Speaker, notes: set[str]) -> list[int]:
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
         notes.add(f"The chat template of {name} needs turns that alternate, so it got neighbours of one role joined.")
-    if len(ids) >= (tokenizer.position_limit or math.inf):
-        raise InputError(f"{name}: its {len(ids):,} tokens leave no room in {tokenizer.position_limit:,} positions.")
+    limit = tokenizer.position_limit
+    if limit and len(ids) >= limit:
+        raise InputError(f"{name}: its {len(ids):,} tokens leave no room in a context of {limit:,}.")
     return ids
 
 
-def _distinct(names: Sequence[str]) -> list[str]:
-    return [f"{name} ({n})" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
-
-
 def _answer(
-    speaker: Speaker,
+    model: ChatModel,
     prompts: list[list[int]],
     config: CompareConfig,
     world: World,
     on_token: Callable[[int], None] | None,
 ) -> list[list[Answer]]:
-    """All models get the same random numbers, so sampled replies differ only where the models do."""
+    """One model's replies to each prompt.
+
+    All models get the same random numbers, so sampled replies differ only where the models do.
+    """
     hardware = HardwareConfig(precision=config.precision, strategy=config.strategy)
-    layout, _ = choose_layout([speaker.need], world, hardware)
-    positions = speaker.tokenizer.position_limit
+    layout, _ = choose_layout([model.need], world, hardware)
+    limit = model.tokenizer.position_limit
     requests = [
-        Request(ids, config.samples, (config.seed, "compare", index), positions and positions - len(ids))
+        Request(ids, config.samples, (config.seed, "compare", index), limit - len(ids) if limit else None)
         for index, ids in enumerate(prompts)
     ]
     settings = Sampling(
@@ -176,31 +181,29 @@ def _answer(
         top_p=config.top_p,
         repetition_penalty=config.repetition_penalty,
         max_new_tokens=config.max_new_tokens,
-        stop_ids=speaker.tokenizer.stop_ids,
+        stop_ids=model.tokenizer.stop_ids,
     )
-    groups = speaker.load_sampler(world, config.precision, layout).sample(requests, settings, on_token)
-    return [[Answer(speaker.text(reply.ids), len(reply.ids), reply.ended) for reply in group] for group in groups]
+    groups = model.load_sampler(world, config.precision, layout).sample(requests, settings, on_token)
+    return [[Answer(model.text(reply.ids), len(reply.ids), reply.ended) for reply in group] for group in groups]
 
 
 def _scored(comparison: Comparison, rewards: Rewards) -> Comparison:
-    """All models' replies to a prompt are one group, so that equal replies tie exactly."""
+    """The comparison with rewards. All models' replies to a prompt are one group, so that equal replies tie exactly."""
     groups = [[answer.reply for samples in by_model for answer in samples] for by_model in comparison.answers]
     scores = rewards.score(comparison.prompts, groups)
-    places = iter(range(len(scores.total)))
+    indices = itertools.count()
 
-    def with_reward(answer: Answer, place: int) -> Answer:
-        parts = {name: _number(values[place]) for name, values in scores.parts.items()}
-        return replace(answer, reward=_number(scores.total[place]), reward_parts=parts)
+    def with_reward(answer: Answer) -> Answer:
+        index = next(indices)
+        parts = {name: _finite(values[index]) for name, values in scores.parts.items()}
+        return replace(answer, reward=_finite(scores.total[index]), reward_parts=parts)
 
-    answers = [
-        [[with_reward(answer, next(places)) for answer in samples] for samples in by_model]
-        for by_model in comparison.answers
-    ]
+    answers = [[list(map(with_reward, samples)) for samples in by_model] for by_model in comparison.answers]
     comparison = replace(comparison, answers=answers)
     if left_out := len(answers) - len(comparison.scored()):
         notice(f"The figures leave out {counted(left_out, 'prompt')} on which the reward skipped a model's replies.")
     return comparison
 
 
-def _number(value: float) -> float | None:
+def _finite(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None

@@ -1,4 +1,4 @@
-"""Each collective as the first operation of a new group, against a result that every rank works out for itself."""
+"""Checks of each collective, as the first operation of a new group, against a result that every rank works out."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -9,9 +9,11 @@ from torch import Tensor
 from instep.devices.contract import DTYPES
 from instep.distributed.world import World
 
-# Takes a group, this rank's (size, 3) tensor on the device, and all ranks' stacked on the CPU.
-# Gives the result and what it should be.
 Call = Callable[[World, Tensor, Tensor], tuple[Any, Any]]
+"""A call of one collective, which returns its result and what that should be.
+
+It takes a group, this rank's (size, 3) tensor on the device, and all ranks' tensors stacked on the CPU.
+"""
 
 
 def _all_reduce(group: World, own: Tensor, every: Tensor) -> tuple[Any, Any]:
@@ -26,11 +28,14 @@ def _send_and_receive(group: World, own: Tensor, every: Tensor) -> tuple[Any, An
     last = group.size - 1
     if last == 0 or group.rank not in (0, last):
         return None, None
-    peer, received = last - group.rank, torch.zeros_like(own)
-    calls = [lambda: group.send(own, peer), lambda: group.recv(received, peer)]
-    for call in calls if group.rank == 0 else reversed(calls):
-        call()
-    return received, every[peer]
+    received = torch.zeros_like(own)
+    if group.rank == 0:
+        group.send(own, last)
+        group.recv(received, last)
+    else:
+        group.recv(received, 0)
+        group.send(own, 0)
+    return received, every[last - group.rank]
 
 
 CALLS: dict[str, Call] = {
@@ -58,7 +63,10 @@ CALLS: dict[str, Call] = {
 
 
 def check(name: str, world: World) -> str:
-    """A backend sets up a group's buffers on first use, and has been known to do so for some collectives only."""
+    """Check one collective in each dtype, on a new group.
+
+    A backend sets up a group's buffers on first use, and has been known to do so for some collectives only.
+    """
     dtypes = [*(DTYPES[precision] for precision in world.accelerator.precisions()), torch.int64]
     ranks = torch.arange(world.size)
     # Each rank's numbers are its own, but small enough that their sum is exact in half precision.

@@ -20,18 +20,22 @@ from instep.engine.engine import choose_precision
 from instep.workflows.doctor import collectives, sampling, training
 
 Check = Callable[[World], str]
-"""Raises if the device is at fault, and otherwise says what it saw."""
+"""A check. It raises if the device is at fault, and otherwise says what it saw."""
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckResult:
+    """The outcome of one check, with what it saw or why it failed."""
+
     name: str
     status: Literal["passed", "failed", "not run"]
     detail: str
 
 
 def describe_machine(chosen: Accelerator | None) -> dict[str, Any]:
-    devices, packages = [], ["instep", "transformers"]
+    """The kinds of device with their states, and the versions of the packages that matter."""
+    devices = []
+    packages = ["instep", "transformers"]
     for candidate in survey():
         finding = chosen.detect() if chosen and chosen.name == candidate.name else candidate.finding
         devices.append({"name": candidate.name, **asdict(finding)})
@@ -45,11 +49,12 @@ def describe_machine(chosen: Accelerator | None) -> dict[str, Any]:
 
 
 def describe_world(world: World) -> dict[str, Any]:
-    accelerator, transport = world.accelerator, world.transport
+    """What was chosen for this job: device, backend, transport and precision."""
+    accelerator = world.accelerator
     if world.size == 1:
         shared_memory = f"not available: {SHARED_MEMORY_OBSTACLE}" if SHARED_MEMORY_OBSTACLE else "available"
     else:
-        shared_memory = "in use" if transport.name == "shared memory" else f"not in use: {transport.reason}"
+        shared_memory = "in use" if world.transport.name == "shared memory" else f"not in use: {world.transport.reason}"
     return {
         "device": accelerator.name,
         "chip": accelerator.chip(),
@@ -63,8 +68,8 @@ def describe_world(world: World) -> dict[str, Any]:
     }
 
 
-def run_checks(world: World, scratch: Path | None) -> Iterator[Result]:
-    """The same results on every rank. The collectives come first, before anything has used the device."""
+def run_checks(world: World, scratch: Path | None) -> Iterator[CheckResult]:
+    """Run each check, with the same result on every rank. The collectives come first, on an unused device."""
     checks: dict[str, Check] = {
         **{name: partial(collectives.check, name) for name in collectives.CALLS},
         "memory figures": training.check_memory,
@@ -76,24 +81,25 @@ def run_checks(world: World, scratch: Path | None) -> Iterator[Result]:
     lost = False
     for name, check in checks.items():
         if lost:
-            yield Result(name, "not run", "the ranks lost each other")
+            yield CheckResult(name, "not run", "the ranks lost each other")
             continue
         try:
             result = _run(name, check, world)
         except LostRankError as error:
-            result, lost = Result(name, "failed", str(error)), True
+            result = CheckResult(name, "failed", str(error))
+            lost = True
         yield result
 
 
 def wait_for_report(world: World) -> None:
-    """A launcher ends all ranks when one fails, so none may leave before the first has printed."""
+    """Wait until rank 0 has printed, since a launcher ends all ranks as soon as one fails."""
     with suppress(LostRankError):
         world.barrier()
 
 
-def _run(name: str, check: Check, world: World) -> Result:
+def _run(name: str, check: Check, world: World) -> CheckResult:
     try:
-        return Result(name, "passed", world.all_gather_object(check(world))[0])
+        return CheckResult(name, "passed", world.all_gather_object(check(world))[0])
     except WorkFailedError as error:
         reasons = error.reasons
     except LostRankError:
@@ -102,4 +108,4 @@ def _run(name: str, check: Check, world: World) -> Result:
         kind = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
         reasons = world.mark_failed(kind + str(error).strip().partition("\n")[0])
     first = reasons[min(reasons)]
-    return Result(name, "failed", f"{name_ranks(rank for rank in reasons if reasons[rank] == first)}: {first}")
+    return CheckResult(name, "failed", f"{name_ranks(rank for rank in reasons if reasons[rank] == first)}: {first}")

@@ -1,4 +1,4 @@
-"""Sampling on the device, against the same small model computed a row at a time on the CPU."""
+"""A check of sampling on the device, against the same small model computed a row at a time on the CPU."""
 
 import numpy as np
 import torch
@@ -6,11 +6,12 @@ from torch import nn
 
 from instep.distributed.world import World
 
-_VOCABULARY, _TEMPERATURE, _TOLERANCE = 100, 0.7, 1e-4
+_VOCABULARY = 100
+_TOLERANCE = 1e-4
 
 
 def check_sampling(world: World) -> str:
-    """Groups of unequal prompts, whose replies end at different times, greedily and at random."""
+    """Sample groups for prompts of unequal length, whose replies end at different times, greedily and at random."""
     from instep.lm.model import make_language_model
     from instep.lm.sampling import Request, Sampling
     from instep.lm.sampling.sampler import cached_sampler
@@ -18,13 +19,14 @@ def check_sampling(world: World) -> str:
     sampler = cached_sampler(make_language_model(_model(), None, world))
     if isinstance(sampler, str):
         raise AssertionError(f"a plain model can't use the fast sampler: {sampler}")
-    generator, reference = np.random.default_rng(0), _model()
+    generator = np.random.default_rng(0)
+    reference = _model()
     requests = [
         Request(generator.integers(_VOCABULARY, size=3 + 2 * n), count=2, key=(n,), max_new_tokens=2 + n % 3)
         for n in range(2 * world.size)
     ]
     worst = 0.0
-    for settings in (Sampling(temperature=0), Sampling(_TEMPERATURE, top_k=5, top_p=0.9)):
+    for settings in (Sampling(temperature=0), Sampling(temperature=0.7, top_k=5, top_p=0.9)):
         for request, replies in zip(requests, sampler.sample(requests, settings), strict=True):
             for reply in replies:
                 with torch.no_grad():

@@ -1,8 +1,7 @@
-"""Training on the device, against the same small model computed a row at a time on the CPU."""
+"""Checks of training on the device, against the same small model computed a row at a time on the CPU."""
 
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -21,36 +20,39 @@ from instep.training.checkpoint.manager import Checkpoints
 from instep.units import format_bytes
 
 _TOLERANCES = {"fp32": 1e-5, "bf16": 3e-2, "fp16": 1e-2}
-_VOCABULARY, _WIDTH, _HEADS, _WINDOW, _SCALE, _RATE = 50, 64, 4, 6, 0.25, 0.5
+_VOCABULARY, _HIDDEN_SIZE, _HEADS = 50, 64, 4
+_WINDOW, _SCALE = 6, 0.25
+_LEARNING_RATE = 0.5
+_SGD = partial(torch.optim.SGD, lr=_LEARNING_RATE)
 _MORE_THAN_ANY_DEVICE = 1 << 48
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class _Model(nn.Module):
-    """One transformer block, with tied weights, grouped heads and a parameter that is not contiguous."""
+    """One transformer block, with tied weights, grouped-query attention and a parameter that is not contiguous."""
 
     def __init__(self, seed: int = 0) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(_VOCABULARY, _WIDTH)
-        self.norm = nn.LayerNorm(_WIDTH)
-        self.heads = nn.Linear(_WIDTH, 2 * _WIDTH, bias=False)
-        self.transposed = nn.Parameter(torch.empty(_WIDTH, _WIDTH).t())
-        self.output = nn.Linear(_WIDTH, _VOCABULARY, bias=False)
-        self.output.weight = self.embedding.weight
+        self.embedding = nn.Embedding(_VOCABULARY, _HIDDEN_SIZE)
+        self.norm = nn.LayerNorm(_HIDDEN_SIZE)
+        self.qkv = nn.Linear(_HIDDEN_SIZE, 2 * _HIDDEN_SIZE, bias=False)
+        self.transposed = nn.Parameter(torch.empty(_HIDDEN_SIZE, _HIDDEN_SIZE).t())
+        self.lm_head = nn.Linear(_HIDDEN_SIZE, _VOCABULARY, bias=False)
+        self.lm_head.weight = self.embedding.weight
         generator = torch.Generator().manual_seed(seed)
         for parameter in self.parameters():
             nn.init.normal_(parameter, std=1 if parameter.dim() == 1 else 0.15, generator=generator)
 
     def forward(self, ids: Tensor, attend: Attend) -> Tensor:
         hidden = self.embedding(ids)
-        heads = self.heads(self.norm(hidden)).view(1, len(ids), 2 * _HEADS, -1).transpose(1, 2)
+        heads = self.qkv(self.norm(hidden)).view(1, len(ids), 2 * _HEADS, -1).transpose(1, 2)
         attended = attend(*heads.split([_HEADS, _HEADS // 2, _HEADS // 2], dim=1))
-        return self.output(hidden + F.silu(attended.reshape(len(ids), _WIDTH) @ self.transposed)).float()
+        return self.lm_head(hidden + F.silu(attended.reshape(len(ids), _HIDDEN_SIZE) @ self.transposed)).float()
 
 
 def _rows(world: World) -> list[np.ndarray]:
-    """Of unequal length, with a shared beginning, and about four for each rank."""
+    """The global batch: rows of unequal length with a shared prefix, about four for each rank."""
     generator = np.random.default_rng(0)
     prompt = generator.integers(_VOCABULARY, size=9)
     return [np.r_[prompt, generator.integers(_VOCABULARY, size=8 + row % 5)] for row in range(4 * world.size + 1)]
@@ -76,7 +78,8 @@ def _step(engine: Engine, loss: Callable[..., Tensor] = _loss) -> StepReport:
 
 
 def _compare_with_cpu(engine: Engine, report: StepReport) -> str:
-    model, rows = _Model(), [torch.from_numpy(ids) for ids in _rows(engine.world)]
+    model = _Model()
+    rows = [torch.from_numpy(ids) for ids in _rows(engine.world)]
     logits = torch.cat([model(ids[:-1], _plain_attention) for ids in rows])
     loss = F.cross_entropy(logits, torch.cat([ids[1:] for ids in rows]))
     before = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
@@ -84,7 +87,7 @@ def _compare_with_cpu(engine: Engine, report: StepReport) -> str:
     after = torch.cat([parameter.detach().cpu().flatten() for parameter in engine.parameters().values()])
     errors = {
         "loss": abs(report.loss / loss.item() - 1),
-        "update": float(((before - after) / _RATE - gradient).norm() / gradient.norm()),
+        "update": float(((before - after) / _LEARNING_RATE - gradient).norm() / gradient.norm()),
     }
     found = " and ".join(f"{name} {error:.0e}" for name, error in errors.items()) + " off the CPU's"
     if not all(error <= _TOLERANCES[engine.precision] for error in errors.values()):
@@ -93,13 +96,13 @@ def _compare_with_cpu(engine: Engine, report: StepReport) -> str:
 
 
 def check_step(precision: Precision, world: World) -> str:
-    """Each rank starts from other weights, so this also shows that all take over the first's."""
-    descent = partial(torch.optim.SGD, lr=_RATE)
-    engine = Engine(_Model(world.rank), descent, world=world, precision=precision, working_copies=True, micro_cost=45)
+    """Check one step. Each rank starts from other weights, so this also shows that all take over rank 0's."""
+    engine = Engine(_Model(world.rank), _SGD, world=world, precision=precision, working_copies=True, micro_cost=45)
     return _compare_with_cpu(engine, _step(engine))
 
 
 def check_memory(world: World) -> str:
+    """Check that the device's memory figures count a tensor that it holds."""
     held = torch.ones(1 << 22, device=world.device)
     world.accelerator.end_step()
     world.accelerator.synchronize()
@@ -110,18 +113,21 @@ def check_memory(world: World) -> str:
 
 
 def check_recovery(world: World) -> str:
-    """The last rank gets the device's real error whenever a pass holds more than two rows."""
+    """Check the retry after an out-of-memory error.
 
-    def greedy_loss(world: World, model: nn.Module, rows: list[np.ndarray]) -> Tensor:
+    The last rank gets the device's real error whenever a micro-batch holds more than two rows.
+    """
+
+    def oversized_loss(world: World, model: nn.Module, rows: list[np.ndarray]) -> Tensor:
         loss = _loss(world, model, rows)
         if world.rank == world.size - 1 and len(rows) > 2:
             torch.empty(_MORE_THAN_ANY_DEVICE, dtype=torch.uint8, device=world.device)[:1].zero_().cpu()
         return loss
 
-    engine = Engine(_Model(), partial(torch.optim.SGD, lr=_RATE), world=world)
+    engine = Engine(_Model(), _SGD, world=world)
     logger.disabled = True  # The engine's notice of the retry would read as a fault of this machine.
     try:
-        report = _step(engine, greedy_loss)
+        report = _step(engine, oversized_loss)
     finally:
         logger.disabled = False
     if not report.retries:
@@ -130,10 +136,14 @@ def check_recovery(world: World) -> str:
 
 
 def check_checkpoint(scratch: Path | None, world: World) -> str:
+    """Check that a checkpoint loads bit for bit, and that training continues alike from it."""
     adamw = partial(torch.optim.AdamW, lr=0.01, fused=world.accelerator.has_fused_optimizer())
     saved, loaded = (Engine(_Model(seed), adamw, world=world) for seed in (0, 1))
     _step(saved)
-    with _shared_folder(world, scratch) as folder:
+    with tempfile.TemporaryDirectory(prefix="instep-doctor-", dir=scratch) as own:
+        folder = world.broadcast_object(own)
+        if not Path(folder).is_dir():
+            raise AssertionError(f"it can't see rank 0's folder {folder}; pass --scratch with a shared one")
         Checkpoints(folder, saved).save(1)
         Checkpoints(folder, loaded).resume()
         world.barrier()
@@ -149,12 +159,3 @@ def _state(engine: Engine) -> list[Tensor]:
     state = engine.state_dict()
     slots = [slot for _, own in sorted(state["optimizer"].items()) for _, slot in sorted(own.items())]
     return [tensor.cpu() for tensor in (*state["weights"].values(), *slots)]
-
-
-@contextmanager
-def _shared_folder(world: World, parent: Path | None) -> Iterator[str]:
-    with tempfile.TemporaryDirectory(prefix="instep-doctor-", dir=parent) as own:
-        folder = world.broadcast_object(own)
-        if not Path(folder).is_dir():
-            raise AssertionError(f"it can't see rank 0's folder {folder}; pass --scratch with a shared one")
-        yield folder

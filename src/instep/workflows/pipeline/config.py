@@ -10,23 +10,18 @@ from instep.errors import InputError
 from instep.recipes.config import DpoConfig, RecipeConfig, RewardConfig, SftConfig
 from instep.recipes.lora_config import LoraConfig
 from instep.recipes.online.config import GrpoConfig, PpoConfig
+from instep.recipes.registry import RECIPES
 from instep.text import flag, suggestion
 from instep.training.config import HardwareConfig
 from instep.workflows.compare.config import CompareConfig
 
-STAGES: dict[str, type[RecipeConfig]] = {
-    "sft": SftConfig,
-    "reward": RewardConfig,
-    "ppo": PpoConfig,
-    "grpo": GrpoConfig,
-    "dpo": DpoConfig,
-}
+STAGES = {name: RECIPES[name].config_class() for name in ("sft", "reward", "ppo", "grpo", "dpo")}
 _SECTIONS: dict[str, type] = {**STAGES, "compare": CompareConfig}
 _LAST_STAGES = ("ppo", "grpo", "dpo")
 _SET_BY_THE_PIPELINE = {"out", "start_over", "from_", "models", "json"}
 _SET_AT_LAUNCH = {"device", "processes", "max_memory", "max_restarts", "timeout"}
-# Rewards are clipped around 0, so that is where the reward model's scores should lie.
 _CENTRING = 0.01
+"""The reward stage's --centring. Rewards are clipped around 0, so that is where its scores should lie."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +35,9 @@ class CommonConfig:
     batch_size: int | None = None
     """Rows, pairs or replies in a step."""
     lr: float | None = None
-    """By default each stage has its own."""
+    """The learning rate. By default each stage has its own."""
     seed: int = 0
-    """It also decides the shares."""
+    """The random seed. It also decides which rows each stage gets."""
     max_length: int | None = None
     """The most tokens in a sequence."""
     max_new_tokens: int | None = None
@@ -133,20 +128,21 @@ class PipelineConfig(CommonConfig, LoraConfig, HardwareConfig):
 
     @property
     def stages(self) -> list[str]:
+        """The stages that run, in order. One that is asked for or needed, but has no data, is refused."""
         last = self.last_stage
-        has_data = [
-            "data" in getattr(self, name) or (bool(self.data) and share > 0)
-            for name, share in zip(("sft", "reward", last), self.split, strict=True)
-        ]
         has_own_reward = "reward" in getattr(self, last)
-        runs = {"sft": has_data[0], "reward": has_data[1] and (bool(self.reward) or not has_own_reward), last: True}
-        wanted = {"sft": bool(self.sft), "reward": bool(self.reward) or not (has_own_reward or last == "dpo")}
-        for (name, needed), found in zip((wanted | {last: True}).items(), has_data, strict=True):
-            if needed and not found:
+        stages = []
+        for name, share in zip(("sft", "reward", last), self.split, strict=True):
+            own = getattr(self, name)
+            if name == "reward" and has_own_reward and not own:
+                continue
+            if "data" in own or (self.data and share > 0):
+                stages.append(name)
+            elif own or name == last or (name == "reward" and last != "dpo"):
                 raise InputError(
                     f"The {name} stage has no data. Give it a share of --data, or its own: --{name} data=FILE."
                 )
-        return [name for name, is_run in runs.items() if is_run]
+        return stages
 
     @property
     def discarded(self) -> list[str]:
@@ -157,12 +153,14 @@ class PipelineConfig(CommonConfig, LoraConfig, HardwareConfig):
 
     @property
     def shares(self) -> dict[str, float]:
-        """The stages that train on a part of `data`."""
+        """The stages that train on a share of `data`, each with its weight."""
         weights = dict(zip(("sft", "reward", self.last_stage), self.split, strict=True))
         return {name: weights[name] for name in self.stages if "data" not in getattr(self, name)}
 
     def stage_config(self, name: str, **defaults: Any) -> RecipeConfig:
-        own, known = getattr(self, name), {setting.name for setting in fields(STAGES[name])}
+        """A stage's config. Its own settings override the `defaults`, which override the common settings."""
+        own = getattr(self, name)
+        known = {setting.name for setting in fields(STAGES[name])}
         settings = {key: value for key, value in self.common_settings().items() if key in known} | defaults
         if own.keys() & {"steps", "epochs"}:
             settings |= {"steps": None, "epochs": None}
@@ -188,12 +186,14 @@ class PipelineConfig(CommonConfig, LoraConfig, HardwareConfig):
 
 
 def _section(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    """A stage's own settings, checked, with underscores in their names."""
     known = [setting.name for setting in fields(_SECTIONS[name])]
     settings = {str(key).replace("-", "_"): value for key, value in given.items()}
     for key in settings:
         if key in _SET_AT_LAUNCH or key in _SET_BY_THE_PIPELINE:
             advice = f"Pass {flag(key)} to the pipeline." if key in _SET_AT_LAUNCH else "The pipeline sets it."
-            advice = f"Pass --redo {name} to the pipeline." if key == "start_over" else advice
+            if key == "start_over":
+                advice = f"Pass --redo {name} to the pipeline."
             raise InputError(f"The {name} stage can't have its own {key}. {advice}")
         if key not in known:
             raise InputError(f"instep {name} has no setting {key!r} for the pipeline to pass.{suggestion(key, known)}")

@@ -1,4 +1,4 @@
-"""A pipeline's folder: the shares of its data, a run for each stage, and the comparison. For the first rank only."""
+"""A pipeline's folder: the shares of its data, a run for each stage, and the comparison. For rank 0 only."""
 
 import json
 from collections.abc import Iterator
@@ -22,14 +22,19 @@ REPLIES, FIGURES = "comparison.jsonl", "comparison.json"
 
 
 def divide_data(config: PipelineConfig) -> dict[str, int]:
-    """Gives the rows in each share. The shares can always be made again, and nothing else is touched."""
-    folder, sources = config.folder, [find_source(name) for name in config.data]
+    """Write each stage's share of the data, and return the number of rows in each.
+
+    The shares can always be made again, and nothing else is touched.
+    """
+    folder = config.folder
+    sources = [find_source(name) for name in config.data]
     if any(file.resolve().is_relative_to(folder.resolve()) for source in sources for file in source.files):
         raise InputError(f"--data lies in --out {folder}, where the pipeline writes its shares. Move one of them.")
+    held_out_share = 0 if config.eval_data else config.eval_share
     division = {
         "--data": [source.digest for source in sources],
         "--split or the stages": config.shares,
-        "--eval-share or --eval-data": 0 if config.eval_data else config.eval_share,
+        "--eval-share or --eval-data": held_out_share,
         "--seed": config.seed,
         "--columns": config.columns,
         "--skip-bad-rows": config.skip_bad_rows,
@@ -38,7 +43,8 @@ def divide_data(config: PipelineConfig) -> dict[str, int]:
         record = _own_record(folder)
         kept = any(RunFolder(folder / name).has_work() for name in STAGES if name not in config.discarded)
         before = record.get("trained_on") or division
-        if kept and sources and (changed := [name for name in division if before[name] != division[name]]):
+        changed = [name for name in division if before[name] != division[name]]
+        if kept and sources and changed:
             raise InputError(
                 f"{folder} holds a pipeline whose data was divided otherwise: {changed[0]} has changed. "
                 "Name another --out, or pass --start-over to delete what it has trained."
@@ -52,14 +58,16 @@ def divide_data(config: PipelineConfig) -> dict[str, int]:
             needs_pairs = bool(config.shares.keys() & {"reward", "dpo"})
             read = partial(prompts_in, sources, config.columns, skip_bad_rows=config.skip_bad_rows, pairs=needs_pairs)
             with files.replacing_folder(folder / "data") as data:
-                share = 0 if config.eval_data else config.eval_share
-                rows = write_shares(read, data, config.shares, held_out_share=share, seed=config.seed)
+                rows = write_shares(read, data, config.shares, held_out_share=held_out_share, seed=config.seed)
         _write_record(folder, record | {"division": division, "rows": rows})
         return rows
 
 
 def begin(config: PipelineConfig) -> None:
-    """Once all input has been checked. A restart after a fault must not delete what the attempt before it did."""
+    """Delete the work that the config discards, and record how the data that the stages train on was divided.
+
+    Call it once all input has been checked. A restart after a fault deletes nothing that the attempt before it did.
+    """
     with _writing(config.folder):
         record = _own_record(config.folder)
         if config.discarded and not environment.is_restart_of(record.get("launch")):
@@ -77,11 +85,10 @@ def _writing(folder: Path) -> Iterator[None]:
 
 
 def _own_record(folder: Path) -> dict[str, Any]:
+    """The content of pipeline.json, or nothing for a new or empty folder. Any other folder is refused."""
     with suppress(FileNotFoundError, NotADirectoryError, ValueError):
         return json.loads((folder / _RECORD).read_text(encoding="utf-8"))
-    if folder.is_file() or any(
-        not path.name.startswith(".") and path.name != "lost+found" for path in folder.glob("*")
-    ):
+    if folder.is_file() or any(path.name != "lost+found" for path in folder.glob("[!.]*")):
         raise InputError(f"--out {folder} is not a pipeline's folder, and was left as it is. Name a new or empty one.")
     return {}
 
@@ -91,7 +98,8 @@ def _write_record(folder: Path, record: dict[str, Any]) -> None:
 
 
 def _clear(folder: Path, stages: list[str]) -> None:
-    runs = [run for name in stages if (run := RunFolder(folder / name)).config.exists()]
+    runs = [RunFolder(folder / name) for name in stages]
+    runs = [run for run in runs if run.config.exists()]
     with ExitStack() as claims:
         for run in runs:  # all of them first, since a job that is still at work on one needs the others
             claims.enter_context(run.claimed())
@@ -103,7 +111,7 @@ def _clear(folder: Path, stages: list[str]) -> None:
 
 
 def link_model(folder: Path, model: Path) -> None:
-    """So that the pipeline's folder will do wherever a model is expected."""
+    """Link the final model into the pipeline's folder, so that the folder will do wherever a model is expected."""
     link = folder / model.name
     with suppress(OSError):  # some file systems have no links, and the stage's own folder always works
         if link.is_symlink():
@@ -112,17 +120,17 @@ def link_model(folder: Path, model: Path) -> None:
 
 
 def save_comparison(folder: Path, comparison: Comparison, made_from: Any) -> None:
-    """The replies are there already."""
+    """Write the figures beside the replies, which `compare` has written."""
     files.write_text(folder / FIGURES, json.dumps({**comparison.summary(), "made_from": made_from}, indent=2) + "\n")
 
 
 def saved_comparison(folder: Path, made_from: Any) -> Comparison | None:
-    """The last one, if it is of the same models and settings."""
+    """The comparison that was saved, if it is of the same models and settings."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         figures = json.loads((folder / FIGURES).read_text(encoding="utf-8"))
         if figures["made_from"] != made_from:
             return None
-        models = [standing["model"] for standing in figures["models"]]
+        models = [stats["model"] for stats in figures["models"]]
         prompts: dict[int, Prompt] = {}
         answers: list[list[list[Answer]]] = [[[] for _ in models] for _ in range(figures["prompts"])]
         with (folder / REPLIES).open(encoding="utf-8", newline="\n") as file:

@@ -1,4 +1,4 @@
-"""From a base model to a chat model. Each stage is an ordinary run, so one that has finished is passed over."""
+"""The pipeline's stages and its comparison. Each stage is an ordinary run, so one that has finished is skipped."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -44,12 +44,14 @@ from instep.workflows.pipeline.config import PipelineConfig
 
 _COMPARED_PROMPTS = 64
 _FEW_ROWS = 100
-# In a pipeline, --start-over would delete the earlier stages too.
 _ADVICE_TO_A_SINGLE_RUN = " Name another --out"
+"""Where a run's refusal is cut off. It goes on to advise --start-over, which would delete the earlier stages too."""
 
 
 @dataclass(frozen=True)
 class PipelineResult:
+    """What a pipeline made: each stage's run, the final model and the comparison of the models."""
+
     stages: dict[str, Finished]
     model: Path
     comparison: Comparison | None
@@ -62,7 +64,10 @@ def pipeline(
     observer: Observer | None = None,
     on_stage: Callable[[str], None] | None = None,
 ) -> PipelineResult:
-    """`on_stage` hears each stage's name as it begins, and then "compare"."""
+    """Run or continue all stages, and compare the models.
+
+    `on_stage` is called with each stage's name as it begins, and then with "compare".
+    """
     host_checks.require_same_settings(world, "pipeline", config, ("torch", "transformers", "tokenizers"))
     choose_precision(world, config.precision)  # refused here, since redoing a stage would not help
     if on_rank_zero(world, partial(find_model, config.model)).lies_in(config.folder):
@@ -72,7 +77,7 @@ def pipeline(
     stages = {name: config.stage_config(name, **_evaluation(config, name, rows)) for name in config.stages}
     # Whatever is wrong with a later stage should be found now, and not hours from now.
     data = {name: _checked_data(config, name, stages, world) for name in stages}
-    comparing = _comparison_config(config, stages)
+    compare_config = _comparison_config(config, stages)
     on_rank_zero(world, partial(folder.begin, config))
 
     finished = {}
@@ -83,24 +88,26 @@ def pipeline(
             before = _finished_before(name, stages, world)
             finished[name] = before or run_recipe(name, stage, world, observer)
         except StoppedError as error:
-            once = "--start-over" if config.start_over else "--redo" if config.redo else None
-            raise StoppedError(f"In the {name} stage: {error}" + f" Leave {once} out then." * bool(once)) from None
+            advice = ""
+            if config.start_over or config.redo:
+                advice = f" Leave {'--start-over' if config.start_over else '--redo'} out then."
+            raise StoppedError(f"In the {name} stage: {error}{advice}") from None
     model = finished[config.last_stage].model
     on_rank_zero(world, partial(folder.link_model, config.folder, model))
 
-    def unseen_prompts() -> list[Prompt] | None:
-        return None if comparing.data or comparing.prompt else _unseen_prompts(stages, data, config.last_stage)
-
-    if (prompts := on_rank_zero(world, unseen_prompts)) == []:
+    prompts = None
+    if not compare_config.data and not compare_config.prompt:
+        prompts = on_rank_zero(world, partial(_unseen_prompts, stages, data, config.last_stage))
+    if prompts == []:
         notice("The last stage held no prompt out, so the models are not compared. `instep compare` takes any prompts.")
         return PipelineResult(finished, model, None)
     if on_stage:
         on_stage("compare")
-    return PipelineResult(finished, model, _compared(config, comparing, prompts, finished, world))
+    return PipelineResult(finished, model, _compared(config.folder, compare_config, prompts, finished, world))
 
 
 def _finished_before(name: str, stages: Mapping[str, RecipeConfig], world: World) -> Finished | None:
-    """Refuses to train a stage further once later ones rest on its model."""
+    """The stage's result if it has already finished. Training it further is refused once a later stage has begun."""
     names = list(stages)[list(stages).index(name) :]
     begun = on_rank_zero(world, lambda: [each for each in names if RunFolder(stages[each].out).has_work()])
     if name not in begun:
@@ -120,7 +127,7 @@ def _finished_before(name: str, stages: Mapping[str, RecipeConfig], world: World
 
 
 def _evaluation(config: PipelineConfig, name: str, rows: Mapping[str, int]) -> dict[str, Any]:
-    """What a stage evaluates on unless it says otherwise."""
+    """The settings that say what a stage evaluates on, unless it has its own."""
     if name in config.shares:
         held_out = [str(config.folder / "data" / f"{HELD_OUT}.jsonl")] if rows[HELD_OUT] else []
         return {"eval_data": config.eval_data or held_out, "eval_share": 0}
@@ -136,8 +143,11 @@ def _prompts(stage: RecipeConfig, names: tuple[str, ...]) -> Iterator[Prompt]:
 
 
 def _checked_data(config: PipelineConfig, name: str, stages: Mapping[str, RecipeConfig], world: World) -> Prepared:
-    stage, model, own = stages[name], stages[name].model, getattr(config, name)
-    if name != "sft" and "sft" in stages and "model" not in own:  # its tokenizer will be the one that SFT sets up
+    """A stage's data, prepared early so that mistakes show. After SFT, its tokenizer is the one that SFT sets up."""
+    stage = stages[name]
+    model = stage.model
+    algorithm = RECIPES[name].algorithm()
+    if name != "sft" and "sft" in stages and "model" not in getattr(config, name):
         first = stages["sft"]
         model = first.model
         stage = replace(
@@ -148,11 +158,9 @@ def _checked_data(config: PipelineConfig, name: str, stages: Mapping[str, Recipe
         )
     try:
         tokenizer = load_tokenizer(on_rank_zero(world, partial(find_model, model)), stage)
-        data = prepare(stage, tokenizer, seed=stage.seed, kind=RECIPES[name].algorithm().row_format)
+        data = prepare(stage, tokenizer, seed=stage.seed, kind=algorithm.row_format)
         if isinstance(stage, RolloutConfig):
-            _check_rewards(
-                stage, RECIPES[name].algorithm(), data, stages["reward"].out if "reward" in stages else None, world
-            )
+            _check_rewards(stage, algorithm, data, stages["reward"].out if "reward" in stages else None, world)
         return data
     except InputError as error:
         raise InputError(f"Before the {name} stage could run: {error}") from error
@@ -161,7 +169,7 @@ def _checked_data(config: PipelineConfig, name: str, stages: Mapping[str, Recipe
 def _check_rewards(
     stage: RolloutConfig, algorithm: Algorithm[Any], data: Prepared, still_to_train: str | None, world: World
 ) -> None:
-    """Functions are loaded, and models only looked for."""
+    """Check a stage's rewards: functions are loaded, and models only looked for."""
     terms = [term for term in stage.reward_terms() if term.given != still_to_train]
     algorithm.contents(replace(stage, reward=tuple(term.given for term in terms) or ("exact",), reward_weights=()))
     if others := tuple(term.given for term in terms if term.kind != "model"):
@@ -170,7 +178,8 @@ def _check_rewards(
 
 
 def _comparison_config(config: PipelineConfig, stages: Mapping[str, RecipeConfig]) -> CompareConfig:
-    last, known = stages[config.last_stage], {setting.name for setting in fields(CompareConfig)}
+    last = stages[config.last_stage]
+    known = {setting.name for setting in fields(CompareConfig)}
     settings: dict[str, Any] = {name: value for name, value in config.common_settings().items() if name in known}
     if settings.get("strategy") == "shard-optimizer":  # nothing trains here
         settings["strategy"] = "auto"
@@ -189,7 +198,7 @@ def _comparison_config(config: PipelineConfig, stages: Mapping[str, RecipeConfig
 
 
 def _unseen_prompts(stages: Mapping[str, RecipeConfig], data: Mapping[str, Prepared], last: str) -> list[Prompt]:
-    """Those that the last stage held out and that no stage trained on, each once."""
+    """The prompts that the last stage held out and that no stage trained on, each once."""
     held_out = np.unique(data[last].held_out.column("prompt_hash"))
     unseen = np.setdiff1d(held_out, np.concatenate([part.train.column("prompt_hash") for part in data.values()]))
     if len(held_out) and not len(unseen):
@@ -197,29 +206,26 @@ def _unseen_prompts(stages: Mapping[str, RecipeConfig], data: Mapping[str, Prepa
         unseen = held_out
     elif seen := len(held_out) - len(unseen):
         notice(f"The comparison leaves out {counted(seen, 'held-out prompt')} on which a stage has trained.")
-    wanted, stage = set(unseen.tolist()), stages[last]
-    prompts = _prompts(stage, stage.eval_data or stage.data) if wanted else ()
+    wanted = set(unseen.tolist())
+    prompts = _prompts(stages[last], stages[last].eval_data or stages[last].data) if wanted else ()
     return list({repr(one.messages): one for one in prompts if prompt_hash(one.messages) in wanted}.values())
 
 
 def _compared(
-    config: PipelineConfig,
-    comparing: CompareConfig,
-    prompts: list[Prompt] | None,
-    finished: Mapping[str, Finished],
-    world: World,
+    out: Path, config: CompareConfig, prompts: list[Prompt] | None, finished: Mapping[str, Finished], world: World
 ) -> Comparison:
+    """The saved comparison if its models, settings and prompts are the same, or else a new one."""
+
     def digest() -> str:
-        settings = {name: value for name, value in asdict(comparing).items() if name not in free_settings(comparing)}
+        settings = {name: value for name, value in asdict(config).items() if name not in free_settings(config)}
         exports = [stage.model.stat().st_mtime_ns for stage in finished.values()]
-        asked = [find_source(name).digest for name in comparing.data], [one.messages for one in prompts or ()]
+        asked = [find_source(name).digest for name in config.data], [one.messages for one in prompts or ()]
         return hashlib.sha256(ascii([settings, exports, asked]).encode()).hexdigest()
 
     made_from = on_rank_zero(world, digest)
-    comparison = on_rank_zero(world, partial(folder.saved_comparison, config.folder, made_from))
+    comparison = on_rank_zero(world, partial(folder.saved_comparison, out, made_from))
     if comparison is None:
-        comparison = compare(
-            comparing, world, prompts, names=["base", *(name for name in finished if name != "reward")]
-        )
-        on_rank_zero(world, partial(folder.save_comparison, config.folder, comparison, made_from))
+        names = ["base", *(name for name in finished if name != "reward")]
+        comparison = compare(config, world, prompts, names=names)
+        on_rank_zero(world, partial(folder.save_comparison, out, comparison, made_from))
     return comparison

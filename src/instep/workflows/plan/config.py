@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, make_dataclass
 from typing import Any
 
-from instep.config.checks import require
+from instep.config.checks import at_least
 from instep.recipes.online.config import PpoConfig
-from instep.recipes.registry import RECIPES
+from instep.recipes.registry import find_recipe
 from instep.rl.rewards.config import RewardsConfig
 from instep.units import parse_bytes
 
@@ -33,7 +33,7 @@ class PlanConfig:
 
     def __post_init__(self) -> None:
         super().__post_init__()  # type: ignore[misc]  # the recipe's, which follows this class among the bases
-        require(self, "devices", self.devices is None or self.devices >= 1, "at least 1")
+        at_least(self, 1, "devices")
         if self.device_memory is not None:
             parse_bytes(self.device_memory)
 
@@ -54,8 +54,8 @@ class RewardsPlanConfig(PlanConfig):
 
 
 def plan_config_class(recipe: str) -> type[Any]:
-    """The plan's settings on top of the recipe's own."""
-    own = RECIPES[recipe].config_class()
+    """The config class of `instep plan RECIPE`: the plan's settings on top of the recipe's own."""
+    own = find_recipe(recipe).config_class()
     plan = RewardsPlanConfig if issubclass(own, RewardsConfig) else PlanConfig
     description = (
         f"Estimate the memory that `instep {recipe}` needs on each device under each strategy, and say which it would "

@@ -18,7 +18,7 @@ from instep.engine.engine import choose_precision
 from instep.errors import InputError
 from instep.lm.building import ModelSpec
 from instep.lm.hf.loading import load_config
-from instep.lm.memory import planner as layout
+from instep.lm.memory import planner
 from instep.lm.memory.planner import Layout, Machine, MemoryEstimate, ModelNeed
 from instep.model_source import ModelSource, find_model
 from instep.recipes.harness.algorithm import Algorithm
@@ -30,21 +30,25 @@ from instep.workflows.plan.config import NO_DATA
 
 
 @dataclass(frozen=True)
-class Option:
+class LayoutEstimate:
+    """A job's memory under one layout, and whether it fits."""
+
     layout: Layout
     estimate: MemoryEstimate
-    fits: Literal["yes", "short passes", "no"]
-    """With short passes it fits only if a pass holds no more than the longest row."""
+    fits: Literal["yes", "small micro-batches", "no"]
+    """With "small micro-batches" it fits only if a micro-batch is no longer than the longest row."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A job's memory under each layout on one kind of machine, and the layout that a run would choose."""
+
     needs: Sequence[ModelNeed]
     """The run's models, the policy first."""
     device: str
     machine: Machine
-    options: Sequence[Option]
-    """The fastest first."""
+    options: Sequence[LayoutEstimate]
+    """The layouts, the fastest first."""
     chosen: Layout
     reason: str
 
@@ -54,35 +58,38 @@ class Plan:
 
 
 def plan(recipe: str, config: Any) -> Plan:
-    """`config` is of the recipe's `plan_config_class`."""
+    """Plan a run of the recipe. `config` is of the recipe's `plan_config_class`."""
     algorithm = RECIPES[recipe].algorithm()
     assumes_reward_model = getattr(config, "assumes_reward_model", False)
-    with _opened(config.model) as source:
+    with _open_model(config.model) as source:
         config = resolve_lora(config, source)
         spec = ModelSpec(source, head=algorithm.head, lora=lora_of(config), quantize=config.quantize)
         needs = list(algorithm.needs(config, spec))
         if assumes_reward_model:
             needs.append(ModelNeed.of(ModelSpec(source, head="score"), trains=False))
         device, machine = _machine(config, _longest_row(algorithm, config, source))
-    wishes = config.strategy, config.offload, config.activation_checkpointing
-    chosen, reason = layout.fastest_fitting(needs, machine, *wishes)
-    layouts = layout.candidates(machine)
-    options = [option(needs, each, machine) for each in layouts + [chosen] * (chosen not in layouts)]
+    asked_for = config.strategy, config.offload, config.activation_checkpointing
+    chosen, reason = planner.fastest_fitting(needs, machine, *asked_for)
+    layouts = dict.fromkeys([*planner.candidates(machine), chosen])
+    options = [estimate_layout(needs, layout, machine) for layout in layouts]
     return Plan(needs, device, machine, options, chosen, reason)
 
 
-def option(needs: Sequence[ModelNeed], each: Layout, machine: Machine) -> Option:
+def estimate_layout(needs: Sequence[ModelNeed], layout: Layout, machine: Machine) -> LayoutEstimate:
+    """The estimate with micro-batches that are large enough to be fast, or with the smallest if only those fit."""
     longest = machine.longest_row or machine.tokens
-    fast = layout.estimate(needs, each, replace(machine, tokens=max(longest, machine.tokens)))
-    short = layout.estimate(needs, each, replace(machine, tokens=longest))
+    fast = planner.estimate(needs, layout, replace(machine, tokens=max(longest, machine.tokens)))
+    small = planner.estimate(needs, layout, replace(machine, tokens=longest))
     if machine.holds(fast):
-        return Option(each, fast, "yes")
-    return Option(each, short, "short passes") if machine.holds(short) else Option(each, fast, "no")
+        return LayoutEstimate(layout, fast, "yes")
+    if machine.holds(small):
+        return LayoutEstimate(layout, small, "small micro-batches")
+    return LayoutEstimate(layout, fast, "no")
 
 
 @contextmanager
-def _opened(name: str) -> Iterator[ModelSource]:
-    """A config file on its own, under any name, stands for a model too."""
+def _open_model(name: str) -> Iterator[ModelSource]:
+    """The model of that name. A config file on its own, under any name, stands for a model too."""
     path = Path(name).expanduser()
     if not path.is_file():
         yield find_model(name)
@@ -100,42 +107,47 @@ def _opened(name: str) -> Iterator[ModelSource]:
 
 
 def _longest_row(algorithm: Algorithm[Any], config: Any, source: ModelSource) -> int:
+    """The tokens of the longest row, with its sampled reply. Both sides of a pair share a micro-batch, and so count."""
     if config.data == NO_DATA:
         limit = getattr(load_config(source).get_text_config(), "max_position_embeddings", None) or DEFAULT_MAX_LENGTH
-        # Both sides of a pair share a pass.
         return (config.max_length or min(limit, DEFAULT_MAX_LENGTH)) * (2 if algorithm.row_format == "pairs" else 1)
     tokenizer = load_tokenizer(source, config)
     rows = prepare(config, tokenizer, seed=config.seed, kind=algorithm.row_format).train
-    return int(rows.lengths.max()) + (
-        config.reply_room(tokenizer.max_length) if algorithm.row_format == "prompts" else 0
-    )
+    reply = config.reply_room(tokenizer.max_length) if algorithm.row_format == "prompts" else 0
+    return int(rows.lengths.max()) + reply
 
 
 def _machine(config: Any, longest_row: int) -> tuple[str, Machine]:
-    """With words for its device."""
-    device, machine = _described(config) if config.device_memory else _at_hand(config)
+    """The name of the device to plan for, and the machine."""
+    device, machine = _described_machine(config) if config.device_memory else _this_machine(config)
     memory = min(machine.memory, parse_bytes(config.max_memory)) if config.max_memory else machine.memory
     tokens = config.micro_tokens or machine.tokens
     return device, replace(machine, memory=memory, tokens=tokens, longest_row=longest_row)
 
 
-def _described(config: Any) -> tuple[str, Machine]:
+def _described_machine(config: Any) -> tuple[str, Machine]:
+    """The machine that --device-memory and --devices describe."""
     on_host = config.device == Cpu.name
-    precision = ("fp32" if on_host else "bf16") if config.precision == "auto" else config.precision
-    tokens = min((Cpu if on_host else Accelerator).fastest_micro_tokens, layout.WORTHWHILE_TOKENS)
-    processes, memory = config.devices or config.processes or 1, parse_bytes(config.device_memory)
-    return "cpu" if on_host else "accelerator", Machine(processes, memory, precision, on_host, tokens)
+    precision = config.precision
+    if precision == "auto":
+        precision = "fp32" if on_host else "bf16"
+    tokens = min((Cpu if on_host else Accelerator).fastest_micro_tokens, planner.WORTHWHILE_TOKENS)
+    processes = config.devices or config.processes or 1
+    machine = Machine(processes, parse_bytes(config.device_memory), precision, on_host, tokens)
+    return "cpu" if on_host else "accelerator", machine
 
 
-def _at_hand(config: Any) -> tuple[str, Machine]:
-    """As the first of this machine's processes would find it."""
+def _this_machine(config: Any) -> tuple[str, Machine]:
+    """This machine, as its rank 0 would find it."""
     accelerator = find_accelerator(config.device)
     processes = config.devices or config.processes or accelerator.default_processes()
-    here = config.processes or processes
+    local_size = config.processes or processes
     if accelerator.device_type != "cpu":
-        here = min(here, accelerator.count())
-    device = accelerator.select(0, here)
-    with World(accelerator, device, None, local_rank=0, local_size=here, timeout=1, owns_process_group=False) as world:
+        local_size = min(local_size, accelerator.count())
+    device = accelerator.select(0, local_size)
+    with World(
+        accelerator, device, None, local_rank=0, local_size=local_size, timeout=1, owns_process_group=False
+    ) as world:
         machine = Machine.of(world, choose_precision(world, config.precision))
     # This process has loaded less than a rank will have.
     return f"{accelerator.name} ({accelerator.chip()})", replace(machine, processes=processes, runtime=None)

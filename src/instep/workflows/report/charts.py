@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 
 from instep.workflows.report.markup import Html, number, tag
-from instep.workflows.report.runs import Curve, Run
+from instep.workflows.report.runs import Curve, RunHistory
 
 _WIDTH, _HEIGHT = 400, 220
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 384, 10, 196
@@ -16,8 +16,8 @@ _READINGS = 40
 Scale = Callable[[float], float]
 
 
-def chart(title: str, runs: Sequence[Run], curves: Mapping[int, Curve]) -> Html:
-    """`curves` is by a run's place in `runs`, which also picks its colour."""
+def chart(title: str, runs: Sequence[RunHistory], curves: Mapping[int, Curve]) -> Html:
+    """A figure of one metric by step. `curves` is keyed by a run's index in `runs`, which also picks its colour."""
     points = [point for curve in curves.values() for point in curve]
     last = max(1, *(step for step, _ in points))
     levels = ticks(min(value for _, value in points), max(value for _, value in points))
@@ -32,9 +32,10 @@ def chart(title: str, runs: Sequence[Run], curves: Mapping[int, Curve]) -> Html:
     for level in levels:
         parts.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y(level), y2=y(level), class_="grid"))
         parts.append(tag("text", _label(level), x=_LEFT - 6, y=y(level) + 4, text_anchor="end"))
-    for step in (step for step in ticks(0, last) if step <= last and step == int(step)):
-        parts.append(tag("text", _label(step), x=x(step), y=_BOTTOM + 17, text_anchor="middle"))
-    parts += [_drawn(place, runs[place], curve, x, y) for place, curve in curves.items()]
+    for step in ticks(0, last):
+        if step <= last and step == int(step):
+            parts.append(tag("text", _label(step), x=x(step), y=_BOTTOM + 17, text_anchor="middle"))
+    parts += [_drawn(index, runs[index], curve, x, y) for index, curve in curves.items()]
     parts += _readings(runs, curves, last, x)
     picture = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=f"{title} by step")
     return tag("figure", tag("figcaption", title), picture)
@@ -54,15 +55,14 @@ def _label(value: float) -> str:
     for size, letter in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if 10 * size <= abs(value) < 1e13:
             return f"{value / size:.6g}{letter}"
-    return f"{value:.0e}".replace("e-0", "e-") if 0 < abs(value) < 1e-3 and _is_one_digit(value) else f"{value:.7g}"
+    one_digit = f"{value:.0e}"
+    if 0 < abs(value) < 1e-3 and math.isclose(float(one_digit), value):
+        return one_digit.replace("e-0", "e-")
+    return f"{value:.7g}"
 
 
-def _is_one_digit(value: float) -> bool:
-    return math.isclose(float(f"{value:.0e}"), value)
-
-
-def _drawn(place: int, run: Run, curve: Curve, x: Scale, y: Scale) -> Html:
-    """A long curve is drawn as the means of short stretches, over a band of their extremes, so no spike is lost."""
+def _drawn(index: int, run: RunHistory, curve: Curve, x: Scale, y: Scale) -> Html:
+    """A curve. A long one is the means of short stretches, over a band of their extremes that keeps spikes."""
     size = math.ceil(len(curve) / _MOST_POINTS)
     stretches = [list(zip(*curve[start : start + size], strict=True)) for start in range(0, len(curve), size)]
 
@@ -77,25 +77,20 @@ def _drawn(place: int, run: Run, curve: Curve, x: Scale, y: Scale) -> Html:
     for step in {start["after_step"] for start in run.starts[1:]}:
         if 0 < step <= curve[-1][0]:
             parts.append(tag("line", x1=x(step), x2=x(step), y1=_TOP, y2=_BOTTOM, class_="resume"))
-    return tag("g", *parts, class_=f"run-{place}")
+    return tag("g", *parts, class_=f"run-{index}")
 
 
-def _readings(runs: Sequence[Run], curves: Mapping[int, Curve], last: int, x: Scale) -> list[Html]:
+def _readings(runs: Sequence[RunHistory], curves: Mapping[int, Curve], last: int, x: Scale) -> list[Html]:
     """Columns that show their values under the pointer."""
     span = math.ceil(last / _READINGS)
     columns: dict[int, dict[int, str]] = defaultdict(dict)
-    for place, curve in curves.items():
-        for column, (step, value) in {math.ceil(step / span): (step, value) for step, value in curve}.items():
-            columns[column][place] = f"{runs[place].name}, step {step:,}: {number(value)}"
+    for index, curve in curves.items():
+        for step, value in curve:  # a column keeps its last step
+            columns[math.ceil(step / span)][index] = f"{runs[index].name}, step {step:,}: {number(value)}"
     width = round(x(span) - x(0), 1)
-    return [
-        tag(
-            "rect",
-            tag("title", "\n".join(texts.values())),
-            x=round(x(min(last, column * span)) - width / 2, 1),
-            y=_TOP,
-            width=width,
-            height=_BOTTOM - _TOP,
-        )
-        for column, texts in columns.items()
-    ]
+    rects = []
+    for column, texts in columns.items():
+        left = round(x(min(last, column * span)) - width / 2, 1)
+        tooltip = tag("title", "\n".join(texts.values()))
+        rects.append(tag("rect", tooltip, x=left, y=_TOP, width=width, height=_BOTTOM - _TOP))
+    return rects

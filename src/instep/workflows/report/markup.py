@@ -12,11 +12,12 @@ class Html(str):
 
 
 def joined(parts: Iterable[Any]) -> Html:
+    """The parts as one piece of markup. Any that is not `Html` is escaped."""
     return Html("".join(part if isinstance(part, Html) else html.escape(printable(str(part))) for part in parts))
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Html:
-    """`class_` stands for `class`, and other underscores for dashes."""
+    """An element. Among the attributes, `class_` stands for `class`, and other underscores for dashes."""
     written = "".join(f' {key.rstrip("_").replace("_", "-")}="{joined([value])}"' for key, value in attributes.items())
     return Html(f"<{name}{written}>" + ("" if name in ("input", "meta") else f"{joined(children)}</{name}>"))
 

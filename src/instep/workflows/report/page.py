@@ -1,4 +1,4 @@
-"""The report's sections."""
+"""The report's page: an overview, curves, events, settings and sample replies."""
 
 import datetime
 import json
@@ -10,7 +10,7 @@ from instep.text import counted
 from instep.training.run.record import RunRecord
 from instep.workflows.report.charts import chart
 from instep.workflows.report.markup import Html, joined, number, table, tag
-from instep.workflows.report.runs import Run
+from instep.workflows.report.runs import RunHistory
 
 _COLOURS = ("#2f7ed8", "#e8710a", "#1a9e6e", "#d6409f", "#8e6fd8", "#b08900", "#d93d42", "#12a0b8")
 _STYLE = """
@@ -40,13 +40,13 @@ _MOST_EVENTS, _MOST_PROMPTS, _MOST_REPLIES, _MOST_CHARACTERS = 100, 8, 2, 2000
 Samples = Sequence[Mapping[str, Any]]
 
 
-def page(runs: Sequence[Run], replies: Mapping[str, Samples]) -> str:
-    """`replies` are further samples, by the name of their file."""
+def page(runs: Sequence[RunHistory], replies: Mapping[str, Samples]) -> str:
+    """The whole page as HTML. `replies` are further samples, by the name of their file."""
     title = ", ".join(run.name for run in runs) if len(runs) <= 4 else counted(len(runs), "run")
     rules = "".join(
-        f".run-{place} {{ --colour: {_COLOURS[place % len(_COLOURS)]}; }}"
-        f"body:has(#show-{place}:not(:checked)) g.run-{place} {{ display: none; }}\n"
-        for place in range(len(runs))
+        f".run-{index} {{ --colour: {_COLOURS[index % len(_COLOURS)]}; }}"
+        f"body:has(#show-{index}:not(:checked)) g.run-{index} {{ display: none; }}\n"
+        for index in range(len(runs))
     )
     head = tag(
         "head",
@@ -76,78 +76,67 @@ def page(runs: Sequence[Run], replies: Mapping[str, Samples]) -> str:
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def _name(place: int, run: Run) -> Html:
-    return tag("span", run.name, class_=f"name run-{place}")
+def _name(index: int, run: RunHistory) -> Html:
+    return tag("span", run.name, class_=f"name run-{index}")
 
 
-def _legend(runs: Sequence[Run]) -> Html:
+def _legend(runs: Sequence[RunHistory]) -> Html:
     switches = [
-        tag("label", tag("input", type="checkbox", checked="", id=f"show-{place}"), run.name, class_=f"run-{place}")
-        for place, run in enumerate(runs)
+        tag("label", tag("input", type="checkbox", checked="", id=f"show-{index}"), run.name, class_=f"run-{index}")
+        for index, run in enumerate(runs)
     ]
     return tag("nav", *switches, title="Show or hide a run's curves")
 
 
-def _overview(runs: Sequence[Run]) -> Html:
+def _overview(runs: Sequence[RunHistory]) -> Html:
     shown = [metric for metric in _FIRST if any(metric in run.curves for run in runs)]
     rows = []
-    for place, run in enumerate(runs):
+    for index, run in enumerate(runs):
         seconds = run.total("seconds")
         peak = max((value for _, value in run.curves.get("peak_memory", [])), default=None)
-        rows.append(
-            [
-                _name(place, run),
-                run.record.command,
-                f"{run.step:,} of {number(run.record.steps)}"
-                + (", finished" if run.status.get("finished") is not None else ""),
-                *(number(run.curves[metric][-1][1]) if metric in run.curves else "" for metric in shown),
-                datetime.timedelta(seconds=round(seconds)),
-                f"{run.total(run.unit) / seconds:,.0f} {run.unit}/s" if seconds else "",
-                "" if peak is None else f"{peak / 1e9:.2f} GB",
-            ]
-        )
-    heads = [
-        "run",
-        "command",
-        "steps",
-        *(f"last {metric}" for metric in shown),
-        "time in steps",
-        "speed",
-        "peak memory",
-    ]
-    return table(heads, rows)
+        step = run.lines[-1]["step"] if run.lines else 0
+        steps = f"{step:,} of {number(run.record.steps)}" + (", finished" if run.finished else "")
+        latest = [number(run.curves[metric][-1][1]) if metric in run.curves else "" for metric in shown]
+        duration = datetime.timedelta(seconds=round(seconds))
+        unit = "tokens" if "tokens" in run.curves else "rows"
+        speed = f"{run.total(unit) / seconds:,.0f} {unit}/s" if seconds else ""
+        memory = "" if peak is None else f"{peak / 1e9:.2f} GB"
+        rows.append([_name(index, run), run.record.command, steps, *latest, duration, speed, memory])
+    latest_heads = [f"last {metric}" for metric in shown]
+    return table(["run", "command", "steps", *latest_heads, "time in steps", "speed", "peak memory"], rows)
 
 
 def _is_cost(metric: str) -> bool:
     return metric in _COSTS or metric.startswith("seconds_")
 
 
-def _charts(runs: Sequence[Run], wanted: Callable[[str], bool]) -> Html:
+def _charts(runs: Sequence[RunHistory], wanted: Callable[[str], bool]) -> Html:
+    """A chart for each wanted metric, with its held-out twin beside it. Those that are always 0 are only named."""
     present = dict.fromkeys(metric for run in runs for metric in run.curves if wanted(metric))
+    if not present:
+        return tag("p", "No step has been logged yet.")
     ordered = [metric.removeprefix("eval_") for metric in (*_FIRST, *_COSTS, *present)]
     charts, zeros = [], []
     for metric in dict.fromkeys(name for stem in ordered for name in (stem, f"eval_{stem}") if name in present):
         title, unit = ("peak memory of a process, GB", 1e9) if metric == "peak_memory" else (metric, 1)
         curves = {
-            place: [(step, value / unit) for step, value in run.curves[metric]]
-            for place, run in enumerate(runs)
+            index: [(step, value / unit) for step, value in run.curves[metric]]
+            for index, run in enumerate(runs)
             if metric in run.curves
         }
         if any(value for curve in curves.values() for _, value in curve):
             charts.append(chart(title, runs, curves))
         else:
             zeros.append(metric)
-    if not present:
-        return tag("p", "No step has been logged yet.")
     return joined([tag("div", *charts, class_="charts"), tag("p", f"Always 0: {', '.join(zeros)}.") if zeros else ""])
 
 
-def _events(runs: Sequence[Run]) -> Html:
+def _events(runs: Sequence[RunHistory]) -> Html:
     rows: list[list[Any]] = []
-    for place, run in enumerate(runs):
+    for index, run in enumerate(runs):
         events = []
-        if (origin := run.record.origin).run:
-            events.append((origin.step, f"Branched from {origin.run}"))
+        if run.record.origin.run:
+            events.append((run.record.origin.step, f"Branched from {run.record.origin.run}"))
         for count, start in enumerate(run.starts):
             hardware = [counted(start["processes"], "process", "processes"), *map(start.get, _HARDWARE)]
             words = f"{'Resumed' if count else 'Started'} at {start['time']}: {', '.join(filter(None, hardware))}"
@@ -158,33 +147,30 @@ def _events(runs: Sequence[Run]) -> Html:
             if line.get("skipped"):
                 events.append((line["step"], "An update was skipped, because its loss or gradient was not finite"))
         events.sort(key=lambda event: event[0])
-        rows += [[_name(place, run), f"{step:,}", words] for step, words in events[:_MOST_EVENTS]]
+        rows += [[_name(index, run), f"{step:,}", words] for step, words in events[:_MOST_EVENTS]]
         if len(events) > _MOST_EVENTS:
-            rows.append([_name(place, run), "later", f"{len(events) - _MOST_EVENTS:,} more, in metrics.jsonl"])
+            rows.append([_name(index, run), "later", f"{len(events) - _MOST_EVENTS:,} more, in metrics.jsonl"])
     return table(["run", "step", "event"], rows, "events") if rows else tag("p", "None is recorded.")
 
 
-def _settings(runs: Sequence[Run]) -> Html:
+def _settings(runs: Sequence[RunHistory]) -> Html:
     settings = [_flattened(run.record) for run in runs]
-    rows = [[name, *(own.get(name, "") for own in settings)] for name in {n: None for own in settings for n in own}]
-    heads = ["setting", *(_name(place, run) for place, run in enumerate(runs))]
+    names = dict.fromkeys(name for own in settings for name in own)
+    rows = [[name, *(own.get(name, "") for own in settings)] for name in names]
+    heads = ["setting", *(_name(index, run) for index, run in enumerate(runs))]
     if len(runs) == 1:
         return joined([tag("h2", "Settings"), table(heads, [row for row in rows if row[1]])])
     differing = [row for row in rows if len(set(row[1:])) > 1 and row[0] != "out"]
     same = [row[:2] for row in rows if len(set(row[1:])) == 1 and row[1]]
-    return joined(
-        [
-            tag("h2", "Settings that differ"),
-            table(heads, differing) if differing else tag("p", "None."),
-            tag("details", tag("summary", "Settings that are the same"), table(["setting", "value"], same)),
-        ]
-    )
+    differences = table(heads, differing) if differing else tag("p", "None.")
+    folded = tag("details", tag("summary", "Settings that are the same"), table(["setting", "value"], same))
+    return joined([tag("h2", "Settings that differ"), differences, folded])
 
 
 def _flattened(record: RunRecord) -> dict[str, str]:
-    """Digests are shown too, since two runs may have read different contents under one name."""
+    """A run's settings as text, with digests, since two runs may have read different contents under one name."""
     found = {**record.settings, "precision used": record.precision, "model revision": record.findings.get("revision")}
-    found |= {f"{name} digest": digest and str(digest)[:12] for name, digest in record.contents.items()}
+    found |= {f"{name} digest": str(digest or "")[:12] for name, digest in record.contents.items()}
     found |= {f"{name} version": version for name, version in record.versions.items()}
     return {name: _shown(value) for name, value in found.items()}
 
@@ -194,20 +180,21 @@ def _shown(value: Any) -> str:
         return " ".join(map(_shown, value))
     if value is None or value == {}:
         return ""
-    return _cut(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
-
-
-def _cut(text: str) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]} [{len(text):,} characters in all]"
 
 
 def _replies(name: str, samples: Samples) -> Html:
-    """A row a prompt, and a column a model or a step. Held-out prompts come back, so they show the change best."""
+    """A table of replies, with a row for each prompt and a column for each model or step.
+
+    Held-out prompts are preferred: they come back at every evaluation, so they show the change best.
+    """
     by_prompt: dict[str, dict[str, list[Mapping[str, Any]]]] = defaultdict(lambda: defaultdict(list))
-    for sample in [sample for sample in samples if sample.get("held_out")] or samples:
+    held_out = [sample for sample in samples if sample.get("held_out")]
+    for sample in held_out or samples:
         column = f"step {sample['step']}" if "step" in sample else str(sample.get("model", "reply"))
         by_prompt[_shown(sample["prompt"])][column].append(sample)
-    columns = list({column: None for replies in by_prompt.values() for column in replies})
+    columns = list(dict.fromkeys(column for replies in by_prompt.values() for column in replies))
     if "step" in samples[0] and len(columns) > 3:
         columns = [columns[0], columns[len(columns) // 2], columns[-1]]
     rows: list[list[str]] = []
@@ -222,5 +209,6 @@ def _replies(name: str, samples: Samples) -> Html:
 
 def _reply(sample: Mapping[str, Any]) -> Html:
     notes = [f"reward {number(sample['reward'])}"] if sample.get("reward") is not None else []
-    notes += ["cut off"] if sample.get("ended") is False else []
+    if sample.get("ended") is False:
+        notes.append("cut off")
     return tag("div", _shown(sample["reply"]), tag("small", ", ".join(notes)))

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,32 +20,24 @@ _STAGE_ORDER = ("sft", "reward")
 
 
 @dataclass(frozen=True)
-class Run:
+class RunHistory:
+    """What a run has recorded so far: its settings, status, metrics and sample replies."""
+
     name: str
     record: RunRecord
-    status: Mapping[str, Any]
+    finished: bool
+    starts: list[dict[str, Any]]
+    """When and on what hardware it began, and each time that it resumed."""
     lines: list[metrics.Line]
     curves: dict[str, Curve]
     samples: list[dict[str, Any]]
-
-    @property
-    def step(self) -> int:
-        return self.lines[-1]["step"] if self.lines else 0
-
-    @property
-    def starts(self) -> list[dict[str, Any]]:
-        return self.status.get("starts", [])
-
-    @property
-    def unit(self) -> str:
-        return "tokens" if "tokens" in self.curves else "rows"
 
     def total(self, metric: str) -> float:
         return sum(value for _, value in self.curves.get(metric, []))
 
 
-def read_runs(names: Sequence[str]) -> list[Run]:
-    """A folder of runs, such as a pipeline's, stands for the runs in it."""
+def read_runs(names: Sequence[str]) -> list[RunHistory]:
+    """The runs in those folders. A folder of runs, such as a pipeline's, stands for the runs in it."""
     folders = list({run.path.resolve(): run for name in names for run in _runs_in(name)}.values())
     paths = [Path(os.path.abspath(run.path)) for run in folders]
     shared = os.path.commonpath([path.parent for path in paths])
@@ -67,8 +59,9 @@ def _stage_first(path: Path) -> tuple[int, str]:
     return _STAGE_ORDER.index(path.name) if path.name in _STAGE_ORDER else len(_STAGE_ORDER), path.name
 
 
-def _read(run: RunFolder, name: str) -> Run:
-    lines, curves = metrics.read(run.metrics), defaultdict(list)
+def _read(run: RunFolder, name: str) -> RunHistory:
+    lines = metrics.read(run.metrics)
+    curves = defaultdict(list)
     for line in lines:
         for step, numbers in metrics.numbers_by_step(line).items():
             for metric, value in numbers.items():
@@ -77,13 +70,16 @@ def _read(run: RunFolder, name: str) -> Run:
                 if unit in numbers and numbers.get("seconds"):
                     curves[f"{unit} a second"].append((step, numbers[unit] / numbers["seconds"]))
     samples = read_samples(run.samples) if run.samples.exists() else []
-    return Run(name, run.require_record(), run.read_status(), lines, dict(curves), samples)
+    status = run.read_status()
+    finished = status.get("finished") is not None
+    return RunHistory(name, run.require_record(), finished, status.get("starts", []), lines, dict(curves), samples)
 
 
 def comparisons_in(names: Sequence[str]) -> dict[str, list[dict[str, Any]]]:
     """The replies that pipelines' closing comparisons have left, by file."""
     paths = [Path(name).expanduser() / REPLIES for name in names]
-    return {str(path): samples for path in paths if path.is_file() and (samples := read_samples(path))}
+    found = {str(path): read_samples(path) for path in paths if path.is_file()}
+    return {name: samples for name, samples in found.items() if samples}
 
 
 def read_samples(path: Path) -> list[dict[str, Any]]:
