@@ -30,7 +30,7 @@ def command(world, argv, stop_in=None):
 
     with redirect_stdout(io.StringIO()) as output, world.hooks.listening(EngineEvent, stop):
         try:
-            if world.size > 1:
+            if world.size > 1 or stop_in:  # the command would make a world of its own, with other hooks
                 return pipeline(parser.parse(PipelineConfig, list(map(str, argv)), command="pipeline"), world)
             assert run(["pipeline", *map(str, argv)]) == 0
         except InstepError as error:
