@@ -27,6 +27,8 @@ class EvalConfig(InferenceHardware):
     """Rows to measure, all of them, in place of those that the run held out."""
     columns: dict[str, str] = field(default_factory=dict)
     """Where the fields are, if their names are the file's own, as in: prompt=dialogue completion=notes"""
+    encoding: str | None = None
+    """The encoding of text files, such as cp1251 or shift_jis. By default Unicode and Windows-1252 are detected."""
     skip_bad_rows: bool | None = None
     """Skip and count malformed rows instead of stopping at the first."""
     max_length: int | None = None

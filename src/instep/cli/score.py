@@ -30,6 +30,8 @@ class ScoreConfig(InferenceHardware):
     """Files of pairs, in place of --prompt and --reply."""
     columns: dict[str, str] = field(default_factory=dict)
     """Where the fields are, if their names are the file's own, as in: chosen=good rejected=bad"""
+    encoding: str | None = None
+    """The encoding of text files, such as cp1251 or shift_jis. By default Unicode and Windows-1252 are detected."""
     skip_bad_rows: bool = False
     """Skip and count malformed rows instead of stopping at the first."""
     max_length: int | None = None
@@ -73,7 +75,7 @@ def _reply_lines(model: "RewardModel", config: ScoreConfig) -> Iterator[str]:
 def _pair_lines(model: "RewardModel", config: ScoreConfig) -> Iterator[str]:
     from instep.workflows.score import score_pairs
 
-    names = ("model", "data", "columns", "skip_bad_rows", "max_length", "system_prompt")
+    names = ("model", "data", "columns", "encoding", "skip_bad_rows", "max_length", "system_prompt")
     scored = score_pairs(model, DataConfig(**{name: getattr(config, name) for name in names}, eval_share=0))
     if config.json:
         yield from (json.dumps(asdict(pair)) for pair in scored.pairs)

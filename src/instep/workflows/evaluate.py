@@ -86,7 +86,7 @@ def _config(name: str, model: str, record: RunRecord | None, changes: Mapping[st
     recorded = record.settings if record else {}
     settings = {key: tuple(v) if isinstance(v, list) else v for key, v in recorded.items() if key in inherited}
     if "data" in changes:
-        settings |= {"mix": (), "eval_data": (), "eval_share": 0, "columns": {}}
+        settings |= {"mix": (), "eval_data": (), "eval_share": 0, "columns": {}, "encoding": None}
     if "reward" in changes and changes["reward"] != settings.get("reward"):
         settings.pop("reward_weights", None)
     config = config_class(**{**settings, **changes, "model": model, "out": "unused"})

@@ -6,6 +6,7 @@ from os import PathLike
 from typing import Any, Literal
 
 from instep.config.checks import above_zero, at_least, require
+from instep.data.config import check_encoding
 from instep.errors import InputError
 from instep.rl.rewards.config import RewardsConfig
 from instep.training.config import FREE
@@ -24,6 +25,8 @@ class CompareConfig:
     """Files, folders, globs or Hub data sets (hf:NAME) to take prompts from. Any replies in them are left out."""
     columns: dict[str, str] = field(default_factory=dict)
     """Where the fields are, if their names are the file's own, as in: prompt=question answer=solution"""
+    encoding: str | None = None
+    """The encoding of text files, such as cp1251 or shift_jis. By default Unicode and Windows-1252 are detected."""
     skip_bad_rows: bool = False
     """Skip and count malformed rows instead of stopping at the first."""
     limit: int | None = None
@@ -87,6 +90,7 @@ class CompareConfig:
             )
         if self.max_memory is not None:
             parse_bytes(self.max_memory)
+        check_encoding(self.encoding)
         self.rewards()
 
     def rewards(self) -> RewardsConfig | None:

@@ -104,7 +104,7 @@ def _read_prompts(config: CompareConfig) -> list[Prompt]:
         notice("These are a few everyday prompts. Give your own with --prompt or --data.")
     texts = config.prompt if config.prompt or config.data else _EVERYDAY_PROMPTS
     prompts = [replace(Prompt.of_text(text), origin=f"prompt {n}") for n, text in enumerate(texts, 1)]
-    prompts += read_prompts(config.data, config.columns, skip_bad_rows=config.skip_bad_rows)
+    prompts += read_prompts(config.data, config.columns, encoding=config.encoding, skip_bad_rows=config.skip_bad_rows)
     # A file of pairs often asks the same thing many times, and repeats would make the intervals too narrow.
     distinct: dict[str, Prompt] = {}
     for prompt in prompts:

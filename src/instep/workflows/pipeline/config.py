@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from instep.config.checks import require
+from instep.data.config import check_encoding
 from instep.errors import InputError
 from instep.recipes.config import DpoConfig, RecipeConfig, RewardConfig, SftConfig
 from instep.recipes.lora_config import LoraConfig
@@ -46,6 +47,8 @@ class CommonConfig:
     """A system turn for the conversations that have none."""
     template_args: dict[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, as in: enable_thinking=false"""
+    encoding: str | None = None
+    """The encoding of text files, such as cp1251 or shift_jis. By default Unicode and Windows-1252 are detected."""
     skip_bad_rows: bool = False
     """Skip and count malformed rows instead of stopping at the first."""
     eval_every: int | None = None
@@ -108,6 +111,7 @@ class PipelineConfig(CommonConfig, LoraConfig, HardwareConfig):
         is_split = len(self.split) == 3 and min(self.split) >= 0 and self.split[2] > 0
         require(self, "split", is_split, "three numbers, none below 0 and the last above it, as in 2 4 4")
         require(self, "eval_share", 0 <= (self.eval_share or 0) < 1, "at least 0 and below 1")
+        check_encoding(self.encoding)
         if self.eval_share and self.eval_data:
             raise InputError("The pipeline evaluates on --eval-data or on a held-out --eval-share, but not on both.")
         if unused := [name for name in _LAST_STAGES if getattr(self, name) and name != self.last_stage]:
@@ -167,6 +171,7 @@ class PipelineConfig(CommonConfig, LoraConfig, HardwareConfig):
         settings["model"] = str(self.folder / "sft") if name != "sft" and "sft" in self.stages else self.model
         if name in self.shares:
             settings |= {"data": str(self.folder / "data" / f"{name}.jsonl"), "columns": self.columns}
+            settings["encoding"] = None  # a share is UTF-8, whatever its source was
         elif not own.keys() & {"eval_data", "eval_share"} and self.eval_share is not None:
             settings["eval_share"] = self.eval_share
         if own.keys() & {"eval_data", "eval_share"}:

@@ -9,8 +9,9 @@ from typing import Any
 
 from instep import files
 from instep.data.prompts import Prompt, prompts_in
+from instep.data.schema.raw_row import as_json
 from instep.data.sources import find_source
-from instep.data.splits import write_shares
+from instep.data.splits import HELD_OUT, write_shares
 from instep.distributed.launch import environment
 from instep.errors import InputError
 from instep.training.run.folder import RunFolder
@@ -24,14 +25,15 @@ REPLIES, FIGURES = "comparison.jsonl", "comparison.json"
 def divide_data(config: PipelineConfig) -> dict[str, int]:
     """Write each stage's share of the data, and return the number of rows in each.
 
-    The shares can always be made again, and nothing else is touched.
+    The shares can always be made again, and nothing else is touched. They are UTF-8, and a stage reads all its files
+    in one encoding, so with --encoding the rows of --eval-data are written too, as the held-out share.
     """
     folder = config.folder
     sources = [find_source(name) for name in config.data]
     if any(file.resolve().is_relative_to(folder.resolve()) for source in sources for file in source.files):
         raise InputError(f"--data lies in --out {folder}, where the pipeline writes its shares. Move one of them.")
     held_out_share = 0 if config.eval_data else config.eval_share
-    division = {
+    division: dict[str, Any] = {
         "--data": [source.digest for source in sources],
         "--split or the stages": config.shares,
         "--eval-share or --eval-data": held_out_share,
@@ -39,11 +41,14 @@ def divide_data(config: PipelineConfig) -> dict[str, int]:
         "--columns": config.columns,
         "--skip-bad-rows": config.skip_bad_rows,
     }
+    recoded = [find_source(name) for name in config.eval_data] if config.encoding else []
+    if config.encoding:  # a record without these keys is of a pipeline without the flag
+        division |= {"--encoding": config.encoding, "--eval-data": [source.digest for source in recoded]}
     with _writing(folder):
         record = _own_record(folder)
         kept = any(RunFolder(folder / name).has_work() for name in STAGES if name not in config.discarded)
         before = record.get("trained_on") or division
-        changed = [name for name in division if before[name] != division[name]]
+        changed = [name for name in division | before if before.get(name) != division.get(name)]
         if kept and sources and changed:
             raise InputError(
                 f"{folder} holds a pipeline whose data was divided otherwise: {changed[0]} has changed. "
@@ -56,9 +61,15 @@ def divide_data(config: PipelineConfig) -> dict[str, int]:
         rows = {}
         if config.shares:
             needs_pairs = bool(config.shares.keys() & {"reward", "dpo"})
-            read = partial(prompts_in, sources, config.columns, skip_bad_rows=config.skip_bad_rows, pairs=needs_pairs)
+            options: dict[str, Any] = {"encoding": config.encoding, "skip_bad_rows": config.skip_bad_rows}
+            read = partial(prompts_in, sources, config.columns, pairs=needs_pairs, **options)
             with files.replacing_folder(folder / "data") as data:
                 rows = write_shares(read, data, config.shares, held_out_share=held_out_share, seed=config.seed)
+                if recoded:
+                    prompts = prompts_in(recoded, config.columns, pairs=needs_pairs, **options)
+                    lines = [as_json(prompt.row) + "\n" for prompt in prompts]
+                    files.write_text(data / f"{HELD_OUT}.jsonl", "".join(lines))
+                    rows[HELD_OUT] = len(lines)
         _write_record(folder, record | {"division": division, "rows": rows})
         return rows
 

@@ -75,7 +75,6 @@ def pipeline(
     rows = on_rank_zero(world, partial(folder.divide_data, config))
     host_checks.require_shared_folder(world, config.folder)
     stages = {name: config.stage_config(name, **_evaluation(config, name, rows)) for name in config.stages}
-    # Whatever is wrong with a later stage should be found now, and not hours from now.
     data = {name: _checked_data(config, name, stages, world) for name in stages}
     compare_config = _comparison_config(config, stages)
     on_rank_zero(world, partial(folder.begin, config))
@@ -85,8 +84,7 @@ def pipeline(
         if on_stage:
             on_stage(name)
         try:
-            before = _finished_before(name, stages, world)
-            finished[name] = before or run_recipe(name, stage, world, observer)
+            finished[name] = _finished_before(name, stages, world) or run_recipe(name, stage, world, observer)
         except StoppedError as error:
             advice = ""
             if config.start_over or config.redo:
@@ -130,7 +128,7 @@ def _evaluation(config: PipelineConfig, name: str, rows: Mapping[str, int]) -> d
     """The settings that say what a stage evaluates on, unless it has its own."""
     if name in config.shares:
         held_out = [str(config.folder / "data" / f"{HELD_OUT}.jsonl")] if rows[HELD_OUT] else []
-        return {"eval_data": config.eval_data or held_out, "eval_share": 0}
+        return {"eval_data": held_out or config.eval_data, "eval_share": 0}
     if name != config.last_stage:
         return {}
     stage = config.stage_config(name)
@@ -138,12 +136,15 @@ def _evaluation(config: PipelineConfig, name: str, rows: Mapping[str, int]) -> d
 
 
 def _prompts(stage: RecipeConfig, names: tuple[str, ...]) -> Iterator[Prompt]:
-    sources = list(map(find_source, names))
-    return prompts_in(sources, stage.columns, text_rows=stage.text_rows, skip_bad_rows=stage.skip_bad_rows)
+    options = {name: getattr(stage, name) for name in ("encoding", "text_rows", "skip_bad_rows")}
+    return prompts_in(list(map(find_source, names)), stage.columns, **options)
 
 
 def _checked_data(config: PipelineConfig, name: str, stages: Mapping[str, RecipeConfig], world: World) -> Prepared:
-    """A stage's data, prepared early so that mistakes show. After SFT, its tokenizer is the one that SFT sets up."""
+    """A stage's data, prepared before any stage trains, so that a mistake shows now and not hours from now.
+
+    After SFT, the tokenizer is the one that SFT sets up.
+    """
     stage = stages[name]
     model = stage.model
     algorithm = RECIPES[name].algorithm()
@@ -218,6 +219,8 @@ def _compared(
 
     def digest() -> str:
         settings = {name: value for name, value in asdict(config).items() if name not in free_settings(config)}
+        if config.encoding is None:  # so that comparisons from before this setting are still found
+            del settings["encoding"]
         exports = [stage.model.stat().st_mtime_ns for stage in finished.values()]
         asked = [find_source(name).digest for name in config.data], [one.messages for one in prompts or ()]
         return hashlib.sha256(ascii([settings, exports, asked]).encode()).hexdigest()
