@@ -37,7 +37,7 @@ def necessary_operations(config: Any, rows: Iterable[tuple[Sequence[int], Sequen
     return 2 * (multiply_adds + sum(rest_of_layer[token] + hidden_size * outputs for token in read))
 
 
-def matrix_rate(seconds: float = 1.0) -> float:
+def matmul_rate(seconds: float = 1.0) -> float:
     """FLOP/s on a 512 x 576 by 576 x 1,536 matmul in the default precision, with all threads.
 
     It is the faster of torch's kernel and instep's, each in the best of ten spells, with everything in the cache.

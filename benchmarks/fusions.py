@@ -22,7 +22,7 @@ import instep
 from benchmarks.savings import trainable
 from instep.data.tokenized.sequence import TokenSequence
 from instep.devices.contract import DTYPES
-from instep.devices.ops.grad_accumulation import Offer, offering
+from instep.devices.ops.grad_accumulation import GradientSum, accumulating_into
 from instep.devices.ops.layers import LayerKernels
 from instep.lm.sampling import Request, Sampling, make_sampler
 
@@ -95,7 +95,7 @@ def training_fusions(config: Any, kernels: LayerKernels, dtype: torch.dtype) -> 
 
     def straight_to_the_sum() -> None:
         output = kernels.linear(hidden, weight, None)
-        with offering({id(weight): Offer(total, lambda: None)}):
+        with accumulating_into({id(weight): GradientSum(total, lambda: None)}):
             output.backward(output.detach())
 
     attention_columns = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim

@@ -79,7 +79,7 @@ def check(arguments: argparse.Namespace) -> None:
     ended = sum(chat.stop_ids[0] in reply for reply in replies.tolist())
     print(f"greedy replies that end by themselves within 64 tokens: {ended} of {len(prompts)}")
     for reply in replies[:3].tolist():
-        print(" ", repr(chat.decode(reply).partition(chat.habits.reply_end)[0]))
+        print(" ", repr(chat.decode(reply).partition(chat.traits.reply_end)[0]))
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ import transformers
 
 import instep
 from instep.devices.contract import DTYPES
-from instep.engine.engine import choose_precision
+from instep.engine.precision import choose_precision
 from instep.lm.building import ModelSpec, build_model
 from instep.lm.model import make_language_model
 from instep.lm.sampling import Request, Sampling, make_sampler

@@ -18,7 +18,7 @@ from itertools import islice
 from pathlib import Path
 
 from benchmarks import workloads
-from benchmarks.arithmetic import matrix_rate
+from benchmarks.arithmetic import matmul_rate
 from benchmarks.measure import measure, spread
 from benchmarks.peers import TRL, TRL_WITH_PPO, peer_python
 from instep.devices.cpu.accelerator import Cpu
@@ -103,9 +103,9 @@ def run(setting: Setting | None, options: argparse.Namespace, folder: Path) -> R
         if setting is None:
             flags = [*WORKLOADS[options.workload].flags, "--batch-size", BATCH]
             flags += ["--reward", folder / "reward"] if options.workload == "ppo" else []
-            rate = matrix_rate()
+            rate = matmul_rate()
             measured = measure([sys.executable, "-m", "benchmarks.training_instep", options.workload, *common, *flags])
-            rate = max(rate, matrix_rate())
+            rate = max(rate, matmul_rate())
         else:
             python = peer_python("trl-ppo", *TRL_WITH_PPO) if setting.trainer == "ppo" else peer_python("trl", *TRL)
             launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]

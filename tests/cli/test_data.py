@@ -72,8 +72,10 @@ def test_the_users_text_is_shown_as_text_in_a_process_without_torch(tmp_path, mo
 
 @needs_shared
 def test_every_sample_file_loads_with_its_documented_rows():
-    documented = dict(re.findall(r"^\| `(\S+)` \| ([\d,]+) \|", (SHARED / "SOURCES.md").read_text(), re.MULTILINE))
+    table = re.findall(r"^\| (`.*?`) \| ([\d,]+) \|", (SHARED / "SOURCES.md").read_text(), re.MULTILINE)
+    documented = {name: rows for names, rows in table for name in re.findall("`(.*?)`", names)}
     assert len(documented) == len([path for path in SHARED.glob("*/*") if path.parent.name != "licences"])
+    del documented["tools/bfcl_simple_answers.jsonl"]  # the accepted calls of another file's requests, and no data set
     for name, rows in documented.items():
         columns = {"prompt": "dialogue", "completion": "section_text"} if "dialogue_summary" in name else {}
         config = DataConfig(model="unused", data=SHARED / name, columns=columns, max_length=50_000)

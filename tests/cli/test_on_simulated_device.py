@@ -140,7 +140,9 @@ def test_decoding_adds_no_shape_for_each_token(ranks, on_cpu):
 def test_micro_batches_never_wait_for_the_device(ranks, env, settings, tmp_path):
     def body(world):
         with simulate() as device:
-            checks.passes_never_wait_for_the_device(world, settings, tmp_path / "run", device.synchronizations.copy)
+            checks.micro_batches_never_wait_for_the_device(
+                world, settings, tmp_path / "run", device.synchronizations.copy
+            )
 
     ranks(1, "sim", env).run(body)
 

@@ -18,7 +18,7 @@ from instep.devices.cpu.decoding import CompiledDecoding
 from instep.devices.cpu.layers import CompiledLayers
 from instep.devices.ops import grad_accumulation
 from instep.devices.ops.attention import Packing, SegmentAttention
-from instep.devices.ops.decoding import CachedAttention, Places
+from instep.devices.ops.decoding import CachedAttention, CachePositions
 from instep.devices.ops.layers import LayerKernels
 from instep.errors import InputError
 
@@ -179,7 +179,7 @@ def test_what_the_kernels_cannot_read_is_left_to_torch(variant):
     with pytest.raises(ValueError, match="can't be added"):
         layers.add_matmul(torch.zeros(2, 31), x, weight)
     with pytest.raises(ValueError, match="outside the KV cache"):
-        CompiledDecoding(variant.native).attention(Places(torch.tensor([8]), 8, np.zeros((1, 2), np.int64)))
+        CompiledDecoding(variant.native).attention(CachePositions(torch.tensor([8]), 8, np.zeros((1, 2), np.int64)))
     with pytest.raises(ValueError, match="outside the row"):
         CompiledAttention(variant.native, Packing((2,), (np.array([0, 2]),)), None)
 
@@ -197,7 +197,9 @@ def test_a_linear_layers_gradient_goes_straight_to_its_sum(variant):
     embedding, head = (weight.detach().double().requires_grad_() for _ in range(2))
     F.linear(F.embedding(ids, embedding), head).sum().backward()
     total = torch.ones(9, 20)
-    with grad_accumulation.offering({id(weight): grad_accumulation.Offer(total, lambda: uses.append(1))}):
+    with grad_accumulation.accumulating_into(
+        {id(weight): grad_accumulation.GradientSum(total, lambda: uses.append(1))}
+    ):
         variant.layers.linear(F.embedding(ids, weight), weight, None).sum().backward()
     assert (len(uses), grad_accumulation.take(id(weight))) == (1, None)
     variant.check(total.to(variant.dtype), head.grad + 1)
@@ -308,7 +310,7 @@ def test_cached_attention_is_that_of_separate_rows(variant, head_dim, group, win
         scores = (scores / soft_cap).tanh() * soft_cap if soft_cap else scores
         expected.append((scores.softmax(2) @ values)[:, 0])
 
-    places = Places(torch.tensor(positions), 38, origins)
+    places = CachePositions(torch.tensor(positions), 38, origins)
     compiled = CompiledDecoding(variant.native).attention(places)
     for attend, own in ((compiled, cache.clone()), (CachedAttention(places), cache.float().clone())):
         found = attend(query, key, value, *own, scale=0.3, window=window, soft_cap=soft_cap)

@@ -99,7 +99,7 @@ def agent(name, restarts=0):
 )
 def test_start_over_acts_once_in_a_launch(environ, monkeypatch, before, after, is_restart):
     with mock.patch.dict(environ, before):
-        marks = environment.launch_marks()
+        marks = environment.launch_ids()
         assert not environment.is_restart_of(marks)  # a program that asks twice means it twice
     monkeypatch.setattr(environment, "_THIS_PROCESS", "a later process")
     environ.update(after)

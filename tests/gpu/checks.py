@@ -69,7 +69,7 @@ def half_precision_stays_near_fp32(world, settings, run, reference, precision):
     assert all(line["peak_memory"] > 0 for line in lines)
 
 
-def passes_never_wait_for_the_device(world, settings, run, waits_so_far):
+def micro_batches_never_wait_for_the_device(world, settings, run, waits_so_far):
     """`waits_so_far()` counts by "file:line". From each step's first forward to its last backward, none may be ours."""
     before, after, micro_batches = {}, {}, []
 

@@ -52,7 +52,7 @@ def test_micro_batches_never_wait_for_the_gpu(gpu, settings, tmp_path):
 
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                checks.passes_never_wait_for_the_device(world, settings, tmp_path / "run", waits_so_far)
+                checks.micro_batches_never_wait_for_the_device(world, settings, tmp_path / "run", waits_so_far)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
 

@@ -12,13 +12,13 @@ import transformers
 from instep.data.tokenized.sequence import TokenSequence
 from instep.devices import host_memory
 from instep.errors import InputError
-from instep.lm.memory.planner import Layout, Machine, ModelNeed, ParameterCount, estimate, fastest_fitting
+from instep.lm.memory.planner import Layout, Machine, ModelSizes, ParameterCount, estimate, fastest_fitting
 from instep.lm.model import make_language_model
 from instep.testing.sim import simulate
 from tests.tiny import tiny_model
 
 GB = 10**9
-LLAMA_8B = ModelNeed(
+LLAMA_8B = ModelSizes(
     whole=ParameterCount(trained=8_030_261_248),
     block=ParameterCount(trained=218_112_000),
     outer=ParameterCount(trained=1_050_677_248),
@@ -40,12 +40,12 @@ def small_llama():
 def test_parameters_are_counted_once_and_by_their_place():
     model = tiny_model()
     model.model.layers[1].mlp.requires_grad_(False)
-    need = ModelNeed.of_model(model, trains=True)
+    need = ModelSizes.of_model(model, trains=True)
     mlp = 3 * 32 * 48
     block = mlp + 2 * 32 * 32 + 2 * 32 * 16 + 2 * 32
     outer = 260 * 32 + 32
     assert (need.whole, need.outer) == (ParameterCount(2 * block + outer - mlp, mlp), ParameterCount(outer))
-    assert ModelNeed.of_model(model, trains=False).whole == ParameterCount(0, 2 * block + outer)
+    assert ModelSizes.of_model(model, trains=False).whole == ParameterCount(0, 2 * block + outer)
 
 
 def test_the_estimate_is_near_a_devices_peak_and_loading_never_holds_the_whole_model(ranks):
@@ -53,7 +53,7 @@ def test_the_estimate_is_near_a_devices_peak_and_loading_never_holds_the_whole_m
         gc.collect()
         model = small_llama()
         rows = [TokenSequence(np.arange(33), np.arange(33) > 0)] * 2
-        need = ModelNeed.of_model(model, trains=True)
+        need = ModelSizes.of_model(model, trains=True)
         expected = estimate([need], layout, replace(Machine.of(world, "fp32"), tokens=32, runtime=0))
         with simulate() as device:
             before = device.used

@@ -138,7 +138,7 @@ def test_sharded_weights_sample_the_same_replies_also_after_memory_ran_out(ranks
         policy = make_language_model(tiny_model(), torch.optim.SGD, world, layout=Layout("shard"))
         with pytest.MonkeyPatch.context() as patch, notices() as said:
             if not room_for_whole:
-                patch.setattr(fsdp, "_SHARE_FOR_WHOLE_WEIGHTS", 0)
+                patch.setattr(fsdp, "_MEMORY_FRACTION_FOR_GATHERING", 0)
             sampler = make_sampler(policy)
             first = ids_of(sampler.sample(requests(), WARM))
             hybrid = sampler_for(world, "qwen3_5", layout=Layout("shard")).sample(requests()[:2], WARM)

@@ -33,7 +33,7 @@ def test_ppo_agrees_on_a_device_when_offloaded_and_decoding_in_lockstep(ranks, t
     def without_room(world, fraction):
         from instep.engine.parallel import fsdp
 
-        before, fsdp._SHARE_FOR_WHOLE_WEIGHTS = fsdp._SHARE_FOR_WHOLE_WEIGHTS, fraction
+        before, fsdp._MEMORY_FRACTION_FOR_GATHERING = fsdp._MEMORY_FRACTION_FOR_GATHERING, fraction
         return before
 
     runs = runs_of("ppo", tmp_path, ranks)

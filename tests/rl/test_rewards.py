@@ -16,7 +16,7 @@ from instep.recipes.online.config import GrpoConfig
 from instep.rl.rewards.combined import Rewards
 from instep.rl.rewards.config import RewardsConfig
 from instep.rl.rewards.verifiers import final_number, same_number, same_text
-from instep.rl.sample_log import Samples
+from instep.rl.sample_log import SampleLog
 from instep.training.run.folder import RunFolder
 from tests.data import kit
 from tests.data import templates as t
@@ -216,7 +216,7 @@ def test_samples_stay_text_and_are_not_repeated_after_a_resume(tmp_path):
 
     run, sample = RunFolder(tmp_path), {"reply": "é\x1b\x9b\u2028\u202e", "reward": math.nan}
     for steps in ([1, 2, 3], [2]):
-        samples = Samples(run, Alone)
+        samples = SampleLog(run, Alone)
         for step in steps:
             samples.write(step, [sample], held_out=False)
     lines = run.samples.read_text().splitlines()

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from instep.config import parser
-from instep.console.throttle import observing
+from instep.console.throttle import throttled_progress
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.jobs import call
@@ -126,7 +126,7 @@ def fit(
 
 
 def _job(arguments: FitArguments, config: LoopConfig, progress: bool, world: World) -> Fitted:
-    with observing("rows", shown=progress) as observer:
+    with throttled_progress("rows", shown=progress) as observer:
         return run_fit(arguments, config, world, observer)
 
 

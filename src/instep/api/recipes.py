@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from instep import files
 from instep.config import parser
-from instep.console.throttle import observing
+from instep.console.throttle import throttled_progress
 from instep.data.cache import cache_folder
 from instep.distributed.world import World
 from instep.errors import InputError
@@ -87,7 +87,7 @@ def _call(run: Callable[..., Any], config: Any, progress: bool) -> Any:
 
 
 def _job(run: Callable[..., Any], config: Any, progress: bool, world: World) -> Any:
-    with observing("tokens", shown=progress) as observer:
+    with throttled_progress("tokens", shown=progress) as observer:
         return run(config, world, observer)
 
 

@@ -33,7 +33,7 @@ class _Throttled:
 
 
 @contextmanager
-def observing(unit: str, *, shown: bool) -> Iterator[Observer | None]:
+def throttled_progress(unit: str, *, shown: bool) -> Iterator[Observer | None]:
     """A throttled progress display, or None if it is not `shown`."""
     if not shown:
         yield None

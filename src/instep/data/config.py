@@ -75,7 +75,7 @@ class DataConfig:
             raise InputError("--add-tokens and --eos-token take the spelling of a token, which can't be empty.")
         check_encoding(self.encoding)
 
-    def reply_room(self, max_length: int) -> int:
+    def reply_budget(self, max_length: int) -> int:
         """How many of a sequence's tokens a prompt must leave for a sampled reply."""
         return 0
 

@@ -87,7 +87,7 @@ def _store(source: Source, config: DataConfig, tokenizer: ChatTokenizer, kind: R
         hashlib.sha256(tokenizer.definition.encode()).hexdigest(),
         [template.sources, template.variables, template.date, tokenizer.stop_ids, tokenizer.start_text],
         [kind, tokenizer.max_length, config.overlong, config.train_on, config.system_prompt],
-        config.reply_room(tokenizer.max_length),
+        config.reply_budget(tokenizer.max_length),
         [config.columns, config.encoding, config.text_rows, config.skip_bad_rows, config.add_tokens],
     )
 

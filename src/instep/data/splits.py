@@ -22,7 +22,7 @@ def default_held_out_share(rows: int) -> float | None:
     return None if held_out_target(rows, None) else _SHARE_OF_FEW_ROWS
 
 
-def write_shares(
+def write_splits(
     read: Callable[[], Iterator[Prompt]],
     folder: Path,
     weights: Mapping[str, float],

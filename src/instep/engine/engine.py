@@ -16,15 +16,14 @@ from instep.distributed.world import World
 from instep.engine import optimizer_state
 from instep.engine.events import EngineEvent, EnginePhase
 from instep.engine.microbatch.budget import MemoryPlan
-from instep.engine.microbatch.loss_sums import LOSS, LossResult, Totals, Weight, trained_names
+from instep.engine.microbatch.loss_sums import LOSS, ItemWeight, LossResult, Totals, trained_names
 from instep.engine.microbatch.partition import item_costs
 from instep.engine.microbatch.retry import MicroBatchRunner
 from instep.engine.microbatch.tasks import Accumulation, Function, Inference, Load, Task, evaluating
 from instep.engine.parallel.shards import unshard
 from instep.engine.parallel.strategy import Strategy
 from instep.engine.parallel.weights import Weights, check_strategy
-from instep.engine.precision import LossScale
-from instep.engine.precision import choose_precision as choose_precision
+from instep.engine.precision import LossScale, choose_precision
 from instep.engine.report import NonFiniteError, StepReport, UpdateFailedError
 from instep.engine.state import Snapshot, load_weights, local_state, swapped_in, take_snapshot
 from instep.errors import InputError
@@ -101,7 +100,7 @@ class Engine:
         # Autocast's cache would hold every sharded weight whole until the micro-batch ends.
         autocast = partial(torch.autocast, world.device.type, dtype, cache_enabled=strategy != "shard")
         self._casting: Callable[[], Any] = nullcontext if working_copies or dtype == torch.float32 else autocast
-        self._passes = MicroBatchRunner(world, MemoryPlan(micro_cost, micro_cost), blocks)
+        self._runner = MicroBatchRunner(world, MemoryPlan(micro_cost, micro_cost), blocks)
         self._loss_communicates = lockstep
         self._norms = [module for module in model.modules() if isinstance(module, SyncBatchNorm)]
         for norm in self._norms:
@@ -119,8 +118,8 @@ class Engine:
         items: Sequence[Any],
         loss: Callable[[Any, Any], LossResult],
         *,
-        weight: Weight | Mapping[str, Weight] | None = None,
-        cost: Weight | None = None,
+        weight: ItemWeight | Mapping[str, ItemWeight] | None = None,
+        cost: ItemWeight | None = None,
         load: Load | None = None,
     ) -> StepReport:
         """Update the model on one global batch, on every rank or on none.
@@ -175,7 +174,7 @@ class Engine:
         items: Sequence[Any],
         fn: Callable[[Any, Any], Sequence[Any] | Tensor],
         *,
-        cost: Weight | None = None,
+        cost: ItemWeight | None = None,
         load: Load | None = None,
     ) -> list[Any]:
         """Each item's result, in order, on the host of every rank. Runs in evaluation mode, without gradients.
@@ -247,11 +246,11 @@ class Engine:
     @property
     def memory_plan(self) -> MemoryPlan:
         """This rank's current limits on a micro-batch."""
-        return self._passes.plan
+        return self._runner.plan
 
     @memory_plan.setter
     def memory_plan(self, plan: MemoryPlan) -> None:
-        self._passes.plan = plan
+        self._runner.plan = plan
 
     def state_dict(self, *, frozen: bool = True) -> dict[str, Any]:
         """The whole state by parameter name, as live tensors and plain values. The same on every rank.
@@ -324,7 +323,7 @@ class Engine:
         if self._weights.outdated:
             self._weights.sync()
         with self.world.accelerator.matrix_route(self.precision):
-            results, retries = self._passes.run(task, costs, step=self.steps + 1, coupled=coupled)
+            results, retries = self._runner.run(task, costs, step=self.steps + 1, coupled=coupled)
         self.retries += retries
         return results
 

@@ -9,14 +9,15 @@ from transformers import PreTrainedModel
 
 from instep.devices.contract import DTYPES
 from instep.distributed.world import World
-from instep.engine.engine import Engine, choose_precision
+from instep.engine.engine import Engine
 from instep.engine.microbatch.budget import MemoryPlan
+from instep.engine.precision import choose_precision
 from instep.errors import InputError
 from instep.lm.forward.logprobs import Forward
 from instep.lm.forward.probe import choose_fast_paths
 from instep.lm.hf.loading import freeze_other_towers, repeated_blocks, report_randomness
 from instep.lm.memory.activations import MicroBatchSize, bytes_per_token
-from instep.lm.memory.planner import REPLICATED, Layout, Machine, ModelNeed, estimate
+from instep.lm.memory.planner import REPLICATED, Layout, Machine, ModelSizes, estimate
 from instep.notices import notice
 from instep.units import format_bytes
 
@@ -55,7 +56,7 @@ def make_language_model(
         if all(parameter.requires_grad for parameter in model.parameters()) and freeze_other_towers(model):
             notice("Only the language model is trained. The model's other towers stay as they are.")
         report_randomness(model)
-    need = ModelNeed.of_model(model, trains=trains)
+    need = ModelSizes.of_model(model, trains=trains)
     machine = Machine.of(world, precision)
     if not trains and machine.can_shard:
         layout = layout.for_frozen_model()

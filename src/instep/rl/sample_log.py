@@ -13,7 +13,7 @@ from instep.text import printable
 from instep.training.run.folder import RunFolder
 
 
-class Samples:
+class SampleLog:
     """The writer of samples.jsonl, on rank 0. Its first write drops the lines that a resumed run will write again."""
 
     def __init__(self, run: RunFolder | None, world: World) -> None:

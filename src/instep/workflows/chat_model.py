@@ -7,9 +7,9 @@ import torch
 from instep.data.chat.tokenizer import open_tokenizer
 from instep.devices.contract import DTYPES
 from instep.distributed.world import World
-from instep.engine.engine import choose_precision
+from instep.engine.precision import choose_precision
 from instep.lm.building import ModelSpec, build_model
-from instep.lm.memory.planner import Layout, ModelNeed
+from instep.lm.memory.planner import Layout, ModelSizes
 from instep.lm.model import make_language_model
 from instep.lm.record import Prompting
 from instep.lm.sampling import Sampler, make_sampler
@@ -24,7 +24,7 @@ class ChatModel:
 
     def __init__(self, model: str, system_prompt: str | None = None) -> None:
         self.spec = ModelSpec(find_model(model))
-        self.need = ModelNeed.of(self.spec, trains=False)
+        self.need = ModelSizes.of(self.spec, trains=False)
         trained_with = Prompting.of(self.spec.source)
         self.tokenizer = open_tokenizer(
             self.spec.source,

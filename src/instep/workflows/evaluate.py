@@ -17,7 +17,7 @@ from instep.model_source import find_model
 from instep.notices import notice
 from instep.recipes.harness.algorithm import Algorithm, Setup
 from instep.recipes.harness.model_spec import unchanged_source
-from instep.recipes.harness.run import made_recipe
+from instep.recipes.harness.run import open_recipe
 from instep.recipes.lora_config import LoraConfig
 from instep.recipes.registry import find_recipe
 from instep.rl.rewards.model import require_trained_head
@@ -66,7 +66,7 @@ def evaluate(
     vocabulary = setup.add_model(setup.spec).model.get_input_embeddings().num_embeddings
     if reference_spec:
         setup.reference = setup.add_model(replace(reference_spec, vocabulary=vocabulary))
-    with made_recipe(algorithm, setup) as made:
+    with open_recipe(algorithm, setup) as made:
         return {"recipe": name, "rows": len(data.held_out), **made.evaluate()}
 
 

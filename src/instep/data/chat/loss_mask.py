@@ -36,13 +36,13 @@ class UnalignedError(BadRowError):
     """A well-formed row that the template can't render so that its turns can be told apart."""
 
 
-class Aligner:
+class LossMasker:
     """Renders texts, prompts and conversations with a chat template, and finds their loss masks."""
 
     def __init__(self, tokenizer: ChatTokenizer) -> None:
         self._tokenizer = tokenizer
         self._render = tokenizer.template.render
-        self._traits = tokenizer.habits
+        self._traits = tokenizer.traits
         self._ends = {end for end in (self._traits.reply_end, self._traits.call_end) if end}
 
     def text(self, text: str, notes: Notes, trained_from: int = 0) -> RenderedText:
@@ -53,14 +53,14 @@ class Aligner:
         body = text.removeprefix(start)
         if not body.replace(end, "").strip():
             raise UnusableRowError("with no text")
-        if found := self._tokenizer.adapter.special_in(text):
+        if found := self._tokenizer.preprocessor.special_in(text):
             notes.add(f"Read {found} as the special token in {{rows}} of plain text")
         whole = start + (body.rstrip() if body.rstrip().endswith(end) else body + end)
         return RenderedText(whole, [(len(start) + max(0, trained_from - len(text) + len(body)), len(whole), 1.0)])
 
     def prompt(self, conversation: Conversation, notes: Notes) -> RenderedText:
         """The text after which the assistant would reply."""
-        adapted = self._tokenizer.adapter.adapt(conversation, notes)
+        adapted = self._tokenizer.preprocessor.adapt(conversation, notes)
         try:
             return RenderedText(self._render(adapted.messages, adapted, prompt=True), [])
         except TemplateRefusalError as error:
@@ -78,7 +78,7 @@ class Aligner:
         self, conversation: Conversation, train_on: str, notes: Notes, *, train_empty: bool = False
     ) -> list[RenderedText]:
         """A conversation as one text, or as several where the template rewrites earlier turns."""
-        adapted = self._tokenizer.adapter.adapt(conversation, notes)
+        adapted = self._tokenizer.preprocessor.adapt(conversation, notes)
         try:
             return self._turns(adapted, train_on, notes, train_empty)
         except UnalignedError as error:
@@ -115,7 +115,7 @@ class Aligner:
     def _turn(self, conversation: Conversation, turn: int, notes: Notes) -> RenderedText:
         """The prompt that this turn gets at inference, then the turn up to the token that ends it."""
         before, message = conversation.messages[:turn], conversation.messages[turn]
-        for kind in sorted(self._tokenizer.adapter.dropped(conversation, turn)):
+        for kind in sorted(self._tokenizer.preprocessor.dropped(conversation, turn)):
             if kind in _NEEDED:
                 raise UnusableRowError(f"because the chat template drops {kind} (try --chat-template plain)")
             notes.add(f"The chat template leaves out {kind} in {{rows}}")

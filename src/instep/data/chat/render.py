@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from instep.data.chat.adapt import Notes
-from instep.data.chat.loss_mask import Aligner, RenderedText, UnalignedError, is_empty, shared_length
+from instep.data.chat.loss_mask import LossMasker, RenderedText, UnalignedError, is_empty, shared_length
 from instep.data.prompts import conversation_before_reply, prompt_of
 from instep.data.schema.formats import Example
 from instep.data.schema.messages import Conversation, Message
@@ -34,7 +34,7 @@ def natural_kind(example: Example) -> RowFormat:
     return "sft" if example.schema.paths.keys() & {"messages", "completion", "text"} else "prompts"
 
 
-def render_row(example: Example, kind: RowFormat, train_on: str, masker: Aligner) -> RenderedRow:
+def render_row(example: Example, kind: RowFormat, train_on: str, masker: LossMasker) -> RenderedRow:
     notes: Notes = {"Joined separate accents to their letters (NFC) in {rows}"} if example.composed else set()
     main = example.main
     if isinstance(main, Conversation) and main.has_second_system:
@@ -74,7 +74,7 @@ def _hash(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
 
 
-def _pair(example: Example, masker: Aligner, notes: Notes) -> list[RenderedText]:
+def _pair(example: Example, masker: LossMasker, notes: Notes) -> list[RenderedText]:
     """One text for each side, trained from the turn at which the sides part."""
     chosen, rejected = example.main, example.require_pair()
     if chosen == rejected:

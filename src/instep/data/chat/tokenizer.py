@@ -68,9 +68,9 @@ class ChatTokenizer:
         self.added_ids = frozenset(added)
         self.special_tokens = frozenset(token.content for token in added.values() if token.special)
         declared = [tokenizer.eos_token, *(added[stop].content for stop in declared_stop_ids if stop in added)]
-        self.habits = find_traits(self.template, [token.content for token in added.values()], declared)
-        self.adapter = ConversationPreprocessor(self.template, self.habits, self.special_tokens, config.add_tokens)
-        stops = dict.fromkeys(filter(None, (self.habits.reply_end, self.habits.call_end, *declared)))
+        self.traits = find_traits(self.template, [token.content for token in added.values()], declared)
+        self.preprocessor = ConversationPreprocessor(self.template, self.traits, self.special_tokens, config.add_tokens)
+        stops = dict.fromkeys(filter(None, (self.traits.reply_end, self.traits.call_end, *declared)))
         self.stop_ids: tuple[int, ...] = tuple(tokenizer.convert_tokens_to_ids(list(stops)))
         """Where generation stops. The token that ends a turn comes first."""
 
@@ -78,7 +78,7 @@ class ChatTokenizer:
         """The tokens after which the assistant replies, exactly as in training."""
         if self.system_prompt and not (messages and messages[0]["role"] == "system"):
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
-        conversation = self.adapter.adapt(Conversation(messages), set())
+        conversation = self.preprocessor.adapt(Conversation(messages), set())
         try:
             text = self.template.render(conversation.messages, prompt=True)
         except TemplateRefusalError as error:
@@ -126,7 +126,7 @@ class ChatTokenizer:
         steps = [{"type": "Replace", "pattern": {"String": BREAK}, "content": ""}, definition["normalizer"]]
         definition["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
         for token in definition["added_tokens"]:
-            token["normalized"] &= token["content"] not in self.adapter.guarded
+            token["normalized"] &= token["content"] not in self.preprocessor.guarded
         return WordCacheEncoder(json.dumps(definition))
 
 
@@ -137,7 +137,7 @@ def load_tokenizer(source: ModelSource, config: DataConfig, *, date: str | None 
         raise InputError(
             f"--max-length is {chat.max_length}, but {source.name} has only {chat.position_limit} positions."
         )
-    if config.eos_token and chat.habits.reply_end not in (None, config.eos_token):
+    if config.eos_token and chat.traits.reply_end not in (None, config.eos_token):
         raise InputError(
             f"--eos-token is {config.eos_token}, but the chat template ends turns with {chat.habits.reply_end}, so "
             "the model would not learn to stop at it. Leave --eos-token out, or pass --chat-template with a template "

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from instep.data.chat.adapt import Notes
-from instep.data.chat.loss_mask import Aligner, RenderedText
+from instep.data.chat.loss_mask import LossMasker, RenderedText
 from instep.data.chat.render import RenderedRow, RowFormat, natural_kind, render_row
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.chat.word_cache import Tokens
@@ -36,8 +36,8 @@ class StoreBuilder:
         self._columns = ColumnMap.parse(config.columns)
         examples = ExampleReader(self._columns, config.system_prompt)
         self._read = examples.read_prompt if kind == "prompts" else examples.read
-        self._masker = Aligner(tokenizer)
-        self._reply_room = config.reply_room(tokenizer.max_length) if kind == "prompts" else 0
+        self._masker = LossMasker(tokenizer)
+        self._reply_budget = config.reply_budget(tokenizer.max_length) if kind == "prompts" else 0
 
     def build(self, source: Source, folder: Path) -> None:
         writer = StoreWriter(folder)
@@ -90,9 +90,9 @@ class StoreBuilder:
             sequences = [self._sequence(rendered, next(encodings), row.notes) for rendered in row.renderings]
             uncut = max([len(ids) for ids, _ in sequences])
             try:
-                if self._reply_room and uncut + self._reply_room > self._tokenizer.max_length:
+                if self._reply_budget and uncut + self._reply_budget > self._tokenizer.max_length:
                     raise UnusableRowError(
-                        f"whose prompt leaves no room for --max-new-tokens {self._reply_room} "
+                        f"whose prompt leaves no room for --max-new-tokens {self._reply_budget} "
                         f"within --max-length {self._tokenizer.max_length}"
                     )
                 if uncut > self._tokenizer.max_length:

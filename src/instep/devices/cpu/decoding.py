@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from instep.devices.cpu.native import Native, heads_fields, readable
-from instep.devices.ops.decoding import CachedAttention, Decoding, Places
+from instep.devices.ops.decoding import CachedAttention, CachePositions, Decoding
 
 
 class CompiledDecoding(Decoding):
@@ -18,7 +18,7 @@ class CompiledDecoding(Decoding):
         """fp32 unless the kernel takes these heads, since torch's half-precision attention is slow on the CPU."""
         return value.dtype if _suits(self._native, value) else torch.float32
 
-    def attention(self, places: Places) -> CachedAttention:
+    def attention(self, places: CachePositions) -> CachedAttention:
         return _CompiledAttention(self._native, places)
 
 
@@ -29,7 +29,7 @@ def _suits(native: Native, heads: Tensor) -> bool:
 class _CompiledAttention(CachedAttention):
     """Attention in which each row reads only its own length, and rows that share a prompt read it from one slot."""
 
-    def __init__(self, native: Native, places: Places) -> None:
+    def __init__(self, native: Native, places: CachePositions) -> None:
         super().__init__(places)
         self._native = native
         self._places = np.ascontiguousarray(np.column_stack([places.positions.numpy(), places.origins]), np.int64)

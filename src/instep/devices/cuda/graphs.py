@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from instep.devices.ops.decoding import Decoding, Layer
+from instep.devices.ops.decoding import DecodeStep, Decoding
 from instep.notices import notice
 
 # Capturing costs about as much as this many decode steps, so shapes that last no longer are not captured.
@@ -24,7 +24,7 @@ class GraphDecoding(Decoding):
         self._latest: torch.cuda.CUDAGraph | None = None
         """The last graph. It is kept for its memory pool, which the next graph takes over."""
 
-    def repeatable(self, run: Layer) -> Layer:
+    def repeatable(self, run: DecodeStep) -> DecodeStep:
         steps = 0
         captured: tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None = None
 
@@ -42,7 +42,7 @@ class GraphDecoding(Decoding):
 
         return repeat
 
-    def _capture(self, run: Layer, inputs: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None:
+    def _capture(self, run: DecodeStep, inputs: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor] | None:
         graph = torch.cuda.CUDAGraph()
         pool = None if self._latest is None else self._latest.pool()
         self._stream.wait_stream(torch.cuda.current_stream())

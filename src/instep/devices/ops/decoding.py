@@ -9,11 +9,11 @@ from torch import Tensor
 
 from instep.devices.ops.attention import additive_mask, attend, visible_keys
 
-Layer = Callable[[Tensor], Tensor]
+DecodeStep = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Places:
+class CachePositions:
     """The rows' positions in the KV cache at one decode step. Row i has slot i."""
 
     positions: Tensor
@@ -27,7 +27,7 @@ class Places:
 class CachedAttention:
     """Attention over the KV cache, as one masked call for all rows. Made once a decode step; every layer calls it."""
 
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: CachePositions) -> None:
         self._span = places.span
         self._positions = places.positions
         self._masks: dict[int | None, Tensor] = {}
@@ -75,9 +75,9 @@ class Decoding:
     def cache_dtype(self, value: Tensor) -> torch.dtype:
         return value.dtype
 
-    def attention(self, places: Places) -> CachedAttention:
+    def attention(self, places: CachePositions) -> CachedAttention:
         return CachedAttention(places)
 
-    def repeatable(self, run: Layer) -> Layer:
+    def repeatable(self, run: DecodeStep) -> DecodeStep:
         """A faster form of `run`, whose calls must differ only in their input's values. A result lasts one call."""
         return run

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 
-class Offer(NamedTuple):
+class GradientSum(NamedTuple):
     """A parameter's gradient sum, and a callback that records that the parameter got a gradient."""
 
     total: Tensor
     note_use: Callable[[], None]
 
 
-_offers: dict[int, Offer] = {}
+_offers: dict[int, GradientSum] = {}
 
 
 @contextmanager
-def offering(offers: Mapping[int, Offer]) -> Iterator[None]:
+def accumulating_into(offers: Mapping[int, GradientSum]) -> Iterator[None]:
     """Inside, kernels may add to these sums. The keys are the `id`s of the parameters."""
     _offers.update(offers)
     try:

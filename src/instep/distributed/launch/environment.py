@@ -100,11 +100,11 @@ def agent() -> str | None:
 
 
 def record_agents(agents: Iterable[str | None]) -> None:
-    """Remember all hosts' agents for `launch_marks`, since after a change of hosts any of them may have rank 0."""
+    """Remember all hosts' agents for `launch_ids`, since after a change of hosts any of them may have rank 0."""
     _other_agents.update(filter(None, agents))
 
 
-def launch_marks() -> list[str]:
+def launch_ids() -> list[str]:
     """The ids of this launch. A run records them, so that `is_restart_of` can recognise it later."""
     return sorted({_THIS_PROCESS, *_agents(), *filter(None, [os.environ.get(LAUNCH_ID), _slurm_job()])})
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from instep.errors import InputError
 
-Weight = Callable[[Any], float]
+ItemWeight = Callable[[Any], float]
 """An item's weight in the loss, or its cost."""
 LossResult = Tensor | Mapping[str, Tensor | float]
 LOSS = "loss"
@@ -25,7 +25,7 @@ def trained_names(names: Iterable[str]) -> list[str]:
 class Totals:
     """The global batch's total weight for each named sum. Every rank knows the batch, so it takes no collective."""
 
-    def __init__(self, items: Sequence[Any], weight: Weight | Mapping[str, Weight] | None) -> None:
+    def __init__(self, items: Sequence[Any], weight: ItemWeight | Mapping[str, ItemWeight] | None) -> None:
         self._named: dict[str, float] = {}
         self._default = float(len(items))
         if isinstance(weight, Mapping):
@@ -45,7 +45,7 @@ class Totals:
         return {name: sum(sums.get(name, 0.0) for sums in sums_by_rank) * self.factor(name) for name in names}
 
 
-def _total(items: Sequence[Any], weight: Weight) -> float:
+def _total(items: Sequence[Any], weight: ItemWeight) -> float:
     total = math.fsum(float(weight(item)) for item in items)
     if not 0 <= total < math.inf:
         raise InputError(f"The batch's weights add up to {total}. They must be finite and not negative.")

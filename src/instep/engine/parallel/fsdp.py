@@ -21,7 +21,7 @@ from instep.engine.parallel.placement import HOST, Holders, compute_dtype, is_qu
 from instep.engine.parallel.shards import Shard, unshard
 
 # Whole weights may take this much of the free memory. The rest is for activations, and for a sampler's KV cache.
-_SHARE_FOR_WHOLE_WEIGHTS = 0.75
+_MEMORY_FRACTION_FOR_GATHERING = 0.75
 
 
 class FsdpWeights:
@@ -157,7 +157,7 @@ class FsdpWeights:
         if self.schedule.gathered:
             yield True
             return
-        room = _SHARE_FOR_WHOLE_WEIGHTS * self._world.accelerator.memory().available
+        room = _MEMORY_FRACTION_FOR_GATHERING * self._world.accelerator.memory().available
         try:
             fits = all(self._world.all_gather_object(self._whole_bytes <= room))
             self.schedule.gathered = fits and self._try_to_gather()

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from instep.devices.ops.grad_accumulation import Offer
+from instep.devices.ops.grad_accumulation import GradientSum
 from instep.distributed.world import World
 from instep.engine.parallel.grad_buffer import GradBuffer, sum_of_squares
 from instep.engine.parallel.placement import HOST, compute_dtype, master_dtype
@@ -57,10 +57,10 @@ class ReplicatedWeights:
         self._for_optimizer = GradBuffer(self.masters, HOST).views if offload else self._local_grads
         message = sum(flat.nbytes for flat in self._grads.flats)
         self._exchange = ShardExchange(world, message) if sharded and parameters else None
-        self.offers: dict[int, Offer] = {}
+        self.offers: dict[int, GradientSum] = {}
         for name, parameter in parameters.items():
             total = self._grads.views[name]
-            self.offers[id(parameter)] = Offer(total, partial(used.add, name))
+            self.offers[id(parameter)] = GradientSum(total, partial(used.add, name))
             # The hook neither refers to this object nor outlives it, so that a model can outlive its engine.
             hook = partial(_collect, used, name, None if total.dtype == parameter.dtype else total)
             weakref.finalize(self, parameter.register_post_accumulate_grad_hook(hook).remove)

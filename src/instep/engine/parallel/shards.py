@@ -18,7 +18,7 @@ STAGING_BYTES = 1 << 25
 class Shard:
     """One rank's shard of a tensor."""
 
-    rows: Tensor
+    local: Tensor
     shape: tuple[int, ...]
     """The shape of the whole tensor."""
 
@@ -35,7 +35,7 @@ def unshard(value: Any, world: World) -> Any:
     if isinstance(value, dict):
         return {key: unshard(item, world) for key, item in value.items()}
     if isinstance(value, Shard):
-        return torch.cat(list(world.all_gather_uneven(value.rows.detach().cpu()))).view(value.shape)
+        return torch.cat(list(world.all_gather_uneven(value.local.detach().cpu()))).view(value.shape)
     return value
 
 

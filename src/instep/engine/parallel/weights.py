@@ -101,7 +101,7 @@ class Weights:
         return self._fsdp.schedule.forward(function) if self._fsdp else function()
 
     def backward(self, objective: Tensor | float) -> None:
-        with grad_accumulation.offering(self._offers):
+        with grad_accumulation.accumulating_into(self._offers):
             if self._fsdp:
                 self._fsdp.schedule.backward(objective)
             elif isinstance(objective, Tensor) and objective.requires_grad:

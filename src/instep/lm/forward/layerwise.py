@@ -15,7 +15,7 @@ from instep.lm.hf.loading import repeated_blocks
 
 
 @contextmanager
-def streamed(model: PreTrainedModel, world: World, dtype: torch.dtype) -> Iterator[None]:
+def layerwise(model: PreTrainedModel, world: World, dtype: torch.dtype) -> Iterator[None]:
     """Inside, the model runs layer-wise, forward only. Buffers and quantized weights stay on the device afterwards."""
     holders = Holders(model)
     blocks = repeated_blocks(model)

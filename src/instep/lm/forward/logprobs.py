@@ -14,7 +14,7 @@ from instep.data.tokenized.sequence import TokenSequence
 from instep.distributed.world import World
 from instep.lm.forward.chunked_head import ChunkedHead, LogitTransform
 from instep.lm.forward.packing import pack, packed_length
-from instep.lm.forward.rope import RotarySwitch
+from instep.lm.forward.rope import RopeSwitch
 from instep.lm.lora.trainable_tokens import head_parts
 
 # Logits held at a time, for each token of the device's fastest micro-batch.
@@ -85,7 +85,7 @@ class Forward:
         self._kernels = world.accelerator.layer_kernels()
         config = model.config.get_text_config()
         self._transform = LogitTransform.of(config)
-        self._rotary = RotarySwitch.of(config)
+        self._rotary = RopeSwitch.of(config)
         logits = world.accelerator.fastest_micro_tokens * _LOGITS_PER_FASTEST_TOKEN
         self._chunk = 1 << max(6, (logits // model.get_input_embeddings().num_embeddings).bit_length() - 1)
 
@@ -222,7 +222,7 @@ class Forward:
 
     def _run(self, model: PreTrainedModel, part: nn.Module, call: _ModelCall) -> Any:
         if self._rotary.dynamic:
-            self._rotary.forget(model)
+            self._rotary.reset(model)
         return part(**call.inputs)
 
 

@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 from instep.data.tokenized.sequence import TokenSequence
 from instep.distributed.world import World
 from instep.lm.forward.attention import PACKED, current_attention, unpackable_layers
-from instep.lm.forward.layerwise import streamed
+from instep.lm.forward.layerwise import layerwise
 from instep.lm.forward.logprobs import FastPaths, Forward
 from instep.lm.forward.patch_layers import fuse, unfuse
-from instep.lm.forward.rope import RotarySwitch
+from instep.lm.forward.rope import RopeSwitch
 from instep.lm.hf.score_head import is_scorer
 from instep.lm.lora.trainable_tokens import head_parts
 from instep.notices import notice
@@ -37,7 +37,7 @@ def choose_fast_paths(model: PreTrainedModel, world: World) -> Forward:
     """Probe the model in fp32, a block at a time. It is left with the attention and the fused layers that passed."""
     kernels = world.accelerator.layer_kernels()
     unfuse(model)
-    with torch.no_grad(), streamed(model, world, torch.float32), short_window(model.config.get_text_config()):
+    with torch.no_grad(), layerwise(model, world, torch.float32), short_window(model.config.get_text_config()):
         probe = _Probe(model, world)
         fast_paths = FastPaths(packing=True, sharing=True, chunked_head=not is_scorer(model))
         fuse(model, kernels)
@@ -72,7 +72,7 @@ class _Probe:
     def __init__(self, model: PreTrainedModel, world: World) -> None:
         self._model, self._world = model, world
         self._own_attention = current_attention(model)
-        length = min(max(_LENGTHS), RotarySwitch.of(model.config.get_text_config()).length)
+        length = min(max(_LENGTHS), RopeSwitch.of(model.config.get_text_config()).length)
         vocabulary = model.get_input_embeddings().weight.shape[0]
         ids = np.random.RandomState(0).randint(vocabulary // 8, vocabulary // 2, (len(_LENGTHS), length))
         ids[2, :_SHARED] = ids[0, :_SHARED]

@@ -8,7 +8,7 @@ from torch import nn
 
 
 @dataclass(frozen=True)
-class RotarySwitch:
+class RopeSwitch:
     """The sequence length at which a model's RoPE switches to other frequencies."""
 
     length: int = sys.maxsize
@@ -17,7 +17,7 @@ class RotarySwitch:
     """Beyond it each length has its own. Under longrope all longer rows share a second set."""
 
     @classmethod
-    def of(cls, config: Any) -> "RotarySwitch":
+    def of(cls, config: Any) -> "RopeSwitch":
         rotary = getattr(config, "rope_parameters", None) or {}
         for variant in (rotary, *(value for value in rotary.values() if isinstance(value, dict))):
             if variant.get("rope_type") == "longrope":
@@ -32,7 +32,7 @@ class RotarySwitch:
             return 0
         return length if self.dynamic else 1
 
-    def forget(self, model: nn.Module) -> None:
+    def reset(self, model: nn.Module) -> None:
         """Reset dynamic scaling, which keeps the frequencies of the longest row so far until it sees a short one."""
         for module in model.modules():
             if getattr(module, "rope_type", None) == "dynamic":

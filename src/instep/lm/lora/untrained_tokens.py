@@ -23,7 +23,7 @@ def unlearnt_tokens(source: ModelSource, tokenizer: ChatTokenizer) -> set[int]:
     It errs towards too many: a wrong guess costs a row of parameters, while a missed token never ends a reply.
     """
     added = tokenizer.tokenizer.get_added_vocab()
-    traits = tokenizer.habits
+    traits = tokenizer.traits
     template = "".join(tokenizer.template.sources.values())
     spellings = {*traits.frame_tokens, traits.reply_end, traits.call_end}
     config = load_config(source).get_text_config()

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from instep.data.tokenized.sequence import TokenSequence
 from instep.distributed.world import World
-from instep.lm.forward.layerwise import streamed
+from instep.lm.forward.layerwise import layerwise
 from instep.lm.forward.logprobs import Forward
 from instep.lm.hf.loading import repeated_blocks
 from instep.lm.hf.score_head import is_scorer
@@ -56,7 +56,7 @@ def bytes_per_token(
     hidden_size = model.config.get_text_config().hidden_size
     if not trains:
         return 32 * hidden_size * dtype.itemsize
-    with streamed(model, world, dtype):
+    with layerwise(model, world, dtype):
         kept = _bytes_kept_per_token(model, forward, world)
     return 2 * kept / layers + layers * hidden_size * dtype.itemsize if activation_checkpointing else kept
 

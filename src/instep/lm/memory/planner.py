@@ -14,10 +14,10 @@ from transformers import PreTrainedModel
 from instep.devices import host_memory
 from instep.devices.contract import DTYPES
 from instep.distributed.world import World
-from instep.engine.engine import choose_precision
 from instep.engine.parallel.placement import Holders, can_shard, is_quantized
 from instep.engine.parallel.shards import STAGING_BYTES
 from instep.engine.parallel.strategy import STRATEGIES, Strategy
+from instep.engine.precision import choose_precision
 from instep.lm import building
 from instep.lm.hf.loading import repeated_blocks
 from instep.lm.hf.score_head import is_scorer
@@ -74,7 +74,7 @@ class ParameterCount:
 
 
 @dataclass(frozen=True)
-class ModelNeed:
+class ModelSizes:
     """The sizes of one model that its memory depends on."""
 
     whole: ParameterCount
@@ -97,13 +97,13 @@ class ModelNeed:
     @classmethod
     def of(
         cls, spec: building.ModelSpec, *, trains: bool = True, snapshots: int = 0, average: bool = False
-    ) -> "ModelNeed":
+    ) -> "ModelSizes":
         """From the model's config alone. `snapshots` and `average` are the copies that its engine will keep."""
         need = cls.of_model(building.build_skeleton(spec), trains=trains, will_quantize=spec.quantize is not None)
         return replace(need, snapshots=snapshots, average=average)
 
     @classmethod
-    def of_model(cls, model: PreTrainedModel, *, trains: bool, will_quantize: bool = False) -> "ModelNeed":
+    def of_model(cls, model: PreTrainedModel, *, trains: bool, will_quantize: bool = False) -> "ModelSizes":
         holders = Holders(model)
         config = model.config.get_text_config()
         inner, outer = holders.by_block(repeated_blocks(model))
@@ -210,7 +210,7 @@ class MemoryEstimate:
         return self.held + self.gathered + self.activations + self.runtime
 
 
-def estimate(needs: Sequence[ModelNeed], layout: Layout, machine: Machine) -> MemoryEstimate:
+def estimate(needs: Sequence[ModelSizes], layout: Layout, machine: Machine) -> MemoryEstimate:
     """The peak memory of a run's models, with AdamW. They take turns, so only the largest micro-batch counts."""
     each = [_estimate_one(need, layout, machine) for need in needs]
     busiest = max(each, key=lambda one: one.gathered + one.activations)
@@ -218,7 +218,7 @@ def estimate(needs: Sequence[ModelNeed], layout: Layout, machine: Machine) -> Me
     return replace(busiest, **{name: sum(getattr(one, name) for one in each) for name in additive})
 
 
-def _estimate_one(need: ModelNeed, layout: Layout, machine: Machine) -> MemoryEstimate:
+def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryEstimate:
     size = machine.processes
     compute = DTYPES[machine.precision].itemsize
     trained, frozen = need.whole.trained, need.whole.frozen
@@ -266,7 +266,7 @@ def _estimate_one(need: ModelNeed, layout: Layout, machine: Machine) -> MemoryEs
     )
 
 
-def _activations(need: ModelNeed, machine: Machine, *, checkpointing: bool) -> float:
+def _activations(need: ModelSizes, machine: Machine, *, checkpointing: bool) -> float:
     """The activation memory of a micro-batch, with a chunk of logits."""
     compute = DTYPES[machine.precision].itemsize
     # What a gated block keeps for a token: each norm's values in fp32, and the inputs of its matmuls.
@@ -303,7 +303,7 @@ def _is_useful(strategy: Strategy, offload: bool, machine: Machine) -> bool:
 
 
 def fastest_fitting(
-    needs: Sequence[ModelNeed],
+    needs: Sequence[ModelSizes],
     machine: Machine,
     strategy: str = "auto",
     offload: bool | None = None,
@@ -358,7 +358,7 @@ class LayoutSettings(Protocol):
 
 
 def choose_layout(
-    needs: Sequence[ModelNeed], world: World, config: LayoutSettings, longest_row: int | None = None
+    needs: Sequence[ModelSizes], world: World, config: LayoutSettings, longest_row: int | None = None
 ) -> tuple[Layout, str]:
     """The layout for all of a run's models, and the reason, before any is loaded. Every rank gets the same."""
     machine = Machine.of(world, choose_precision(world, config.precision))

@@ -17,10 +17,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from instep.devices.ops.attention import Attention
-from instep.devices.ops.decoding import Layer, Places
+from instep.devices.ops.decoding import CachePositions, DecodeStep
 from instep.distributed.world import World
 from instep.lm.forward.packing import pack
-from instep.lm.forward.rope import RotarySwitch
+from instep.lm.forward.rope import RopeSwitch
 from instep.lm.sampling.kv_cache import DecodeAttention, KVCache, PrefillAttention
 from instep.lm.sampling.next_token import TokenSampler
 from instep.lm.sampling.state import BatchLimits, ReplyState
@@ -41,7 +41,7 @@ class CachedDecoder:
     def __init__(self, model: PreTrainedModel, world: World, *, sharing: bool) -> None:
         self.model, self.world, self.sharing = model, world, sharing
         self.kernels = world.accelerator.decoding()
-        self.rotary = RotarySwitch.of(model.config.get_text_config())
+        self.rotary = RopeSwitch.of(model.config.get_text_config())
         self.bytes_per_token = 0
         """The KV cache's size. Known once something was decoded."""
 
@@ -57,7 +57,7 @@ class CachedDecoder:
                 frequencies = min(self.rotary.frequencies(state.length) for state in unfinished)
                 alike = [state for state in unfinished if self.rotary.frequencies(state.length) == frequencies]
                 if self.rotary.dynamic:
-                    self.rotary.forget(self.model)
+                    self.rotary.reset(self.model)
                 _ContinuousBatch(self, alike, token_sampler, limits, replays=gathered and self.kernels.replays).run()
 
 
@@ -80,7 +80,7 @@ class _ContinuousBatch:
         self._frequencies = decoder.rotary.frequencies(states[0].length)
         self._replays = replays
         """Whether decode steps are recorded and replayed, as CUDA graphs are."""
-        self._graph: tuple[tuple[int, int], Layer] | None = None
+        self._graph: tuple[tuple[int, int], DecodeStep] | None = None
         """The shape of the latest decode step, and its recording."""
         self._longest = max(state.max_length for state in states)
 
@@ -191,7 +191,7 @@ class _ContinuousBatch:
 
 def _decode_logits(decoder: CachedDecoder, cache: KVCache, span: int, origins: np.ndarray, inputs: Tensor) -> Tensor:
     ids, positions = inputs
-    kernel = decoder.kernels.attention(Places(positions, span, origins))
+    kernel = decoder.kernels.attention(CachePositions(positions, span, origins))
     return _logits(decoder.model, ids, positions, DecodeAttention(kernel, cache))
 
 

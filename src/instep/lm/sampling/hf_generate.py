@@ -10,7 +10,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel,
 
 from instep.distributed.world import World
 from instep.lm.forward.attention import PACKED, current_attention
-from instep.lm.forward.rope import RotarySwitch
+from instep.lm.forward.rope import RopeSwitch
 from instep.lm.sampling.next_token import TokenSampler
 from instep.lm.sampling.state import BatchLimits, ReplyState
 
@@ -22,7 +22,7 @@ class GenerateDecoder:
         self._model, self._world = model, world
         self._batched = batched
         config = model.config.get_text_config()
-        self._rotary = RotarySwitch.of(config)
+        self._rotary = RopeSwitch.of(config)
         layers = getattr(config, "num_hidden_layers", 1)
         self.bytes_per_token = 2 * layers * model.get_input_embeddings().embedding_dim * model.dtype.itemsize
         """An upper estimate, as if each layer had a key and a value for every head."""
@@ -59,7 +59,7 @@ class GenerateDecoder:
             length = accelerator.round_size(width + steps)
             settings = {"cache_implementation": "static", "max_cache_len": length, "disable_compile": True}
         if self._rotary.dynamic:
-            self._rotary.forget(self._model)
+            self._rotary.reset(self._model)
         self._model.generate(
             input_ids=send([(0,) * (width - state.length) + state.tokens() for state in states]),
             attention_mask=send([[0] * (width - state.length) + [1] * state.length for state in states]),

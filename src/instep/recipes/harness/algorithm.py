@@ -14,9 +14,9 @@ from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.prepare import Prepared
 from instep.devices.contract import DTYPES
 from instep.distributed.world import World
-from instep.engine.engine import choose_precision
+from instep.engine.precision import choose_precision
 from instep.lm.building import ModelSpec, build_model
-from instep.lm.memory.planner import Layout, ModelNeed
+from instep.lm.memory.planner import Layout, ModelSizes
 from instep.lm.model import LanguageModel, make_language_model
 from instep.recipes.config import RecipeConfig
 from instep.training.loop import Recipe
@@ -96,7 +96,7 @@ class Algorithm(Generic[Config]):
     """How many rows of the data a step draws."""
     contents: Callable[[Config], Mapping[str, str]] = lambda config: {}
     """A digest for each further setting that names files. It is asked before any model loads, so it may refuse them."""
-    needs: Callable[[Config, ModelSpec], Sequence[ModelNeed]] = lambda config, spec: [ModelNeed.of(spec)]
+    needs: Callable[[Config, ModelSpec], Sequence[ModelSizes]] = lambda config, spec: [ModelSizes.of(spec)]
     """All models that the recipe will hold, the policy first, for the memory planner."""
 
 

@@ -12,7 +12,7 @@ from instep.data.chat.tokenizer import ChatTokenizer, load_tokenizer
 from instep.data.prepare import Prepared, prepare
 from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
-from instep.engine.engine import choose_precision
+from instep.engine.precision import choose_precision
 from instep.errors import InputError
 from instep.lm.hf.loading import fingerprint, load_config
 from instep.lm.hf.score_head import choose_pad_token
@@ -121,7 +121,7 @@ def _watched_metric(name: str | None, known: Sequence[str], data: Prepared) -> s
 
 def _set_pad_token(tokenizer: ChatTokenizer) -> int | None:
     """Give a reward model a pad token that no conversation ends in, since transformers scores the last other one."""
-    endings = {*tokenizer.stop_ids, *tokenizer.encode([tokenizer.habits.after_reply])[0].ids[-1:]}
+    endings = {*tokenizer.stop_ids, *tokenizer.encode([tokenizer.traits.after_reply])[0].ids[-1:]}
     pad = choose_pad_token(tokenizer.tokenizer, endings)
     tokenizer.tokenizer.pad_token = None if pad is None else tokenizer.tokenizer.convert_ids_to_tokens(pad)
     return pad

@@ -63,8 +63,8 @@ def run_algorithm(algorithm: Algorithm[Any], config: RecipeConfig, world: World,
             return Finished(inputs.start.finished_at, run.exported() or run.model, None)
         for text in inputs.data.notices:
             notice(text)
-        if inputs.start.news:
-            notice(inputs.start.news)
+        if inputs.start.notice:
+            notice(inputs.start.notice)
 
         restarts, ending = 0, None
         while ending is None:
@@ -78,7 +78,7 @@ def run_algorithm(algorithm: Algorithm[Any], config: RecipeConfig, world: World,
 
 
 @contextmanager
-def made_recipe(algorithm: Algorithm[Any], setup: Setup[Any]) -> Iterator[Recipe]:
+def open_recipe(algorithm: Algorithm[Any], setup: Setup[Any]) -> Iterator[Recipe]:
     """Make the recipe and size its micro-batches. One that holds more than memory has a `close`, called on leaving."""
     recipe = algorithm.make(setup)
     with ExitStack() as stack:
@@ -106,14 +106,14 @@ def _train(
     """The last step and the one to export, or None if the run must start again from its checkpoint."""
     config, start, order = inputs.config, inputs.start, inputs.order
     spec = spec_of(start.record, inputs.source)
-    longest_row = int(inputs.data.train.lengths.max()) + config.reply_room(inputs.tokenizer.max_length)
+    longest_row = int(inputs.data.train.lengths.max()) + config.reply_budget(inputs.tokenizer.max_length)
     layout, reason = choose_layout(algorithm.needs(config, spec), world, config, longest_row)
     identity = resume.identity(start.record, config)
     planned = partial(_planned_rows, order, start)
     open_folder = cache(partial(on_rank_zero, world, partial(_begin, run, inputs)))
     setup = Setup(config, world, inputs.tokenizer, inputs.data, spec, layout, run, identity, planned, open_folder)
     setup.add_model(spec, lr=config.lr or 0.0)
-    with made_recipe(algorithm, setup) as recipe:
+    with open_recipe(algorithm, setup) as recipe:
         open_folder()
         loop = Loop(recipe, config, run, start, world, len(inputs.data.train), rows_per_step=order.size)
         if observer and world.rank == 0:

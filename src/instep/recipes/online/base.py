@@ -20,7 +20,7 @@ from instep.data.tokenized.sequence import TokenSequence
 from instep.engine.report import StepReport
 from instep.errors import InputError
 from instep.lm.building import ModelSpec
-from instep.lm.memory.planner import ModelNeed
+from instep.lm.memory.planner import ModelSizes
 from instep.lm.model import LanguageModel
 from instep.lm.sampling import Reply, Request, Sampling, make_sampler
 from instep.model_source import ModelSource
@@ -30,7 +30,7 @@ from instep.recipes.online.config import GrpoConfig, PpoConfig, RolloutConfig
 from instep.rl.episodes import Episode, EpisodeBatch, measure, minibatches, token_count
 from instep.rl.losses import clipped_policy_losses
 from instep.rl.rewards.combined import Rewards, Scores, find_reward_model, rewards_digest
-from instep.rl.sample_log import Samples
+from instep.rl.sample_log import SampleLog
 from instep.seeds import derive_seed
 
 _SHOWN_PER_STEP, _SHOWN_PER_EVALUATION = 2, 8
@@ -85,13 +85,13 @@ class RolloutRecipe:
         self._setup, self.policy = setup, setup.policy
         self._group_size, self._epochs = group_size, epochs
         self._steps = 0
-        self._samples = Samples(setup.run, setup.world)
+        self._samples = SampleLog(setup.run, setup.world)
         self._sampler = make_sampler(self.policy)
         self._sampling = Sampling(
             temperature=config.temperature,
             top_k=config.top_k,
             top_p=config.top_p,
-            max_new_tokens=config.reply_room(setup.tokenizer.max_length),
+            max_new_tokens=config.reply_budget(setup.tokenizer.max_length),
             stop_ids=setup.tokenizer.stop_ids,
         )
         # No checkpoint has been loaded yet, so these are the weights that the run began with.
@@ -99,7 +99,7 @@ class RolloutRecipe:
         self._rewards = Rewards(
             config, setup.world, precision=config.precision, micro_tokens=config.micro_tokens, layout=setup.layout
         )
-        setup.models += [model.policy for model in self._rewards.models.values()]
+        setup.models += [model.lm for model in self._rewards.models.values()]
         check_answers(self._rewards, setup.data)
 
     def roll_out(self, items: Sequence[int]) -> Rollout:
@@ -268,11 +268,11 @@ def check_answers(rewards: Rewards, data: Prepared) -> None:
         rewards.check_answers([rows.prompt(index) for index in spread])
 
 
-def rollout_needs(config: PpoConfig | GrpoConfig, spec: ModelSpec, *, average: bool = False) -> list[ModelNeed]:
+def rollout_needs(config: PpoConfig | GrpoConfig, spec: ModelSpec, *, average: bool = False) -> list[ModelSizes]:
     """The models that a rollout holds in memory: the policy with its reference, and the reward models."""
     scorers = [ModelSpec(source, head="score") for source in reward_models(config)]
-    policy = ModelNeed.of(spec, snapshots=int(_keeps_reference(config)), average=average)
-    return [policy, *(ModelNeed.of(scorer, trains=False) for scorer in scorers)]
+    policy = ModelSizes.of(spec, snapshots=int(_keeps_reference(config)), average=average)
+    return [policy, *(ModelSizes.of(scorer, trains=False) for scorer in scorers)]
 
 
 def _keeps_reference(config: PpoConfig | GrpoConfig) -> bool:

@@ -54,7 +54,7 @@ class RolloutConfig(RewardsConfig, RecipeConfig):
     def prompts_per_step(self) -> int:
         return self.batch_size
 
-    def reply_room(self, max_length: int) -> int:
+    def reply_budget(self, max_length: int) -> int:
         if self.max_new_tokens is not None and self.max_new_tokens >= max_length:
             raise InputError(
                 f"--max-new-tokens {self.max_new_tokens} leaves no room for a prompt: --max-length is {max_length}, "

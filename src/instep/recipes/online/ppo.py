@@ -16,7 +16,7 @@ from instep.data.sources import find_source
 from instep.data.tokenized.dataset import Rows
 from instep.engine.report import StepReport
 from instep.lm.building import ModelSpec
-from instep.lm.memory.planner import ModelNeed
+from instep.lm.memory.planner import ModelSizes
 from instep.notices import notice
 from instep.recipes.harness.algorithm import Setup
 from instep.recipes.online.base import Rollout, RolloutRecipe, rollout_algorithm, rollout_contents, rollout_needs
@@ -175,9 +175,9 @@ def _contents(config: PpoConfig) -> dict[str, str]:
     return {**rewards, "critic": critic, "sft_data": ",".join(find_source(name).digest for name in config.sft_data)}
 
 
-def _needs(config: PpoConfig, spec: ModelSpec) -> list[ModelNeed]:
+def _needs(config: PpoConfig, spec: ModelSpec) -> list[ModelSizes]:
     others = rollout_needs(config, spec, average=bool(config.average_decay))
-    return [*others, ModelNeed.of(likely_critic_spec(config, spec))]
+    return [*others, ModelSizes.of(likely_critic_spec(config, spec))]
 
 
 ALGORITHM = rollout_algorithm(

@@ -11,7 +11,7 @@ from torch import Tensor
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.tokenized.dataset import Rows
 from instep.data.tokenized.sequence import TokenSequence
-from instep.engine.microbatch.loss_sums import Weight
+from instep.engine.microbatch.loss_sums import ItemWeight
 from instep.lm.model import LanguageModel
 from instep.recipes.harness.step_metrics import naming_the_row, step_metrics
 
@@ -28,7 +28,11 @@ def sides(rows: Rows, items: Sequence[int]) -> list[TokenSequence]:
 
 
 def train_on_pairs(
-    model: LanguageModel, rows: Rows, items: list[int], loss: PairFunction, weight: Mapping[str, Weight] | None = None
+    model: LanguageModel,
+    rows: Rows,
+    items: list[int],
+    loss: PairFunction,
+    weight: Mapping[str, ItemWeight] | None = None,
 ) -> dict[str, Any]:
     """Make one update, and give its metrics. Each sum of `loss` is divided by the pairs, or by its `weight`."""
     with naming_the_row(rows, items):
@@ -61,5 +65,5 @@ def longer_wins(rows: Rows, tokenizer: ChatTokenizer) -> float:
     return float(np.mean(np.sign(np.subtract(lengths[::2], lengths[1::2])) + 1) / 2)
 
 
-def _cost(model: LanguageModel, rows: Rows) -> Weight:
+def _cost(model: LanguageModel, rows: Rows) -> ItemWeight:
     return cache(lambda item: model.forward.cost([side.ids for side in rows[item]]))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from instep.data.chat.loss_mask import Aligner
+from instep.data.chat.loss_mask import LossMasker
 from instep.data.chat.template import TemplateRefusalError
 from instep.data.chat.tokenizer import ChatTokenizer, open_tokenizer
 from instep.data.schema.messages import Conversation, Message
@@ -16,7 +16,7 @@ from instep.data.schema.records import BadRowError, UnusableRowError
 from instep.devices.contract import DTYPES
 from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
-from instep.engine.engine import choose_precision
+from instep.engine.precision import choose_precision
 from instep.engine.report import ItemTooLargeError
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, build_model, is_reward_model
@@ -41,7 +41,7 @@ class RewardModel:
     """A frozen scorer with the tokenizer and chat template that it was trained with."""
 
     source: ModelSource
-    policy: LanguageModel
+    lm: LanguageModel
     tokenizer: ChatTokenizer
     """With the system prompt, template arguments and date of the model's training, if a run holds it."""
     template_args: dict[str, Any]
@@ -82,7 +82,7 @@ class RewardModel:
             notice(f"{self.source.name} saw only the last {limit:,} tokens of {counted(overlong, 'conversation')}.")
             sequences = [ids[-limit:] for ids in sequences]
         # Neighbours that share a prompt stay together, so that it is computed once. All ranks must group alike.
-        engine, forward = self.policy.engine, self.policy.forward
+        engine, forward = self.lm.engine, self.lm.forward
         budget = min(engine.world.all_gather_object(engine.memory_plan.map_cost or 0))
         with suppress(ItemTooLargeError):
             return self._score_groups(sequences, forward.sharing_groups(sequences, budget))
@@ -95,13 +95,13 @@ class RewardModel:
             ) from None
 
     def _score_groups(self, sequences: Sequence[np.ndarray], groups: list[list[int]]) -> list[float]:
-        forward = self.policy.forward
+        forward = self.lm.forward
 
         def scores(model: Any, micro: list[list[int]]) -> Sequence[Tensor]:
             found = forward.scores(model, forward.load_whole([sequences[index] for group in micro for index in group]))
             return found.split(list(map(len, micro)))
 
-        results = self.policy.engine.map(groups, scores, cost=lambda group: forward.cost([sequences[i] for i in group]))
+        results = self.lm.engine.map(groups, scores, cost=lambda group: forward.cost([sequences[i] for i in group]))
         return [score for group in results for score in group.tolist()]
 
     def _rendered(self, messages: list[Message]) -> str:
@@ -110,10 +110,10 @@ class RewardModel:
             messages = [{"role": "system", "content": self.tokenizer.system_prompt}, *messages]
         conversation = Conversation(messages)
         with suppress(UnusableRowError, BadRowError):
-            draft = Aligner(self.tokenizer).conversation(conversation, "last", set())[-1]
+            draft = LossMasker(self.tokenizer).conversation(conversation, "last", set())[-1]
             if messages[-1]["content"].strip():
                 return draft.text + draft.tail
-        adapted = self.tokenizer.adapter.adapt(conversation, set())
+        adapted = self.tokenizer.preprocessor.adapt(conversation, set())
         try:
             return self.tokenizer.template.render(adapted.messages, adapted)
         except TemplateRefusalError as error:

@@ -86,7 +86,7 @@ class RankFiles:
         for (engine, kind), group in groups.items():
             own = {key: value for key, value in group.items() if isinstance(value, Shard) or rank == 0}
             name = _file_name(engine, kind, rank, writers)
-            tensors[name] = {key: value.rows if isinstance(value, Shard) else value for key, value in own.items()}
+            tensors[name] = {key: value.local if isinstance(value, Shard) else value for key, value in own.items()}
         return cls(tensors, text if rank == 0 else None, writers)
 
     @property

@@ -34,7 +34,7 @@ class Start:
     """Whether whatever the folder holds of an earlier run is cleared."""
     finished_at: int | None = None
     """The run's last step, if there is nothing left to do."""
-    news: str | None = None
+    notice: str | None = None
     """A notice for the user, if the run's length has changed."""
 
 
@@ -110,7 +110,7 @@ def _continuation(run: RunFolder, config: LoopConfig, own: RunRecord, record: Ru
             f"The run in {run.path} has trained for {counted(done, 'step')}, so it can't be shortened to {steps}. "
             "Raise --steps or --epochs, take an earlier model with `instep export`, or pass --start-over."
         )
-    return Start(record, afresh=False, news=_length_notice(config, own.steps, steps, done))
+    return Start(record, afresh=False, notice=_length_notice(config, own.steps, steps, done))
 
 
 def _as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -193,7 +193,7 @@ def begin(run: RunFolder, start: Start) -> None:
     if run.read_status().get("finished") is not None:
         run.update_status(finished=None)
     run.write_record(start.record)
-    run.update_status(launch=environment.launch_marks())
+    run.update_status(launch=environment.launch_ids())
     files.remove_leftovers(run.path)
     if start.record.origin.run and not stored.saved_steps(run.checkpoints):
         source, step = RunFolder(start.record.origin.run), start.record.origin.step

@@ -16,7 +16,7 @@ from instep.data.schema.messages import Conversation
 from instep.data.sources import find_source
 from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
-from instep.engine.engine import choose_precision
+from instep.engine.precision import choose_precision
 from instep.errors import InputError
 from instep.files import write_text
 from instep.lm.memory.planner import Layout, choose_layout

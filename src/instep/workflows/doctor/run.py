@@ -16,7 +16,7 @@ from instep.devices.registry import survey
 from instep.distributed.errors import LostRankError, WorkFailedError, name_ranks
 from instep.distributed.transport.connect import SHARED_MEMORY_OBSTACLE
 from instep.distributed.world import World
-from instep.engine.engine import choose_precision
+from instep.engine.precision import choose_precision
 from instep.workflows.doctor import collectives, sampling, training
 
 Check = Callable[[World], str]

@@ -11,7 +11,7 @@ from instep import files
 from instep.data.prompts import Prompt, prompts_in
 from instep.data.schema.raw_row import as_json
 from instep.data.sources import find_source
-from instep.data.splits import HELD_OUT, write_shares
+from instep.data.splits import HELD_OUT, write_splits
 from instep.distributed.launch import environment
 from instep.errors import InputError
 from instep.training.run.folder import RunFolder
@@ -64,7 +64,7 @@ def divide_data(config: PipelineConfig) -> dict[str, int]:
             options: dict[str, Any] = {"encoding": config.encoding, "skip_bad_rows": config.skip_bad_rows}
             read = partial(prompts_in, sources, config.columns, pairs=needs_pairs, **options)
             with files.replacing_folder(folder / "data") as data:
-                rows = write_shares(read, data, config.shares, held_out_share=held_out_share, seed=config.seed)
+                rows = write_splits(read, data, config.shares, held_out_share=held_out_share, seed=config.seed)
                 if recoded:
                     prompts = prompts_in(recoded, config.columns, pairs=needs_pairs, **options)
                     lines = [as_json(prompt.row) + "\n" for prompt in prompts]
@@ -83,7 +83,7 @@ def begin(config: PipelineConfig) -> None:
         record = _own_record(config.folder)
         if config.discarded and not environment.is_restart_of(record.get("launch")):
             _clear(config.folder, config.discarded)
-            record["launch"] = environment.launch_marks()
+            record["launch"] = environment.launch_ids()
         _write_record(config.folder, record | {"trained_on": record["division"]})
 
 

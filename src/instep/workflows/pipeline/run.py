@@ -18,7 +18,7 @@ from instep.data.sources import find_source
 from instep.data.splits import HELD_OUT, default_held_out_share
 from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
-from instep.engine.engine import choose_precision
+from instep.engine.precision import choose_precision
 from instep.errors import InputError, StoppedError
 from instep.model_source import find_model
 from instep.notices import notice

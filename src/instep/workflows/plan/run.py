@@ -14,12 +14,12 @@ from instep.devices.contract import Accelerator
 from instep.devices.cpu.accelerator import Cpu
 from instep.devices.registry import find_accelerator
 from instep.distributed.world import World
-from instep.engine.engine import choose_precision
+from instep.engine.precision import choose_precision
 from instep.errors import InputError
 from instep.lm.building import ModelSpec
 from instep.lm.hf.loading import load_config
 from instep.lm.memory import planner
-from instep.lm.memory.planner import Layout, Machine, MemoryEstimate, ModelNeed
+from instep.lm.memory.planner import Layout, Machine, MemoryEstimate, ModelSizes
 from instep.model_source import ModelSource, find_model
 from instep.recipes.harness.algorithm import Algorithm
 from instep.recipes.harness.model_spec import lora_of
@@ -43,7 +43,7 @@ class LayoutEstimate:
 class Plan:
     """A job's memory under each layout on one kind of machine, and the layout that a run would choose."""
 
-    needs: Sequence[ModelNeed]
+    needs: Sequence[ModelSizes]
     """The run's models, the policy first."""
     device: str
     machine: Machine
@@ -66,7 +66,7 @@ def plan(recipe: str, config: Any) -> Plan:
         spec = ModelSpec(source, head=algorithm.head, lora=lora_of(config), quantize=config.quantize)
         needs = list(algorithm.needs(config, spec))
         if assumes_reward_model:
-            needs.append(ModelNeed.of(ModelSpec(source, head="score"), trains=False))
+            needs.append(ModelSizes.of(ModelSpec(source, head="score"), trains=False))
         device, machine = _machine(config, _longest_row(algorithm, config, source))
     asked_for = config.strategy, config.offload, config.activation_checkpointing
     chosen, reason = planner.fastest_fitting(needs, machine, *asked_for)
@@ -75,7 +75,7 @@ def plan(recipe: str, config: Any) -> Plan:
     return Plan(needs, device, machine, options, chosen, reason)
 
 
-def estimate_layout(needs: Sequence[ModelNeed], layout: Layout, machine: Machine) -> LayoutEstimate:
+def estimate_layout(needs: Sequence[ModelSizes], layout: Layout, machine: Machine) -> LayoutEstimate:
     """The estimate with micro-batches that are large enough to be fast, or with the smallest if only those fit."""
     longest = machine.longest_row or machine.tokens
     fast = planner.estimate(needs, layout, replace(machine, tokens=max(longest, machine.tokens)))
@@ -113,7 +113,7 @@ def _longest_row(algorithm: Algorithm[Any], config: Any, source: ModelSource) ->
         return (config.max_length or min(limit, DEFAULT_MAX_LENGTH)) * (2 if algorithm.row_format == "pairs" else 1)
     tokenizer = load_tokenizer(source, config)
     rows = prepare(config, tokenizer, seed=config.seed, kind=algorithm.row_format).train
-    reply = config.reply_room(tokenizer.max_length) if algorithm.row_format == "prompts" else 0
+    reply = config.reply_budget(tokenizer.max_length) if algorithm.row_format == "prompts" else 0
     return int(rows.lengths.max()) + reply
 
 

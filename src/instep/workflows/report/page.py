@@ -37,10 +37,10 @@ _COSTS = ("tokens a second", "rows a second", "seconds", "peak_memory")
 _UNPLOTTED = ("epoch", "retries", "skipped", "tokens", "trained_tokens", "rows")
 _HARDWARE = ("device", "chip", "precision", "strategy")
 _MOST_EVENTS, _MOST_PROMPTS, _MOST_REPLIES, _MOST_CHARACTERS = 100, 8, 2, 2000
-Samples = Sequence[Mapping[str, Any]]
+SampleLog = Sequence[Mapping[str, Any]]
 
 
-def page(runs: Sequence[RunHistory], replies: Mapping[str, Samples]) -> str:
+def page(runs: Sequence[RunHistory], replies: Mapping[str, SampleLog]) -> str:
     """The whole page as HTML. `replies` are further samples, by the name of their file."""
     title = ", ".join(run.name for run in runs) if len(runs) <= 4 else counted(len(runs), "run")
     rules = "".join(
@@ -184,7 +184,7 @@ def _shown(value: Any) -> str:
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]} [{len(text):,} characters in all]"
 
 
-def _replies(name: str, samples: Samples) -> Html:
+def _replies(name: str, samples: SampleLog) -> Html:
     """A table of replies, with a row for each prompt and a column for each model or step.
 
     Held-out prompts are preferred: they come back at every evaluation, so they show the change best.
