@@ -1,3 +1,5 @@
+"""`python -m instep`."""
+
 from instep.cli.main import main
 
 main()

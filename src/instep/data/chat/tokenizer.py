@@ -139,7 +139,7 @@ def load_tokenizer(source: ModelSource, config: DataConfig, *, date: str | None 
         )
     if config.eos_token and chat.traits.reply_end not in (None, config.eos_token):
         raise InputError(
-            f"--eos-token is {config.eos_token}, but the chat template ends turns with {chat.habits.reply_end}, so "
+            f"--eos-token is {config.eos_token}, but the chat template ends turns with {chat.traits.reply_end}, so "
             "the model would not learn to stop at it. Leave --eos-token out, or pass --chat-template with a template "
             "that ends turns with {{ eos_token }}, such as --chat-template plain."
         )
