@@ -55,7 +55,7 @@ def test_the_table_of_other_tools_options_names_only_flags_that_exist():
     assert len(ours) > 40 and ours <= {flag for own in flags().values() for flag in own}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / target if target else page).read_text()
