@@ -21,7 +21,7 @@ from instep.lm.forward.logprobs import FastPaths
 from instep.lm.hf import saving
 from instep.lm.hf.loading import fingerprint
 from instep.lm.hf.stochastic_rounding import rounded
-from instep.lm.lora.files import write_adapter
+from instep.lm.lora.saving import write_adapter
 from instep.model_source import find_model
 from tests.adapters import assert_same_model, base_model, loaded_by_peft, logits, save_adapter
 from tests.agreement import assert_same_step, gradient_error

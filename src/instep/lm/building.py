@@ -119,8 +119,8 @@ def _complete(model: PreTrainedModel, spec: ModelSpec) -> None:
     if not spec.has_adapters:
         grow_vocabulary(model, spec.vocabulary, spec.seed)
         return
-    from instep.lm.lora.files import SavedAdapter
     from instep.lm.lora.inject import add_adapters, train_tokens
+    from instep.lm.lora.loading import SavedAdapter
 
     saved = SavedAdapter.open(spec.source) if spec.source.base else None
     tokens = set(spec.trained_tokens)

@@ -48,7 +48,7 @@ class TrainedModel:
         self._generation = set_stop_tokens(model, list(found.stop_ids))
 
     def write_adapter(self, folder: Path) -> None:
-        from instep.lm.lora.files import write_adapter
+        from instep.lm.lora.saving import write_adapter
 
         self._write_tokenizer_and_card(folder, adapter=True)
         write_adapter(folder, self._model, self._source)

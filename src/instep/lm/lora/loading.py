@@ -1,29 +1,28 @@
-"""Read and write adapters in peft's format."""
+"""Read an adapter in peft's format, and put it on a model."""
 
 import copy
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import PeftConfig, set_peft_model_state_dict
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from instep.errors import InputError
-from instep.lm.hf.loading import grow_vocabulary, load_config
+from instep.lm.hf.loading import grow_vocabulary
 from instep.lm.hf.score_head import HEAD
 from instep.lm.lora.inject import ADAPTER_NAME, inject, peft_errors
-from instep.lm.lora.trainable_tokens import has_rows, read_rows, token_layers, write_rows
-from instep.model_source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource, hub_file, no_adapter_weights
+from instep.lm.lora.trainable_tokens import token_layers, write_rows
+from instep.model_source import ADAPTER_WEIGHTS, ModelSource, hub_file, no_adapter_weights
 from instep.text import counted, printable
 
-_PREFIX = "base_model.model."
-_ROWS = ".token_adapter.trainable_tokens_delta"
+KEY_PREFIX = "base_model.model."
+ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
 _UNSUPPORTED = (
     "num_virtual_tokens", "adapter_len", "total_step", "xlora_depth", "alora_invocation_tokens", "arrow_config",
     "layer_replication", "megatron_config",
@@ -103,12 +102,12 @@ class SavedAdapter:
         if len(layers) < 2:  # a language model's adapter can go on a scorer, which has no LM head
             children = dict(model.named_children())
             tensors = {key: tensor for key, tensor in tensors.items() if key.split(".")[0] in children}
-        rows = {name: tensors.pop(name + _ROWS) for name in layers if name + _ROWS in tensors}
+        rows = {name: tensors.pop(name + ROWS_SUFFIX) for name in layers if name + ROWS_SUFFIX in tensors}
         for key, weight in self.full_weights(model).items():  # this run may have added tokens of its own
             own: Any = layers[key.removesuffix(".weight").removesuffix(".base_layer")]
             tensors[key] = torch.cat([weight.float(), own.weight.detach()[len(weight) :]])
         # peft converts LoRA matrices from older model layouts by their full keys, and looks the rest up by plain ones.
-        tensors = {(_PREFIX + key if ".lora_" in key else key): tensor for key, tensor in tensors.items()}
+        tensors = {(KEY_PREFIX + key if ".lora_" in key else key): tensor for key, tensor in tensors.items()}
         try:
             with peft_errors(f"Can't load the adapter {self.source.name}"):
                 result = set_peft_model_state_dict(model, tensors, ADAPTER_NAME)
@@ -138,55 +137,4 @@ class SavedAdapter:
 
 def _plain(key: str) -> str:
     """The model's own name for one of peft's keys."""
-    return key.removeprefix(_PREFIX).replace(".token_adapter.base_layer.", ".")
-
-
-@torch.no_grad()
-def write_adapter(folder: Path, model: PreTrainedModel, source: ModelSource) -> None:
-    """Write the model's adapter in peft's format.
-
-    `source` is what the model was built from: the base, or an adapter that has now been trained further.
-    """
-    base = source.whole
-    with peft_errors("Can't save the adapter"):
-        tensors = get_peft_model_state_dict(model, adapter_name=ADAPTER_NAME, save_embedding_layers=False)
-    tensors = _changed_frozen_layers(model, source) | tensors
-    settings = model.peft_config[ADAPTER_NAME].to_dict() | {
-        "base_model_name_or_path": base.location if base.revision else str(Path(base.location).resolve()),
-        "revision": base.revision,
-        "task_type": "CAUSAL_LM",
-        "inference_mode": True,
-    }
-    if model.get_output_embeddings() is None:
-        tensors[HEAD] = model.get_parameter(HEAD)
-        settings |= {"task_type": "SEQ_CLS", "modules_to_save": [*(settings.get("modules_to_save") or ()), "score"]}
-    if layers := _layers_with_own_rows(model):
-        tensors |= {name + _ROWS: read_rows(layer) for name, layer in layers.items()}
-        settings["trainable_token_indices"] = {name: layer.row_ids.tolist() for name, layer in layers.items()}
-
-    (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2, sort_keys=True, default=sorted) + "\n")
-    copies = {_PREFIX + key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
-    save_file(copies, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-
-
-def _changed_frozen_layers(model: PreTrainedModel, source: ModelSource) -> dict[str, Tensor]:
-    """The embedding and LM head weights that the base does not give, and trained rows do not make up for."""
-    layers: Mapping[str, Any] = token_layers(model)
-    has_grown = model.config.get_text_config().vocab_size != load_config(source).get_text_config().vocab_size
-    saved_in_full = source.base and SavedAdapter.open(source).full_weights(model)
-    if not saved_in_full and not (has_grown and not all(map(has_rows, layers.values()))):
-        return {}
-    weights = {}
-    for name, layer in layers.items():
-        if hasattr(layer, "base_layer"):
-            name += ".base_layer"
-        elif has_rows(layer):
-            name += ".token_adapter.base_layer"
-        weights[f"{name}.weight"] = layer.weight
-    return weights
-
-
-def _layers_with_own_rows(model: PreTrainedModel) -> Mapping[str, Any]:
-    """The layers whose trained rows are saved. Where the LM head is tied to the embedding, peft ties their rows."""
-    owners = {name.removesuffix(".row_changes") for name, _ in model.named_parameters()}
-    return {name: layer for name, layer in token_layers(model).items() if has_rows(layer) and name in owners}
+    return key.removeprefix(KEY_PREFIX).replace(".token_adapter.base_layer.", ".")
