@@ -22,23 +22,37 @@ from instep.text import counted, printable
 class Prompt:
     """A conversation that awaits a reply, with the row and the answer that rewards read."""
 
-    messages: list[Message]
-    """The conversation up to the reply, free of any model's template."""
+    conversation: Conversation
+    """The turns up to the reply, with the row's tools and template arguments. A list of turns stands for one."""
     row: dict[str, Any] = field(default_factory=dict)
     """Every column, as in the file."""
     answer: str | None = None
     origin: str = "a prompt"
 
+    def __post_init__(self) -> None:
+        if isinstance(self.conversation, list):
+            object.__setattr__(self, "conversation", Conversation(self.conversation))
+
     @classmethod
     def of_text(cls, text: str) -> Self:
-        return cls([{"role": "user", "content": text}], {"prompt": text})
+        return cls(Conversation([{"role": "user", "content": text}]), {"prompt": text})
 
     @classmethod
     def unpack(cls, packed: bytes, origin: str) -> Self:
-        return cls(**json.loads(packed), origin=origin)
+        conversation, row, answer = json.loads(packed)
+        return cls(Conversation(*conversation), row, answer, origin)
 
     def pack(self) -> bytes:
-        return as_json({"messages": self.messages, "row": self.row, "answer": self.answer}).encode()
+        conversation = [self.messages, self.conversation.tools, self.conversation.template_args]
+        return as_json([conversation, self.row, self.answer]).encode()
+
+    def with_reply(self, reply: str) -> Conversation:
+        """The conversation that ends with this reply."""
+        return replace(self.conversation, messages=[*self.messages, {"role": "assistant", "content": reply}])
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.conversation.messages
 
     @property
     def text(self) -> str:
@@ -66,11 +80,11 @@ def conversation_before_reply(example: Example) -> Conversation:
 
 def prompt_of(example: Example) -> Prompt:
     """An example's prompt. With no column for the answer, that is the reply with which the conversation goes on."""
-    messages = conversation_before_reply(example).messages
-    answer = example.answer
-    if answer is None and isinstance(example.main, Conversation) and example.main.messages[len(messages) :]:
-        answer = example.main.messages[-1]["content"]
-    return Prompt(messages, example.columns or {}, answer if answer and answer.strip() else None)
+    conversation = conversation_before_reply(example)
+    main, answer = example.main, example.answer
+    if answer is None and isinstance(main, Conversation) and main.messages[len(conversation.messages) :]:
+        answer = main.messages[-1]["content"]
+    return Prompt(conversation, example.columns or {}, answer if answer and answer.strip() else None)
 
 
 def read_prompts(names: Sequence[str], columns: Mapping[str, str] | None = None, **options: Any) -> list[Prompt]:

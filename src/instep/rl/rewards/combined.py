@@ -157,7 +157,7 @@ def _model_scores(model: RewardModel, groups: Groups) -> list[float]:
     """The reward model's scores. Equal replies are scored once, which also keeps rounding from telling them apart."""
     keys = [(index, reply) for index, (_, replies) in enumerate(groups) for reply in replies]
     distinct = list(dict.fromkeys(keys))
-    conversations = [[*groups[index][0].messages, {"role": "assistant", "content": reply}] for index, reply in distinct]
+    conversations = [groups[index][0].with_reply(reply) for index, reply in distinct]
     scores = dict(zip(distinct, model.score(conversations), strict=True))
     return [scores[key] for key in keys]
 

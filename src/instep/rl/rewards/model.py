@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -70,9 +70,10 @@ class RewardModel:
         lm = make_language_model(model, None, world, precision=precision, micro_tokens=micro_tokens, layout=layout)
         return cls(source, lm, tokenizer, trained_with.template_args)
 
-    def score(self, conversations: Sequence[Sequence[Message]]) -> list[float]:
+    def score(self, conversations: Sequence[Conversation | Sequence[Message]]) -> list[float]:
         """A score for each conversation, which ends with the reply. Every rank passes them all, and gets all scores."""
-        texts = [self._rendered(list(messages)).encode(errors="replace").decode() for messages in conversations]
+        whole = [one if isinstance(one, Conversation) else Conversation(list(one)) for one in conversations]
+        texts = [self._rendered(conversation).encode(errors="replace").decode() for conversation in whole]
         return self.score_ids([np.array(tokens.ids, np.int64) for tokens in self.tokenizer.encode(texts)])
 
     def score_ids(self, sequences: Sequence[np.ndarray]) -> list[float]:
@@ -104,11 +105,12 @@ class RewardModel:
         results = self.lm.engine.map(groups, scores, cost=lambda group: forward.cost([sequences[i] for i in group]))
         return [score for group in results for score in group.tolist()]
 
-    def _rendered(self, messages: list[Message]) -> str:
+    def _rendered(self, conversation: Conversation) -> str:
         """The conversation's text, as in training. What training would have skipped is rendered as it comes."""
+        messages = conversation.messages
         if self.tokenizer.system_prompt and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.tokenizer.system_prompt}, *messages]
-        conversation = Conversation(messages)
+        conversation = replace(conversation, messages=messages)
         with suppress(UnusableRowError, BadRowError):
             draft = LossMasker(self.tokenizer).conversation(conversation, "last", set())[-1]
             if messages[-1]["content"].strip():

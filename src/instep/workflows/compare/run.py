@@ -118,7 +118,8 @@ def _with_system_turn(prompt: Prompt, system_prompt: str | None) -> Prompt:
     """The prompt with the system turn put in, so that the reward sees it too, as it does in training."""
     if not system_prompt or prompt.messages[0]["role"] == "system":
         return prompt
-    return replace(prompt, messages=[{"role": "system", "content": system_prompt}, *prompt.messages])
+    messages = [{"role": "system", "content": system_prompt}, *prompt.messages]
+    return replace(prompt, conversation=replace(prompt.conversation, messages=messages))
 
 
 def _answerable(prompts: list[Prompt], models: Sequence[ChatModel]) -> tuple[list[Prompt], list[list[list[int]]]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from instep import files
 from instep.data.prompts import Prompt, prompts_in
+from instep.data.schema.messages import Conversation
 from instep.data.schema.raw_row import as_json
 from instep.data.sources import find_source
 from instep.data.splits import HELD_OUT, write_splits
@@ -146,7 +147,7 @@ def saved_comparison(folder: Path, made_from: Any) -> Comparison | None:
         answers: list[list[list[Answer]]] = [[[] for _ in models] for _ in range(figures["prompts"])]
         with (folder / REPLIES).open(encoding="utf-8", newline="\n") as file:
             for line in map(json.loads, file):
-                prompts[line["index"]] = Prompt(line["messages"])
+                prompts[line["index"]] = Prompt(Conversation(line["messages"]))
                 answer = Answer(**{name: line[name] for name in Answer.__dataclass_fields__})
                 answers[line["index"]][models.index(line["model"])].append(answer)
         return Comparison(models, [prompts[index] for index in range(len(answers))], answers)
