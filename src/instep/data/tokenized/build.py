@@ -87,7 +87,8 @@ class StoreBuilder:
         texts = [self._tokenizer.clip(one.text + one.tail) for _, row in rows for one in row.renderings]
         encodings = iter(self._tokenizer.encode(texts))
         for where, row in rows:
-            sequences = [self._sequence(rendered, next(encodings), row.notes) for rendered in row.renderings]
+            encoded = [(rendered, next(encodings)) for rendered in row.renderings]
+            sequences = [self._sequence(rendered, tokens, row.notes) for rendered, tokens in encoded]
             uncut = max([len(ids) for ids, _ in sequences])
             try:
                 if self._reply_budget and uncut + self._reply_budget > self._tokenizer.max_length:
@@ -96,18 +97,35 @@ class StoreBuilder:
                         f"within --max-length {self._tokenizer.max_length}"
                     )
                 if uncut > self._tokenizer.max_length:
-                    sequences = self._shorten(sequences, row.notes)
+                    sequences = self._shorten(sequences)
                 if self._kind != "prompts" and not all(spans for _, spans in sequences):
                     raise UnusableRowError("with no token to train")
                 if self._kind == "pairs" and sequences[0][0] == sequences[1][0]:
                     raise UnusableRowError("whose two sides come to the same tokens within --max-length")
             except UnusableRowError as error:
-                tokenised.summary.count(f"Skipped {{rows}} {error}", where)
+                tokenised.summary.count(note := f"Skipped {{rows}} {error}", where)
+                if uncut > self._tokenizer.max_length:
+                    self._count_lost(tokenised.summary, note, encoded, kept=[])
                 continue
+            if uncut > self._tokenizer.max_length:
+                row.notes.add(note := f"Cut {{rows}} to --max-length {self._tokenizer.max_length}")
+                self._count_lost(tokenised.summary, note, encoded, kept=sequences)
             tokenised.add(sequences, (uncut, row.prompt_hash, row.content_hash, *where), row.prompt)
             for note in row.notes:
                 tokenised.summary.count(note, where)
         return tokenised
+
+    def _count_lost(
+        self, summary: Summary, note: str, encoded: list[tuple[RenderedText, Tokens]], kept: list[Encoded]
+    ) -> None:
+        """Count a long row's tokens that are not kept. Those of a clipped end are reckoned at the rate of the rest."""
+        lost = -sum(len(ids) for ids, _ in kept)
+        for rendered, tokens in encoded:
+            text = rendered.text + rendered.tail
+            read = len(self._tokenizer.clip(text))
+            lost += len(tokens.ids) * len(text) // read
+            summary.lost_is_estimate |= read < len(text)
+        summary.lost_tokens[note] = summary.lost_tokens.get(note, 0) + lost
 
     def _rendered_rows(self, batch: _RawBatch, summary: Summary) -> Iterator[tuple[Where, RenderedRow]]:
         for where, packed in batch:
@@ -149,7 +167,7 @@ class StoreBuilder:
             ids = ids[: self._tokenizer.max_length]  # Only the tail is too long, and losing it is no cut.
         return ids, spans
 
-    def _shorten(self, sequences: list[Encoded], notes: Notes) -> list[Encoded]:
+    def _shorten(self, sequences: list[Encoded]) -> list[Encoded]:
         """Keep the first tokens. Nothing is added, so a reply that was cut does not teach the model to stop there."""
         limit = self._tokenizer.max_length
         if self._config.overlong == "drop" or self._kind == "prompts":
@@ -160,5 +178,4 @@ class StoreBuilder:
                 kept.append((ids[: inside[-1][1]], inside))
         if len(kept) < (2 if self._kind == "pairs" else 1):
             raise UnusableRowError(f"whose prompt alone fills --max-length {limit}")
-        notes.add(f"Cut {{rows}} to --max-length {limit}")
         return kept

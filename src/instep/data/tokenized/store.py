@@ -25,6 +25,12 @@ _TABLES |= {"prompts": ("B", 1), "prompt_ends": ("q", 1)}
 
 _MOST_LISTED = 8
 UNREAD = "In {rows}, did not read "
+UNREAD_KEY = UNREAD + "the "
+# The notes that quote the data's own names, by their opening: how many are kept, and the note for the rest.
+_NAMING_NOTES = {
+    UNREAD + '"': (_MOST_LISTED, UNREAD + "other columns"),
+    UNREAD_KEY: (40, "Did not read further keys, too many to list"),
+}
 
 Encoded = tuple["array[int]", list[MaskSpan]]
 """A sequence's ids, and its loss mask in tokens."""
@@ -48,6 +54,10 @@ class Summary:
     refusal: tuple[Where, str] | None = None
     """The bad row that stopped the build. It is cached, so that ranks that waited don't each read up to it again."""
     sizes: dict[str, int] = field(default_factory=dict)
+    lost_tokens: dict[str, int] = field(default_factory=dict)
+    """For each note about --max-length, how many tokens were left out."""
+    lost_is_estimate: bool = False
+    """Whether some row was too long to be tokenised to its end."""
 
     @property
     def dataset_formats(self) -> set[str]:
@@ -68,10 +78,13 @@ class Summary:
                 name = name.partition(" (")[0] + " (other columns)"
             self.shapes[name] = self.shapes.get(name, 0) + rows
         for note, (rows, where, detail) in later.notes.items():
-            if note.startswith(UNREAD) and note not in self.notes:
-                crowded = sum(known.startswith(UNREAD) for known in self.notes) >= _MOST_LISTED
-                note = UNREAD + "other columns" if crowded else note
+            for opening, (most, rest) in _NAMING_NOTES.items():
+                if note.startswith(opening) and note not in self.notes:
+                    note = rest if sum(known.startswith(opening) for known in self.notes) >= most else note
             self.count(note, where, detail, rows)
+        for note, tokens in later.lost_tokens.items():
+            self.lost_tokens[note] = self.lost_tokens.get(note, 0) + tokens
+        self.lost_is_estimate |= later.lost_is_estimate
 
 
 class TokenBatch:
@@ -176,5 +189,9 @@ class Store:
         for note, (count, where, detail) in sorted(self.summary.notes.items(), key=lambda entry: entry[1][1:]):
             place = f"{self.name(where)}: {detail}" if detail else self.name(where)
             first = f"first: {place}" if count > 1 else place
+            if lost := self.summary.lost_tokens.get(note):
+                share = lost / (int(self.column("length").sum()) + sum(self.summary.lost_tokens.values()))
+                about = "about " if self.summary.lost_is_estimate else ""
+                note += f", which leaves out {about}{counted(lost, 'token')}, {share:.1%} of all"
             notices.append(printable(f"{note.replace('{rows}', counted(count, 'row'), 1)} ({first})."))
         return notices
