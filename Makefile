@@ -7,7 +7,7 @@ BUILD_FILES := pyproject.toml setup.py $(shell find src -name '*.[ch]')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_ASK := printf '%s\n' 'What is the capital of Italy?' /clear 'What is a dolphin?' | $(BIN)/instep chat --temperature 0 --max-new-tokens 40
 
-.PHONY: demo test lint kill-loop install-check hosts slurm ray gpu
+.PHONY: demo test quick lint kill-loop install-check hosts slurm ray gpu
 
 demo: $(VENV)/.installed
 	@echo '--- Before training: "What is the capital of Italy?" and "What is a dolphin?"'
@@ -20,6 +20,11 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-for-tests
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
+
+# The step, the data, the checkpoints and a resume of every recipe, in under two minutes.
+QUICK_TESTS := compatibility config data engine training lm/test_same_step.py recipes/test_sft.py
+quick: $(VENV)/.installed-for-tests
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(addprefix tests/,$(QUICK_TESTS)) $(PYTEST_FLAGS)
 
 lint: $(VENV)/.installed-for-tests
 	$(BIN)/ruff check .

@@ -106,7 +106,8 @@ def test_the_help_explains_every_setting(capsys):
         parse("--help")
     text = " ".join(capsys.readouterr().out.split())
     assert all(flag(field.name) in text for field in dataclasses.fields(SftConfig))
-    assert "--batch-size N Rows in an update, over all processes. (default: 16)" in text
+    assert "--batch-size N The global batch: rows in a step, over all processes." in text
+    assert "micro-batches is automatic. (default: 16)" in text
 
 
 def test_a_runs_own_config_repeats_it_and_a_branch_needs_only_what_changes(sft, settings, tmp_path, capsys):

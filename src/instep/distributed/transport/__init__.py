@@ -1,1 +1,1 @@
-"""How tensors move between ranks: shared memory, gloo, or the device's own backend, such as NCCL."""
+"""How tensors move between ranks: shared memory, gloo, or the device's own backend."""

@@ -1,4 +1,4 @@
-"""The transport of an accelerator, through its own backend, such as NCCL."""
+"""The transport of an accelerator, through its own backend."""
 
 from typing import Any
 

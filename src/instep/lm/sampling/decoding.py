@@ -79,7 +79,7 @@ class _ContinuousBatch:
         self._fixed_shapes = self._accelerator.limits.fixed_shapes
         self._frequencies = decoder.rotary.frequencies(states[0].length)
         self._replays = replays
-        """Whether decode steps are recorded and replayed, as CUDA graphs are."""
+        """Whether decode steps are captured as graphs and replayed."""
         self._graph: tuple[tuple[int, int], DecodeStep] | None = None
         """The shape of the latest decode step, and its recording."""
         self._longest = max(state.max_length for state in states)
