@@ -118,6 +118,14 @@ def save_tiny_model(folder, architecture="llama", *, template=TEMPLATE, dtype=to
     return str(folder)
 
 
+def save_tiny_reward_model(folder, *, template=TEMPLATE):
+    save_tiny_model(folder, template=template)
+    scorer = transformers.LlamaForSequenceClassification.from_pretrained(folder, num_labels=1, pad_token_id=2)
+    scorer.score.weight.data.normal_()
+    scorer.save_pretrained(folder)
+    return str(folder)
+
+
 def conversations(count, seed=0):
     """Rows of very unequal length, some with two exchanges or a system turn. No two share a prompt."""
     generator = random.Random(seed)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from instep.config import parser
+from instep.console.streams import outliving_output
 from instep.jobs.command import Job, run_on_ranks
 from instep.recipes.config import RecipeConfig
 from instep.recipes.registry import RECIPES
@@ -33,15 +34,17 @@ def train(name: str, argv: list[str]) -> int:
 
 def launch(job: Job, config: "RecipeConfig | PipelineConfig") -> int:
     """Run a training job on the ranks that the config asks for, and return the exit status."""
-    return run_on_ranks(
-        job,
-        device=config.device,
-        processes=config.processes,
-        timeout=config.timeout,
-        max_memory=config.max_memory,
-        max_restarts=config.max_restarts,
-        out=config.out,
-    )
+    with outliving_output() as faults:
+        status = run_on_ranks(
+            job,
+            device=config.device,
+            processes=config.processes,
+            timeout=config.timeout,
+            max_memory=config.max_memory,
+            max_restarts=config.max_restarts,
+            out=config.out,
+        )
+    return status or (faults[0].exit_status if faults else 0)
 
 
 def _closing_words(finished: "Finished") -> str:

@@ -17,7 +17,7 @@ import cloudpickle
 import torch
 import torch.distributed
 
-from instep.console import messages
+from instep.console import messages, streams
 from instep.devices.registry import find_accelerator
 from instep.distributed.launch.environment import is_launched
 from instep.distributed.launch.supervisor import Supervisor
@@ -41,7 +41,7 @@ def ranks_to_start(config: HardwareConfig) -> int:
 
 def run_here(job: Callable[[World], Result], config: HardwareConfig) -> Result:
     """Run `job` in this process, on the live world or on a new one."""
-    with messages.showing_notices(), _world(config) as world:
+    with streams.outliving_output(), messages.showing_notices(), _world(config) as world:
         if config.processes not in (None, world.size, world.local_size):
             raise InputError(f"processes={config.processes}, but this job already has {world.size}. Leave it out.")
         try:
@@ -89,9 +89,10 @@ def run_in_ranks(job: Callable[[World], Result], config: HardwareConfig, process
 
     with tempfile.TemporaryDirectory(prefix="instep-call-") as folder:
         _write_job(Path(folder), job, config)
-        sys.stdout.flush()
         command = [sys.executable, "-P", "-m", "instep.jobs.rank", folder]
-        status = Supervisor(command, processes, max_restarts=config.max_restarts, say=say).run()
+        with streams.outliving_output():
+            sys.stdout.flush()
+            status = Supervisor(command, processes, max_restarts=config.max_restarts, say=say).run()
         if status:
             kind = {EXIT_BAD_INPUT: InputError, EXIT_STOPPED: StoppedError}.get(status, InstepError)
             raise kind("\n".join(said) or f"A rank ended with status {status}.")

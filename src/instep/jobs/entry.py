@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from instep.console import messages
+from instep.console import messages, streams
 from instep.jobs import termination
 from instep.jobs.gc_tuning import collect_rarely
 
@@ -17,6 +17,7 @@ def run_as_process(work: Callable[[list[str]], int]) -> NoReturn:
     messages.show_notices()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a reply or a path may hold what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
+    streams.guard_streams()
     # transformers' own bars and advice would repeat on every rank; what matters of them is reported as a notice.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # Each device's entry imports its own plug-in. Left to torch, a broken one would fail every `import torch`.
@@ -24,7 +25,12 @@ def run_as_process(work: Callable[[list[str]], int]) -> NoReturn:
     try:
         termination.accept_signals()
         collect_rarely()
-        status = work(sys.argv[1:])
+        try:
+            status = work(sys.argv[1:])
+        except SystemExit:  # as after --help
+            sys.stdout.flush()
+            raise
+        sys.stdout.flush()
     except (Exception, KeyboardInterrupt) as error:
         status = termination.report(error)
     termination.exit_process(status)

@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from instep.console.streams import outliving_output
 from instep.jobs.command import run_on_ranks
 from instep.jobs.entry import run_as_process
 
@@ -21,7 +22,8 @@ def _run(argv: list[str]) -> int:
         if world.rank == 0:
             Path(argv[0], RESULT).write_bytes(pickle.dumps(result))
 
-    return run_on_ranks(work, device=config.device, timeout=config.timeout, max_memory=config.max_memory)
+    with outliving_output():
+        return run_on_ranks(work, device=config.device, timeout=config.timeout, max_memory=config.max_memory)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The end of a process: one message for one cause, however many ranks there are, and the right exit status."""
 
+import errno
 import faulthandler
 import os
 import signal
@@ -11,10 +12,22 @@ from contextlib import suppress
 from typing import NoReturn
 
 from instep.console.messages import say
+from instep.console.streams import OutputLostError
 from instep.distributed.errors import LostRankError, MissingRankError, PeerDiedError, WorkFailedError
 from instep.distributed.launch import environment
 from instep.distributed.launch.supervisor import STACK_SIGNAL, STOP_SIGNALS, ExitCause, SupervisorLink
 from instep.errors import EXIT_FAULT, EXIT_STOPPED, InputError, InstepError, StoppedError
+
+_NO_ROOM = "Make room in the folders that the command writes to, which include INSTEP_CACHE and TMPDIR."
+_ADVICE_BY_ERRNO = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), _NO_ROOM),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Change the permissions, or use another path."),
+    **dict.fromkeys((errno.EIO, errno.ESTALE, errno.EPIPE), "Check the disk, mount or pipe behind it."),
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "Raise the limit on open files (ulimit -n)."),
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or use another file system.",
+    errno.ENAMETOOLONG: "Use a shorter path.",
+}
+"""The failures that are the machine's and no bug, so that a traceback would help nobody."""
 
 _link: SupervisorLink | None = None
 rank_processes: list[tuple[str, int]] = []
@@ -80,14 +93,29 @@ def _cause(error: BaseException) -> ExitCause:
         return ExitCause(EXIT_STOPPED, str(error))
     if isinstance(error, AlreadyReported):
         return ExitCause(error.exit_status, secondary=True)
+    if isinstance(error, OutputLostError) and error.reader_has_gone:
+        return ExitCause(error.exit_status)
     if isinstance(error, InstepError):
         stuck = list(error.ranks) if isinstance(error, MissingRankError) else []
         text = f"error: {error}{_host_hint(error)}"
         return ExitCause(error.exit_status, text, isinstance(error, PeerDiedError | WorkFailedError), stuck)
-    if isinstance(error, BrokenPipeError):  # whoever read the output has gone, as `head` does
-        return ExitCause(128 + signal.SIGPIPE)
+    if failure := _system_failure(error):
+        return ExitCause(EXIT_FAULT, f"error: {failure}")
     heading = f"Rank {os.environ['RANK']} failed:\n" if "RANK" in os.environ else ""
     return ExitCause(EXIT_FAULT, heading + "".join(traceback.format_exception(error)).rstrip())
+
+
+def _system_failure(error: BaseException | None) -> str | None:
+    """The message for an error that is, or was raised from, a failure of the machine's files."""
+    while error is not None and not isinstance(error, OSError):
+        error = error.__cause__
+    if error is None:
+        return None
+    # tempfile finds its folder by trying to write in each, and gives ENOENT when all are full.
+    advice = _NO_ROOM if "No usable temporary directory" in str(error) else _ADVICE_BY_ERRNO.get(error.errno or 0)
+    if advice is None:
+        return _system_failure(error.__cause__)
+    return f"Could not read or write {error.filename or 'a file'}: {error.strerror}. {advice}"
 
 
 def _host_hint(error: InstepError) -> str:
@@ -104,6 +132,6 @@ def exit_process(status: int) -> NoReturn:
     if status == 0:
         sys.exit(0)
     for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError):
+        with suppress(OutputLostError):
             stream.flush()
     os._exit(status)

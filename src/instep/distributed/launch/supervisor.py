@@ -21,15 +21,19 @@ from dataclasses import asdict, dataclass
 from types import FrameType
 from typing import Any, Protocol
 
-from instep.errors import EXIT_BAD_INPUT, EXIT_FAULT, EXIT_STOPPED
+from instep.errors import EXIT_BAD_INPUT, EXIT_FAULT, EXIT_OUTPUT_LOST, EXIT_STOPPED
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_HANG_UP = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *_HANG_UP)
+"""The signals on which a run saves and stops. A closed terminal sends SIGHUP, which stays ignored under nohup."""
 STACK_SIGNAL = signal.SIGUSR2
 """A rank that gets this writes its stack to standard error."""
 EXIT_INTERRUPTED = 128 + signal.SIGINT
 RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
 LAUNCH_ID = "TORCHELASTIC_RUN_ID"
 _LINK = "INSTEP_SUPERVISOR_FD"
+_FINAL_STATUSES = (0, EXIT_BAD_INPUT, EXIT_OUTPUT_LOST, EXIT_STOPPED)
+"""The statuses that a restart would not change."""
 _POLL_SECONDS = 0.05
 _FIRST_CAUSE_SECONDS = 2.0
 """How long to wait for the first cause, while the only failures are of ranks that saw a peer vanish."""
@@ -148,7 +152,7 @@ class Supervisor:
         restarts = 0
         while True:
             status = self._attempt(restarts)
-            if status in (0, EXIT_BAD_INPUT, EXIT_STOPPED) or self._signals or restarts == self._max_restarts:
+            if status in _FINAL_STATUSES or self._signals or restarts == self._max_restarts:
                 return status
             restarts += 1
             self._say(f"Restarting from the last checkpoint ({restarts} of {self._max_restarts}).")
