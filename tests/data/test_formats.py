@@ -6,18 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from instep.data.schema.columns import ColumnMap
-from instep.data.schema.formats import ExampleReader
 from instep.data.schema.records import BadRowError
 from instep.errors import InputError
 from tests.data import templates as t
 from tests.data.kit import assistant, system, user
+from tests.data.schema.kit import read
 
 EXCHANGE = [user("Q"), assistant("A")]
 HISTORY = [user("Hi"), assistant("Hello")]
-
-
-def read(row, **columns):
-    return ExampleReader(ColumnMap.parse(columns)).read(row)
 
 
 @pytest.mark.parametrize(
@@ -123,26 +119,6 @@ def test_separate_accents_are_joined_and_counted(run):
 
 
 CALL = {"name": "look", "arguments": {"city": "Oslo"}}
-
-
-@pytest.mark.parametrize(
-    "turns",
-    [
-        [assistant(None, tool_calls=[{"function": CALL}]), {"role": "tool", "content": {"sun": 1}}],
-        [assistant(None, function_call=CALL), {"role": "function", "content": '{"sun": 1}'}],
-        [{"from": "function_call", "value": json.dumps(CALL)}, {"from": "observation", "value": '{"sun": 1}'}],
-        [
-            assistant([{"type": "tool_use", "name": "look", "input": {"city": "Oslo"}}]),
-            user([{"type": "tool_result", "content": '{"sun": 1}'}]),
-        ],
-    ],
-    ids=["openai", "functions", "sharegpt", "anthropic"],
-)
-def test_spellings_of_a_tool_call(turns):
-    conversation = read({"messages": [user("Q"), *turns], "tools": '[{"name": "look"}]'}).main
-    call = assistant("", tool_calls=[{"type": "function", "function": CALL}])
-    assert conversation.messages == [user("Q"), call, {"role": "tool", "content": '{"sun": 1}'}]
-    assert conversation.tools == [{"type": "function", "function": {"name": "look"}}]
 
 
 @pytest.mark.parametrize(
@@ -316,6 +292,7 @@ def test_a_row_with_nothing_to_learn_is_skipped_and_counted(run, row, reason):
 
 WORDS = "messages prompt completion input chosen rejected text system tools history role content from value user"
 WORDS += " assistant tool tool_calls function name arguments type weight id chat_template_kwargs tool_result"
+WORDS += " train_detail tool_responses tool_call reasoning thinking functionCall toolResult json parts toolSpec mask"
 NAMES = st.sampled_from(WORDS.split())
 ANYTHING = st.recursive(
     st.sampled_from([None, True, 0, 1.5, "", "[{", "</s>", "\n\nHuman: a\n\nAssistant:", [], {}]) | NAMES,

@@ -18,9 +18,9 @@ from instep.charset import _BLOCK_BYTES, read_text
 from instep.data.prompts import read_prompts
 from instep.data.readers import json_rows
 from instep.data.readers.files import DataFile
+from instep.data.schema.cells import as_text
 from instep.data.schema.columns import ColumnMap
 from instep.data.schema.limits import MAX_DEPTH, MAX_ROW_CHARACTERS
-from instep.data.schema.messages import as_text
 from instep.data.schema.records import UnreadableFileError
 from instep.errors import InputError
 from tests.data.kit import Run, assistant, records, user

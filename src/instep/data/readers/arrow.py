@@ -6,8 +6,8 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from instep.data.schema.cells import as_structure
 from instep.data.schema.limits import within_limits
-from instep.data.schema.messages import as_structure
 from instep.data.schema.records import BadRowError, Place, Record, UnreadableFileError
 
 _BATCH_ROWS = 256

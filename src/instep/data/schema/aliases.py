@@ -36,8 +36,11 @@ MESSAGE_KEYS = _by_alias(
     role="from speaker author",
     content="value text parts",
     reasoning="reasoning_content thinking",
-    weight="loss_weight loss loss_mask train training",
-    tool_calls="function_call",
+    weight="loss_weight loss_scale loss loss_mask step_loss_mask sample_weight train training trainable",
+    masked="",
+    train_detail="train_details training_detail",
+    tool_calls="function_call function_calls tool_call",
+    tool_responses="tool_results",
     tool_call_id="",
     name="",
 )
@@ -46,9 +49,14 @@ ROLES = _by_alias(
     system="developer",
     user="human prompter",
     assistant="gpt chatgpt bing bard model bot ai",
-    tool="function observation ipython tool_response function_response",
-    tool_call="function_call",
+    tool="function observation ipython tool_response function_response tool_result function_result",
+    tool_call="function_call tool_calls",
 )
+
+
+def spellings(name: str) -> tuple[str, ...]:
+    """All the aliases of one of MESSAGE_KEYS."""
+    return tuple(alias for alias, meant in MESSAGE_KEYS.items() if meant == name)
 
 
 @lru_cache(maxsize=4096)

@@ -2,16 +2,22 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from instep.data.schema.aliases import FIELDS, plain_name
-from instep.data.schema.messages import as_structure
+from instep.data.schema.cells import as_structure
+from instep.data.schema.labels import LabelRules, is_label, side_of
+from instep.data.schema.ledger import Ledger, vital_kind
 from instep.data.schema.records import BadRowError, listed, quoted
 from instep.errors import InputError
 
-_WITHIN_TURNS = ("role", "content", "user", "assistant")
+_WITHIN_TURNS = ("role", "content", "user", "assistant", "weight", "masked")
+_ABOUT_LABELS = ("label", "good", "bad")
+_IGNORABLE = ("media", "mask", "tool_use")
 _DATASET_FORMATS = {
     "rejected": "preference pair",
     "chosen": "preference pair",
@@ -29,30 +35,42 @@ class ColumnMap:
 
     fields: Mapping[str, str]
     turn_names: Mapping[str, str]
+    labels: LabelRules
+    ignored: frozenset[str]
+    """What to leave unread, of the kinds that a row is otherwise refused for."""
 
     @classmethod
     def parse(cls, settings: Mapping[str, str]) -> "ColumnMap":
         fields: dict[str, str] = {}
         turn_names: dict[str, str] = {}
+        labels: dict[str, str] = {}
+        ignored = set()
         # "prompt=a,completion=b" arrives as one setting.
         joined = " ".join(map("=".join, settings.items()))
         pairs = re.split(r"[,\s]+(?=\w+=)", joined) if settings else []
         for setting in pairs:
             given, _, column = (part.strip() for part in setting.partition("="))
             name = plain_name(given)
-            if name not in FIELDS and name not in _WITHIN_TURNS:
+            if not column and (kind := name if name in _IGNORABLE else vital_kind(name)):
+                ignored.add(kind)
+                continue
+            if name not in (*FIELDS, *_WITHIN_TURNS, *_ABOUT_LABELS):
                 swapped = f" Did you mean {column}={given}?" if plain_name(column) in FIELDS else ""
                 raise InputError(
                     f"--columns takes FIELD=COLUMN, as in prompt=dialogue, not {setting!r}.{swapped} "
-                    f"The fields are {', '.join(dict.fromkeys([*FIELDS.values(), *_WITHIN_TURNS]))}."
+                    f"The fields are {', '.join(dict.fromkeys([*FIELDS.values(), *_WITHIN_TURNS, *_ABOUT_LABELS]))}. "
+                    f"With no column, {'=, '.join(_IGNORABLE)}= leave those unread."
                 )
-            target = turn_names if name in _WITHIN_TURNS else fields
-            name = name if name in _WITHIN_TURNS else FIELDS[name]
+            target = turn_names if name in _WITHIN_TURNS else labels if name in _ABOUT_LABELS else fields
+            name = FIELDS[name] if target is fields else name
             if target.setdefault(name, column) != column:
                 raise InputError(
                     f"--columns gives {name} twice. To join columns, write {name}={target[name]}+{column}."
                 )
-        return cls(fields, turn_names)
+        rules = LabelRules(labels.get("label"), labels.get("good", ""), labels.get("bad", ""))
+        if (rules.good or rules.bad) and not rules.source:
+            raise InputError("--columns good= and bad= take a label's values. Name its column too, with label=COLUMN.")
+        return cls(fields, turn_names, rules, frozenset(ignored))
 
     @property
     def names(self) -> set[str]:
@@ -64,7 +82,7 @@ class ColumnMap:
     @property
     def numbered(self) -> bool:
         """Whether it refers to columns by number alone, as for a table with no header."""
-        return bool(self.fields) and all(re.fullmatch(r"[\d+]*", column) for column in self.fields.values())
+        return any(self.fields.values()) and all(re.fullmatch(r"[\d+]*", column) for column in self.fields.values())
 
 
 FieldPath = tuple[Any, ...]
@@ -76,8 +94,15 @@ class RowSchema:
     """Where each field is in rows with one set of columns. Several paths to a field are joined."""
 
     paths: Mapping[str, tuple[FieldPath, ...]]
-    unread: str
-    """The other columns, listed."""
+    labels: tuple[FieldPath, ...]
+    masks: tuple[Any, ...]
+    """The columns that may weight the whole row."""
+    others: tuple[Any, ...]
+    """The columns that are not read."""
+
+    @cached_property
+    def unread(self) -> str:
+        return listed(self.others)
 
     @cached_property
     def dataset_format(self) -> str:
@@ -85,17 +110,66 @@ class RowSchema:
         name = next(name for field, name in _DATASET_FORMATS.items() if field in self.paths)
         return f"{name} ({', '.join(map(self.name, self.paths))})"
 
+    @cached_property
+    def quoted_names(self) -> dict[str, str]:
+        return {field: quoted(self.name(field)) for field in self.paths}
+
     def name(self, field: str) -> str:
-        return "+".join(".".join(map(str, path)) for path in self.paths[field])
+        return "+".join(map(_spelled, self.paths[field]))
 
     def values(self, row: Mapping[Any, Any], field: str) -> list[Any]:
         return [row[path[0]] if len(path) == 1 else _follow(row, path) for path in self.paths.get(field, ())]
 
+    def label_values(self, row: Mapping[Any, Any]) -> list[tuple[str, Any]]:
+        return [(_spelled(path), _follow(row, path)) for path in self.labels]
 
-def find_schema(columns: tuple[Any, ...], told: Mapping[str, str]) -> RowSchema:
-    """The schema of rows with these columns. `told` is what --columns says, and wins over the names."""
+    def open_nested(self, row: Mapping[Any, Any], ledger: Ledger) -> None:
+        """Account for the objects that --columns reaches into: their other keys are not read."""
+        for path, steps in self.steps_taken.items():
+            if isinstance(value := as_structure(_follow(row, path), name := quoted(_spelled(path))), dict):
+                ledger.open(value, name, name).take_each(steps)
+
+    @cached_property
+    def steps_taken(self) -> dict[FieldPath, set[str]]:
+        """For each object that a path leads into, the plain names of the keys that are followed."""
+        steps: dict[FieldPath, set[str]] = {}
+        for path in chain(self.labels, *self.paths.values()):
+            for depth in range(1, len(path)):
+                steps.setdefault(path[:depth], set()).add(plain_name(path[depth]))
+        return steps
+
+
+def _spelled(path: FieldPath) -> str:
+    return ".".join(map(str, path))
+
+
+def find_schema(columns: tuple[Any, ...], column_map: ColumnMap, *, for_prompt: bool = False) -> RowSchema:
+    """The schema of rows with these columns. What --columns says wins over the names."""
+    told = {"completion": "", **column_map.fields} if for_prompt else column_map.fields
+    labels: tuple[FieldPath, ...] = ()
+    if column_map.labels.source:
+        with suppress(BadRowError):  # It may be a key of the turns.
+            labels = _paths(column_map.labels.source, columns)
+    paths = _field_paths(columns, told, {path[0] for path in labels})
+    read = {path[0] for path in chain(labels, *paths.values())}
+    left = [column for column in columns if column not in read]
+    if column_map.labels.source is None:
+        labels = tuple((column,) for column in left if is_label(column, of_pair="rejected" in paths))
+    weights = {
+        plain_name(column_map.turn_names[name]) for name in ("weight", "masked") if name in column_map.turn_names
+    }
+    masks = tuple(column for column in left if vital_kind(column) == "mask" or plain_name(column) in weights)
+    if for_prompt:
+        return RowSchema(paths, labels, (), tuple(left))
+    used = {*masks, *(path[0] for path in labels)}
+    return RowSchema(paths, labels, masks, tuple(column for column in left if column not in used))
+
+
+def _field_paths(
+    columns: tuple[Any, ...], told: Mapping[str, str], labels: set[Any]
+) -> dict[str, tuple[FieldPath, ...]]:
     paths = {field: _paths(spec, columns) for field, spec in told.items() if spec}
-    taken = {path[0] for several in paths.values() for path in several}
+    taken = labels | {path[0] for several in paths.values() for path in several}
     rivals: dict[str, list[Any]] = {}
     for column in columns:
         field = FIELDS.get(plain_name(column))
@@ -107,6 +181,11 @@ def find_schema(columns: tuple[Any, ...], told: Mapping[str, str]) -> RowSchema:
         if inputs:
             rivals["prompt"] = inputs
             rivals["context"] = [column for column in rivals["context"] if column not in inputs]
+    if "tools" not in rivals and "tools" not in told:
+        # Bedrock keeps its tools there. Gemini's, beside its tools, only says when to call them.
+        rivals["tools"] = [column for column in columns if plain_name(column) == "tool_config"]
+    if not {"completion", "rejected", "text"} & {*rivals, *told} and "chosen" not in told:
+        rivals |= _unranked_sides([column for column in columns if column not in taken], is_labelled=bool(labels))
 
     wanted = _wanted({*paths, *(field for field, found in rivals.items() if found)}, set(paths), columns)
     for field, found in rivals.items():
@@ -118,9 +197,20 @@ def find_schema(columns: tuple[Any, ...], told: Mapping[str, str]) -> RowSchema:
                 f"Choose with --columns {field}={found[0]}, or join them with {field}={found[0]}+{found[1]}.",
             )
         paths[field] = tuple((column,) for column in found)
-    paths = {field: several for field, several in paths.items() if field in wanted}
-    read = {path[0] for several in paths.values() for path in several}
-    return RowSchema(paths, listed(column for column in columns if column not in read))
+    return {field: several for field, several in paths.items() if field in wanted}
+
+
+def _unranked_sides(columns: list[Any], is_labelled: bool) -> dict[str, list[Any]]:
+    """Two replies such as response_a and response_b as a pair, if a label says which of them won."""
+    sides = {}
+    for column in columns:
+        name = plain_name(column)
+        if (side := side_of(name)) and FIELDS.get(name[:-1].rstrip("_")) in ("completion", "messages"):
+            sides[column] = side
+    if len(sides) != 2 or not (is_labelled or any(is_label(column, of_pair=True) for column in columns)):
+        return {}
+    first, second = sorted(sides, key=sides.__getitem__)
+    return {"chosen": [first], "rejected": [second]}
 
 
 def _wanted(present: set[str], told: set[str], columns: tuple[Any, ...]) -> set[str]:
@@ -135,7 +225,14 @@ def _wanted(present: set[str], told: set[str], columns: tuple[Any, ...]) -> set[
         present = present - {"messages"}
 
     if present & {"chosen", "rejected"}:
-        return present - {"text"} - ({"prompt", "context"} if "messages" in present else set())
+        unused = {"prompt"} if "messages" in present else set()
+        unused |= {"context"} if "prompt" not in present - unused else set()
+        return (
+            present
+            - unused
+            - {"text"}
+            - ({"completion"} if "chosen" in present and "completion" not in told else set())
+        )
     found = f"The columns are {listed(columns) or 'none'}"
     if {"messages", "prompt", "completion"} <= present:
         advice = "Choose with --columns messages=COLUMN, or --columns prompt=COLUMN completion=COLUMN."
@@ -176,7 +273,7 @@ def _key(name: str, keys: Iterable[Any]) -> Any:
 def _follow(row: Mapping[Any, Any], path: FieldPath) -> Any:
     value = row[path[0]]
     for depth, step in enumerate(path[1:], 1):
-        so_far = quoted(".".join(map(str, path[:depth])))
+        so_far = quoted(_spelled(path[:depth]))
         value = as_structure(value, so_far)
         if isinstance(value, dict) and (key := _key(step, value)) is not None:
             value = value[key]

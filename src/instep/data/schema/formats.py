@@ -1,33 +1,22 @@
-"""Dataset formats: from a row in any known one to a conversation, a text, or a pair of either."""
+"""Dataset formats: from a row in any known one to an example, with its labels and its weight obeyed."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 from unicodedata import is_normalized, normalize
 
-from instep.data.schema.aliases import ANSWER_COLUMNS, plain_name
+from instep.data.schema.aliases import ANSWER_COLUMNS, FIELDS, plain_name
+from instep.data.schema.cells import as_text, is_blank
 from instep.data.schema.columns import ColumnMap, RowSchema, find_schema
-from instep.data.schema.messages import (
-    Conversation,
-    Message,
-    MessageReader,
-    as_structure,
-    as_text,
-    is_message,
-    is_transcript,
-    opens_as_turns,
-    read_system,
-    read_tools,
-    read_transcript,
-)
+from instep.data.schema.fields import FieldReader
+from instep.data.schema.labels import Label, LabelRules
+from instep.data.schema.ledger import Ledger
+from instep.data.schema.messages import Conversation, is_message
 from instep.data.schema.raw_row import as_json
-from instep.data.schema.records import BadRowError, UnusableRowError, quoted
-
-_UNPAIRED_PREFERENCE = {"prompt", "completion", "label"}
-_SPELLS_ANSWER_SPANS = re.compile(r"""\[?\{["'](answer_start["']:|text["']:.*["']answer_start["']:)""", re.DOTALL)
+from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError, quoted
+from instep.data.schema.turns import TurnReader
 
 
 @dataclass(slots=True)
@@ -43,6 +32,10 @@ class Example:
     columns: dict[Any, Any] | None = None
     """The row itself, if it was read for its prompt."""
     answer: str | None = None
+    unread: Collection[str] = ()
+    """What was not read, beside the schema's unread columns, as in: key "id" of a turn."""
+    notes: Collection[str] = ()
+    """What its labels and the like changed, each as a sentence in which "{rows}" stands for the count."""
 
     def require_pair(self) -> Conversation | str:
         """The rejected side. A row that has none is refused."""
@@ -59,152 +52,121 @@ class ExampleReader:
     """Turns rows into examples, recognising each row's dataset format by its columns."""
 
     def __init__(self, columns: ColumnMap, system_prompt: str | None = None) -> None:
-        self._turns = MessageReader(columns.turn_names)
+        self._columns = columns
         self._system_prompt = system_prompt
-        self._schema = lru_cache(maxsize=256)(lambda names: find_schema(names, columns.fields))
-        without_reply = {"completion": "", **columns.fields}
-        self._prompt_schema = lru_cache(maxsize=256)(lambda names: find_schema(names, without_reply))
+        self._turns = TurnReader(columns.turn_names, columns.labels)
+        self._schema = lru_cache(maxsize=256)(lambda names: find_schema(names, columns))
+        # A turn's label is beside the point in a prompt, which is not trained, and in a pair, which is ranked.
+        self._unjudged_turns = TurnReader(columns.turn_names, LabelRules(""))
+        self._prompt_schema = lru_cache(maxsize=256)(lambda names: find_schema(names, columns, for_prompt=True))
 
     def read(self, row: Any) -> Example:
         row = _with_named_columns(row)
-        return _with_composed_accents(self._example(row, _schema_of(row, self._schema)))
+        schema, ledger = _schema_of(row, self._schema), Ledger(self._columns.ignored)
+        if schema.others:  # Beside a whole conversation, a column of calls only repeats them.
+            ledger.check_columns(row, schema.others, ["media"] if "messages" in schema.paths else ["media", "tool_use"])
+        turns = self._unjudged_turns if "rejected" in schema.paths else self._turns
+        example = Example(schema, *FieldReader(row, schema, ledger, turns, self._system_prompt).sides())
+        if schema.labels:
+            self._obey_labels(example, schema.label_values(row), ledger)
+        elif self._columns.labels.source and not ledger.labelled:
+            raise BadRowError(
+                f"neither the row nor its turns have the label {quoted(self._columns.labels.source)}",
+                "Correct --columns. To leave out the rows that have none, pass --skip-bad-rows.",
+            )
+        if schema.masks:
+            masks = ledger.open({column: row[column] for column in schema.masks}, "", "the row")
+            _weigh(example, self._turns.masks.row_weight(masks))
+        return _settled(example, row, ledger)
 
     def read_prompt(self, row: Any) -> Example:
         """A row read for its prompt. The answer's column may hold anything, and stays out of the conversation."""
         row = _with_named_columns(row)
-        schema = _schema_of(row, self._prompt_schema)
+        schema, ledger = _schema_of(row, self._prompt_schema), Ledger(self._columns.ignored)
+        ledger.check_columns(row, schema.others, ("media",))
+        reader = FieldReader(row, schema, ledger, self._unjudged_turns, self._system_prompt)
         if "text" in schema.paths or {"chosen", "rejected"} <= schema.paths.keys():
-            example = self._example(row, schema)
+            example = Example(schema, *reader.sides())
         else:
-            example = Example(schema, self._conversation(self._prompt(row, schema), row, schema))
+            example = Example(schema, reader.conversation(reader.prompt()))
         example.columns, example.answer = row, _answer(row, schema)
-        return _with_composed_accents(example)
+        # The prompt is sound whatever a label says. Only a reply that stands in for the answer is in doubt.
+        is_doubted = schema.labels and not self._approves(example, schema.label_values(row), ledger)
+        if is_doubted and _answers_by_reply(example):
+            example.answer = ""
+            ledger.notes.add("Took no answer from the reply in {rows} whose label does not approve of it")
+        return _settled(example, row, ledger)
 
-    def _example(self, row: dict[Any, Any], schema: RowSchema) -> Example:
-        if "text" in schema.paths:
-            text = self._text(row, schema, "text")
-            if not is_transcript(text):
-                return Example(schema, text)
-            return Example(schema, self._conversation(read_transcript(text), row, schema))
-        messages = self._prompt(row, schema)
-        if "chosen" in schema.paths or "rejected" in schema.paths:
-            return self._pair(messages, row, schema)
-        if "completion" in schema.paths:
-            if row.keys() == _UNPAIRED_PREFERENCE and str(row["label"]).strip().lower() == "false":
-                raise UnusableRowError('whose "label" marks the reply as a bad one')
-            messages = self._completed(messages, row, schema)
-        return Example(schema, self._conversation(messages, row, schema))
+    def _approves(self, example: Example, labels: list[Label], ledger: Ledger) -> bool:
+        """Whether the labels let the main side's reply stand, once a pair is in their order."""
+        if example.rejected is None:
+            return not self._columns.labels.rejects_answer(labels)
+        try:
+            self._obey_labels(example, labels, ledger)
+        except (UnusableRowError, UnreadableFileError):
+            return False
+        return True
 
-    def _completed(self, prompt: list[Message], row: Mapping[Any, Any], schema: RowSchema) -> list[Message]:
-        reply = self._field(row, schema, "completion", "assistant")
-        if not prompt or not reply:
-            return prompt + reply
-        last = prompt[-1]
-        if "messages" in schema.paths and last["role"] == reply[0]["role"] == "assistant" and len(reply) == 1:
-            if reply[0]["content"].strip() in ("", last["content"].strip()) and "tool_calls" not in reply[0]:
-                return prompt
-            if last["content"].strip():
-                messages, completion = schema.name("messages"), schema.name("completion")
-                raise BadRowError(
-                    f"{quoted(messages)} ends with a reply, and {quoted(completion)} holds another",
-                    f"To train the conversation alone, pass --columns messages={messages}.",
-                )
-        if last["role"] == "user" and reply[0]["role"] in ("system", "user"):
-            value = schema.values(row, "completion")[0]
-            repeats = any(turn["role"] == "user" and last["content"].strip() in turn["content"] for turn in reply)
-            if isinstance(value, str) and not repeats:
-                return [*prompt, {"role": "assistant", "content": value}]  # The task was to write a chat as JSON.
-        return _continued(prompt, reply)
+    def _obey_labels(self, example: Example, labels: list[Label], ledger: Ledger) -> None:
+        rules, main, schema = self._columns.labels, example.main, example.schema
+        if example.rejected is not None:
+            sides = schema.name("chosen") if "chosen" in schema.paths else "chosen", schema.name("rejected")
+            if not rules.first_wins(labels, sides):
+                example.main, example.rejected = example.rejected, main
+                ledger.notes.add(f"Took {quoted(sides[1])} as the chosen side in {{rows}}, as the label says")
+            return
+        reply = _last_reply(main)
+        bad, others = None, [key for key, _ in labels]
+        if reply is not None or isinstance(main, str):
+            bad, others = rules.judge_reply(labels, reply)
+        if bad is not None:
+            raise UnusableRowError(f"whose {quoted(bad)} marks the {'text' if reply is None else 'reply'} as a bad one")
+        if not others and all(is_blank(value) for _, value in labels):
+            ledger.notes.add(f"Trained {{rows}} whose {quoted(labels[0][0])} is empty")
+        for key in others:
+            ledger.name(key, "")
 
-    def _prompt(self, row: Mapping[Any, Any], schema: RowSchema) -> list[Message]:
-        messages: list[Message] = []
-        for field in ("history", "messages"):
-            for value in schema.values(row, field):
-                if value or field == "messages":
-                    messages += self._turns.read(value, quoted(schema.name(field)))
-        if "prompt" not in schema.paths:
-            return messages
-        turns = self._field(row, schema, "prompt", "user")
-        if turns and turns[-1]["role"] == "assistant" and not turns[-1]["content"] and len(turns[-1]) == 2:
-            turns = turns[:-1]  # The "Assistant:" that ends a transcript's prompt.
-        if (context := self._text(row, schema, "context")).strip() and turns:
-            # A question is asked about a passage already shown; an instruction comes before its input.
-            pieces = [turns[-1]["content"], context]
-            if plain_name(schema.name("prompt")) in ("question", "query"):
-                pieces.reverse()
-            turns[-1] = turns[-1] | {"content": "\n\n".join(piece for piece in pieces if piece)}
-        return messages + turns
 
-    def _pair(self, prompt: list[Message], row: Mapping[Any, Any], schema: RowSchema) -> Example:
-        given = {side for side in ("chosen", "rejected") if any(v is not None for v in schema.values(row, side))}
-        if "rejected" not in given:
-            raise BadRowError('has "chosen" but no "rejected"' if given else "has neither side of its pair")
-        rejected = self._field(row, schema, "rejected", "assistant")
-        replied = bool(prompt) and prompt[-1]["role"] == "assistant"
-        if "chosen" in given:
-            chosen = self._field(row, schema, "chosen", "assistant")
-        elif "chosen" not in schema.paths and "completion" in schema.paths:
-            chosen = self._field(row, schema, "completion", "assistant")
-        elif "chosen" not in schema.paths and replied:
-            chosen = prompt[-1:]
-        else:
-            raise BadRowError('has "rejected" but no "chosen"')
-        if replied and chosen[-1:] == prompt[-1:]:
-            prompt = prompt[:-1]  # "messages" often repeats the chosen conversation whole.
-        sides = [_continued(prompt, side) for side in (chosen, rejected)]
-        if all(len(side) == 1 and side[0]["role"] == "assistant" for side in sides):
-            return Example(schema, sides[0][0]["content"], sides[1][0]["content"])
-        return Example(schema, self._conversation(sides[0], row, schema), self._conversation(sides[1], row, schema))
+def _last_reply(side: Conversation | str) -> str | None:
+    messages = [] if isinstance(side, str) else side.messages
+    return next((message["content"] for message in reversed(messages) if message["role"] == "assistant"), None)
 
-    def _field(self, row: Mapping[Any, Any], schema: RowSchema, field: str, role: str) -> list[Message]:
-        """A field that may hold turns, a transcript, or the text of one turn by `role`."""
-        value, *others = schema.values(row, field)
-        if others:
-            return [{"role": role, "content": self._text(row, schema, field)}]
-        if field == "completion":
-            value = _first_answer(value, schema)
-        if isinstance(value, str):
-            if field != "completion" and is_transcript(value):
-                return read_transcript(value)
-            if not _spells_turns(value, field):
-                return [{"role": role, "content": value}]
-        elif isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
-            return [{"role": role, "content": value[0]}]
-        elif not (is_message(value) or (isinstance(value, list) and all(isinstance(turn, dict) for turn in value))):
-            return [{"role": role, "content": self._text(row, schema, field)}]
-        return self._turns.read(value, quoted(schema.name(field)))
 
-    @staticmethod
-    def _text(row: Mapping[Any, Any], schema: RowSchema, field: str) -> str:
-        values = schema.values(row, field)
-        texts = [value if type(value) is str else as_text(value, quoted(schema.name(field))) for value in values]
-        return "\n\n".join(filter(None, texts))
+def _weigh(example: Example, weight: float | None) -> None:
+    """Apply the weight of a whole row."""
+    if weight is None or weight == 1:
+        return
+    if not weight:
+        raise UnusableRowError("with a weight of 0")
+    if isinstance(example.main, str) or example.rejected is not None:
+        raise BadRowError(
+            f"has the weight {weight:g}, but a text or a pair is either trained or not",
+            "Make it 0 or 1, or leave it unread with --columns mask=.",
+        )
+    example.main.messages = [
+        message | {"weight": weight * message.get("weight", 1)} if message["role"] == "assistant" else message
+        for message in example.main.messages
+    ]
 
-    def _conversation(self, messages: list[Message], row: Mapping[Any, Any], schema: RowSchema) -> Conversation:
-        conversation = Conversation(messages)
-        given = [read_system(value, "the system prompt") for value in schema.values(row, "system")]
-        system = "\n\n".join(text for text in given if text.strip())
-        if messages and messages[0]["role"] != "system":
-            if content := system or self._system_prompt:
-                conversation.messages = [{"role": "system", "content": content}, *messages]
-        elif messages and system:
-            if own := messages[0]["content"].strip():
-                conversation.has_second_system = system.strip() not in own
-            else:
-                conversation.messages = [messages[0] | {"content": system}, *messages[1:]]
-        if "tools" in schema.paths:
-            conversation.tools = read_tools(schema.values(row, "tools")[0])
-        for value in schema.values(row, "template_args"):
-            arguments = as_structure(value, quoted(schema.name("template_args"))) or {}
-            if not isinstance(arguments, dict):
-                raise BadRowError(f"{quoted(schema.name('template_args'))} should be an object of template arguments")
-            conversation.template_args |= {str(name): item for name, item in arguments.items() if item is not None}
-        for value in schema.values(row, "enable_thinking"):
-            if switch := as_text(value, '"enable_thinking"').strip().lower():
-                if switch not in ("true", "false", "1", "0"):
-                    raise BadRowError(f'"enable_thinking" is {quoted(switch)}, not true or false')
-                conversation.template_args["enable_thinking"] = switch in ("true", "1")
-        return conversation
+
+def _answers_by_reply(example: Example) -> bool:
+    """Whether a prompt's answer is the reply that a label judges, and not a ground truth beside that reply."""
+    if _last_reply(example.main) is not None:
+        return example.answer is None
+    fields = [FIELDS.get(name) for name in map(plain_name, example.schema.others) if name in ANSWER_COLUMNS]
+    return "completion" not in example.schema.paths and fields == ["completion"]
+
+
+def _settled(example: Example, row: Mapping[Any, Any], ledger: Ledger) -> Example:
+    """The finished example, with the account of all that it leaves out of its row."""
+    if example.schema.steps_taken:
+        example.schema.open_nested(row, ledger)
+    ledger.close()
+    example.unread, example.notes = ledger.unread, ledger.notes
+    example.main = _composed(example.main, example)
+    if example.rejected is not None:
+        example.rejected = _composed(example.rejected, example)
+    return example
 
 
 def _with_named_columns(row: Any) -> dict[Any, Any]:
@@ -216,6 +178,10 @@ def _with_named_columns(row: Any) -> dict[Any, Any]:
         raise BadRowError(f"a row should be an object with named fields, but this is {quoted(row)}")
     if isinstance(request := row.get("input"), dict) and "messages" in request:
         return {key: value for key, value in row.items() if key != "input"} | request  # OpenAI's preference format
+    if "instructions" in row and "input" in row and "system" not in row:
+        turns = request if isinstance(request, list) else row.get("output")
+        if isinstance(turns, list) and any(map(is_message, turns)):  # OpenAI's Responses
+            return {"system" if key == "instructions" else key: value for key, value in row.items()}
     return row
 
 
@@ -252,56 +218,16 @@ def _answer_text(value: Any) -> str:
     return as_text(value, "the answer")
 
 
-def _with_composed_accents(example: Example) -> Example:
-    example.main, example.rejected = _composed(example.main, example), _composed(example.rejected, example)
-    return example
-
-
 def _composed(side: Any, example: Example) -> Any:
     """A side in NFC, if it came in NFD. macOS and PDF tools write that form, which models have hardly seen."""
     if isinstance(side, Conversation):
         for message in side.messages:
-            if not message["content"].isascii():
+            if "segments" in message:
+                message["segments"] = [[_composed(text, example), weight] for text, weight in message["segments"]]
+                message["content"] = "".join(text for text, _ in message["segments"])
+            elif not message["content"].isascii():
                 message["content"] = _composed(message["content"], example)
     elif isinstance(side, str) and is_normalized("NFD", side) and not is_normalized("NFC", side):
         example.composed = True
         return normalize("NFC", side)
     return side
-
-
-def _spells_turns(text: str, field: str) -> bool:
-    """Whether a cell holds turns, as a table must, and not just text that looks like JSON."""
-    is_side = field in ("chosen", "rejected")
-    if not text.lstrip().startswith(("[", "{") if is_side else "["):
-        return False
-    try:
-        turns = as_structure(text, "") if text.lstrip("[ \t\n").startswith("{") else None
-    except BadRowError:
-        # Damaged turns, as in a cell that a spreadsheet cut short, must be refused and not trained as they stand.
-        return opens_as_turns(text) and (is_side or text.rstrip().endswith("}]"))
-    return is_message(turns) or (isinstance(turns, list) and all(map(is_message, turns)))
-
-
-def _first_answer(value: Any, schema: RowSchema) -> Any:
-    """SQuAD and its kin list each accepted answer with its place in the passage. Any other value stays as it is."""
-    spans = value
-    if isinstance(value, str):
-        if not _SPELLS_ANSWER_SPANS.match(value) or plain_name(schema.name("completion")) != "answers":
-            return value
-        spans = as_structure(value, quoted(schema.name("completion")))
-    first = spans[0] if isinstance(spans, list) and spans else spans
-    if not (isinstance(first, dict) and {"text", "answer_start"} <= first.keys()):
-        return value
-    texts = first["text"]
-    return as_text(next(iter(texts), "") if isinstance(texts, list) else texts, "the answer")
-
-
-def _continued(prompt: list[Message], reply: list[Message]) -> list[Message]:
-    """The prompt and then the reply, unless the reply is a whole conversation that opens as the prompt does."""
-    if len(reply) < 2 or reply[0]["role"] not in ("system", "user"):
-        return prompt + reply
-    repeats = any(turn["role"] == "user" and turn in prompt for turn in reply[:2])
-    if prompt and prompt[-1]["role"] != "user" and not repeats:
-        return prompt + reply if reply[0]["role"] == "user" else reply
-    system = [turn for turn in prompt[:1] if turn["role"] == "system" and reply[0]["role"] != "system"]
-    return system + reply

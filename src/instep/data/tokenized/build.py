@@ -16,7 +16,7 @@ from instep.data.schema.columns import ColumnMap
 from instep.data.schema.formats import ExampleReader
 from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError
 from instep.data.sources import Source
-from instep.data.tokenized.store import UNREAD, Encoded, StoreWriter, Summary, TokenBatch, Where
+from instep.data.tokenized.store import UNREAD, UNREAD_KEY, Encoded, StoreWriter, Summary, TokenBatch, Where
 from instep.data.tokenized.workers import map_in_order
 
 _BATCH_BYTES = 250_000
@@ -136,6 +136,8 @@ class StoreBuilder:
                 summary.shapes[schema.dataset_format] = summary.shapes.get(schema.dataset_format, 0) + 1
                 if schema.unread:
                     summary.count(UNREAD + schema.unread + (" into the prompt" if example.columns else ""), where)
+                for note in (*(UNREAD_KEY + name for name in example.unread), *sorted(example.notes)):
+                    summary.count(note, where)
                 self._kind = self._kind or natural_kind(example)
                 yield where, render_row(example, self._kind, self._config.train_on, self._masker)
             except UnusableRowError as error:
