@@ -87,6 +87,12 @@ ARCHITECTURES = {
 }
 
 
+def gemma4_config():
+    """The shape of Gemma 4 E2B's language model, which has a second embedding for its layers."""
+    per_layer = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
+    return transformers.Gemma4TextConfig(**_GROUPED, **_MIXED, **per_layer, head_dim=8, global_head_dim=8)
+
+
 def tiny_model(architecture="llama", seed=0, config=None):
     """The weights are large enough that attention matters, and the norms and biases are not at their defaults."""
     torch.manual_seed(seed)
@@ -111,9 +117,9 @@ def tiny_tokenizer(template=TEMPLATE):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=template)
 
 
-def save_tiny_model(folder, architecture="llama", *, template=TEMPLATE, dtype=torch.float32, seed=0):
+def save_tiny_model(folder, architecture="llama", *, template=TEMPLATE, dtype=torch.float32, seed=0, config=None):
     transformers.logging.disable_progress_bar()
-    tiny_model(architecture, seed).to(dtype).save_pretrained(folder)
+    tiny_model(architecture, seed, config).to(dtype).save_pretrained(folder)
     tiny_tokenizer(template).save_pretrained(folder)
     return str(folder)
 

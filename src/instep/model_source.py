@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,18 @@ from instep.errors import InputError
 from instep.notices import notice
 from instep.text import printable, suggestion
 
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_ORIGIN = "instep.json"
 """What instep knows about an adapter's base, and peft's config has no place for."""
+_TOKENIZER_AND_SETTINGS = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
+    "merges.txt", "tekken.json", "tokenizer.model", "tiktoken.model", "spiece.model", "sentencepiece.bpe.model",
+    "chat_template.jinja", "chat_template.json", "generation_config.json", "processor_config.json",
+    "preprocessor_config.json", "video_preprocessor_config.json",
+)  # fmt: skip
 _SAMPLE_BYTES = 1 << 16
 _SAMPLES_PER_FILE = 16
 
@@ -132,9 +140,14 @@ def hub_file(repository: str, name: str, revision: str | None) -> Path | None:
 
 
 def _with_base(source: ModelSource, folder: Path) -> ModelSource:
+    config = _json_object(folder / ADAPTER_CONFIG)
+    if "peft_type" not in config and config.keys() & {"lora_parameters", "fine_tune_type"}:
+        raise InputError(
+            f"{source.name} is an adapter in mlx-lm's format, and instep reads only peft's. Merge it with "
+            "`mlx_lm.fuse --dequantize`, and name the folder that this writes."
+        )
     if source.revision is None and not (folder / ADAPTER_WEIGHTS).is_file():
         raise no_adapter_weights(source)
-    config = _json_object(folder / ADAPTER_CONFIG)
     origin = _json_object(folder / ADAPTER_ORIGIN) if (folder / ADAPTER_ORIGIN).is_file() else {}
     named = config.get("base_model_name_or_path")
     if not named or not isinstance(named, str):
@@ -149,7 +162,7 @@ def _find_base(
     """An adapter's base model. It may have moved together with the adapter, and is refused if it has changed."""
     places = [Path(named).expanduser(), (folder / str(origin.get("base_from_here", named))).resolve()]
     present = [place for place in places if (place / "config.json").is_file()]
-    unchanged = [place for place in present if origin.get("base_sample") in (None, _sampled_digest(place))]
+    unchanged = [place for place in present if _has_samples(place, origin.get("base_sample"))]
     remedy = f"Set base_model_name_or_path in {folder / ADAPTER_CONFIG} to where the base is now."
     if present and not unchanged:
         raise _LostBaseError(f"{present[0]} has changed since the adapter {source.name} was trained on it. {remedy}")
@@ -167,25 +180,60 @@ def describe_base(base: ModelSource, adapter: Path) -> dict[str, str]:
     if base.revision is not None:
         return {}
     folder = Path(base.location).resolve()
-    return {"base_from_here": os.path.relpath(folder, adapter.resolve()), "base_sample": _sampled_digest(folder)}
+    sample = _sampled_digest(_weight_files(folder))
+    return {"base_from_here": os.path.relpath(folder, adapter.resolve()), "base_sample": sample}
 
 
-def _sampled_digest(folder: Path) -> str:
+def _has_samples(folder: Path, digest: str | None) -> bool:
+    every_file = folder.glob("*.safetensors")  # which release 0.1 sampled
+    return digest is None or any(_sampled_digest(paths) == digest for paths in (_weight_files(folder), every_file))
+
+
+def _sampled_digest(paths: Iterable[Path]) -> str:
     """A digest of samples of the weights, which tells a model from a retrained one without reading gigabytes."""
     digest = hashlib.sha256()
-    for path in sorted(folder.glob("*.safetensors")):
-        size = path.stat().st_size
+    for path in sorted(paths):
         with path.open("rb") as file:
-            for part in range(_SAMPLES_PER_FILE):
-                file.seek(size * part // _SAMPLES_PER_FILE)
-                digest.update(file.read(_SAMPLE_BYTES))
+            digest.update(file_samples(file.fileno()))
     return digest.hexdigest()
 
 
+def file_samples(descriptor: int) -> bytes:
+    """About a megabyte from all over an open file."""
+    size = os.fstat(descriptor).st_size
+    starts = (size * part // _SAMPLES_PER_FILE for part in range(_SAMPLES_PER_FILE))
+    return b"".join(os.pread(descriptor, _SAMPLE_BYTES, start) for start in starts)
+
+
+def files_read(source: ModelSource) -> list[Path]:
+    """The files in a local model's folder, or adapter's, that loading or an export reads."""
+    folder = Path(source.location)
+    if source.base:
+        names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_ORIGIN]
+    else:
+        names = ["config.json", *([] if (folder / WEIGHTS).is_file() else [WEIGHTS_INDEX])]
+    present = [folder / name for name in (*names, *_TOKENIZER_AND_SETTINGS) if (folder / name).is_file()]
+    return sorted(present + ([] if source.base else _weight_files(folder)))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    is_sharded = (folder / WEIGHTS_INDEX).is_file() and not (folder / WEIGHTS).is_file()
+    names = shard_names(folder / WEIGHTS_INDEX) if is_sharded else [WEIGHTS]
+    return [folder / name for name in names if (folder / name).is_file()]
+
+
+def shard_names(index: Path) -> list[str]:
+    """The names of the files that a model's index lists."""
+    return sorted(set(_json_object(index).get("weight_map", {}).values()))
+
+
 def no_adapter_weights(source: ModelSource) -> InputError:
+    problem = f"The adapter {source.name} has no {ADAPTER_WEIGHTS}."
+    if source.revision is None and not Path(source.location, "adapter_model.bin").exists():
+        return InputError(f"{problem} Copy that file too, or name a folder that peft saved.")
     return InputError(
-        f"The adapter {source.name} has no {ADAPTER_WEIGHTS}. An adapter_model.bin is a pickle, which instep never "
-        "opens: if you trust it, load it with peft and save it again."
+        f"{problem} An adapter_model.bin is a pickle, which instep never opens: if you trust it, load it with peft and "
+        "save it again."
     )
 
 
@@ -193,4 +241,4 @@ def _json_object(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"Can't read the adapter's {path} as a JSON object: {printable(str(error))}") from error
+        raise InputError(f"Can't read {path} as a JSON object: {printable(str(error))}") from error

@@ -17,14 +17,15 @@ from safetensors.torch import load_file, save_file
 from instep.data.chat.tokenizer import open_tokenizer
 from instep.errors import InputError
 from instep.lm.building import Lora, ModelSpec, build_model, build_skeleton
+from instep.lm.fingerprint import fingerprint
 from instep.lm.forward.logprobs import FastPaths
 from instep.lm.hf import saving
-from instep.lm.hf.loading import fingerprint
 from instep.lm.hf.stochastic_rounding import rounded
 from instep.lm.lora.saving import write_adapter
 from instep.model_source import find_model
 from tests.adapters import assert_same_model, base_model, loaded_by_peft, logits, save_adapter
 from tests.agreement import assert_same_step, gradient_error
+from tests.hearing import notices
 from tests.lm.steps import plain_steps, tuned_steps
 from tests.tiny import ARCHITECTURES, VOCABULARY, save_tiny_model, tiny_model
 
@@ -120,6 +121,55 @@ def test_an_adapter_from_elsewhere_is_merged_continued_and_written_again(base, t
     assert_same_model(built(tmp_path / "ours", head=head), expected)
     saving.save_model(tmp_path / "merged", merged, merged.named_parameters(), find_model(original))
     assert_same_model(base_model(tmp_path / "merged", scorer=head == "score"), expected)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("llama", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", {"target_modules": ["embed_tokens", "lm_head", "v_proj"]}),
+        ("llama", {"trainable_token_indices": [VOCABULARY + 2, 1]}),
+        ("qwen3", {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True}),
+        ("qwen3", {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]}),
+        ("qwen3", {}),
+    ],
+)
+def test_tokens_are_added_to_an_adapter_that_grew_the_vocabulary(base, tmp_path, architecture, config):
+    original, size = base(architecture), VOCABULARY + 3
+    adapter = save_adapter(tmp_path / "theirs", original, config, vocabulary=size)
+    model, ids = built(adapter, lora=LORA, vocabulary=size + 2), torch.tensor([[1, size - 1, 70, VOCABULARY, 9]])
+    expected = loaded_by_peft(adapter, original, vocabulary=size)(input_ids=ids).logits
+    # DoRA divides each column of the embedding by its norm, to which the new rows add a little.
+    torch.testing.assert_close(
+        model(ids).logits[..., :size], expected, rtol=1e-4, atol=2e-4 if "use_dora" in config else 2e-5
+    )
+
+    before = logits(model)
+    model(ids + 2).logits.log_softmax(2)[..., -1].sum().backward()
+    torch.optim.SGD(model.parameters(), 0.01).step()
+    assert (logits(model) - before)[..., -1].abs().max() > 0.01
+    write_adapter(tmp_path, model, find_model(adapter))
+    assert_same_model(loaded_by_peft(tmp_path, original, vocabulary=size + 2), model)
+    assert_same_model(built(tmp_path, seed=3), model)
+
+
+@pytest.mark.parametrize("method", ["pissa_niter_4", "pissa", "olora", "loftq", "eva", "orthogonal", "gaussian"])
+def test_an_adapter_is_one_model_however_it_was_initialized(base, tmp_path, method):
+    adapter = save_adapter(tmp_path, base("llama"), {"target_modules": ["q_proj", "up_proj"]})
+    changed(
+        adapter, init_lora_weights=method, loftq_config={"loftq_bits": 4, "loftq_iter": 1} if method == "loftq" else {}
+    )
+    with notices() as said:
+        torch.seed()
+        first = built(adapter, lora=LORA)
+        torch.seed()
+        assert torch.equal(logits(built(adapter, lora=LORA, seed=1)), logits(first))
+    assert_same_model(built(adapter), first)
+    assert any("done to its base again" in text for text in said) == method.startswith(("pissa", "olora", "loftq"))
+    assert any("SVD is random" in text for text in said) == (method == "pissa_niter_4")
+    if method != "pissa_niter_4":
+        assert_same_model(first, loaded_by_peft(adapter, base("llama")))
 
 
 def trained_names(model):
@@ -271,10 +321,20 @@ def changed(adapter, **settings):
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
 
 
+def as_mlx_lm_writes_it(adapter):
+    (adapter / "adapter_model.safetensors").rename(adapter / "adapters.safetensors")
+    settings = {"fine_tune_type": "lora", "model": "base", "num_layers": 2, "lora_parameters": {"rank": 8}}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+
+
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
         (lambda a: (a / "adapter_model.safetensors").rename(a / "adapter_model.bin"), "is a pickle"),
+        (lambda a: (a / "adapter_model.safetensors").unlink(), r"has no adapter_model.safetensors\. Copy"),
+        (as_mlx_lm_writes_it, "in mlx-lm's format.*mlx_lm.fuse"),
+        (partial(changed, init_lora_weights="corda"), "initialized with corda, which changed its base"),
+        (partial(changed, init_lora_weights="lora_ga"), "initialized with lora_ga, which changed its base"),
         (lambda a: (a / "adapter_model.safetensors").write_bytes(b"half"), "Can't read the weights"),
         (lambda a: (a / "adapter_config.json").write_text("[1"), "as a JSON object"),
         (partial(changed, base_model_name_or_path=None), "names no base"),

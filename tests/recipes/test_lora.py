@@ -9,14 +9,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from instep.errors import InputError, StoppedError
+from instep.lm.building import ModelSpec, build_model
 from instep.model_source import find_model
 from instep.testing.faults import Fault
 from instep.workflows.export import export
-from tests.adapters import assert_same_model, base_model, loaded_by_peft, logits
+from tests.adapters import assert_same_model, base_model, loaded_by_peft, logits, save_adapter
 from tests.agreement import assert_same_run
 from tests.hearing import notices
 from tests.recipes.runs import Runs
-from tests.tiny import VOCABULARY, conversations, pairs, save_tiny_model, tiny_tokenizer
+from tests.tiny import VOCABULARY, conversations, gemma4_config, pairs, save_tiny_model, tiny_tokenizer
 
 SHORT = {"steps": 3, "lr": 0.02, "warmup": 0}
 GROWN = {"vocabulary": VOCABULARY + 1}
@@ -162,3 +163,74 @@ def test_settings_that_cant_work_are_refused_before_anything_is_written(runs, ch
 
 def test_lora_settings_define_the_run(runs):
     runs.refused("first", "--lora-alpha was 8.0 and is now 4.0", lora_alpha=4)
+
+
+def assert_exports_are_the_run(runs, name, base):
+    run, trained = runs.folder / name, runs.metrics(name)[-1]["eval_loss"]
+    assert trained < runs.metrics(name)[0]["eval_start_loss"] - 0.05
+    assert held_out_loss(base_model(run / "model")) == pytest.approx(trained, rel=1e-5)
+    if (run / "adapter").exists():
+        assert held_out_loss(build_model(ModelSpec(find_model(str(run)), seed=7))) == pytest.approx(trained, rel=1e-5)
+    if base:
+        assert held_out_loss(loaded_by_peft(run / "adapter", base, **GROWN)) == pytest.approx(trained, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "targets", "layout"),
+    [
+        ("llama", "embed_tokens", {}),
+        ("llama", "embed_tokens lm_head q_proj", {"size": 2, "strategy": "shard"}),
+        ("qwen3", "embed_tokens v_proj", {"size": 2}),
+        ("gemma2", "embed_tokens", {}),
+    ],
+)
+def test_an_adapter_on_the_embedding_trains_and_is_exported(runs, tmp_path, architecture, targets, layout):
+    base, name = save_tiny_model(tmp_path, architecture), tmp_path.name
+    runs.finish(name, model=base, lora_targets=targets, **layout)
+    assert_exports_are_the_run(runs, name, base)
+
+
+def test_an_adapter_on_the_embedding_trains_on_in_bf16_and_is_sampled_from(runs, tmp_path):
+    adapter = save_adapter(tmp_path / "adapter", runs.settings["model"], {"target_modules": ["embed_tokens"]})
+    later = Runs(tmp_path, runs.ranks, "ppo")
+    later.settings |= {"model": adapter, "reward": ("regex:[a-m]",), "max_new_tokens": 4, "batch_size": 4, "steps": 2}
+    assert all(math.isfinite(line["loss"]) for line in later.finish("run", precision="bf16"))
+    before, after = (load_file(f"{folder}/adapter_model.safetensors") for folder in (adapter, tmp_path / "run/adapter"))
+    key = "base_model.model.model.embed_tokens.lora_embedding_A"
+    assert not torch.equal(before[key], after[key])
+
+
+@pytest.mark.parametrize("lora_rank", [None, 4])
+def test_a_token_is_added_to_per_layer_embeddings_repeatably(runs, tmp_path, lora_rank):
+    base, names = save_tiny_model(tmp_path, config=gemma4_config()), [f"gemma4-{lora_rank}-{n}" for n in (1, 2)]
+    for name in names:
+        torch.seed()
+        runs.finish(name, model=base, lora_rank=lora_rank, **SHORT)
+    runs.assert_identical(*names)
+    assert_exports_are_the_run(runs, names[0], base if lora_rank else None)
+
+
+@pytest.mark.parametrize("lora_rank", [None, 4])
+def test_an_lm_head_that_the_config_calls_tied_is_kept(runs, tmp_path, lora_rank):
+    honest = save_tiny_model(tmp_path / "honest", "qwen3")
+    config = shutil.copytree(honest, tmp_path / "base") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    names = [f"{kind}-{lora_rank}" for kind in ("untied", "called-tied", "no-tokens")]
+    runs.finish(names[0], model=honest, lora_rank=lora_rank, **SHORT)
+    outcome = runs.attempt(names[1], model=str(config.parent), lora_rank=lora_rank, **SHORT)
+    assert any("has an LM head of its own" in text for text in outcome.notices)
+    runs.assert_identical(*names[:2])
+    assert_exports_are_the_run(runs, names[1], None)
+
+    runs.finish(names[2], model=str(config.parent), lora_rank=lora_rank, add_tokens=(), steps=1)
+    for name in names[1:]:
+        assert json.loads((runs.folder / name / "model/config.json").read_text())["tie_word_embeddings"] is False
+
+
+def test_a_run_adds_tokens_to_an_earlier_runs_adapter(runs):
+    lines = runs.finish("more-tokens", model=str(runs.folder / "first"), add_tokens=("never-seen",), **SHORT)
+    # The new token takes a little of every prediction.
+    assert lines[0]["eval_start_loss"] == pytest.approx(runs.metrics("first")[-1]["eval_loss"], abs=0.01)
+    merged = base_model(runs.folder / "more-tokens/model")
+    assert merged.config.vocab_size == VOCABULARY + 2
+    assert held_out_loss(merged) == pytest.approx(lines[-1]["eval_loss"], rel=1e-5)

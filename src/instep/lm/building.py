@@ -11,11 +11,13 @@ import torch
 from transformers import PreTrainedModel
 
 from instep.errors import InputError
-from instep.lm.hf.loading import freeze_other_towers, grow_vocabulary, load_config, load_model, load_skeleton
+from instep.lm.hf.loading import freeze_other_towers, load_config, load_model, load_skeleton
 from instep.lm.hf.nf4 import quantize
 from instep.lm.hf.score_head import draw_head, has_trained_head
 from instep.lm.hf.stochastic_rounding import rounded
+from instep.lm.hf.vocabulary import grow_vocabulary
 from instep.lm.lora.targets import expert_weights, linear_layers
+from instep.lm.lora.trainable_tokens import add_rows, other_embeddings
 from instep.model_source import ModelSource
 from instep.notices import notice
 
@@ -124,6 +126,7 @@ def _complete(model: PreTrainedModel, spec: ModelSpec) -> None:
 
     saved = SavedAdapter.open(spec.source) if spec.source.base else None
     tokens = set(spec.trained_tokens)
+    other_sizes = {name: layer.num_embeddings for name, layer in other_embeddings(model).items()}
     if saved:
         tokens |= saved.tokens()
         saved.take_embeddings(model, spec.seed)
@@ -135,6 +138,10 @@ def _complete(model: PreTrainedModel, spec: ModelSpec) -> None:
     elif spec.lora:
         add_adapters(model, spec.lora.rank, spec.lora.alpha, spec.lora.targets, spec.seed)
     train_tokens(model, sorted(tokens))
+    for name, layer in other_embeddings(model).items():  # the base lacks their new rows, so the adapter must hold them
+        new = range(other_sizes.get(name, layer.num_embeddings), layer.num_embeddings)
+        if rows := sorted({*new, *(saved.tokens_of(name) if saved and saved.has_rows(name) else ())}):
+            add_rows([layer], rows)
     if spec.head == "score":
         model.score.float().requires_grad_()
     if saved and model.device.type != "meta":

@@ -16,6 +16,7 @@ from instep.errors import InputError
 from instep.lm.forward.logprobs import Forward
 from instep.lm.forward.probe import choose_fast_paths
 from instep.lm.hf.loading import freeze_other_towers, repeated_blocks, report_randomness
+from instep.lm.hf.mapped_files import require_unchanged_files
 from instep.lm.memory.activations import MicroBatchSize, bytes_per_token
 from instep.lm.memory.planner import REPLICATED, Layout, Machine, ModelSizes, estimate
 from instep.notices import notice
@@ -96,6 +97,7 @@ def make_language_model(
         if not world.accelerator.is_out_of_memory(error):
             raise
         raise _shortage(world, layout, expected.held) from None
+    require_unchanged_files(model)
     world.accelerator.release_memory()
     engine.memory_plan = MemoryPlan(recompute=checkpointing, may_recompute=layout.activation_checkpointing is not False)
     lm = LanguageModel(model, engine, forward, MicroBatchSize(int(expected.gathered), per_token))

@@ -25,6 +25,8 @@ class ModelFindings:
     """Under LoRA, the tokens whose embedding rows train too."""
     pad_token_id: int | None = None
     """Of a model with a score head."""
+    model_files: tuple[dict[str, Any], ...] = ()
+    """For each model folder that the run reads, the model's own first: its `fingerprint`, and its `files`' digests."""
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,11 @@ def is_quantized(parameter: Tensor) -> bool:
     return not (parameter.is_floating_point() or parameter.is_complex())
 
 
+def is_borrowed(tensor: Tensor) -> bool:
+    """Whether its memory is not torch's own, as in a mapped file. Overwriting that file undoes any change to it."""
+    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.untyped_storage().resizable()
+
+
 def compute_dtype(parameter: Tensor, working: torch.dtype | None) -> torch.dtype:
     """The dtype of a weight in forward and backward. fp32 lowers nothing."""
     if working is None or not parameter.is_floating_point():

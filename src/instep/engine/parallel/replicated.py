@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from instep.devices.ops.grad_accumulation import GradientSum
 from instep.distributed.world import World
 from instep.engine.parallel.grad_buffer import GradBuffer, sum_of_squares
-from instep.engine.parallel.placement import HOST, compute_dtype, master_dtype
+from instep.engine.parallel.placement import HOST, compute_dtype, is_borrowed, master_dtype
 from instep.engine.parallel.shards import ShardExchange, local_shard
 
 
@@ -103,9 +103,9 @@ class ReplicatedWeights:
 
 
 def _as_master(weight: Tensor) -> Tensor:
-    """The weight in at least fp32, and without gaps in memory. A permuted layout, such as channels-last, is kept."""
+    """The weight in at least fp32, in memory of its own and without gaps. A permuted layout (channels-last) is kept."""
     has_gaps = torch.empty_like(weight, device="meta").stride() != weight.stride()
-    return weight.to(master_dtype(weight), copy=has_gaps)
+    return weight.to(master_dtype(weight), copy=has_gaps or is_borrowed(weight))
 
 
 def _collect(used: set[str], name: str, total: Tensor | None, parameter: Tensor) -> None:

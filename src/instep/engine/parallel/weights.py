@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from instep.devices.ops import grad_accumulation
 from instep.distributed.world import World
-from instep.engine.parallel.placement import HOST, can_shard, compute_dtype
+from instep.engine.parallel.placement import HOST, can_shard, compute_dtype, is_borrowed
 from instep.engine.parallel.replicated import ReplicatedWeights
 from instep.engine.parallel.shards import Shard, local_shard
 from instep.engine.parallel.strategy import STRATEGIES, Strategy
@@ -69,6 +69,8 @@ class Weights:
             if name not in in_fsdp:
                 parameter.data = parameter.data.to(compute_dtype(parameter, working_dtype))
                 self._broadcast([parameter.data])
+        for buffer in filter(is_borrowed, model.buffers()):  # running statistics are trained too
+            buffer.data = buffer.data.clone()
         self._broadcast(model.buffers())
 
         others = {name: p for name, p in parameters.items() if name not in self.frozen and name not in in_fsdp}

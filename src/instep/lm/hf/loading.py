@@ -1,12 +1,9 @@
 """Load a transformers model without running its code or unpickling it."""
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +15,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.utils.hub import cached_files
 
 from instep.errors import InputError
+from instep.lm.fingerprint import fingerprint as fingerprint
+from instep.lm.hf.download import fetch
+from instep.lm.hf.mapped_files import open_files, watch
 from instep.lm.hf.score_head import HEAD, has_trained_head, is_scorer, scorer_class
-from instep.model_source import ADAPTER_CONFIG, ModelSource
+from instep.lm.hf.vocabulary import correct_tie
+from instep.model_source import WEIGHTS, WEIGHTS_INDEX, ModelSource, shard_names
 from instep.notices import notice
-from instep.seeds import derive_seed
 from instep.text import counted
 
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-_DEFINING_FILES = ("*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt")
 _RANDOMNESS = ("dropout", "pdrop", "layerdrop", "jitter_noise", "aux_loss_coef")
 
 
@@ -56,6 +53,7 @@ def load_model(
     is_new_head = scorer and not has_trained_head(config)
     has_soft_cap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     with _load_errors(source), _quietly():
+        files = open_files(_weight_paths(source))
         stored = _read_headers(source) if dtype == "auto" else {}
         model_class = scorer_class(config) if scorer else _model_class(source, config)
         model, found = model_class.from_pretrained(
@@ -86,6 +84,12 @@ def load_model(
         notice(f"{source.name} holds {counted(len(unused), 'tensor')} that the model has no use for ({unused[0]}).")
     if stored:
         _undo_rounding(model, source, stored)
+    if correct_tie(model):
+        notice(
+            f"{source.name} has an LM head of its own, which is kept. Its config should say tie_word_embeddings: "
+            "false, or other tools may discard that head."
+        )
+    watch(model, files)
     return model.eval()
 
 
@@ -158,8 +162,16 @@ def _load_errors(source: ModelSource) -> Iterator[None]:
     except (OSError, ValueError, SafetensorError) as error:
         reason = str(error).strip().split("\n")[0]
         if "safetensors" in reason and isinstance(error, OSError):
-            reason += " Weights in other formats are pickles, which instep never opens."
+            reason += _other_formats(source)
         raise InputError(f"Can't load the model {source.name}: {reason}") from error
+
+
+def _other_formats(source: ModelSource) -> str:
+    """A sentence on the weights that a model has in place of safetensors files. A hub model's can't be seen."""
+    suffixes = {path.suffix for path in Path(source.location).glob("*")} if source.revision is None else {".bin"}
+    if ".safetensors" not in suffixes and suffixes & {".bin", ".pt", ".pth"}:
+        return " Weights in PyTorch's own format are pickles, which instep never opens."
+    return " instep does not read GGUF. Name the release that it was made from." if ".gguf" in suffixes else ""
 
 
 def _model_class(source: ModelSource, config: Any) -> Any:
@@ -187,22 +199,6 @@ def model_folder(source: ModelSource) -> Path:
     return Path(hf_hub_download(source.location, "config.json", revision=source.revision)).parent
 
 
-def fingerprint(source: ModelSource) -> str:
-    """A digest that changes when the model does, or an adapter's base, but not when it is moved."""
-    base = f" on {fingerprint(source.base)}" if source.base else ""
-    if source.revision is not None:
-        return source.revision + base
-    digest = hashlib.sha256()
-    for path in sorted(path for pattern in _DEFINING_FILES for path in model_folder(source).glob(pattern)):
-        if path.name == ADAPTER_CONFIG:  # it says where the base is
-            settings = {**source.adapter, "base_model_name_or_path": None}
-            digest.update(json.dumps(settings, sort_keys=True).encode())
-            continue
-        with path.open("rb") as file:
-            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest() + base
-
-
 @dataclass(frozen=True)
 class _StoredTensor:
     """A tensor in a model's files."""
@@ -218,19 +214,22 @@ class _StoredTensor:
             return file.get_tensor(self.name)
 
 
-def _read_headers(source: ModelSource) -> dict[str, _StoredTensor]:
-    """The tensors in the model's files, by name. A hub model's files are downloaded."""
-    fetch = partial(cached_files, source.location, revision=source.revision)
+def _weight_paths(source: ModelSource) -> list[str]:
+    """The model's safetensors files. A hub model's are downloaded."""
     try:
-        paths = fetch([WEIGHTS])
+        return fetch(source, [WEIGHTS])
     except OSError as error:
         try:
-            (index,) = fetch([WEIGHTS_INDEX])
+            (index,) = cached_files(source.location, [WEIGHTS_INDEX], revision=source.revision)
         except OSError:
             raise error from None
-        paths = fetch(sorted(set(json.loads(Path(index).read_text()).get("weight_map", {}).values())))
+        return fetch(source, shard_names(Path(index)))
+
+
+def _read_headers(source: ModelSource) -> dict[str, _StoredTensor]:
+    """The tensors in the model's files, by name."""
     found = {}
-    for path in paths:
+    for path in _weight_paths(source):
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118
                 header = file.get_slice(name)
@@ -287,23 +286,3 @@ def repeated_blocks(model: PreTrainedModel) -> list[nn.Module]:
     """The language model's layers: the list of modules that holds most of its parameters."""
     lists = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
-
-
-@torch.no_grad()
-def grow_vocabulary(model: PreTrainedModel, size: int, seed: int) -> None:
-    """Grow the embedding and the LM head to `size` tokens, which makes them fp32.
-
-    New rows start near the mean of the old ones, so that they disturb no prediction.
-    """
-    old_size = model.get_input_embeddings().num_embeddings
-    if size <= old_size:
-        return
-    model.resize_token_embeddings(size, mean_resizing=False)
-    layers = (model.get_input_embeddings(), model.get_output_embeddings())
-    grown = {id(parameter) for layer in layers if layer is not None for parameter in layer.parameters()}
-    for name, parameter in model.named_parameters():
-        if id(parameter) in grown and not parameter.is_meta:
-            parameter.data = parameter.data.float()
-            old, new = parameter[:old_size], parameter[old_size:]
-            noise = torch.randn(new.shape, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
-            new.copy_(old.mean(0) + 0.1 * old.std(0) * noise)

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from instep.errors import InputError
+from instep.lm.hf.vocabulary import correct_tie
 from instep.lm.lora.targets import choose_targets
 from instep.lm.lora.trainable_tokens import add_rows, fold_rows, token_layers
 from instep.notices import notice
@@ -48,12 +49,19 @@ def add_adapters(model: PreTrainedModel, rank: int, alpha: float, targets: Seque
 
 
 def inject(model: PreTrainedModel, config: Any, failure: str) -> None:
-    """Add the layers of a peft config. Afterwards only they train, and they are fp32."""
-    with peft_errors(failure):
+    """Add the layers of a peft config. Afterwards only they train, and they are fp32.
+
+    What peft draws has a fixed seed, because PiSSA's fast SVD changes the base's weights with it.
+    """
+    embedding = model.get_input_embeddings()
+    with peft_errors(failure), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
         inject_adapter_in_model(config, model, ADAPTER_NAME)
+    if isinstance(wrapper := model.get_input_embeddings(), BaseTunerLayer):  # it stands in for the embedding
+        vars(wrapper).update(num_embeddings=embedding.num_embeddings, embedding_dim=embedding.embedding_dim)
     for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
+        if parameter.requires_grad:  # a copy, since the base's biases may be among them
+            parameter.data = parameter.data.to(torch.float32, copy=True)
     model.eval()
 
 
@@ -103,20 +111,18 @@ def merge_gradually(model: PreTrainedModel) -> Iterator[tuple[str, nn.Parameter]
     Each is merged in fp32 only when its turn comes, so the caller can cast it or write it away before the next.
     """
     layers = list(token_layers(model).values())
-    was_tied = _is_tied(model)
-    if was_tied and any(isinstance(layer, BaseTunerLayer) for layer in layers):
+    if _is_tied(model) and any(isinstance(layer, BaseTunerLayer) for layer in layers):
         head = _original(layers[1])
         head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
-    fold_rows(layers)
+    fold_rows(model)
     adapters = _unwrap(model)
-    if was_tied and not _is_tied(model):
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    correct_tie(model)
     del model.peft_config
     seen: set[int] = set()
     for module_name, module in model.named_modules():
         if module in adapters:
             for parameter in module.parameters():
-                parameter.data = parameter.data.float()
+                parameter.data = parameter.data.to(torch.float32, copy=True)
             with peft_errors("Can't merge the adapter into its base"), torch.no_grad():
                 for adapter in adapters.pop(module):
                     adapter.merge()

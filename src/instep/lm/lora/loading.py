@@ -1,24 +1,26 @@
 """Read an adapter in peft's format, and put it on a model."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftConfig, set_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from instep.errors import InputError
-from instep.lm.hf.loading import grow_vocabulary
 from instep.lm.hf.score_head import HEAD
+from instep.lm.hf.vocabulary import resize_vocabulary
 from instep.lm.lora.inject import ADAPTER_NAME, inject, peft_errors
-from instep.lm.lora.trainable_tokens import token_layers, write_rows
+from instep.lm.lora.trainable_tokens import layers_with_rows, token_layers, write_rows
 from instep.model_source import ADAPTER_WEIGHTS, ModelSource, hub_file, no_adapter_weights
+from instep.notices import notice
 from instep.text import counted, printable
 
 KEY_PREFIX = "base_model.model."
@@ -28,6 +30,10 @@ _UNSUPPORTED = (
     "layer_replication", "megatron_config",
 )  # fmt: skip
 """Settings that need peft's own forward or training loop, or make it import a module that the file names."""
+_FROM_CALIBRATION = ("corda", "astra", "lora_ga")
+"""Initializations that take a part out of the base's weights, which depends on data that the adapter does not hold."""
+_FROM_WEIGHTS = ("pissa", "olora", "loftq")
+"""Those that change the base's weights too, in a way that peft works out again on each load."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,12 @@ class SavedAdapter:
             raise InputError(
                 f"{source.name} is a {printable(str(source.adapter.get('peft_type')))} adapter with {setting}. instep "
                 "takes only adapters that stand for a change of the model's weights, such as LoRA, DoRA and IA3."
+            )
+        if (method := _initialization(source)).startswith(_FROM_CALIBRATION):
+            raise InputError(
+                f"{source.name} was initialized with {printable(method)}, which changed its base's weights by data "
+                "that the adapter does not hold. Save it with peft's path_initial_model_for_weight_conversion. If the "
+                "base that it names already is the residual model, set init_lora_weights to true in its config."
             )
         path: Path | None = Path(source.location) / ADAPTER_WEIGHTS
         if source.revision:
@@ -64,10 +76,10 @@ class SavedAdapter:
     def take_embeddings(self, model: PreTrainedModel, seed: int) -> None:
         """Give the embedding and the LM head the adapter's vocabulary size, and fp32 so that loading rounds nothing."""
         if sizes := [len(weight) for weight in self.full_weights(model).values()]:
-            grow_vocabulary(model, sizes[0], seed)
-            model.resize_token_embeddings(sizes[0], mean_resizing=False)  # it may also have fewer
+            resize_vocabulary(model, sizes[0], seed)
             for layer in token_layers(model).values():
-                layer.float()
+                for parameter in layer.parameters():
+                    parameter.data = parameter.data.to(torch.float32, copy=True)
 
     def tokens(self) -> set[int]:
         """The tokens that have trained rows in any layer."""
@@ -89,11 +101,28 @@ class SavedAdapter:
         with peft_errors(failure):
             config = PeftConfig.from_peft_type(**settings)
         inject(model, config, failure)
+        if _initialization(self.source).startswith(_FROM_WEIGHTS) and model.device.type != "meta":
+            self._keep_changed_base(model)
         # peft ties these by sharing memory between two parameters, which lasts only until either is moved or cast.
         if getattr(config, "target_modules_to_tie", None):
             raise InputError(
                 f"{self.source.name} ties the adapters of its embedding and LM head. Merge it with peft first."
             )
+
+    def _keep_changed_base(self, model: PreTrainedModel) -> None:
+        """Take the weights that the initialization changed out of their mapped file, and say what was done."""
+        for layer in model.modules():
+            if isinstance(layer, BaseTunerLayer):
+                for parameter in layer.get_base_layer().parameters():
+                    parameter.data = parameter.data.clone()
+        method = _initialization(self.source)
+        done = f"{self.source.name} was initialized with {printable(method)}, so that is done to its base again."
+        if "niter" in method:
+            done += (
+                " That SVD is random and its first draw is lost, so the model is only close to the one that was "
+                "trained. instep always draws the same, but peft does not: of a run's exports, use the merged model."
+            )
+        notice(done)
 
     def load_into(self, model: PreTrainedModel) -> None:
         """Load the adapter's values, and refuse it if any tensor is missing, left over or of another shape."""
@@ -102,17 +131,17 @@ class SavedAdapter:
         if len(layers) < 2:  # a language model's adapter can go on a scorer, which has no LM head
             children = dict(model.named_children())
             tensors = {key: tensor for key, tensor in tensors.items() if key.split(".")[0] in children}
-        rows = {name: tensors.pop(name + ROWS_SUFFIX) for name in layers if name + ROWS_SUFFIX in tensors}
-        for key, weight in self.full_weights(model).items():  # this run may have added tokens of its own
-            own: Any = layers[key.removesuffix(".weight").removesuffix(".base_layer")]
-            tensors[key] = torch.cat([weight.float(), own.weight.detach()[len(weight) :]])
+        with_rows = layers_with_rows(model)
+        rows = {name: tensors.pop(key) for name in {*layers, *with_rows} if (key := name + ROWS_SUFFIX) in tensors}
+        if saved_size := next(map(len, self.full_weights(model).values()), None):
+            tensors |= _with_added_tokens(tensors, layers, saved_size)
         # peft converts LoRA matrices from older model layouts by their full keys, and looks the rest up by plain ones.
         tensors = {(KEY_PREFIX + key if ".lora_" in key else key): tensor for key, tensor in tensors.items()}
         try:
             with peft_errors(f"Can't load the adapter {self.source.name}"):
                 result = set_peft_model_state_dict(model, tensors, ADAPTER_NAME)
             for name, values in rows.items():
-                write_rows(layers[name], self._tokens_of(name), values)
+                write_rows(model.get_submodule(name), self.tokens_of(name), values)
         except RuntimeError as error:
             reason = printable(str(error).strip().splitlines()[-1].strip())
             raise InputError(f"The adapter {self.source.name} has other shapes than its base: {reason}") from error
@@ -128,11 +157,42 @@ class SavedAdapter:
             problem = f"lacks {amount} that its config calls for" if missing else f"holds {amount} that fit no layer"
             raise InputError(f"The adapter {self.source.name} {problem}, such as {printable(min(keys))}.")
 
-    def _tokens_of(self, layer: str) -> Sequence[int]:
+    def has_rows(self, layer: str) -> bool:
+        return layer + ROWS_SUFFIX in self.tensors
+
+    def tokens_of(self, layer: str) -> Sequence[int]:
+        """The tokens that have trained rows in one layer that `has_rows`."""
         listed = self.source.adapter.get("trainable_token_indices") or []
         if not isinstance(listed, dict):
             return listed
         return next((tokens for name, tokens in listed.items() if f".{layer}".endswith(f".{name}")), [])
+
+
+def _initialization(source: ModelSource) -> str:
+    return str(source.adapter.get("init_lora_weights")).lower()
+
+
+def _with_added_tokens(tensors: Mapping[str, Tensor], layers: Mapping[str, Any], size: int) -> dict[str, Tensor]:
+    """The embedding's and the LM head's tensors, saved for `size` tokens, with those that this run has added.
+
+    The new tokens keep the rows that were drawn for them, and LoRA's matrices begin by adding nothing to those.
+    """
+    grown = {}
+    for name, layer in layers.items():
+        own = {_saved_name(key): value.detach() for key, value in layer.named_parameters(name, remove_duplicate=False)}
+        for key in own.keys() & tensors.keys():
+            for dim, (saved, wanted) in enumerate(zip(tensors[key].shape, own[key].shape, strict=False)):
+                if saved == size < wanted:
+                    added = own[key].narrow(dim, size, wanted - size).float()
+                    is_update = ".lora_embedding_A" in key or ".lora_B." in key
+                    grown[key] = torch.cat([tensors[key].float(), added * 0 if is_update else added], dim)
+    return grown
+
+
+def _saved_name(parameter: str) -> str:
+    """The key under which peft saves a parameter."""
+    name = parameter.replace(f".{ADAPTER_NAME}", "").replace(".modules_to_save.", ".")
+    return name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
 
 
 def _plain(key: str) -> str:

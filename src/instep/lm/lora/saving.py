@@ -15,7 +15,7 @@ from instep.lm.hf.loading import load_config
 from instep.lm.hf.score_head import HEAD
 from instep.lm.lora.inject import ADAPTER_NAME, peft_errors
 from instep.lm.lora.loading import KEY_PREFIX, ROWS_SUFFIX, SavedAdapter
-from instep.lm.lora.trainable_tokens import has_rows, read_rows, token_layers
+from instep.lm.lora.trainable_tokens import has_rows, layers_with_rows, read_rows, token_layers
 from instep.model_source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
 
 
@@ -67,4 +67,4 @@ def _changed_frozen_layers(model: PreTrainedModel, source: ModelSource) -> dict[
 def _layers_with_own_rows(model: PreTrainedModel) -> Mapping[str, Any]:
     """The layers whose trained rows are saved. Where the LM head is tied to the embedding, peft ties their rows."""
     owners = {name.removesuffix(".row_changes") for name, _ in model.named_parameters()}
-    return {name: layer for name, layer in token_layers(model).items() if has_rows(layer) and name in owners}
+    return {name: layer for name, layer in layers_with_rows(model).items() if name in owners}

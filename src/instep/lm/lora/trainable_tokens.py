@@ -40,6 +40,17 @@ def token_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     return {names[layer]: layer for layer in layers if layer is not None}
 
 
+def other_embeddings(model: PreTrainedModel) -> dict[str, nn.Embedding]:
+    """The model's further embeddings, by name. Some have a row for each token, as Gemma's per-layer ones do."""
+    main = {module for layer in token_layers(model).values() for module in layer.modules()}
+    return {name: each for name, each in model.named_modules() if isinstance(each, nn.Embedding) and each not in main}
+
+
+def layers_with_rows(model: nn.Module) -> dict[str, nn.Module]:
+    """The layers that have trainable rows, by name."""
+    return {name: layer for name, layer in model.named_modules() if has_rows(layer)}
+
+
 def has_rows(layer: nn.Module) -> bool:
     """Whether the layer has trainable rows."""
     return "row_changes" in dict(layer.named_parameters(recurse=False))
@@ -84,11 +95,11 @@ def write_rows(layer: nn.Module, tokens: Sequence[int], rows: Tensor) -> None:
 
 
 @torch.no_grad()
-def fold_rows(layers: Sequence[nn.Module]) -> None:
+def fold_rows(model: nn.Module) -> None:
     """Put the changes into the weights, which become fp32 so that nothing is rounded, and leave plain layers."""
-    for layer, rows in [(layer, read_rows(layer)) for layer in layers if has_rows(layer)]:
+    for layer, rows in [(layer, read_rows(layer)) for layer in layers_with_rows(model).values()]:
         weight = layer.get_parameter("weight")
-        weight.data = weight.data.float()
+        weight.data = weight.data.to(torch.float32, copy=True)
         weight[layer.get_buffer("row_ids")] = rows
         layer.row_hook.remove()  # type: ignore[operator, union-attr]
         del layer.row_changes, layer.row_ids, layer.row_hook

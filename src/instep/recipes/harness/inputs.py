@@ -14,7 +14,8 @@ from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.precision import choose_precision
 from instep.errors import InputError
-from instep.lm.hf.loading import fingerprint, load_config
+from instep.lm.fingerprint import Fingerprints, fingerprint
+from instep.lm.hf.loading import load_config
 from instep.lm.hf.score_head import choose_pad_token
 from instep.lm.record import ModelFindings
 from instep.model_source import ModelSource, find_model
@@ -88,18 +89,20 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
         template = hashlib.sha256(str(tokenizer.tokenizer.chat_template).encode()).hexdigest()
         return {"model": fingerprint(source), **data.digests, "chat_template": template, **algorithm.contents(config)}
 
+    fingerprints = Fingerprints(earlier)
+    contents = host_checks.agreed_contents(world, partial(fingerprints.contents, digests))
     record = RunRecord(
         settings=resume.recorded_settings(config),
         command=algorithm.command,
         steps=0,  # they depend on where the run begins, which `plan_start` finds out
-        contents=host_checks.agreed_contents(world, digests),
+        contents=contents,
         rows=hashlib.sha256(data.train.lengths.tobytes() + data.train.trained_counts.tobytes()).hexdigest(),
         precision=precision,
         versions=installed_versions("transformers"),
-        findings=asdict(findings),
+        findings=asdict(replace(findings, model_files=fingerprints.model_files)),
     )
     order = Order(len(data.train), algorithm.rows_per_step(config), config.seed)
-    start = on_rank_zero(world, partial(resume.plan_start, run, config, record, order))
+    start = on_rank_zero(world, fingerprints.naming_changes(partial(resume.plan_start, run, config, record, order)))
     return Inputs(config, source, tokenizer, data, order, start)
 
 

@@ -3,7 +3,7 @@
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.errors import InputError
 from instep.lm.building import Lora, ModelSpec
-from instep.lm.hf.loading import fingerprint
+from instep.lm.fingerprint import Fingerprints, fingerprint
 from instep.lm.lora.untrained_tokens import unlearnt_tokens
 from instep.lm.record import ModelFindings
 from instep.model_source import ModelSource, find_model
@@ -39,8 +39,12 @@ def unchanged_source(record: RunRecord, moved_to: str | None = None, *, flag: st
     """The model that the run began with. `flag` is how the user can name a copy of it."""
     found = record.findings_as(ModelFindings)
     source = find_model(moved_to or found.model, found.revision)
-    if fingerprint(source) != record.contents["model"]:
-        raise InputError(f"{source.name} is no longer the model that this run began with. Name a copy with {flag}.")
+    fingerprints = Fingerprints(record)
+    if fingerprints.contents(lambda: {"model": fingerprint(source)})["model"] != record.contents["model"]:
+        raise InputError(
+            f"{fingerprints.changes()}{source.name} is no longer the model that this run began with. "
+            f"Name a copy with {flag}."
+        )
     return source
 
 

@@ -17,6 +17,7 @@ from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.report import UpdateFailedError
 from instep.errors import InputError
+from instep.lm.hf.mapped_files import watching_mapped_files
 from instep.lm.memory.planner import choose_layout
 from instep.lm.model import size_micro_batches
 from instep.notices import notice
@@ -57,7 +58,7 @@ def run_algorithm(algorithm: Algorithm[Any], config: RecipeConfig, world: World,
     """As `run_recipe`, for an algorithm that need not be the registry's."""
     host_checks.require_same_settings(world, algorithm.command, config, ("torch", "transformers", "tokenizers"))
     run = RunFolder(config.out)
-    with _locking(run, world):
+    with _locking(run, world), watching_mapped_files(world.hooks):
         inputs = read_inputs(algorithm, config, run, world)
         if inputs.start.finished_at is not None:
             return Finished(inputs.start.finished_at, run.exported() or run.model, None)

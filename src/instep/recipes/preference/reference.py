@@ -16,6 +16,7 @@ from instep import files
 from instep.data.tokenized.dataset import Rows
 from instep.distributed.rank_zero import on_rank_zero
 from instep.errors import InstepError
+from instep.lm.hf.mapped_files import require_unchanged_files
 from instep.lm.model import LanguageModel
 from instep.notices import notice
 from instep.recipes.harness.algorithm import Setup
@@ -56,6 +57,7 @@ def reference_log_probs(setup: Setup[Any]) -> tuple[Tensor, Tensor]:
         for start in range(0, len(missing[name]), _PAIRS_AT_A_TIME):
             items = missing[name][start : start + _PAIRS_AT_A_TIME].tolist()
             tables[name][items] = map_pairs(reference, rows, items, partial(reply_log_probs, reference, rows)).numpy()
+            require_unchanged_files(reference.model)  # the table outlives this attempt
             done += len(items)
             if file and world.broadcast_object(done == total or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES):
                 on_rank_zero(world, lambda: _write(file, setup.identity, tables))
