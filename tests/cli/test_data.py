@@ -59,6 +59,16 @@ def test_prompts_are_recognised_but_not_from_one_row_that_lacks_its_reply(tmp_pa
         instep(["data", str(mixed), "--model", model])
 
 
+def test_a_question_about_a_label_is_answered_on_the_command_line(tmp_path, model, capsys):
+    rows = [{"prompt": "Hi", "completion": "Hello", "rating": stars, "image": "a.png"} for stars in (1, 4, 5)]
+    command = ["data", str(write_rows(tmp_path / "a.jsonl", rows)), "--model", model, "--json", "--columns", "media="]
+    with pytest.raises(InputError, match=r"line 1: .*--columns label=rating good=4\.\.5"):
+        instep(command)
+    for answer, used in ((["label=rating", "good=4..5"], 2), (["label=rating", "good=5"], 1), (["label="], 3)):
+        instep([*command, *answer])
+        assert json.loads(capsys.readouterr().out)["used"] == used
+
+
 def test_the_users_text_is_shown_as_text_in_a_process_without_torch(tmp_path, model):
     row = {"prompt": "\x1b]0;title\x07 [bold]:smile: 猫", "completion": "\x1b[2J[/red]\x9b", "\x1b[31m": 1}
     data = write_rows(tmp_path / "a\x1b[5m.jsonl", [row])

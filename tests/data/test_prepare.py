@@ -59,6 +59,19 @@ def test_the_split_depends_on_seed_and_contents_alone_and_keeps_prompts_whole(ru
     assert "Held nothing out" in run(numbered(10, prompts=1), eval_share=0.5).notices
 
 
+@pytest.mark.parametrize(
+    ("overlong", "words", "notice"),
+    [
+        ("cut", 49, "Cut 2 rows to --max-length 10, which leaves out 80 tokens, 76.2% of all"),
+        ("drop", 49, "Skipped 2 rows longer than --max-length 10, which leaves out 100 tokens, 95.2% of all"),
+        ("cut", 50_000, "which leaves out about 99,9"),
+    ],
+)
+def test_the_tokens_that_long_documents_lose_are_counted(run, small_batches, overlong, words, notice):
+    long, short = {"text": " Hello" * words}, {"text": " Hello" * 4}  # A token a word, and the end token.
+    assert notice in run([long, short, long], max_length=10, overlong=overlong).notices
+
+
 def test_evaluation_data_replaces_the_share_and_its_overlap_is_reported(run, tmp_path):
     evaluation = write_rows(tmp_path / "eval.jsonl", numbered(2) + numbered(3, "new"))
     done = run(numbered(200), eval_data=evaluation, eval_share=None)

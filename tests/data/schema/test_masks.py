@@ -1,6 +1,7 @@
 import pytest
 
 from instep.data.schema.records import BadRowError, UnusableRowError
+from instep.errors import InputError
 from tests.data.kit import assistant, user
 from tests.data.schema.kit import read, text, turns
 
@@ -99,3 +100,10 @@ def test_the_weight_of_a_row():
     for row in ({"text": "A", "loss_weight": 2}, PLAIN | {"completion_mask": [0, 1]}):
         with pytest.raises(BadRowError, match="--columns mask="):
             read(row)
+
+
+def test_a_pair_may_have_weights_only_before_its_sides_part(run):
+    row = {"prompt": [user("Hi"), assistant("Hello", weight=0), user("Q")], "chosen": "A", "rejected": "B"}
+    assert run([row], kind="pairs").trained() == [["A</s>"], ["B</s>"]]
+    with pytest.raises(InputError, match="sides differ has a weight"):
+        run([row | {"chosen": [assistant("A", weight=0)]}], kind="pairs")

@@ -5,7 +5,7 @@ import pytest
 from instep.data.schema.records import BadRowError
 from tests.data import templates as t
 from tests.data.kit import assistant, user
-from tests.data.schema.kit import read, text, turns
+from tests.data.schema.kit import read, read_prompt, text, turns
 from tests.data.schema.vendors import CALL, FUNCTION, RESULT, SPELLED, TOOL, VENDORS, tool
 
 
@@ -59,7 +59,7 @@ def test_a_result_inside_a_reply_divides_it():
 
 @pytest.mark.parametrize("result", [RESULT, [], [1, 2], [{"type": "file", "path": "a.txt"}], [{"text": "a", "n": 1}]])
 def test_a_result_that_is_an_object_is_kept_beside_its_text(result):
-    assert turns(tool(result)) == [tool(json.dumps(result), result=result)]
+    assert turns(tool(result)) == [tool(json.dumps(result), result=result)] == turns(tool(None, output=result))
 
 
 def test_a_refusal_is_the_reply():
@@ -79,3 +79,10 @@ def test_a_call_or_result_that_has_no_place_is_refused(row):
         read(row)
     example = read(row, tool_use="")
     assert example.unread or example.schema.unread
+
+
+def test_a_request_of_bfcl_has_its_tools_and_keeps_its_columns():
+    row = {"question": [[user("Q")]], "function": [TOOL["function"]]}
+    for example in (read_prompt(row), read_prompt(row, prompt="question.0", tools="function")):
+        assert (example.main.messages, example.main.tools, example.columns) == ([user("Q")], [TOOL], row)
+    assert read({"prompt": "Q", "completion": "A", "function": "def f(): ..."}).schema.unread == '"function"'

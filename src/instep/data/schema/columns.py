@@ -12,6 +12,7 @@ from instep.data.schema.aliases import FIELDS, plain_name
 from instep.data.schema.cells import as_structure
 from instep.data.schema.labels import LabelRules, is_label, side_of
 from instep.data.schema.ledger import Ledger, vital_kind
+from instep.data.schema.media import holds_media
 from instep.data.schema.records import BadRowError, listed, quoted
 from instep.errors import InputError
 
@@ -75,7 +76,11 @@ class ColumnMap:
     @property
     def names(self) -> set[str]:
         """The plain names of the columns that the map refers to by name."""
-        specs = {spec for column in self.fields.values() for spec in (column, *column.split("+"))}
+        specs = {
+            spec
+            for column in (*self.fields.values(), self.labels.source or "")
+            for spec in (column, *column.split("+"))
+        }
         names = {plain_name(name) for spec in specs for name in (spec, *_STEP.findall(spec)[:1])}
         return {name for name in names if name and not name.isdecimal()}
 
@@ -97,8 +102,8 @@ class RowSchema:
     labels: tuple[FieldPath, ...]
     masks: tuple[Any, ...]
     """The columns that may weight the whole row."""
-    others: tuple[Any, ...]
-    """The columns that are not read."""
+    others: Mapping[Any, bool]
+    """The columns that are not read, and whether each has the name of something that a row can't do without."""
 
     @cached_property
     def unread(self) -> str:
@@ -123,14 +128,17 @@ class RowSchema:
     def label_values(self, row: Mapping[Any, Any]) -> list[tuple[str, Any]]:
         return [(_spelled(path), _follow(row, path)) for path in self.labels]
 
-    def open_nested(self, row: Mapping[Any, Any], ledger: Ledger) -> None:
-        """Account for the objects that --columns reaches into: their other keys are not read."""
-        for path, steps in self.steps_taken.items():
+    def check_unread(self, row: Mapping[Any, Any], ledger: Ledger) -> None:
+        """Account for the other columns, and for the other keys of the objects that --columns reaches into."""
+        for column, is_vital in self.others.items():
+            if is_vital or holds_media(row[column]):
+                ledger.check(column, row[column], "", "the row")
+        for path, steps in self._steps_taken.items():
             if isinstance(value := as_structure(_follow(row, path), name := quoted(_spelled(path))), dict):
                 ledger.open(value, name, name).take_each(steps)
 
     @cached_property
-    def steps_taken(self) -> dict[FieldPath, set[str]]:
+    def _steps_taken(self) -> dict[FieldPath, set[str]]:
         """For each object that a path leads into, the plain names of the keys that are followed."""
         steps: dict[FieldPath, set[str]] = {}
         for path in chain(self.labels, *self.paths.values()):
@@ -160,9 +168,12 @@ def find_schema(columns: tuple[Any, ...], column_map: ColumnMap, *, for_prompt: 
     }
     masks = tuple(column for column in left if vital_kind(column) == "mask" or plain_name(column) in weights)
     if for_prompt:
-        return RowSchema(paths, labels, (), tuple(left))
+        return RowSchema(paths, labels, (), {column: vital_kind(column) == "media" for column in left})
     used = {*masks, *(path[0] for path in labels)}
-    return RowSchema(paths, labels, masks, tuple(column for column in left if column not in used))
+    # Beside a whole conversation, a column of calls only repeats them.
+    vital = ("media",) if "messages" in paths else ("media", "tool_use")
+    others = {column: vital_kind(column) in vital for column in left if column not in used}
+    return RowSchema(paths, labels, masks, others)
 
 
 def _field_paths(

@@ -128,6 +128,8 @@ class FieldReader:
             return [{"role": role, "content": self._text(field)}]
         if field == "completion":
             value = _first_answer(value, self._schema)
+        elif isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
+            value = value[0] if all(map(is_message, value[0])) else value  # BFCL lists rounds of turns.
         if isinstance(value, str):
             if field != "completion" and is_transcript(value):
                 return read_transcript(value)

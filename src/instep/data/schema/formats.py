@@ -1,9 +1,10 @@
 """Dataset formats: from a row in any known one to an example, with its labels and its weight obeyed."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any
 from unicodedata import is_normalized, normalize
 
@@ -45,6 +46,14 @@ class Example:
                 'Give rows with "chosen" and "rejected", and a "prompt" unless both are whole conversations, '
                 "or name them with --columns chosen=COLUMN rejected=COLUMN.",
             )
+        if isinstance(self.main, Conversation) and isinstance(self.rejected, Conversation):
+            for turns in zip_longest(self.main.messages, self.rejected.messages, fillvalue={}):
+                replies = [turn for turn in turns if turn.get("role") == "assistant"]
+                if turns[0] != turns[1] and any(reply.get("weight", 1) != 1 for reply in replies):
+                    raise BadRowError(
+                        "a reply in which the sides differ has a weight, but preference training counts it whole",
+                        "Remove the weight, pass --skip-bad-rows, or leave all masks unread with --columns mask=.",
+                    )
         return self.rejected
 
 
@@ -61,10 +70,9 @@ class ExampleReader:
         self._prompt_schema = lru_cache(maxsize=256)(lambda names: find_schema(names, columns, for_prompt=True))
 
     def read(self, row: Any) -> Example:
-        row = _with_named_columns(row)
+        row = self._renamed(_with_named_columns(row))
         schema, ledger = _schema_of(row, self._schema), Ledger(self._columns.ignored)
-        if schema.others:  # Beside a whole conversation, a column of calls only repeats them.
-            ledger.check_columns(row, schema.others, ["media"] if "messages" in schema.paths else ["media", "tool_use"])
+        schema.check_unread(row, ledger)
         turns = self._unjudged_turns if "rejected" in schema.paths else self._turns
         example = Example(schema, *FieldReader(row, schema, ledger, turns, self._system_prompt).sides())
         if schema.labels:
@@ -77,25 +85,32 @@ class ExampleReader:
         if schema.masks:
             masks = ledger.open({column: row[column] for column in schema.masks}, "", "the row")
             _weigh(example, self._turns.masks.row_weight(masks))
-        return _settled(example, row, ledger)
+        return _settled(example, ledger)
 
     def read_prompt(self, row: Any) -> Example:
         """A row read for its prompt. The answer's column may hold anything, and stays out of the conversation."""
-        row = _with_named_columns(row)
+        row = self._renamed(columns := _with_named_columns(row))
         schema, ledger = _schema_of(row, self._prompt_schema), Ledger(self._columns.ignored)
-        ledger.check_columns(row, schema.others, ("media",))
+        schema.check_unread(row, ledger)
         reader = FieldReader(row, schema, ledger, self._unjudged_turns, self._system_prompt)
         if "text" in schema.paths or {"chosen", "rejected"} <= schema.paths.keys():
             example = Example(schema, *reader.sides())
         else:
             example = Example(schema, reader.conversation(reader.prompt()))
-        example.columns, example.answer = row, _answer(row, schema)
+        example.columns, example.answer = columns, _answer(row, schema)
         # The prompt is sound whatever a label says. Only a reply that stands in for the answer is in doubt.
         is_doubted = schema.labels and not self._approves(example, schema.label_values(row), ledger)
         if is_doubted and _answers_by_reply(example):
             example.answer = ""
             ledger.notes.add("Took no answer from the reply in {rows} whose label does not approve of it")
-        return _settled(example, row, ledger)
+        return _settled(example, ledger)
+
+    def _renamed(self, row: dict[Any, Any]) -> dict[Any, Any]:
+        """The row with those columns renamed of which only the values tell what they are, unless --columns does."""
+        if "instructions" not in row and "function" not in row:
+            return row
+        names = {old: new for old, new in _told_by_values(row) if old not in self._columns.names and new not in row}
+        return {names.get(key, key): value for key, value in row.items()}
 
     def _approves(self, example: Example, labels: list[Label], ledger: Ledger) -> bool:
         """Whether the labels let the main side's reply stand, once a pair is in their order."""
@@ -157,10 +172,8 @@ def _answers_by_reply(example: Example) -> bool:
     return "completion" not in example.schema.paths and fields == ["completion"]
 
 
-def _settled(example: Example, row: Mapping[Any, Any], ledger: Ledger) -> Example:
+def _settled(example: Example, ledger: Ledger) -> Example:
     """The finished example, with the account of all that it leaves out of its row."""
-    if example.schema.steps_taken:
-        example.schema.open_nested(row, ledger)
     ledger.close()
     example.unread, example.notes = ledger.unread, ledger.notes
     example.main = _composed(example.main, example)
@@ -178,11 +191,17 @@ def _with_named_columns(row: Any) -> dict[Any, Any]:
         raise BadRowError(f"a row should be an object with named fields, but this is {quoted(row)}")
     if isinstance(request := row.get("input"), dict) and "messages" in request:
         return {key: value for key, value in row.items() if key != "input"} | request  # OpenAI's preference format
-    if "instructions" in row and "input" in row and "system" not in row:
-        turns = request if isinstance(request, list) else row.get("output")
-        if isinstance(turns, list) and any(map(is_message, turns)):  # OpenAI's Responses
-            return {"system" if key == "instructions" else key: value for key, value in row.items()}
     return row
+
+
+def _told_by_values(row: dict[Any, Any]) -> Iterator[tuple[str, str]]:
+    """Pairs of a column and its field, in OpenAI's Responses and in BFCL. Elsewhere they hold a prompt, or code."""
+    items = (row.get("input"), row.get("output")) if "input" in row else ()
+    if any(isinstance(turns, list) and any(map(is_message, turns)) for turns in items):
+        yield "instructions", "system"
+    tools = None if "functions" in row else row.get("function")
+    if isinstance(tools, list) and all(isinstance(tool, dict) and "parameters" in tool for tool in tools):
+        yield "function", "tools"
 
 
 def _schema_of(row: Mapping[Any, Any], find: Callable[[tuple[Any, ...]], RowSchema]) -> RowSchema:

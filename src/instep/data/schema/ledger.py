@@ -1,7 +1,7 @@
 """The account of a row's keys. Each is taken by a reader, named as unread, or refused if the row needs it."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
@@ -18,7 +18,8 @@ _VITAL_NAMES = {
     ),
     "tool_use": re.compile(r"(tool|function)_(call|response|result|output)s?"),
 }
-_RESULT_IN_CALL = ("result", "output", "response", "observation")
+RESULT_KEYS = ("response", "output", "result", "observation")
+"""Where a tool's result is, if not in "content"."""
 
 MEDIA_ADVICE = "To train on the text alone, pass --columns media=. To leave such rows out, pass --skip-bad-rows."
 
@@ -107,16 +108,10 @@ class Ledger:
     def name_part(self, kind: str) -> None:
         self.unread[f"content part {quoted(kind)}"] = None
 
-    def check_columns(self, row: dict[Any, Any], columns: Iterable[Any], kinds: Collection[str]) -> None:
-        """Refuse a row for an unread column of one of these vital kinds. The row's schema names the columns."""
-        for column in columns:
-            if vital_kind(column) in kinds or holds_media(row[column]):
-                self.check(column, row[column], "", "the row")
-
     def check(self, key: Any, value: Any, holder: str, what: str) -> None:
         """Refuse the row if it would mean something else without this key."""
         kind = "media" if holds_media(value) else vital_kind(key)
-        if holder == "a tool call" and plain_name(key) in _RESULT_IN_CALL:
+        if holder in ("a tool call", "a tool result") and plain_name(key) in RESULT_KEYS:
             kind = "tool_use"
         if kind is None or kind in self.ignored or is_blank(value) or (kind != "mask" and _is_absent(value)):
             return

@@ -1,7 +1,7 @@
 """Loss masks as data gives them: weights on rows, turns and parts, and Axolotl's spans within a turn's text."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from instep.data.schema.aliases import plain_name, spellings
@@ -12,7 +12,7 @@ from instep.data.schema.records import BadRowError, quoted
 
 _TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _EVERYDAY_WORDS = ("weight", "loss", "train", "training", "trainable", "mask", "masked")
-_DETAILS = spellings("train_detail")
+_WEIGHTS, _DETAILS = spellings("weight"), spellings("train_detail")
 
 
 class MaskReader:
@@ -22,15 +22,15 @@ class MaskReader:
         self._labels = labels
         self._told = {plain_name(names[name]) for name in ("weight", "masked") if name in names}
         self._masked = {"masked", plain_name(names.get("masked", "masked"))}
-        self._weights = {*spellings("weight"), *self._told}
+        self._weights = {*_WEIGHTS, *self._told}
 
     def weight(self, entry: Entry, of_reply: bool = False) -> float | None:
         """The weight that an object gives itself, if any. A reply with a bad label has the weight 0."""
         weights = set()
         if entry.left and "mask" not in entry.ledger.ignored:
-            weights = {float(not _weight(value, entry.what)) for _, value in entry.take_each(self._masked)}
-            weights |= {_weight(value, entry.what) for _, value in entry.take_each(self._weights)}
-        if of_reply and entry.has(*self._labels.keys):
+            weights = {float(not weight) for weight in _take_weights(entry, self._masked)}
+            weights |= _take_weights(entry, self._weights)
+        if of_reply and (entry.left or self._labels.source) and entry.has(*self._labels.keys):
             entry.ledger.labelled = True
             labels = entry.take_each(self._labels.keys) or [(self._labels.source, None)]
             bad, others = self._labels.judge_reply(labels, "")
@@ -76,13 +76,18 @@ def take_segments(entry: Entry, texts: list[tuple[str, float]]) -> list[tuple[st
 def _span(detail: Any, turn: Entry, length: int) -> tuple[int, int, float]:
     entry = turn.open(detail if isinstance(detail, dict) else {}, "a span")
     begin, end = entry.take("begin_offset"), entry.take("end_offset")
-    weights = {_weight(value, turn.what) for _, value in entry.take_each(spellings("weight"))}
+    weights = _take_weights(entry, _WEIGHTS)
     if not (weights and isinstance(begin, int) and isinstance(end, int) and 0 <= begin <= end and begin < length):
         raise BadRowError(
             f'each span of "train_detail" in {turn.what} needs "train", and a "begin_offset" and an "end_offset" '
             f"within the turn's {length:,} characters"
         )
     return begin, end, math.prod(weights)
+
+
+def _take_weights(entry: Entry, names: Collection[str]) -> set[float]:
+    """A set, so that one weight given under two names counts once."""
+    return {_weight(value, entry.what) for _, value in entry.take_each(names) if not is_blank(value)}
 
 
 def _number(value: Any) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 
 from instep.data.schema.aliases import plain_name
 from instep.data.schema.cells import as_text
-from instep.data.schema.ledger import MEDIA_ADVICE, Entry
+from instep.data.schema.ledger import MEDIA_ADVICE, RESULT_KEYS, Entry
 from instep.data.schema.masks import MaskReader
 from instep.data.schema.media import is_media_part, is_media_type
 from instep.data.schema.messages import Draft
@@ -67,7 +67,8 @@ class PartReader:
             elif text:
                 part.ledger.name_part(kind)
         elif kind in _TEXTS and part.has(kind, *_BODY):
-            draft.texts.append((as_text(part.take(kind, *_BODY), f"a part of {part.what}"), weight))
+            if text := as_text(part.take(kind, *_BODY), f"a part of {part.what}"):
+                draft.texts.append((text, weight))
         elif kind in CALL_PARTS:
             body = part.take(kind, *_BODY)
             draft.calls += [(call, weight) for call in (read_calls(body, part) if body else [read_call(part)])]
@@ -94,7 +95,7 @@ class PartReader:
         for key, as_expected in (("is_error", False), ("status", "success"), ("status", "completed")):
             if entry.peek(key) == as_expected:
                 entry.take(key)
-        keys = (kind, "response", "output", "result", *_BODY)
+        keys = (kind, *RESULT_KEYS, *_BODY)
         body = entry.take(*keys)
         if body is None and not entry.has(*keys) and entry.left.keys() - {"is_error", "status", "cache_control"}:
             raise BadRowError(f"a tool result in {entry.what} has no content, only {listed(entry.left)}")

@@ -9,7 +9,7 @@ from typing import Any
 from instep.data.schema.aliases import FIELDS, MESSAGE_KEYS, ROLES, plain_name, spellings
 from instep.data.schema.cells import as_structure, as_text
 from instep.data.schema.labels import LabelRules
-from instep.data.schema.ledger import Entry, Ledger
+from instep.data.schema.ledger import RESULT_KEYS, Entry, Ledger
 from instep.data.schema.masks import MaskReader, take_segments
 from instep.data.schema.messages import Draft, Message
 from instep.data.schema.parts import CALL_PARTS, REASONING_PARTS, RESULT_PARTS, PartReader, read_reasoning
@@ -20,6 +20,7 @@ _OPENING = re.compile(r"""\s*(?:\[\s*)?\{\s*["'](\w{1,40})["']\s*:""")
 _ROLE_KEY = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""", re.IGNORECASE)
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 _REASONING, _CALLS, _RESPONSES = map(spellings, ("reasoning", "tool_calls", "tool_responses"))
+_OTHER_CONTENT_KEYS = {"assistant": ("refusal",), "tool": RESULT_KEYS}
 # Items of OpenAI's Responses, which have a type and no role, by the role that they are read in.
 _ITEMS = dict.fromkeys(CALL_PARTS, "tool_call") | dict.fromkeys(REASONING_PARTS, "reasoning")
 _ITEMS |= dict.fromkeys(RESULT_PARTS, "tool")
@@ -137,7 +138,8 @@ class TurnReader:
         if role is None:
             advice = "Fix the row, pass --skip-bad-rows, or name the roles: --columns user=ROLE assistant=ROLE."
             raise BadRowError(f"{what} has the unknown role {quoted(speaker)}", advice)
-        if not entry.has(*self._content_keys, *_CALLS, *_REASONING, *_RESPONSES, "refusal", "arguments"):
+        keys = (*self._content_keys, *_CALLS, *_REASONING, *_RESPONSES, *_OTHER_CONTENT_KEYS.get(role, ()))
+        if role != "tool_call" and not entry.has(*keys):
             raise BadRowError(f"{what} has no content, only {listed(turn)}")
         return role, self._drafts(role, entry)
 
@@ -145,6 +147,8 @@ class TurnReader:
         """A turn's messages: more than one if it also holds the results of tools."""
         in_parts = "parts" in turn.left and "parts" in self._content_keys
         content = turn.take(*self._content_keys)
+        if content is None and role in _OTHER_CONTENT_KEYS:
+            content = turn.take(*_OTHER_CONTENT_KEYS[role])
         if turn.peek("type") == "message":
             turn.take("type")
         calls = read_calls(turn.take(*_CALLS), turn)
@@ -154,7 +158,6 @@ class TurnReader:
         role = "assistant" if role == "tool_call" else role
         first = Draft(role, turn.what, self.masks.weight(turn, of_reply=role == "assistant"))
         if role == "assistant":
-            content = turn.take("refusal") if content is None else content
             thoughts = turn.take(*(name for name in _REASONING if not isinstance(turn.peek(name), bool)))
             if reasoning := read_reasoning(thoughts, turn):
                 first.reasoning.append((reasoning, first.scale))
