@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import sys
@@ -70,6 +71,13 @@ def test_the_split_depends_on_seed_and_contents_alone_and_keeps_prompts_whole(ru
 def test_the_tokens_that_long_documents_lose_are_counted(run, small_batches, overlong, words, notice):
     long, short = {"text": " Hello" * words}, {"text": " Hello" * 4}  # A token a word, and the end token.
     assert notice in run([long, short, long], max_length=10, overlong=overlong).notices
+
+
+def test_the_tokens_of_turns_that_are_never_rendered_are_estimated(run):
+    turns = [{"role": role, "content": " Hello" * 99} for role in ("user", "assistant") * 200]
+    whole = run([turns[:2]], t.PHI).rows.lengths[0] * 200
+    notice = re.search(r"leaves out about ([\d,]+) tokens", run([turns], t.PHI, max_length=150).notices)
+    assert int(notice[1].replace(",", "")) == pytest.approx(whole - 150, rel=0.1)
 
 
 def test_evaluation_data_replaces_the_share_and_its_overlap_is_reported(run, tmp_path):

@@ -24,10 +24,8 @@ class DataConfig:
     eval_share: float | None = None
     """The share of rows to hold out; 0 holds nothing out. By default 5%, at most 256 rows, and none under 100 rows."""
     columns: dict[str, str] = field(default_factory=dict)
-    """Where the fields are, if their names are the file's own, as in: prompt=dialogue completion=notes.summary
-
-    Also which rows to train on, as in: label=rating good=4..5
-    """
+    """Where the fields are, and which labels are good, as in: prompt=dialogue completion=notes.summary
+    label=rating good=4..5"""
     encoding: str | None = None
     """The encoding of all text files, such as cp1251 or shift_jis. By default Unicode and Windows-1252 are detected."""
     text_rows: Literal["line", "paragraph", "file"] = "line"

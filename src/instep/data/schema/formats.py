@@ -38,6 +38,12 @@ class Example:
     notes: Collection[str] = ()
     """What its labels and the like changed, each as a sentence in which "{rows}" stands for the count."""
 
+    @property
+    def characters(self) -> int:
+        """The length of the text on both sides, before any template."""
+        sides = (self.main, self.rejected or "")
+        return sum(len(one) if isinstance(one, str) else sum(len(m["content"]) for m in one.messages) for one in sides)
+
     def require_pair(self) -> Conversation | str:
         """The rejected side. A row that has none is refused."""
         if self.rejected is None:
@@ -47,9 +53,9 @@ class Example:
                 "or name them with --columns chosen=COLUMN rejected=COLUMN.",
             )
         if isinstance(self.main, Conversation) and isinstance(self.rejected, Conversation):
-            for turns in zip_longest(self.main.messages, self.rejected.messages, fillvalue={}):
-                replies = [turn for turn in turns if turn.get("role") == "assistant"]
-                if turns[0] != turns[1] and any(reply.get("weight", 1) != 1 for reply in replies):
+            for one, other in zip_longest(self.main.messages, self.rejected.messages):
+                replies = (turn for turn in (one, other) if turn and turn["role"] == "assistant")
+                if one != other and any(reply.get("weight", 1) != 1 for reply in replies):
                     raise BadRowError(
                         "a reply in which the sides differ has a weight, but preference training counts it whole",
                         "Remove the weight, pass --skip-bad-rows, or leave all masks unread with --columns mask=.",

@@ -13,7 +13,7 @@ from instep.data.chat.word_cache import Tokens
 from instep.data.config import DataConfig
 from instep.data.readers.files import DataFile
 from instep.data.schema.columns import ColumnMap
-from instep.data.schema.formats import ExampleReader
+from instep.data.schema.formats import Example, ExampleReader
 from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError
 from instep.data.sources import Source
 from instep.data.tokenized.store import UNREAD, UNREAD_KEY, Encoded, StoreWriter, Summary, TokenBatch, Where
@@ -84,9 +84,9 @@ class StoreBuilder:
     def _tokenise(self, batch: _RawBatch) -> TokenBatch:
         tokenised = TokenBatch()
         rows = list(self._rendered_rows(batch, tokenised.summary))
-        texts = [self._tokenizer.clip(one.text + one.tail) for _, row in rows for one in row.renderings]
+        texts = [self._tokenizer.clip(one.text + one.tail) for _, _, row in rows for one in row.renderings]
         encodings = iter(self._tokenizer.encode(texts))
-        for where, row in rows:
+        for where, example, row in rows:
             encoded = [(rendered, next(encodings)) for rendered in row.renderings]
             sequences = [self._sequence(rendered, tokens, row.notes) for rendered, tokens in encoded]
             uncut = max([len(ids) for ids, _ in sequences])
@@ -105,29 +105,28 @@ class StoreBuilder:
             except UnusableRowError as error:
                 tokenised.summary.count(note := f"Skipped {{rows}} {error}", where)
                 if uncut > self._tokenizer.max_length:
-                    self._count_lost(tokenised.summary, note, encoded, kept=[])
+                    self._count_lost(tokenised.summary, note, example, encoded, kept=0)
                 continue
             if uncut > self._tokenizer.max_length:
                 row.notes.add(note := f"Cut {{rows}} to --max-length {self._tokenizer.max_length}")
-                self._count_lost(tokenised.summary, note, encoded, kept=sequences)
+                self._count_lost(tokenised.summary, note, example, encoded, sum(len(ids) for ids, _ in sequences))
             tokenised.add(sequences, (uncut, row.prompt_hash, row.content_hash, *where), row.prompt)
             for note in row.notes:
                 tokenised.summary.count(note, where)
         return tokenised
 
     def _count_lost(
-        self, summary: Summary, note: str, encoded: list[tuple[RenderedText, Tokens]], kept: list[Encoded]
+        self, summary: Summary, note: str, example: Example, encoded: list[tuple[RenderedText, Tokens]], kept: int
     ) -> None:
-        """Count a long row's tokens that are not kept. Those of a clipped end are reckoned at the rate of the rest."""
-        lost = -sum(len(ids) for ids, _ in kept)
-        for rendered, tokens in encoded:
-            text = rendered.text + rendered.tail
-            read = len(self._tokenizer.clip(text))
-            lost += len(tokens.ids) * len(text) // read
-            summary.lost_is_estimate |= read < len(text)
+        """Count the tokens that a long row loses. A far end, never rendered or tokenised, counts at the rest's rate."""
+        texts = [rendered.text + rendered.tail for rendered, _ in encoded]
+        read = sum(len(self._tokenizer.clip(text)) for text in texts)
+        whole = max(sum(map(len, texts)), 0 if self._kind == "prompts" else example.characters)
+        lost = sum(len(tokens.ids) for _, tokens in encoded) * whole // read - kept
         summary.lost_tokens[note] = summary.lost_tokens.get(note, 0) + lost
+        summary.lost_is_estimate |= read < whole
 
-    def _rendered_rows(self, batch: _RawBatch, summary: Summary) -> Iterator[tuple[Where, RenderedRow]]:
+    def _rendered_rows(self, batch: _RawBatch, summary: Summary) -> Iterator[tuple[Where, Example, RenderedRow]]:
         for where, packed in batch:
             summary.rows += 1
             try:
@@ -139,7 +138,7 @@ class StoreBuilder:
                 for note in (*(UNREAD_KEY + name for name in example.unread), *sorted(example.notes)):
                     summary.count(note, where)
                 self._kind = self._kind or natural_kind(example)
-                yield where, render_row(example, self._kind, self._config.train_on, self._masker)
+                yield where, example, render_row(example, self._kind, self._config.train_on, self._masker)
             except UnusableRowError as error:
                 summary.count(f"Skipped {{rows}} {error}", where)
             except (BadRowError, UnreadableFileError) as error:
