@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from unicodedata import is_normalized, normalize
 
 # C0 and C1 controls other than tab and newline, the overrides that reorder a line, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -11,6 +12,11 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey instead of showing."""
     return _UNSAFE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def composed(text: str) -> str:
+    """The text in NFC, if it came in NFD. macOS and PDF tools write that form, which models have hardly seen."""
+    return normalize("NFC", text) if is_normalized("NFD", text) else text
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:

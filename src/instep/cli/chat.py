@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
 
 from instep.config import parser
 from instep.config.checks import above_zero, at_least, require
 from instep.console.messages import say
+from instep.data.config import check_template_args
 from instep.errors import InputError
 from instep.text import printable
 
@@ -24,6 +25,8 @@ class ChatConfig:
     """A run folder, a transformers folder, an adapter or a model on the Hugging Face Hub."""
     system_prompt: str | None = None
     """A system turn to open the conversation. By default the one that the run was trained with, if any."""
+    template_args: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the chat template, on top of those that the run trained with, as in: enable_thinking=false"""
     max_new_tokens: int = 512
     """The longest reply."""
     temperature: float = 0.6
@@ -46,6 +49,7 @@ class ChatConfig:
         at_least(self, 0, "temperature", "top_k")
         require(self, "top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
         above_zero(self, "repetition_penalty")
+        check_template_args(self.template_args)
 
 
 def main(argv: list[str]) -> int:
@@ -59,7 +63,7 @@ def main(argv: list[str]) -> int:
     penalty = config.repetition_penalty or (1.1 if config.temperature else 1.0)
     sampling = Sampling(config.temperature, config.top_p, penalty, config.top_k, config.max_new_tokens)
     with start(config.device) as world:
-        model = ChatModel(config.model, config.system_prompt)
+        model = ChatModel(config.model, config.system_prompt, config.template_args)
         chat = Chat(model, world, sampling=sampling, seed=config.seed, precision=config.precision)
         interactive = sys.stdin.isatty()
         messages = _typed() if interactive else _piped()

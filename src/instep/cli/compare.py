@@ -2,13 +2,16 @@
 
 import json
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from instep.config import parser
 from instep.console.messages import console, say
+from instep.console.streams import OutputLostError, printing_results
 from instep.jobs.command import run_on_ranks
 from instep.text import counted, printable
 from instep.workflows.compare.config import CompareConfig
+from instep.workflows.rescue import rescue
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
@@ -44,22 +47,33 @@ def main(argv: list[str]) -> int:
     config = parser.parse(CompareConfig, argv, command="compare", positional=("models",))
 
     def job(world: "World") -> None:
-        from instep.workflows.compare.run import compare
+        from instep.workflows.compare.run import RepliesNotWrittenError, compare
 
         if world.rank != 0:
             compare(config, world)
             return
         progress = _Progress(world.size)
-        comparison = compare(config, world, on_model=progress.begin, on_token=progress.count)
-        if config.json:
-            print(json.dumps(comparison.summary(), indent=2))
-        else:
-            few = _SHOWN_BESIDE_FIGURES if config.out or config.reward else None
-            show(comparison, few if config.show is None else config.show)
-        if config.out:
-            say(f"The replies are in {config.out}.")
+        try:
+            comparison = compare(config, world, on_model=progress.begin, on_token=progress.count)
+        except RepliesNotWrittenError as error:
+            with suppress(OutputLostError):
+                _print(error.comparison, config)
+            raise
+        written = config.out and f"The replies are in {config.out}."
+        with printing_results(lambda: written or rescue("".join(comparison.lines()), "replies", ".jsonl")):
+            _print(comparison, config)
+        if written:
+            say(written)
 
     return run_on_ranks(job, device=config.device, processes=config.processes, max_memory=config.max_memory)
+
+
+def _print(comparison: "Comparison", config: CompareConfig) -> None:
+    if config.json:
+        print(json.dumps(comparison.summary(), indent=2))
+    else:
+        few = _SHOWN_BESIDE_FIGURES if config.out or config.reward else None
+        show(comparison, few if config.show is None else config.show)
 
 
 def show(comparison: "Comparison", prompts: int | None) -> None:

@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from instep.cli.hardware import InferenceHardware
 from instep.config import parser
@@ -35,6 +35,8 @@ class EvalConfig(InferenceHardware):
     """The most tokens in a sequence."""
     system_prompt: str | None = None
     """A system turn for the conversations that have none."""
+    template_args: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the chat template, on top of those that the run trained with, as in: enable_thinking=false"""
     reference: str | None = None
     """For dpo, ppo and grpo, the model to compare with. By default the one that the run began as."""
     beta: float | None = None

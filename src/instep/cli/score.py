@@ -3,13 +3,15 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from instep.cli.hardware import InferenceHardware
 from instep.config import parser
-from instep.data.config import DataConfig
+from instep.console.streams import printing_results
+from instep.data.config import DataConfig, check_template_args
 from instep.errors import InputError
 from instep.text import counted, printable
+from instep.workflows.rescue import rescue
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
@@ -38,11 +40,14 @@ class ScoreConfig(InferenceHardware):
     """The most tokens on a side of a pair. By default 2048, or the model's own limit if that is lower."""
     system_prompt: str | None = None
     """A system turn for the conversations that have none. By default the one that the model was trained with."""
+    template_args: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the chat template, on top of those that the run trained with, as in: enable_thinking=false"""
     json: bool = False
     """Print one JSON object for each reply or pair."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_template_args(self.template_args)
         if self.data and (self.prompt is not None or self.reply):
             raise InputError("--data holds its own prompts and replies. Leave --prompt and --reply out.")
         if not self.data and (self.prompt is None or not self.reply):
@@ -56,9 +61,12 @@ def main(argv: list[str]) -> int:
         from instep.rl.rewards.model import RewardModel
 
         model = RewardModel.open(config.model, world, precision=config.precision, micro_tokens=config.micro_tokens)
-        lines = list(_pair_lines(model, config) if config.data else _reply_lines(model, config))
+        model = model.prompted_with(config.system_prompt, config.template_args)
+        lines = _pair_lines(model, config) if config.data else _reply_lines(model, config)
+        text = "".join(f"{line}\n" for line in lines)
         if world.rank == 0:
-            print("\n".join(lines), flush=True)
+            with printing_results(lambda: rescue(text, "scores", ".jsonl" if config.json else ".txt")):
+                print(text, end="")
 
     return config.run(job)
 
@@ -66,7 +74,7 @@ def main(argv: list[str]) -> int:
 def _reply_lines(model: "RewardModel", config: ScoreConfig) -> Iterator[str]:
     from instep.workflows.score import score_replies
 
-    scores = score_replies(model, config.prompt or "", config.reply, config.system_prompt)
+    scores = score_replies(model, config.prompt or "", config.reply)
     for reply, score in zip(config.reply, scores, strict=True):
         shown = printable(" ".join(reply.split()))
         yield json.dumps({"reply": reply, "score": score}) if config.json else f"{score:9.4f}  {shown}"
@@ -75,7 +83,7 @@ def _reply_lines(model: "RewardModel", config: ScoreConfig) -> Iterator[str]:
 def _pair_lines(model: "RewardModel", config: ScoreConfig) -> Iterator[str]:
     from instep.workflows.score import score_pairs
 
-    names = ("model", "data", "columns", "encoding", "skip_bad_rows", "max_length", "system_prompt")
+    names = ("model", "data", "columns", "encoding", "skip_bad_rows", "max_length")
     scored = score_pairs(model, DataConfig(**{name: getattr(config, name) for name in names}, eval_share=0))
     if config.json:
         yield from (json.dumps(asdict(pair)) for pair in scored.pairs)

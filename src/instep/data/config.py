@@ -70,8 +70,7 @@ class DataConfig:
         for name in ("text_rows", "train_on", "overlong"):
             if getattr(self, name) not in (choices := get_args(DataConfig.__annotations__[name])):
                 raise InputError(f"{flag(name)} is one of {', '.join(choices)}, not {getattr(self, name)!r}.")
-        if taken := self.template_args.keys() & {"messages", "tools", "add_generation_prompt"}:
-            raise InputError(f"--template-args can't set {min(taken)}, which comes from each row.")
+        check_template_args(self.template_args)
         if "" in (*self.add_tokens, self.eos_token):
             raise InputError("--add-tokens and --eos-token take the spelling of a token, which can't be empty.")
         check_encoding(self.encoding)
@@ -79,6 +78,11 @@ class DataConfig:
     def reply_budget(self, max_length: int) -> int:
         """How many of a sequence's tokens a prompt must leave for a sampled reply."""
         return 0
+
+
+def check_template_args(arguments: dict[str, Any]) -> None:
+    if taken := arguments.keys() & {"messages", "tools", "add_generation_prompt"}:
+        raise InputError(f"--template-args can't set {min(taken)}, which comes from each row.")
 
 
 def check_encoding(name: str | None) -> None:

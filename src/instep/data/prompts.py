@@ -1,7 +1,6 @@
 """Rows read for their prompts. The answer and all other columns are kept for rewards, apart from the prompt."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
@@ -10,12 +9,15 @@ from instep.data.readers.files import DataFile
 from instep.data.schema.columns import ColumnMap
 from instep.data.schema.formats import Example, ExampleReader
 from instep.data.schema.messages import Conversation, Message
+from instep.data.schema.notes import Tally, notes_on_reading
 from instep.data.schema.raw_row import as_json
 from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError
 from instep.data.sources import Source, find_source
 from instep.errors import InputError
 from instep.notices import notice
-from instep.text import counted, printable
+from instep.text import composed, printable
+
+_PACKED = ("messages", "tools", "template_args", "has_default_system")
 
 
 @dataclass(frozen=True)
@@ -35,20 +37,32 @@ class Prompt:
 
     @classmethod
     def of_text(cls, text: str) -> Self:
-        return cls(Conversation([{"role": "user", "content": text}]), {"prompt": text})
+        return cls(Conversation([{"role": "user", "content": composed(text)}]), {"prompt": text})
 
     @classmethod
     def unpack(cls, packed: bytes, origin: str) -> Self:
         conversation, row, answer = json.loads(packed)
-        return cls(Conversation(*conversation), row, answer, origin)
+        return cls(Conversation(**conversation), row, answer, origin)
 
     def pack(self) -> bytes:
-        conversation = [self.messages, self.conversation.tools, self.conversation.template_args]
+        conversation = {name: getattr(self.conversation, name) for name in _PACKED}
         return as_json([conversation, self.row, self.answer]).encode()
 
-    def with_reply(self, reply: str) -> Conversation:
-        """The conversation that ends with this reply."""
-        return replace(self.conversation, messages=[*self.messages, {"role": "assistant", "content": reply}])
+    def with_reply(self, reply: str | Message) -> Conversation:
+        """The conversation that ends with this reply, which is a turn or the text of one."""
+        turn = {"role": "assistant", "content": reply} if isinstance(reply, str) else reply
+        return replace(self.conversation, messages=[*self.messages, turn])
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        """What it is rendered with beside its turns, if anything: `tools` and `template_args`."""
+        extras = {"tools": self.conversation.tools, "template_args": self.conversation.template_args}
+        return {name: value for name, value in extras.items() if value}
+
+    @property
+    def key(self) -> str:
+        """Equal for prompts that ask a model the same."""
+        return as_json([self.messages, self.extras])
 
     @property
     def messages(self) -> list[Message]:
@@ -58,6 +72,15 @@ class Prompt:
     def text(self) -> str:
         """The user's last turn."""
         return next((turn for turn in reversed(self.messages) if turn["role"] == "user"), self.messages[-1])["content"]
+
+
+def with_system_prompt(conversation: Conversation, system_prompt: str | None) -> Conversation:
+    """The conversation with this system turn, unless its row has one. It replaces one that a run's settings gave."""
+    messages = conversation.messages[conversation.has_default_system :]
+    if not system_prompt or messages[0]["role"] == "system":
+        return conversation
+    system = {"role": "system", "content": composed(system_prompt)}
+    return replace(conversation, messages=[system, *messages], has_default_system=True)
 
 
 def conversation_before_reply(example: Example) -> Conversation:
@@ -88,8 +111,8 @@ def prompt_of(example: Example) -> Prompt:
 
 
 def read_prompts(names: Sequence[str], columns: Mapping[str, str] | None = None, **options: Any) -> list[Prompt]:
-    """The prompts of any data, with no tokenizer. The options are those of `prompts_in`."""
-    return list(prompts_in(list(map(find_source, names)), columns or {}, **options))
+    """The prompts of any data, with no tokenizer, and with training's notices. The options are `prompts_in`'s."""
+    return list(prompts_in(list(map(find_source, names)), columns or {}, names_unread=True, **options))
 
 
 def prompts_in(
@@ -100,26 +123,39 @@ def prompts_in(
     text_rows: Literal["line", "paragraph", "file"] = "line",
     skip_bad_rows: bool = False,
     pairs: bool = False,
+    names_unread: bool = False,
 ) -> Iterator[Prompt]:
-    """The prompts of these sources, streamed. With `pairs`, a row that is no preference pair is a bad one."""
+    """The prompts of these sources, streamed. With `pairs`, a row that is no preference pair is a bad one.
+
+    Skipped rows get a notice. So does what the prompts leave unread, if `names_unread`: rows that are only passed on
+    to a run are accounted for there.
+    """
     column_map = ColumnMap.parse(columns)
     reader = ExampleReader(column_map)
-    skipped: Counter[str] = Counter()
-    first: dict[str, str] = {}
-    for path, name in (file for source in sources for file in zip(source.files, source.file_names, strict=True)):
-        try:
-            for place, row in DataFile(path, column_map, text_rows, encoding).records():
-                try:
-                    if pairs:
-                        reader.read(row).require_pair()
-                    yield replace(prompt_of(reader.read_prompt(row)), origin=place.within(name))
-                except (UnusableRowError, BadRowError) as error:
-                    if isinstance(error, BadRowError) and not skip_bad_rows:
-                        raise InputError(printable(f"{place.within(name)}: {error}")) from None
-                    reason = "as malformed" if isinstance(error, BadRowError) else str(error)
-                    skipped[reason] += 1
-                    first.setdefault(reason, place.within(name))
-        except UnreadableFileError as error:
-            raise InputError(printable(f"{error.place.within(name)}: {error}")) from None
-    for reason, count in skipped.items():
-        notice(printable(f"Skipped {counted(count, 'row')} {reason} (first: {first[reason]})."))
+    for source in sources:
+        tally = Tally()
+        for path, name in zip(source.files, source.file_names, strict=True):
+            file = DataFile(path, column_map, text_rows, encoding)
+            try:
+                for place, row in file.records():
+                    origin = place.within(name)
+                    try:
+                        if pairs:
+                            reader.read(row).require_pair()
+                        example = reader.read_prompt(row)
+                        for note in notes_on_reading(example) if names_unread else ():
+                            tally.count(note, origin)
+                        yield replace(prompt_of(example), origin=origin)
+                    except UnusableRowError as error:
+                        tally.count(f"Skipped {{rows}} {error}", origin)
+                    except BadRowError as error:
+                        if not skip_bad_rows:
+                            raise InputError(printable(f"{origin}: {error}")) from None
+                        tally.count("Skipped {rows} as malformed", f"{origin}: {error.reason}")
+            except UnreadableFileError as error:
+                raise InputError(printable(f"{error.place.within(name)}: {error}")) from None
+            for note in file.notes:
+                tally.count(note, name)
+        for text in source.notices:
+            notice(text)
+        tally.report()

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from instep.data.schema.messages import Conversation, Message
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.lm.sampling import Request, Sampling
 from instep.notices import notice
-from instep.text import counted
+from instep.text import composed, counted
 from instep.workflows.chat_model import ChatModel
 
 _INCOMPLETE_CHARACTER = "\ufffd"
@@ -25,14 +26,14 @@ class Chat:
         self._sampling = replace(sampling, stop_ids=self._tokenizer.stop_ids)
         self._seed = seed
         self._replies = 0
-        self.history: list[dict[str, str]] = []
+        self.history: list[Message] = []
 
     def clear(self) -> None:
         self.history = []
 
     def reply(self, message: str, on_text: Callable[[str], None]) -> bool:
         """Streams the reply to `on_text` and adds it to the history. True if the model ended it by itself."""
-        turns, prompt, room = self._fit([*self.history, {"role": "user", "content": message}])
+        turns, prompt, room = self._fit([*self.history, {"role": "user", "content": composed(message)}])
         tokens: list[int] = []
         shown = ""
 
@@ -52,20 +53,20 @@ class Chat:
         request = Request(prompt, key=(self._seed, "reply", self._replies), max_new_tokens=room)
         [[reply]] = self._sampler.sample([request], self._sampling, on_token)
         show(finished=True)
-        self.history = [*turns, {"role": "assistant", "content": shown}]
+        self.history = [*turns, self._model.turn(shown, Conversation(turns))]
         return reply.ended
 
-    def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int], int]:
+    def _fit(self, turns: list[Message]) -> tuple[list[Message], list[int], int]:
         """The turns that fit in the context length, their tokens, and how many are left for the reply."""
         limit = self._tokenizer.position_limit
         longest_reply = self._sampling.max_new_tokens
         kept = turns
-        prompt = self._tokenizer.encode_prompt(kept)
+        prompt = self._encode(kept)
         if not limit:
             return kept, prompt, longest_reply
         while len(kept) > 1 and len(prompt) + min(longest_reply, limit // 2) > limit:
             kept = kept[2:]
-            prompt = self._tokenizer.encode_prompt(kept)
+            prompt = self._encode(kept)
         if len(prompt) >= limit:
             raise InputError(
                 f"That message makes a prompt of {len(prompt):,} tokens, but the model has room for {limit:,}."
@@ -73,3 +74,9 @@ class Chat:
         if forgotten := (len(turns) - len(kept)) // 2:
             notice(f"The conversation outgrew its {limit:,}-token context: forgot {counted(forgotten, 'exchange')}.")
         return kept, prompt, min(longest_reply, limit - len(prompt))
+
+    def _encode(self, turns: list[Message]) -> list[int]:
+        try:
+            return self._model.encode(Conversation(turns), set())
+        except InputError as error:
+            raise InputError(f"That message can't be answered: {error}") from error

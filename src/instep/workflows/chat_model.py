@@ -1,19 +1,27 @@
-"""A saved model as chat and compare use it: prompts as its training had them, and replies as text."""
+"""A saved model as chat and compare use it: prompts as its training had them, and replies as text and turns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
-from instep.data.chat.tokenizer import open_tokenizer
+from instep.data.chat.adapt import Notes
+from instep.data.chat.loss_mask import LossMasker
+from instep.data.chat.replies import ReplyParser
+from instep.data.prompts import with_system_prompt
+from instep.data.schema.messages import Conversation, Message
+from instep.data.schema.records import BadRowError, UnusableRowError
 from instep.devices.contract import DTYPES
 from instep.distributed.world import World
 from instep.engine.precision import choose_precision
+from instep.errors import InputError
 from instep.lm.building import ModelSpec, build_model
 from instep.lm.memory.planner import Layout, ModelSizes
 from instep.lm.model import make_language_model
 from instep.lm.record import Prompting
 from instep.lm.sampling import Sampler, make_sampler
 from instep.model_source import find_model
+from instep.text import printable
 
 
 class ChatModel:
@@ -22,15 +30,23 @@ class ChatModel:
     Making one reads only the config and the tokenizer, so that mistakes show before any weights are loaded.
     """
 
-    def __init__(self, model: str, system_prompt: str | None = None) -> None:
+    def __init__(
+        self, model: str, system_prompt: str | None = None, template_args: Mapping[str, Any] | None = None
+    ) -> None:
         self.spec = ModelSpec(find_model(model))
         self.need = ModelSizes.of(self.spec, trains=False)
-        trained_with = Prompting.of(self.spec.source)
-        self.tokenizer = open_tokenizer(
-            self.spec.source,
-            system_prompt=trained_with.system_prompt if system_prompt is None else system_prompt,
-            template_args=trained_with.template_args,
-        )
+        self.tokenizer = Prompting.of(self.spec.source).changed(system_prompt, template_args).open(self.spec.source)
+        self._masker, self._parser = LossMasker(self.tokenizer), ReplyParser(self.tokenizer)
+
+    def encode(self, conversation: Conversation, notes: Notes) -> list[int]:
+        """The tokens after which the model replies, as in training. `notes` gets what had to be changed."""
+        try:
+            text = self._masker.prompt(with_system_prompt(conversation, self.tokenizer.system_prompt), notes).text
+        except UnusableRowError as error:
+            raise InputError(printable(f"this is a conversation {error}.")) from error
+        except BadRowError as error:
+            raise InputError(printable(f"{error.reason}.")) from error
+        return self.tokenizer.encode([text.encode(errors="replace").decode()])[0].ids.tolist()
 
     def load_sampler(self, world: World, precision: str, layout: Layout | None = None) -> Sampler:
         """Load the weights, and return a sampler that holds them."""
@@ -43,3 +59,7 @@ class ChatModel:
         """A reply's text, without the token that ends it."""
         said = [token for token in ids if token not in self.tokenizer.stop_ids]
         return self.tokenizer.tokenizer.decode(said, clean_up_tokenization_spaces=False).lstrip(" ")
+
+    def turn(self, text: str, prompt: Conversation) -> Message:
+        """A reply's text as a turn, with its reasoning and tool calls apart from its content."""
+        return self._parser.parse(text, prompt)

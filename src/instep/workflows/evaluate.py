@@ -12,7 +12,7 @@ from instep.distributed.world import World
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, is_reward_model
 from instep.lm.memory.planner import Layout
-from instep.lm.record import ModelFindings
+from instep.lm.record import Prompting
 from instep.model_source import find_model
 from instep.notices import notice
 from instep.recipes.harness.algorithm import Algorithm, Setup
@@ -45,12 +45,15 @@ def evaluate(
         record = None
         name = recipe or ("reward" if is_reward_model(source) else "sft")
     algorithm = find_recipe(name).algorithm()
+    prompting = on_rank_zero(world, partial(Prompting.of, source))
+    prompting = prompting.changed(changes.get("system_prompt"), changes.get("template_args"))
+    changes |= {"system_prompt": prompting.system_prompt, "template_args": prompting.template_args}
     config = _config(name, model, record, changes)
     if algorithm.head == "score":
         require_trained_head(source)
     reference_spec = _reference(algorithm, reference, record, world)
 
-    tokenizer = load_tokenizer(source, config, date=record.findings_as(ModelFindings).date if record else None)
+    tokenizer = load_tokenizer(source, config, date=prompting.date)
     data = prepare(config, tokenizer, seed=config.seed, kind=algorithm.row_format)
     if "data" in changes:
         data = replace(data, held_out=data.train)

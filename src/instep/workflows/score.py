@@ -8,9 +8,11 @@ import torch
 from instep.data.chat.tokenizer import load_tokenizer
 from instep.data.config import DataConfig
 from instep.data.prepare import prepare
+from instep.data.prompts import Prompt
 from instep.notices import notice
 from instep.recipes.preference.pairs import longer_wins, sides, wins
 from instep.rl.rewards.model import RewardModel
+from instep.text import composed
 
 
 @dataclass(frozen=True)
@@ -32,17 +34,15 @@ class ScoredPairs:
     longer_wins: float
 
 
-def score_replies(model: RewardModel, prompt: str, replies: Sequence[str], system_prompt: str | None) -> list[float]:
-    opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
-    opening.append({"role": "user", "content": prompt})
-    return model.score([[*opening, {"role": "assistant", "content": reply}] for reply in replies])
+def score_replies(model: RewardModel, prompt: str, replies: Sequence[str]) -> list[float]:
+    return model.score([Prompt.of_text(prompt).with_reply(composed(reply)) for reply in replies])
 
 
 def score_pairs(model: RewardModel, config: DataConfig) -> ScoredPairs:
     """Score both sides of each pair. The pairs are read exactly as `instep reward` reads them."""
-    system_prompt = config.system_prompt or model.tokenizer.system_prompt
-    config = replace(config, system_prompt=system_prompt, template_args=model.template_args)
-    tokenizer = load_tokenizer(model.source, config, date=model.tokenizer.date)
+    prompting = model.prompting
+    config = replace(config, system_prompt=prompting.system_prompt, template_args=prompting.template_args)
+    tokenizer = load_tokenizer(model.source, config, date=prompting.date)
     data = prepare(config, tokenizer, seed=0, kind="pairs")
     for text in data.notices:
         notice(text)

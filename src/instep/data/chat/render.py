@@ -8,7 +8,7 @@ from instep.data.chat.adapt import Notes
 from instep.data.chat.loss_mask import LossMasker, RenderedText, UnalignedError, is_empty, shared_length
 from instep.data.prompts import conversation_before_reply, prompt_of
 from instep.data.schema.formats import Example
-from instep.data.schema.messages import Conversation, Message
+from instep.data.schema.messages import Message
 from instep.data.schema.records import BadRowError, UnusableRowError, quoted
 
 RowFormat = Literal["sft", "pairs", "prompts"]
@@ -35,10 +35,8 @@ def natural_kind(example: Example) -> RowFormat:
 
 
 def render_row(example: Example, kind: RowFormat, train_on: str, masker: LossMasker) -> RenderedRow:
-    notes: Notes = {"Joined separate accents to their letters (NFC) in {rows}"} if example.composed else set()
+    notes: Notes = set()
     main = example.main
-    if isinstance(main, Conversation) and main.has_second_system:
-        notes.add("Left out the system column in {rows} whose conversation has a system turn of its own")
     if kind == "pairs":
         renderings = _pair(example, masker, notes)
     elif kind == "prompts":

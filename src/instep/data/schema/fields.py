@@ -162,6 +162,7 @@ class FieldReader:
         if messages and messages[0]["role"] != "system":
             if content := system or self._system_prompt:
                 conversation.messages = [{"role": "system", "content": content}, *messages]
+                conversation.has_default_system = not system
         elif messages and system:
             if own := messages[0]["content"].strip():
                 conversation.has_second_system = system.strip() not in own

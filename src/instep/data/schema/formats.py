@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
-from unicodedata import is_normalized, normalize
 
 from instep.data.schema.aliases import ANSWER_COLUMNS, FIELDS, plain_name
 from instep.data.schema.cells import as_text, is_blank
@@ -18,6 +17,7 @@ from instep.data.schema.messages import Conversation, is_message
 from instep.data.schema.raw_row import as_json
 from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError, quoted
 from instep.data.schema.turns import TurnReader
+from instep.text import composed
 
 
 @dataclass(slots=True)
@@ -244,7 +244,7 @@ def _answer_text(value: Any) -> str:
 
 
 def _composed(side: Any, example: Example) -> Any:
-    """A side in NFC, if it came in NFD. macOS and PDF tools write that form, which models have hardly seen."""
+    """A side in NFC, if it came in NFD."""
     if isinstance(side, Conversation):
         for message in side.messages:
             if "segments" in message:
@@ -252,7 +252,7 @@ def _composed(side: Any, example: Example) -> Any:
                 message["content"] = "".join(text for text, _ in message["segments"])
             elif not message["content"].isascii():
                 message["content"] = _composed(message["content"], example)
-    elif isinstance(side, str) and is_normalized("NFD", side) and not is_normalized("NFC", side):
+    elif isinstance(side, str) and (text := composed(side)) != side:
         example.composed = True
-        return normalize("NFC", side)
+        return text
     return side

@@ -23,6 +23,8 @@ class Conversation:
     template_args: dict[str, Any] = field(default_factory=dict)
     has_second_system: bool = False
     """Whether the row's system column was passed over for a system turn that says something else."""
+    has_default_system: bool = False
+    """Whether its system turn is the run's, and not the row's own."""
 
 
 def is_message(value: Any) -> bool:

@@ -14,9 +14,10 @@ from instep.data.config import DataConfig
 from instep.data.readers.files import DataFile
 from instep.data.schema.columns import ColumnMap
 from instep.data.schema.formats import Example, ExampleReader
+from instep.data.schema.notes import notes_on_reading
 from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError
 from instep.data.sources import Source
-from instep.data.tokenized.store import UNREAD, UNREAD_KEY, Encoded, StoreWriter, Summary, TokenBatch, Where
+from instep.data.tokenized.store import Encoded, StoreWriter, Summary, TokenBatch, Where
 from instep.data.tokenized.workers import map_in_order
 
 _BATCH_BYTES = 250_000
@@ -133,9 +134,7 @@ class StoreBuilder:
                 example = self._read(pickle.loads(packed))
                 schema = example.schema
                 summary.shapes[schema.dataset_format] = summary.shapes.get(schema.dataset_format, 0) + 1
-                if schema.unread:
-                    summary.count(UNREAD + schema.unread + (" into the prompt" if example.columns else ""), where)
-                for note in (*(UNREAD_KEY + name for name in example.unread), *sorted(example.notes)):
+                for note in notes_on_reading(example):
                     summary.count(note, where)
                 self._kind = self._kind or natural_kind(example)
                 yield where, example, render_row(example, self._kind, self._config.train_on, self._masker)

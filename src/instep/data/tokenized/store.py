@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from instep.data.chat.loss_mask import MaskSpan
 from instep.data.chat.render import RowFormat
 from instep.data.prompts import Prompt
+from instep.data.schema.notes import FURTHER_KEYS, UNREAD, UNREAD_KEY, worded
 from instep.data.schema.records import Place
 from instep.data.tokenized.sequence import TokenSequence
-from instep.text import counted, printable
+from instep.text import counted
 
 _ROW_COLUMNS = ("sequences_end", "length", "trained", "uncut", "prompt_hash", "content_hash", "file", "line", "row")
 # Each table's type code and width. A sequence is the end of its tokens and the end of its spans.
@@ -24,12 +25,10 @@ _TABLES = {"ids": ("i", 1), "spans": ("d", 3), "sequences": ("q", 2), "rows": ("
 _TABLES |= {"prompts": ("B", 1), "prompt_ends": ("q", 1)}
 
 _MOST_LISTED = 8
-UNREAD = "In {rows}, did not read "
-UNREAD_KEY = UNREAD + "the "
 # The notes that quote the data's own names, by their opening: how many are kept, and the note for the rest.
 _NAMING_NOTES = {
     UNREAD + '"': (_MOST_LISTED, UNREAD + "other columns"),
-    UNREAD_KEY: (40, "Did not read further keys, too many to list"),
+    UNREAD_KEY: (40, FURTHER_KEYS),
 }
 
 Encoded = tuple["array[int]", list[MaskSpan]]
@@ -188,10 +187,9 @@ class Store:
         notices = []
         for note, (count, where, detail) in sorted(self.summary.notes.items(), key=lambda entry: entry[1][1:]):
             place = f"{self.name(where)}: {detail}" if detail else self.name(where)
-            first = f"first: {place}" if count > 1 else place
             if lost := self.summary.lost_tokens.get(note):
                 share = lost / (int(self.column("length").sum()) + sum(self.summary.lost_tokens.values()))
                 about = "about " if self.summary.lost_is_estimate else ""
                 note += f", which leaves out {about}{counted(lost, 'token')}, {share:.1%} of all"
-            notices.append(printable(f"{note.replace('{rows}', counted(count, 'row'), 1)} ({first})."))
+            notices.append(worded(note, count, place))
         return notices

@@ -1,16 +1,19 @@
 """A trained reward model, ready to score conversations with its own tokenizer and template."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from instep.data.chat.adapt import Notes
 from instep.data.chat.loss_mask import LossMasker
 from instep.data.chat.template import TemplateRefusalError
-from instep.data.chat.tokenizer import ChatTokenizer, open_tokenizer
+from instep.data.chat.tokenizer import ChatTokenizer
+from instep.data.prompts import with_system_prompt
 from instep.data.schema.messages import Conversation, Message
 from instep.data.schema.records import BadRowError, UnusableRowError
 from instep.devices.contract import DTYPES
@@ -43,8 +46,9 @@ class RewardModel:
     source: ModelSource
     lm: LanguageModel
     tokenizer: ChatTokenizer
-    """With the system prompt, template arguments and date of the model's training, if a run holds it."""
-    template_args: dict[str, Any]
+    prompting: Prompting
+    """The system prompt, template arguments and date of the model's training, if a run holds it."""
+    _told: Notes = field(default_factory=set)
 
     @classmethod
     def open(
@@ -59,21 +63,28 @@ class RewardModel:
         """Load the model that `name` stands for. Every rank calls it."""
         source = on_rank_zero(world, lambda: find_model(name))
         require_trained_head(source)
-        trained_with = on_rank_zero(world, lambda: Prompting.of(source))
-        tokenizer = open_tokenizer(
-            source,
-            system_prompt=trained_with.system_prompt,
-            template_args=trained_with.template_args,
-            date=trained_with.date,
-        )
+        prompting = on_rank_zero(world, lambda: Prompting.of(source))
+        tokenizer = prompting.open(source)
         model = build_model(ModelSpec(source, head="score"), "auto", merged=DTYPES[choose_precision(world, precision)])
         lm = make_language_model(model, None, world, precision=precision, micro_tokens=micro_tokens, layout=layout)
-        return cls(source, lm, tokenizer, trained_with.template_args)
+        return cls(source, lm, tokenizer, prompting)
+
+    def prompted_with(self, system_prompt: str | None, template_args: Mapping[str, Any]) -> "RewardModel":
+        """The same model, with these on top of what it was trained with."""
+        prompting = self.prompting.changed(system_prompt, template_args)
+        if prompting == self.prompting:
+            return self
+        return replace(self, tokenizer=prompting.open(self.source), prompting=prompting)
 
     def score(self, conversations: Sequence[Conversation | Sequence[Message]]) -> list[float]:
         """A score for each conversation, which ends with the reply. Every rank passes them all, and gets all scores."""
         whole = [one if isinstance(one, Conversation) else Conversation(list(one)) for one in conversations]
-        texts = [self._rendered(conversation).encode(errors="replace").decode() for conversation in whole]
+        notes: Notes = set()
+        texts = [self._rendered(conversation, notes).encode(errors="replace").decode() for conversation in whole]
+        # What a policy happens to type, such as a special token, is no news. What the scorer never sees is.
+        for note in sorted(note for note in notes - self._told if note.startswith("The chat template")):
+            self._told.add(note)
+            notice(printable(note.replace("{rows}", f"conversations that {self.source.name} scores") + "."))
         return self.score_ids([np.array(tokens.ids, np.int64) for tokens in self.tokenizer.encode(texts)])
 
     def score_ids(self, sequences: Sequence[np.ndarray]) -> list[float]:
@@ -105,20 +116,32 @@ class RewardModel:
         results = self.lm.engine.map(groups, scores, cost=lambda group: forward.cost([sequences[i] for i in group]))
         return [score for group in results for score in group.tolist()]
 
-    def _rendered(self, conversation: Conversation) -> str:
+    def _rendered(self, conversation: Conversation, notes: Notes) -> str:
         """The conversation's text, as in training. What training would have skipped is rendered as it comes."""
-        messages = conversation.messages
-        if self.tokenizer.system_prompt and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.tokenizer.system_prompt}, *messages]
-        conversation = replace(conversation, messages=messages)
-        with suppress(UnusableRowError, BadRowError):
-            draft = LossMasker(self.tokenizer).conversation(conversation, "last", set())[-1]
-            if messages[-1]["content"].strip():
-                return draft.text + draft.tail
-        adapted = self.tokenizer.preprocessor.adapt(conversation, set())
+        conversation = with_system_prompt(conversation, self.tokenizer.system_prompt)
+        for candidate in (conversation, _with_calls_as_text(conversation)):
+            with suppress(UnusableRowError, BadRowError):
+                rendered = LossMasker(self.tokenizer).conversation(candidate, "last", notes, train_empty=True)[-1]
+                if candidate is not conversation:
+                    notes.add("The chat template can't show tool calls, so they are written as text in {rows}")
+                return rendered.text + rendered.tail
+        adapted = self.tokenizer.preprocessor.adapt(candidate, notes)
         try:
             return self.tokenizer.template.render(adapted.messages, adapted)
         except TemplateRefusalError as error:
             raise InputError(
                 f"The chat template of {self.source.name} refuses a conversation to score: {printable(str(error))}."
             ) from error
+
+
+def _with_calls_as_text(conversation: Conversation) -> Conversation:
+    """The conversation with tool calls in the content of their turns, and tools' results as the user's turns."""
+    messages = []
+    for message in conversation.messages:
+        calls = [
+            json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", ())
+        ]
+        content = "\n".join(filter(None, (message["content"], *(f"<tool_call>{call}</tool_call>" for call in calls))))
+        others = {key: value for key, value in message.items() if key not in ("tool_calls", "tool_call_id")}
+        messages.append(others | {"role": "user" if message["role"] == "tool" else message["role"], "content": content})
+    return replace(conversation, messages=messages)

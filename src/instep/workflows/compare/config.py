@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any, Literal
 
 from instep.config.checks import above_zero, at_least, require
-from instep.data.config import check_encoding
+from instep.data.config import check_encoding, check_template_args
 from instep.errors import InputError
 from instep.rl.rewards.config import RewardsConfig
 from instep.training.config import FREE
@@ -33,6 +33,8 @@ class CompareConfig:
     """Take only the first prompts, this many."""
     system_prompt: str | None = None
     """A system turn for the prompts that have none. By default the one that each run was trained with, if any."""
+    template_args: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the chat template, on top of those that each run trained with, as in: enable_thinking=false"""
     max_new_tokens: int = 256
     """The longest reply."""
     temperature: float = 0.0
@@ -91,6 +93,7 @@ class CompareConfig:
         if self.max_memory is not None:
             parse_bytes(self.max_memory)
         check_encoding(self.encoding)
+        check_template_args(self.template_args)
         self.rewards()
 
     def rewards(self) -> RewardsConfig | None:

@@ -102,10 +102,11 @@ class Comparison:
     def lines(self) -> Iterator[str]:
         """JSON Lines, one for each reply."""
         for index, (prompt, by_model) in enumerate(zip(self.prompts, self.answers, strict=True)):
-            asked = {"index": index, "prompt": prompt.text, "messages": prompt.messages}
+            asked = {"index": index, "prompt": prompt.text, "messages": prompt.messages, **prompt.extras}
             for model, samples in zip(self.models, by_model, strict=True):
                 for number, answer in enumerate(samples):
-                    line = json.dumps({**asked, "model": model, "sample": number, **asdict(answer)}, ensure_ascii=False)
+                    fields = {**asked, "model": model, "sample": number, **asdict(answer)}
+                    line = json.dumps(fields, ensure_ascii=False, default=str)
                     yield line.encode(errors="backslashreplace").decode() + "\n"  # a lone surrogate, as JSON spells it
 
 

@@ -5,20 +5,20 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from instep.data.chat.adapt import alternating
-from instep.data.prompts import Prompt, read_prompts
-from instep.data.schema.messages import Conversation
+from instep.data.chat.adapt import Notes
+from instep.data.prompts import Prompt, read_prompts, with_system_prompt
+from instep.data.schema.notes import Tally
 from instep.data.sources import find_source
 from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.precision import choose_precision
-from instep.errors import InputError
-from instep.files import write_text
+from instep.errors import InputError, InstepError
+from instep.files import aside, write_text
 from instep.lm.memory.planner import Layout, choose_layout
 from instep.lm.sampling import Request, Sampling
 from instep.notices import notice
@@ -28,6 +28,7 @@ from instep.training.config import HardwareConfig
 from instep.workflows.chat_model import ChatModel
 from instep.workflows.compare.config import CompareConfig
 from instep.workflows.compare.results import Answer, Comparison
+from instep.workflows.rescue import rescue
 
 _EVERYDAY_PROMPTS = (
     "What is the capital of Australia?",
@@ -35,6 +36,14 @@ _EVERYDAY_PROMPTS = (
     "I can't fall asleep. What could I try?",
     "Write a short note thanking a neighbour for watering my plants.",
 )
+
+
+class RepliesNotWrittenError(InstepError):
+    """The comparison was made, but `out` could not take its replies."""
+
+    def __init__(self, message: str, comparison: Comparison) -> None:
+        super().__init__(message)
+        self.comparison = comparison
 
 
 def compare(
@@ -55,8 +64,9 @@ def compare(
     if config.out is not None:
         on_rank_zero(world, partial(_check_out, Path(config.out).expanduser(), config.data))
     asked = list(_read_prompts(config) if prompts is None else prompts)[: config.limit]
-    asked = [_with_system_turn(prompt, config.system_prompt) for prompt in asked]
-    models = [ChatModel(name, config.system_prompt) for name in config.models]
+    # The system turn goes into the prompts themselves, so that a reward sees it too, as it does in training.
+    asked = [replace(one, conversation=with_system_prompt(one.conversation, config.system_prompt)) for one in asked]
+    models = [ChatModel(name, config.system_prompt, config.template_args) for name in config.models]
     asked, tokens = _answerable(asked, models)
     names = names or config.models
     labels = [f"{name} ({n})" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
@@ -80,8 +90,19 @@ def compare(
             comparison = _scored(comparison, rewards) if rewards else comparison
         finally:  # the replies took long, and a reward function that raises should not cost them
             if config.out is not None and world.rank == 0:
-                write_text(Path(config.out).expanduser(), "".join(comparison.lines()))
+                _write_replies(comparison, Path(config.out).expanduser())
     return comparison
+
+
+def _write_replies(comparison: Comparison, out: Path) -> None:
+    text = "".join(comparison.lines())
+    try:
+        write_text(out, text)
+    except OSError as error:
+        with suppress(OSError):
+            aside(out).unlink()
+        message = f"Could not write the replies to {out}: {error.strerror}. {rescue(text, 'replies', '.jsonl')}"
+        raise RepliesNotWrittenError(message, comparison) from error
 
 
 def _check_out(out: Path, data: Sequence[str]) -> None:
@@ -108,51 +129,43 @@ def _read_prompts(config: CompareConfig) -> list[Prompt]:
     # A file of pairs often asks the same thing many times, and repeats would make the intervals too narrow.
     distinct: dict[str, Prompt] = {}
     for prompt in prompts:
-        distinct.setdefault(repr(prompt.messages), prompt)
+        distinct.setdefault(prompt.key, prompt)
     if repeats := len(prompts) - len(distinct):
         notice(f"Left out {counted(repeats, 'repeat')} of earlier prompts.")
     return list(distinct.values())
 
 
-def _with_system_turn(prompt: Prompt, system_prompt: str | None) -> Prompt:
-    """The prompt with the system turn put in, so that the reward sees it too, as it does in training."""
-    if not system_prompt or prompt.messages[0]["role"] == "system":
-        return prompt
-    messages = [{"role": "system", "content": system_prompt}, *prompt.messages]
-    return replace(prompt, conversation=replace(prompt.conversation, messages=messages))
-
-
 def _answerable(prompts: list[Prompt], models: Sequence[ChatModel]) -> tuple[list[Prompt], list[list[list[int]]]]:
     """The prompts that every model can answer, and each model's tokens for them."""
     kept, tokens, skipped = [], [], []
-    notes: set[str] = set()
+    tally = Tally()
     for prompt in prompts:
+        notes: list[Notes] = [set() for _ in models]
         try:
-            tokens.append([_encode(prompt, model, notes) for model in models])
-            kept.append(prompt)
+            tokens.append([_encode(prompt, model, own) for model, own in zip(models, notes, strict=True)])
         except InputError as error:
             skipped.append(printable(f"{prompt.origin}, for {error}"))
+            continue
+        kept.append(prompt)
+        for note in sorted(set.union(*notes)):
+            names = [model.spec.source.name for model, own in zip(models, notes, strict=True) if note in own]
+            for_some = f"For {' and '.join(names)}, {note[0].lower()}{note[1:]}"
+            tally.count(note if len(names) == len(models) else for_some, prompt.origin)
     if not kept:
         raise InputError(f"There is no prompt that all the models can answer. {''.join(skipped[:1])}".strip())
     if skipped:
         notice(f"Skipped {counted(len(skipped), 'prompt')} that a model can't answer. The first is {skipped[0]}")
-    for note in sorted(notes):
-        notice(note)
+    tally.report()
     return kept, [list(own) for own in zip(*tokens, strict=True)]
 
 
-def _encode(prompt: Prompt, model: ChatModel, notes: set[str]) -> list[int]:
-    tokenizer = model.tokenizer
+def _encode(prompt: Prompt, model: ChatModel, notes: Notes) -> list[int]:
     name = model.spec.source.name
     try:
-        ids = tokenizer.encode_prompt(prompt.messages)
-    except InputError:
-        try:
-            ids = tokenizer.encode_prompt(alternating(Conversation(prompt.messages)).messages)
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from error
-        notes.add(f"The chat template of {name} needs turns that alternate, so it got neighbours of one role joined.")
-    limit = tokenizer.position_limit
+        ids = model.encode(prompt.conversation, notes)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    limit = model.tokenizer.position_limit
     if limit and len(ids) >= limit:
         raise InputError(f"{name}: its {len(ids):,} tokens leave no room in a context of {limit:,}.")
     return ids

@@ -147,7 +147,8 @@ def saved_comparison(folder: Path, made_from: Any) -> Comparison | None:
         answers: list[list[list[Answer]]] = [[[] for _ in models] for _ in range(figures["prompts"])]
         with (folder / REPLIES).open(encoding="utf-8", newline="\n") as file:
             for line in map(json.loads, file):
-                prompts[line["index"]] = Prompt(Conversation(line["messages"]))
+                asked = Conversation(line["messages"], line.get("tools"), line.get("template_args", {}))
+                prompts[line["index"]] = Prompt(asked)
                 answer = Answer(**{name: line[name] for name in Answer.__dataclass_fields__})
                 answers[line["index"]][models.index(line["model"])].append(answer)
         return Comparison(models, [prompts[index] for index in range(len(answers))], answers)

@@ -209,7 +209,7 @@ def _unseen_prompts(stages: Mapping[str, RecipeConfig], data: Mapping[str, Prepa
         notice(f"The comparison leaves out {counted(seen, 'held-out prompt')} on which a stage has trained.")
     wanted = set(unseen.tolist())
     prompts = _prompts(stages[last], stages[last].eval_data or stages[last].data) if wanted else ()
-    return list({repr(one.messages): one for one in prompts if prompt_hash(one.messages) in wanted}.values())
+    return list({one.key: one for one in prompts if prompt_hash(one.messages) in wanted}.values())
 
 
 def _compared(
@@ -219,10 +219,12 @@ def _compared(
 
     def digest() -> str:
         settings = {name: value for name, value in asdict(config).items() if name not in free_settings(config)}
-        if config.encoding is None:  # so that comparisons from before this setting are still found
-            del settings["encoding"]
+        for name in ("encoding", "template_args"):  # so that comparisons from before these settings are still found
+            if not settings[name]:
+                del settings[name]
         exports = [stage.model.stat().st_mtime_ns for stage in finished.values()]
-        asked = [find_source(name).digest for name in config.data], [one.messages for one in prompts or ()]
+        turns = [one.key if one.extras else one.messages for one in prompts or ()]
+        asked = [find_source(name).digest for name in config.data], turns
         return hashlib.sha256(ascii([settings, exports, asked]).encode()).hexdigest()
 
     made_from = on_rank_zero(world, digest)

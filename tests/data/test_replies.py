@@ -1,0 +1,101 @@
+"""Sampled text read back into turns, on the publishers' templates that TRL ships."""
+
+import random
+import re
+from importlib.metadata import distribution
+
+import pytest
+
+from instep.data.chat.replies import ReplyParser
+from instep.data.chat.tokenizer import ChatTokenizer
+from instep.data.config import DataConfig
+from instep.data.schema.messages import Conversation
+from tests.tiny import tiny_tokenizer
+
+FIELDS = {"city": {"type": "string", "description": "Where."}, "days": {"type": "integer", "description": "How long."}}
+SCHEMA = {"type": "object", "properties": FIELDS, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Look.", "parameters": SCHEMA}}]
+ASKED = Conversation([{"role": "user", "content": "Q"}], TOOLS)
+MARKERS = r"<\|[\w\"]+\|>|<｜[^｜]+｜>|<\|\w+>|<\w+\|>"  # noqa: RUF001
+
+
+def call(**arguments):
+    return {"type": "function", "function": {"name": "weather", "arguments": arguments}}
+
+
+FIRST, SECOND = call(city="São Paulo, {x}", days=3, hours=[1, "a"], rain=True), call(city="12")
+TURNS = {
+    "plain": {"content": "Hello\nthere"},
+    "thought": {"content": "Hi", "reasoning_content": "Hm.\nYes"},
+    "call": {"content": "", "tool_calls": [FIRST]},
+    "calls": {"content": "", "tool_calls": [FIRST, SECOND]},
+    "all": {"content": "Look.", "tool_calls": [SECOND], "reasoning_content": "Hm"},
+}
+
+
+def tokenizer_for(name):
+    if name == "plain":
+        return ChatTokenizer(tiny_tokenizer(None), config=DataConfig(model="-", data="-"))
+    template = distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
+    raw = tiny_tokenizer(template)
+    raw.add_special_tokens({"additional_special_tokens": sorted({*re.findall(MARKERS, template)}), "bos_token": "<s>"})
+    if "<|return|>" in template:  # gpt-oss, for which the tiny tokenizer's end token only ends a channel
+        raw.eos_token = "<|return|>"
+    return ChatTokenizer(raw, config=DataConfig(model="-", data="-"))
+
+
+def as_sampled(tokenizer, turn):
+    """What transformers' own rendering has between the prompt and the token at which sampling stops."""
+    prompt, whole = (
+        tokenizer.tokenizer.apply_chat_template(turns, TOOLS, add_generation_prompt=is_prompt, tokenize=False)
+        for turns, is_prompt in ((ASKED.messages, True), ([*ASKED.messages, turn], False))
+    )
+    assert whole.startswith(prompt)
+    stops = [re.escape(tokenizer.decode([stop])) for stop in tokenizer.stop_ids]
+    return re.split("|".join(stops), whole.removeprefix(prompt))[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("plain", TURNS),
+        ("qwen3", TURNS),
+        ("qwen3_6", TURNS),
+        ("glm4moe", TURNS),
+        ("qwen2_5", ["plain", "call", "calls"]),
+        ("llama3_1", ["plain", "call"]),
+        ("gptoss", ["plain", "thought", "call"]),
+        ("gemma4", ["plain", "call", "calls"]),
+        ("lfm2_2_5", ["plain", "call", "calls"]),
+    ],
+)
+def test_a_rendered_turn_is_read_back_and_no_damage_to_it_raises(name, kinds):
+    tokenizer, generator = tokenizer_for(name), random.Random(0)
+    parser = ReplyParser(tokenizer)
+    for kind in kinds:
+        turn = {"role": "assistant", **TURNS[kind]}
+        text = as_sampled(tokenizer, turn | {"thinking": "Hm.\nYes"} if (name, kind) == ("gptoss", "thought") else turn)
+        assert parser.parse(text, ASKED) == turn, text
+        for _ in range(20):
+            start, end = sorted(generator.choices(range(len(text) + 1), k=2))
+            assert parser.parse(text[:start] + text[end:], ASKED)["role"] == "assistant"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>\n{"name": "weather", "arguments": {"city": \n</tool_call>',
+        '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call> and a word that would be hidden',
+        '<tool_call>\n{"name": "weather", "arguments": {"city": "hidden", "city": "Rome"}}\n</tool_call>',
+        '<tool_call>\n{"name": "weather", "arguments": {"city": ' + "[" * 5000,
+    ],
+    ids=["cut off", "followed by text", "a key twice", "too deep"],
+)
+def test_a_call_that_would_lose_any_text_stays_content(text):
+    assert ReplyParser(tokenizer_for("qwen2_5")).parse(text, ASKED) == {"role": "assistant", "content": text}
+
+
+@pytest.mark.parametrize(("name", "text"), [("qwen3", "<think>\nLet me"), ("qwen3_6", "Let me")])
+def test_reasoning_that_was_cut_off_is_no_answer(name, text):
+    turn = ReplyParser(tokenizer_for(name)).parse(text, ASKED)
+    assert turn == {"role": "assistant", "content": "", "reasoning_content": "Let me"}
