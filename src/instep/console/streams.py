@@ -33,7 +33,8 @@ class _GuardedStream:
     """A stream whose failed writes go to `on_loss`, which may raise or let the program go on."""
 
     def __init__(self, stream: IO[Any] | None, on_loss: Callable[[OutputLostError], None]) -> None:
-        self._stream = stream or open(os.devnull, "w")  # noqa: SIM115  (None if the process began with it closed)
+        # Python has None for a stream that was closed before it began.
+        self._stream: Any = stream or open(os.devnull, "w")  # noqa: SIM115
         self._on_loss = on_loss
 
     def write(self, text: Any) -> int:
@@ -45,7 +46,7 @@ class _GuardedStream:
 
     @property
     def buffer(self) -> "_GuardedStream":
-        return _GuardedStream(self._stream.buffer, self._on_loss)  # type: ignore[attr-defined]
+        return _GuardedStream(self._stream.buffer, self._on_loss)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

@@ -106,7 +106,7 @@ class _CallForm:
         before, _, after = one_call.partition(_NAME)
         self._before_name = _common_ending(before, two_calls.rpartition(_NAME)[0]) if two_calls else ""
         self._before_id = one_call.partition(_ID)[0][-6:] if _ID in one_call else None
-        pieces = re.split(r"Probe(?:Key|Value)\d", after)
+        pieces: list[str] = re.split(r"Probe(?:Key|Value)\d", after)
         first, self._before_value, between, _, last = pieces if len(pieces) == 5 else ['"'] * 5
         self._is_json = first.endswith('"') and self._before_value.lstrip('" :') == ""
         self._is_python = first == "("

@@ -56,7 +56,8 @@ def _become_worker(function: Any) -> None:
     _function = function
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads did not survive the fork.
     signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGHUP):  # A terminal sends these to the parent too.
+        signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
