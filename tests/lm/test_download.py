@@ -3,17 +3,19 @@
 import hashlib
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
 
-from instep.lm.hf.download import fetch
+from instep.lm.hf import download
 from instep.lm.hf.loading import load_model
 from instep.model_source import find_model
 from instep.units import format_bytes
 from tests.adapters import assert_same_model
+from tests.hearing import notices
 from tests.tiny import tiny_model
 
 COMMIT = "c" * 40
@@ -65,7 +67,7 @@ def test_ranks_download_once_and_a_log_gets_plain_lines(published, capsys):
     source, shards = find_model("someone/model"), sorted(folder.glob("*.safetensors"))
     capsys.readouterr()
     with ThreadPoolExecutor(3) as ranks:
-        list(ranks.map(lambda _: fetch(source, [path.name for path in shards]), range(3)))
+        list(ranks.map(lambda _: download.fetch(source, [path.name for path in shards]), range(3)))
     first, last = capsys.readouterr().err.splitlines()
     size = format_bytes(sum(path.stat().st_size for path in shards))
     assert first.startswith("Downloading someone/model: 0")
@@ -84,3 +86,14 @@ def test_a_terminal_gets_a_bar(published, capsys, monkeypatch):
     shown = capsys.readouterr().err
     assert "Downloading someone/model" in shown
     assert "━━━" in shown
+
+
+def test_a_second_job_says_what_it_waits_for(published, monkeypatch):
+    monkeypatch.setattr(download, "_LINE_SECONDS", 0.01)
+    source = find_model("someone/model")
+    with notices() as said, ThreadPoolExecutor(1) as second_job, download._taking_turns(source):
+        loading = second_job.submit(load_model, source)
+        while not said and not loading.done():
+            time.sleep(0.01)
+    assert said == ["Waiting for another process, which is downloading someone/model."]
+    assert_same_model(loading.result(), tiny_model())

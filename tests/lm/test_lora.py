@@ -377,3 +377,14 @@ def test_an_adapter_and_its_base_may_both_be_on_the_hub(base, tmp_path, monkeypa
     write_adapter(tmp_path, model, source)
     written = json.loads((tmp_path / "adapter_config.json").read_text())
     assert (written["base_model_name_or_path"], written["revision"]) == ("someone/base", "a" * 40)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("model.gguf", "does not read GGUF"), ("notes.txt", r"model\.safetensors")]
+)
+def test_a_folder_without_pickles_is_not_blamed_on_them(base, tmp_path, name, words):
+    shutil.copy(Path(base("llama"), "config.json"), tmp_path)
+    (tmp_path / name).touch()
+    with pytest.raises(InputError, match=words) as refusal:
+        built(tmp_path)
+    assert "pickles," not in str(refusal.value)

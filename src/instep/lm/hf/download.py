@@ -3,9 +3,9 @@
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 from transformers.utils.hub import cached_file, cached_files
 
 from instep.model_source import ModelSource
+from instep.notices import notice
 from instep.text import printable
 from instep.units import format_bytes
 
@@ -26,11 +27,23 @@ _LINE_SECONDS = 10.0
 def fetch(source: ModelSource, names: Sequence[str]) -> list[str]:
     """The local paths of a model's files. Raises OSError if one can't be had."""
     if source.revision is not None and _missing(source, names):
-        lock = Path(constants.HF_HUB_CACHE, ".locks", f"instep-{source.revision}.lock")
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        with WeakFileLock(lock):  # the first rank to come downloads everything, and so shows all the progress
+        with _taking_turns(source):
             _download(source, _missing(source, names))
     return cached_files(source.location, list(names), revision=source.revision) or []
+
+
+@contextmanager
+def _taking_turns(source: ModelSource) -> Iterator[None]:
+    """Hold the model's lock. The first rank to come downloads everything, and so shows all the progress."""
+    path = Path(constants.HF_HUB_CACHE, ".locks", f"instep-{source.revision}.lock")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(WeakFileLock(path, timeout=_LINE_SECONDS))
+        except TimeoutError:
+            notice(f"Waiting for another process, which is downloading {source.name}.")
+            stack.enter_context(WeakFileLock(path))
+        yield
 
 
 def _missing(source: ModelSource, names: Sequence[str]) -> list[str]:
