@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
+TRITON ?= 3.9.0
 BUILD_FILES := pyproject.toml setup.py $(shell find src -name '*.[ch]')
 
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_ASK := printf '%s\n' 'What is the capital of Italy?' /clear 'What is a dolphin?' | $(BIN)/instep chat --temperature 0 --max-new-tokens 40
 
-.PHONY: demo test quick lint kill-loop install-check hosts slurm ray gpu
+.PHONY: demo test quick kernels lint kill-loop install-check hosts slurm ray gpu
 
 demo: $(VENV)/.installed
 	@echo '--- Before training: "What is the capital of Italy?" and "What is a dolphin?"'
@@ -25,6 +26,12 @@ test: $(VENV)/.installed-for-tests
 QUICK_TESTS := compatibility config data engine training lm/test_same_step.py recipes/test_sft.py
 quick: $(VENV)/.installed-for-tests
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(addprefix tests/,$(QUICK_TESTS)) $(PYTEST_FLAGS)
+
+# The GPU's kernels, with no GPU: run by Triton's interpreter, then compiled for three chips.
+kernels: export PYTHONPATH := $(VENV)/triton-$(TRITON)
+kernels: $(VENV)/.installed-for-tests $(VENV)/triton-$(TRITON)
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest --numprocesses 2 tests/kernels -m 'not compiled' $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest --numprocesses 2 tests/kernels -m compiled $(PYTEST_FLAGS)
 
 lint: $(VENV)/.installed-for-tests
 	$(BIN)/ruff check .
@@ -61,3 +68,7 @@ $(VENV)/.installed: $(BUILD_FILES)
 $(VENV)/.installed-for-tests: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[test]'
 	@touch $@
+
+# In a folder of its own, since other libraries act differently when they find Triton.
+$(VENV)/triton-$(TRITON): | $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==$(TRITON)

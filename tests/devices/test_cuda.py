@@ -8,6 +8,7 @@ from torch.nn.attention import varlen as torch_varlen
 from instep.devices.cuda import varlen_attention
 from instep.devices.cuda.accelerator import Cuda
 from instep.devices.ops.attention import SegmentAttention
+from tests import hearing
 from tests.gpu import checks
 
 CPU = torch.device("cpu")
@@ -41,8 +42,8 @@ def kernel_that_ignores_windows(*args, scale, window_size, enable_gqa):
 def notices(monkeypatch):
     caches = (varlen_attention.varlen_works, varlen_attention._takes_grouped_heads, varlen_attention._note_unfit)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    monkeypatch.setattr(varlen_attention, "notice", (given := []).append)
-    yield given
+    with hearing.notices() as given:
+        yield given
     for cached in caches:
         cached.cache_clear()
 

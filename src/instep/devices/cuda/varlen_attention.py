@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import varlen
 
 from instep.devices.ops.attention import Attention, Packing, SegmentAttention, Send
+from instep.devices.trial import passes_trial, relative_error
 from instep.notices import notice
 
 _MAX_HEAD_DIM = 256
@@ -65,18 +66,13 @@ def _note_unfit() -> None:
 @cache
 def varlen_works(device: torch.device) -> bool:
     """Try the kernel once, forward and backward. Whether it runs depends on the chip, the build and the version."""
-    try:
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            error = max(_error(device, window) for window in (None, 5))
-        if error < 0.02:
-            return True
-        reason = f"it is {error:.0%} off the reference"
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, TypeError, ValueError) as failure:
-        reason = str(failure).strip().partition("\n")[0].rstrip(".")
-    notice(f"The variable-length attention kernel is not usable here ({reason}), so it runs a segment at a time.")
-    return False
+    return passes_trial(
+        "variable-length attention",
+        device,
+        lambda: max(_error(device, window) for window in (None, 5)),
+        limit=0.02,
+        instead="it runs a segment at a time",
+    )
 
 
 def _error(device: torch.device, window: int | None) -> float:
@@ -87,12 +83,11 @@ def _error(device: torch.device, window: int | None) -> float:
     inputs = [torch.randn(1, heads, 32, 32, generator=generator) for heads in (4, 2, 2)]
     reference = SegmentAttention(packing, torch.device("cpu"))
 
-    def run(kernel: Attention, where: torch.device, dtype: torch.dtype) -> Tensor:
+    def run(kernel: Attention, where: torch.device, dtype: torch.dtype) -> list[Tensor]:
         leaves = [tensor.to(where, dtype, copy=True).requires_grad_() for tensor in inputs]
         output = kernel(*leaves, scale=0.25, window=window, soft_cap=None)
-        gradients = torch.autograd.grad(output.square().sum(), leaves)
-        return torch.cat([tensor.detach().flatten().float().cpu() for tensor in (output, *gradients)])
+        return [output, *torch.autograd.grad(output.square().sum(), leaves)]
 
     expected = run(reference, torch.device("cpu"), torch.float32)
     actual = run(VarlenAttention(packing, lambda tensor: tensor.to(device), reference), device, torch.float16)
-    return float(((actual - expected).norm() / expected.norm()).nan_to_num(nan=1.0))
+    return relative_error(actual, expected)
