@@ -2,21 +2,28 @@
 
 import json
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
 
+from instep import InputError
+from instep.data.prompts import prompt_of
+from instep.data.schema.columns import ColumnMap
+from instep.data.schema.formats import ExampleReader
 from instep.engine.events import EngineEvent
 from instep.recipes.online import base
+from instep.rl.rewards.combined import Rewards
+from instep.rl.rewards.config import RewardsConfig
 from tests.agreement import gradients
+from tests.hearing import notices
 from tests.recipes.runs import Runs, attempt
 from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer
 
 REWARDS = """
-import os, subprocess, time
+import os, signal, time
 
 def spread(prompts, replies, rows):
     return [sum(reply.encode()) % 23 / 2 - 4 for reply in replies]
@@ -38,7 +45,35 @@ def raises_on_rank_1(prompts, replies, rows):
         if calls.write(".") and calls.tell() == 3 and os.environ["RANK"] == "1":
             raise ValueError("no luck")
     return spread(prompts, replies, rows)
+
+def trl(completions, completion_ids, trainer_state, number, log_metric, log_extra, **kwargs):
+    log_metric("progress", trainer_state.global_step / trainer_state.max_steps)
+    log_metric("length", sum(map(len, completion_ids)) / len(completion_ids))
+    log_extra("number", number)
+    assert not any("<|" in completion for completion in completions)
+    return [sum(ids) % 7 for ids in completion_ids]
+
+def slow_in_step_2(completions, trainer_state, **kwargs):
+    if trainer_state.global_step == 1 and os.path.exists(__file__ + ".slow"):
+        if os.environ["RANK"] == "1":
+            os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(1000)
+    return spread(None, completions, None)
 """
+
+
+def scored(world, settings, replies, rows=None):
+    """The scores of groups of replies to these rows, or their refusal; and the notices."""
+    rows = rows or [{"prompt": f"Q{n}", "id": n, "answer": "7"} for n in range(len(replies))]
+    read = ExampleReader(ColumnMap.parse({})).read_prompt
+    asked = [replace(prompt_of(read(row)), origin=f"row {n}") for n, row in enumerate(rows)]
+    with notices() as said:
+        try:
+            with Rewards(RewardsConfig(**settings), world) as rewards:
+                rewards.check_answers(asked)
+                return rewards.score(asked[: len(replies)], replies), said
+        except InputError as error:
+            return error, said
 
 
 def prompts(count, seed=0):

@@ -1,8 +1,9 @@
-"""Prompts as rewards get them, the built-in verifiers, and users' functions that misbehave."""
+"""Prompts as rewards get them, and users' functions that misbehave."""
 
 import datetime
 import json
 import math
+import sys
 import time
 
 import psutil
@@ -12,15 +13,15 @@ import torch
 from instep import InputError
 from instep.data.prompts import Prompt, read_prompts
 from instep.data.schema.raw_row import as_json
+from instep.recipes.online.base import rollout_contents
 from instep.recipes.online.config import GrpoConfig
-from instep.rl.rewards.combined import Rewards
 from instep.rl.rewards.config import RewardsConfig
-from instep.rl.rewards.verifiers import final_number, same_number, same_text
 from instep.rl.sample_log import SampleLog
 from instep.training.run.folder import RunFolder
 from tests.data import kit
 from tests.data import templates as t
 from tests.data.kit import assistant, user
+from tests.rl.kit import scored
 from tests.tiny import write_rows
 
 
@@ -77,50 +78,6 @@ def test_rows_are_written_as_they_were_read(tmp_path):
     assert json.loads(as_json({1: [datetime.date(2020, 1, 2), b"a", math.nan]})) == {"1": ["2020-01-02", "a", None]}
 
 
-@pytest.mark.parametrize(
-    ("text", "number"),
-    [
-        ("9 * 2 = $<<9*2=18>>18 a day.\n#### 18", 18),
-        ("First 3, so \\boxed{1{,}200} in 5 days.", 1200),
-        ("It costs $1,234.50.", 1234.5),
-        ("He owes -$5", -5),
-        ("10-3", 3),
-        ("1,2,3", 3),
-        ("about .5", 0.5),
-        ("\\boxed{\\frac{3}{4}}", 0.75),
-        ("2e3", 2000),
-        ("7 ####", 7),
-        ("1/0", 0),
-        ("none", None),
-    ],
-)
-def test_the_final_number(text, number):
-    assert final_number(text) == number
-
-
-def test_the_verifiers():
-    assert [same_number(reply, "51.0") for reply in ("It is 51.", "510", "", "9" * 9000)] == [1, 0, 0, 0]
-    assert [same_text(reply, "café") for reply in (" cafe\u0301\n", "Café", "café.")] == [1, 0, 0]
-
-
-def scored(world, settings, replies):
-    asked = [Prompt([user(f"Q{n}")], {"id": n}, "7", f"row {n}") for n in range(len(replies))]
-    try:
-        with Rewards(RewardsConfig(**settings), world) as rewards:
-            return rewards.score(asked, replies)
-    except InputError as error:
-        return error
-
-
-@pytest.fixture
-def score(ranks, tmp_path):
-    def score(source, replies, size=1, **settings):
-        (tmp_path / "mine.py").write_text(source)
-        return ranks(size).run(scored, {"reward": f"{tmp_path / 'mine.py'}:f"} | settings, replies)[-1]
-
-    return score
-
-
 def test_a_weighted_sum_of_whole_groups_with_their_rows(score, tmp_path):
     (tmp_path / "neighbour.py").write_text("HUNDRED = 100")
     source = """from neighbour import HUNDRED
@@ -170,7 +127,7 @@ def test_a_function_from_python_may_use_torch_after_the_trainer_has_used_threads
     def body(world):
         torch.set_num_threads(2)
         torch.ones(200_000).exp()
-        return scored(world, {"reward": lambda **_: [torch.ones(200_000).exp().log().mean()]}, [["a"]])
+        return scored(world, {"reward": lambda **_: [torch.ones(200_000).exp().log().mean()]}, [["a"]])[0]
 
     assert ranks(1).run(body)[0].total.tolist() == pytest.approx([1])
 
@@ -181,7 +138,8 @@ def test_a_function_from_python_may_use_torch_after_the_trainer_has_used_threads
         ("def g(): ...", "is not in its file, which defines g"),
         ("def f(:", "raised SyntaxError"),
         ("import missing_module", "No module named 'missing_module' (line 1 of mine.py)"),
-        ("def f(completions): ...", "takes (completions), but is called with"),
+        ("def f(completions, anser): ...", "takes (completions, anser), but nothing supplies anser"),
+        ("def f(completions): ...", "returned None, and not a list"),
         ("def f(**_): return 1", "returned 1, and not a list"),
         ("def f(**_): return [1]", "returned a list of 1 for 2 replies"),
         ("def f(**_): return [1, '2']", "the reward '2', which is neither"),
@@ -191,8 +149,63 @@ def test_a_function_from_python_may_use_torch_after_the_trainer_has_used_threads
     ],
 )
 def test_a_broken_function_is_named_on_every_rank(score, source, words):
-    error = score(source, [["a", "b"]], 2)
+    error = score(source, [["a", "b"]], 2, reward_retries=0)
     assert isinstance(error, InputError) and words in str(error) and "\x1b" not in str(error)
+
+
+JUDGE = """import email.utils, time, types, urllib.error
+calls = []
+def f(completions, **_):
+    calls.append(time.monotonic())
+    if len(calls) <= {failures}:
+        {failure}
+    return [calls[-1] - calls[0]]"""
+
+
+@pytest.mark.parametrize(
+    ("failure", "failures", "least_wait"),
+    [
+        ("raise urllib.error.HTTPError('judge', 429, 'Too Many Requests', {'Retry-After': '1'}, None)", 1, 1),
+        ("raise ConnectionError", 2, 0.5 + 1),
+    ],
+)
+def test_a_function_that_raises_is_tried_again_after_a_wait(score, failure, failures, least_wait):
+    assert score(JUDGE.format(failure=failure, failures=failures), [["a"]], 2).total[0] >= least_wait
+
+
+@pytest.mark.parametrize(
+    ("headers", "words"),
+    [
+        ("{}", "after 1 retry"),
+        ("{'retry-after': 'soon'}", "after 1 retry"),
+        ("{'retry-after': '9000'}", "asked to wait 9,000 seconds"),
+        ("{'Retry-After': email.utils.formatdate(time.time() + 8500, usegmt=True)}", "asked to wait 8,"),
+    ],
+)
+def test_retries_and_their_waits_are_bounded(score, headers, words):
+    failure = f"e = OSError(429); e.response = types.SimpleNamespace(headers={headers}); raise KeyError from e"
+    assert words in str(score(JUDGE.format(failure=failure, failures=2), [["a"]], reward_retries=1))
+
+
+def test_math_runs_in_workers_where_a_reply_that_takes_too_long_is_wrong_and_spoils_no_other(score):
+    replies = [["\\boxed{\\sqrt{49}}", "\\boxed{5^{5^{5^{5^5}}}}", "\\boxed{8}", "It is 7."], ["7"]]
+    rows = [{"prompt": "Q", "answer": "7"}, {"prompt": "Q", "answer": "Paris"}]
+    found = score("", replies, rows=rows, reward="math", reward_timeout=2.0, reward_workers=2)
+    assert found.total.tolist() == pytest.approx([1, 0, 0, 1, math.nan], nan_ok=True)
+    assert found.gaps == ['row 1 has no formula in its answer, "Paris", so --reward math skips its replies.']
+
+
+def test_math_without_its_extra_is_refused_before_anything_loads(monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    with pytest.raises(InputError, match=r"pip install 'instep\[math\]'"):
+        rollout_contents(GrpoConfig(model="-", out="-", data="-", reward="math"))
+
+
+def test_answers_that_number_cannot_read_are_counted_before_training(ranks):
+    rows = [{"prompt": "Q", "answer": answer} for answer in ("1", "3\\sqrt{2}", "(1, 2)", "Paris")]
+    _, said = ranks(1).run(scored, {"reward": "number"}, [["1"]] * 4, rows)[0]
+    assert "will skip 1 of 4 rows: row 3 has no number" in said[0] and "In 2 of 4 rows" in said[1]
+    assert all("--reward math" in text for text in said[:2])
 
 
 @pytest.mark.parametrize(

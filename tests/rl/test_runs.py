@@ -1,16 +1,21 @@
 """Runs of `ppo` and `grpo`: on any layout, through stops and faults, and with rewards that misbehave."""
 
+import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
 from instep import InputError
+from instep.console.progress import showing_progress
 from instep.errors import StoppedError
 from instep.recipes.harness.run import run_recipe
 from instep.recipes.online.config import GrpoConfig
+from instep.recipes.online.learning import LearningWatch
+from instep.rl.rewards.combined import Scores
 from instep.testing.faults import Fault
 from instep.workflows.evaluate import evaluate
 from tests.agreement import gradient_error
@@ -18,6 +23,8 @@ from tests.ranks import Pool, RankFailure
 from tests.recipes.runs import attempt
 from tests.rl.kit import assert_same_rollouts, prompts, save_policy, save_reward_model
 from tests.tiny import conversations, read_metrics, tiny_tokenizer, write_rows
+
+QUICK = {"eval_data": (), "minibatches": 1}
 
 
 def everything(runs):
@@ -108,19 +115,88 @@ def test_empty_replies_and_empty_local_batches(runs):
     assert_finite(runs, "all")
 
 
-@pytest.mark.parametrize("reward", ["equal", "nothing"])
-def test_rewards_that_say_nothing_leave_grpos_weights_as_they_were(grpo, reward):
-    lines = grpo.finish("run", 2, reward=grpo.reward(reward), kl_weight=0, steps=2)
-    assert [(line["flat_groups"], line["loss"], line["skipped"]) for line in lines] == [(1, 0, 0)] * 2
-    assert lines[0]["skipped_replies"] == (12 if reward == "nothing" else 0)
+def test_a_flat_trial_leaves_grpos_weights_as_they_were_and_says_so_early_and_at_the_end(grpo):
+    outcome = grpo.attempt("run", 2, reward=grpo.reward("equal"), kl_weight=0, steps=4, **QUICK)
+    early, last = (text for text in outcome.notices if "every group was flat" in text)
+    assert "nothing so far" in early and "learned nothing from its rewards in 4 steps" in last
+    assert [(line["flat_groups"], line["loss"], line["skipped"]) for line in grpo.metrics("run")] == [(1, 0, 0)] * 4
     before, after = (load_file(grpo.folder / name / "model.safetensors") for name in ("policy", "run/model"))
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
-def test_ppo_goes_on_when_every_reply_is_skipped(ppo):
-    outcome = ppo.attempt("run", 2, reward=ppo.reward("nothing"), steps=1, strategy="shard")
-    assert outcome.error is None and any("every reply was skipped" in text for text in outcome.notices)
-    assert ppo.metrics("run")[0]["reward"] is None
+def test_a_longer_flat_run_is_not_exported_even_if_it_was_resumed(runs):
+    settings = {"reward": runs.reward("equal"), "steps": 20, "batch_size": 4, "max_new_tokens": 1, **QUICK}
+    settings |= {f"{runs.command}_epochs": 1, "kl_weight": 0}
+    assert isinstance(runs.attempt("run", 1, [Fault("sigterm", step=10)], **settings).error, StoppedError)
+    for size in (2, 1):
+        error = runs.attempt("run", size, **settings).error
+        assert isinstance(error, InputError) and "taught nothing in all 20 steps" in str(error) and "flat" in str(error)
+    assert runs.steps("run")[-1] == 20 and not (runs.folder / "run/model").exists()
+
+
+def test_rewards_that_a_clip_or_a_mask_takes_away_are_named(runs):
+    cause = {"reward": (runs.reward("spread"), runs.reward("equal")), "reward_weights": (1, 1000)}
+    if runs.command == "grpo":
+        cause = {"mask_unended": True, "model": save_policy(runs.folder / "endless", urge_to_end=-60)}
+    said = runs.attempt("run", steps=1, **cause, **QUICK).notices[-1]
+    assert "learned nothing" in said and {"ppo": "--score-clip 5", "grpo": "--mask-unended"}[runs.command] in said
+
+
+def test_a_run_in_which_nothing_is_scored_stops_at_the_same_step_on_any_layout_and_through_a_resume(grpo):
+    settings = {"reward": grpo.reward("nothing"), "steps": 100, **QUICK}
+    error = grpo.attempt("alone", **settings).error
+    assert isinstance(error, InputError) and "for 6 steps (18 prompts)" in str(error) and "gave None" in str(error)
+    assert "in the run's 2 steps" in str(grpo.attempt("run", **settings | {"steps": 2}).error)
+    assert str(grpo.attempt("run", 2, **settings).error) == str(error)
+    for name in ("alone", "run"):
+        assert len(grpo.metrics(name)) == 5 and not (grpo.folder / name / "model").exists()
+
+
+def test_a_short_run_or_branch_in_which_nothing_is_scored_is_not_exported(ppo):
+    assert not any("nothing" in text for text in ppo.attempt("good", steps=1, **QUICK).notices)
+    branch = {"from_": f"{ppo.folder / 'good'}@1", "reward": ppo.reward("nothing"), "steps": 2, "strategy": "shard"}
+    error = ppo.attempt("run", 2, **branch, **QUICK).error
+    assert isinstance(error, InputError) and "No reply got a reward in the run's 1 step" in str(error)
+    assert ppo.metrics("run")[1]["reward"] is None and not (ppo.folder / "run/model").exists()
+
+
+def test_time_outs_stop_a_run_sooner_than_a_reward_that_seldom_applies():
+    watch = LearningWatch(steps=50, has_learned=True, first_reward=1.0)
+    skipped = Scores(np.full(8, np.nan), {}, 0, ["It was slow."], {}, {})
+    for _ in range(31):
+        watch = watch.after_scoring(skipped, 8)
+    with pytest.raises(InputError, match="256 prompts"):
+        watch.after_scoring(skipped, 8)
+    with pytest.raises(InputError, match=r"3 steps.*It was slow"):
+        replace(watch, unscored_steps=2, unscored_prompts=16).after_scoring(replace(skipped, timed_out=8), 8)
+
+
+def test_a_function_in_trls_form_gets_the_ids_and_the_state_and_may_log(grpo):
+    lines = grpo.finish("run", 2, reward=grpo.reward("trl"), steps=2, **QUICK)
+    assert [line["reward/trl/progress"] for line in lines] == [0, 0.5]
+    assert all(line["reward/trl/length"] == pytest.approx(line["reply_length"]) for line in lines)
+    assert all(sample["extra"] == {"number": int(sample["prompt"].split()[0])} for sample in grpo.samples("run"))
+    error = grpo.attempt("other", reward=lambda completions, numbr, **_: None).error
+    assert "Did you mean number?" in str(error) and not (grpo.folder / "other/config.yaml").exists()
+
+
+def test_a_stop_signal_on_one_rank_does_not_wait_for_slow_rewards(grpo):
+    settings = {"reward": grpo.reward("slow_in_step_2"), "reward_timeout": 1000, "steps": 2, **QUICK}
+    (slow := grpo.folder / "rewards.py.slow").touch()
+    assert isinstance(grpo.attempt("run", 2, **settings).error, StoppedError) and grpo.steps("run") == [1]
+    slow.unlink()
+    grpo.finish("run", 2, **settings)
+    grpo.finish("calm", 2, **settings)
+    grpo.assert_identical("run", "calm")
+
+
+def test_progress_leads_with_the_reward(grpo, capsys):
+    [line] = grpo.finish("run", steps=1, **QUICK)
+    with showing_progress() as display:
+        display.started({}, 0, 1)
+        display.stepped(line)
+    shown = "".join(capsys.readouterr())
+    assert f"step 1/1  reward {line['reward']:.4f}" in shown and "flat_groups" in shown and "loss" not in shown
 
 
 def test_nan_on_one_rank_skips_those_replies(runs):
@@ -131,14 +207,24 @@ def test_nan_on_one_rank_skips_those_replies(runs):
 
 def test_a_function_that_raises_on_one_rank_stops_all_and_the_run_resumes(grpo):
     settings = {"reward": grpo.reward("raises_on_rank_1"), "eval_data": ()}
-    error = grpo.attempt("run", 2, **settings).error
+    error = grpo.attempt("run", 2, reward_retries=0, **settings).error
     assert isinstance(error, InputError) and grpo.steps("run") == [2]
     assert "train.jsonl, line" in str(error) and "raised ValueError: no luck (line 22 of rewards.py)" in str(error)
     grpo.finish("run", 2, **settings)
     grpo.finish("calm", 2, **settings)
     grpo.assert_identical("run", "calm")
-    (grpo.folder / "rewards.py").write_text("def raises_on_rank_1(**_): ...")
-    grpo.refused("run", "--reward has other contents", **settings)
+
+
+def test_an_edit_of_the_rewards_file_is_accepted_once_when_asked_and_recorded(grpo):
+    file = grpo.folder / "rewards.py"
+    grpo.finish("run", steps=1, **QUICK)
+    file.write_text("def spread(completions, **_): return [100] * len(completions)")
+    grpo.refused("run", "--reward has other contents.*--accept-reward-edit", steps=2, **QUICK)
+    grpo.refused("run", "--reward has other contents", reward="exact", accept_reward_edit=True, steps=2, **QUICK)
+    assert grpo.finish("run", 2, accept_reward_edit=True, steps=2, **QUICK)[1]["reward"] == 100
+    assert len(grpo.finish("run", steps=3, **QUICK)) == 3
+    [edit] = json.loads((grpo.folder / "run/status.json").read_text())["accepted_edits"]
+    assert (edit["setting"], edit["after_step"]) == ("reward", 1) and edit["before"] != edit["after"]
 
 
 def test_a_reward_model_with_another_tokenizer_reads_the_text_in_its_own_template(ppo):

@@ -21,7 +21,7 @@ def length(prompts, replies, rows):
     return [None if row.get("skip") else len(reply.encode()) for reply, row in zip(replies, rows)]
 
 def broken(prompts, replies, rows):
-    raise ValueError("no good")
+    raise SystemExit("no good")
 """
 
 

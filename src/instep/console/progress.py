@@ -13,6 +13,9 @@ from instep.text import printable
 
 _RECENT_STEPS = 20
 _SHOWN = ("loss", "accuracy", "reward", "kl")
+_SHOWN_OF_ROLLOUTS = ("reward", "kl", "reply_length", "flat_groups")
+"""Their loss stays near 0 however the run goes."""
+_DECIMALS = {"reply_length": 0, "flat_groups": 2}
 
 
 class _ProgressDisplay:
@@ -45,8 +48,7 @@ class _ProgressDisplay:
         self._recent.append((line[self._unit], line["seconds"]))
         done, seconds = map(sum, zip(*self._recent, strict=True))
         left = datetime.timedelta(seconds=round(seconds / len(self._recent) * (self._steps - step)))
-        figures = "  ".join(f"{name} {line[name]:.4f}" for name in _SHOWN if line.get(name) is not None)
-        status = f"{figures}  {done / max(seconds, 1e-6):,.0f} {self._unit}/s  {left} left"
+        status = f"{_figures(line)}  {done / max(seconds, 1e-6):,.0f} {self._unit}/s  {left} left"
         if self._bar is None:
             self._print(f"step {step}/{self._steps}  {status}")
         else:
@@ -61,6 +63,14 @@ class _ProgressDisplay:
 
     def _print(self, text: str) -> None:
         self._console.print(printable(text), soft_wrap=True)
+
+
+def _figures(line: Mapping[str, Any]) -> str:
+    names = _SHOWN_OF_ROLLOUTS if "sampled_tokens" in line else _SHOWN
+    figures = [f"{name} {line[name]:.{_DECIMALS.get(name, 4)}f}" for name in names if line.get(name) is not None]
+    if skipped := line.get("skipped_replies"):
+        figures.append(f"skipped_replies {skipped}")
+    return "  ".join(figures)
 
 
 def _evaluation(line: Mapping[str, Any], prefix: str) -> str:

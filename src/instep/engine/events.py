@@ -28,6 +28,13 @@ class EngineEvent(Event):
 
 
 @dataclass(frozen=True)
+class WaitEvent(Event):
+    """A step is waiting for work outside its engines, such as a reward function. It recurs while that lasts."""
+
+    phase: Literal["wait"]
+
+
+@dataclass(frozen=True)
 class ErrorEvent(Event):
     """A micro-batch raised something other than out-of-memory, and the other ranks don't know yet."""
 

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from instep.distributed.hooks import Hooks
+from instep.distributed.hooks import Event, Hooks
 from instep.distributed.launch.supervisor import EXIT_INTERRUPTED, STOP_SIGNALS
-from instep.engine.events import EngineEvent
 from instep.engine.report import WorkDroppedError
 
 
@@ -31,9 +30,9 @@ class StopRequest:
         self._interrupted |= number == signal.SIGINT
         self.made = True
 
-    def _drop_work(self, event: EngineEvent) -> None:
+    def _drop_work(self, event: Event) -> None:
         """Drop the step at its next micro-batch, since a whole step can take longer than a job scheduler waits."""
-        if self.made and self.may_drop and event.phase in ("forward", "map"):
+        if self.made and self.may_drop and event.phase in ("forward", "map", "wait"):
             raise WorkDroppedError
 
 
@@ -44,7 +43,7 @@ def stop_requests(hooks: Hooks) -> Iterator[StopRequest]:
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, request._on_signal) for number in numbers}
     try:
-        with hooks.listening(EngineEvent, request._drop_work):
+        with hooks.listening(Event, request._drop_work):
             yield request
     finally:
         for number, handler in previous.items():

@@ -48,6 +48,8 @@ class Setup(Generic[Config]):
     open_folder: Callable[[], object] = lambda: None
     """Starts the run's folder. A recipe that writes while it is made calls this first; until then, an error leaves
     the folder as it was."""
+    steps: range = range(0)
+    """The run's own steps, counted from 1. A branch's begin after its origin."""
     reference: LanguageModel | None = None
     """The reference model, given only where a saved model is evaluated."""
     models: list[LanguageModel] = field(default_factory=list)

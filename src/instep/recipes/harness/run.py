@@ -113,6 +113,7 @@ def _train(
     planned = partial(_planned_rows, order, start)
     open_folder = cache(partial(on_rank_zero, world, partial(_begin, run, inputs)))
     setup = Setup(config, world, inputs.tokenizer, inputs.data, spec, layout, run, identity, planned, open_folder)
+    setup.steps = range(start.record.origin.step + 1, start.record.steps + 1)
     setup.add_model(spec, lr=config.lr or 0.0)
     with open_recipe(algorithm, setup) as recipe:
         open_folder()
@@ -127,6 +128,8 @@ def _train(
             loop.shrink_micro_batches()
             notice(f"{error} Doing so now, with smaller micro-batches.")
             return None
+        if hasattr(recipe, "conclude"):  # it may refuse the export of a run that learned nothing
+            recipe.conclude()
     best_step = loop.best.step if loop.best else None
     return loop.step, best_step or loop.step
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from instep.data.prepare import Prepared
+from instep.data.prompts import Prompt
 from instep.data.tokenized.dataset import Rows
 from instep.data.tokenized.sequence import TokenSequence
 from instep.engine.report import StepReport
@@ -27,14 +28,16 @@ from instep.model_source import ModelSource
 from instep.notices import notice
 from instep.recipes.harness.algorithm import Algorithm, Setup
 from instep.recipes.online.config import GrpoConfig, PpoConfig, RolloutConfig
+from instep.recipes.online.learning import LearningWatch
 from instep.rl.episodes import Episode, EpisodeBatch, measure, minibatches, token_count
 from instep.rl.losses import clipped_policy_losses
-from instep.rl.rewards.combined import Rewards, Scores, find_reward_model, rewards_digest
+from instep.rl.rewards.calling import Completion, TrainerState
+from instep.rl.rewards.combined import Rewards, Scores
+from instep.rl.rewards.sources import find_reward_model, require_extras, rewards_digest
 from instep.rl.sample_log import SampleLog
 from instep.seeds import derive_seed
 
 _SHOWN_PER_STEP, _SHOWN_PER_EVALUATION = 2, 8
-_ROWS_CHECKED_FOR_ANSWERS = 100
 
 
 @dataclass
@@ -48,6 +51,8 @@ class Rollout:
     seconds: dict[str, float] = field(default_factory=dict)
     kl: float | None = None
     retries_before: int = 0
+    watch: LearningWatch = field(init=False)
+    """The run's, with this rollout. It takes the other's place only if the step is not dropped."""
 
     @property
     def rewarded(self) -> list[Episode]:
@@ -65,6 +70,7 @@ class Rollout:
         return {
             "reward": _mean(self.scores.total),
             **{f"reward/{name}": _mean(values) for name, values in self.scores.parts.items()},
+            **{f"reward/{name}": value for name, value in self.scores.metrics.items()},
             **({} if self.kl is None else {"kl": self.kl}),
             "reply_length": fmean(episode.length for episode in self.sampled),
             "ended": fmean(episode.ended for episode in self.sampled),
@@ -85,6 +91,7 @@ class RolloutRecipe:
         self._setup, self.policy = setup, setup.policy
         self._group_size, self._epochs = group_size, epochs
         self._steps = 0
+        self._watch = LearningWatch()
         self._samples = SampleLog(setup.run, setup.world)
         self._sampler = make_sampler(self.policy)
         self._sampling = Sampling(
@@ -100,11 +107,17 @@ class RolloutRecipe:
             config, setup.world, precision=config.precision, micro_tokens=config.micro_tokens, layout=setup.layout
         )
         setup.models += [model.lm for model in self._rewards.models.values()]
-        check_answers(self._rewards, setup.data)
+        try:
+            check_answers(self._rewards, setup.data)
+        except BaseException:
+            self.close()
+            raise
 
     def roll_out(self, items: Sequence[int]) -> Rollout:
         """Sample and reward a group of replies to each of these training prompts."""
-        return self._sample(self._setup.data.train, items, self._group_size, ("step", self._steps + 1))
+        rollout = self._sample(self._setup.data.train, items, self._group_size, ("step", self._steps + 1))
+        rollout.watch = self._watch.after_scoring(rollout.scores, len(items))
+        return rollout
 
     def split_into_minibatches(self, episodes: Sequence[Episode]) -> list[list[Episode]]:
         """The episodes of each update, for all epochs in order."""
@@ -159,9 +172,15 @@ class RolloutRecipe:
         }
         return sums, log_probs
 
-    def finish_step(self, rollout: Rollout, trained: list[Episode], reports: Sequence[StepReport]) -> dict[str, Any]:
-        """Count the step, log its samples, and give its metrics, with means over the policy's updates."""
+    def finish_step(
+        self, rollout: Rollout, trained: list[Episode], reports: Sequence[StepReport], flat: str | None
+    ) -> dict[str, Any]:
+        """Count the step, log its samples, and give its metrics, with means over the policy's updates.
+
+        `flat` says why the step's rewards taught nothing, if they did not.
+        """
         self._steps += 1
+        self._watch = rollout.watch.after_learning(flat)
         self._samples.write(self._steps, rollout.shown[:_SHOWN_PER_STEP], held_out=False)
         if not trained:
             notice("In some steps every reply was skipped or masked, so they changed nothing.")
@@ -198,11 +217,17 @@ class RolloutRecipe:
         error = _standard_error(rollout.scores.total, np.repeat(rows.column("prompt_hash"), count))
         return {f"eval_{name}": value for name, value in (rollout.metrics() | {"reward_error": error}).items()}
 
+    def conclude(self) -> None:
+        self._watch.conclude()
+
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self._steps}
+        return {"steps": self._steps, "watch": asdict(self._watch)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._steps = state["steps"]
+        if self._steps >= self._setup.steps.start:  # a branch may have other rewards, and is watched anew
+            # A release that kept no watch gets the benefit of the doubt.
+            self._watch = LearningWatch(**state.get("watch", {"has_learned": True, "first_reward": 0.0}))
 
     def close(self) -> None:
         self._rewards.close()
@@ -217,8 +242,8 @@ class RolloutRecipe:
             requests = [Request(ids.tolist(), count, (*key, place)) for place, ids in enumerate(prompt_ids)]
             groups = self._sampler.sample(requests, self._sampling)
         with rollout.timing("reward"):
-            texts = [list(map(self._text, group)) for group in groups]
-            rollout.scores = self._rewards.score(prompts, texts)
+            completions = [list(map(self._completion, group)) for group in groups]
+            rollout.scores = self._rewards.score(prompts, completions, self._trainer_state())
 
         rewards = rollout.scores.total.reshape(len(prompts), count).tolist()
         for place, (prompt, ids, group) in enumerate(zip(prompts, prompt_ids, groups, strict=True)):
@@ -227,13 +252,19 @@ class RolloutRecipe:
                 sequence = TokenSequence(np.concatenate([ids, reply.ids]), loss_mask)
                 log_probs = torch.tensor(reply.log_probs, dtype=torch.float32)
                 rollout.sampled.append(Episode(place, prompt.origin, sequence, reply.ended, reward, log_probs))
-            first = {"reply": texts[place][0], "reward": rewards[place][0], "ended": group[0].ended}
+            first = {"reply": completions[place][0].text, "reward": rewards[place][0], "ended": group[0].ended}
+            if extras := rollout.scores.extras.get(place):
+                first["extra"] = {column: values[0] for column, values in extras.items() if values}
             rollout.shown.append({"prompt": prompt.text, **first})
         return rollout
 
-    def _text(self, reply: Reply) -> str:
-        """The reply without its end token. Other special tokens are spelled out, so that none hides from a reward."""
-        return self._setup.tokenizer.decode(reply.ids[:-1] if reply.ended else reply.ids).lstrip(" ")
+    def _completion(self, reply: Reply) -> Completion:
+        return Completion.decode(self._setup.tokenizer, reply.ids, ended=reply.ended)
+
+    def _trainer_state(self) -> TrainerState:
+        last = max(self._setup.steps.stop - 1, 1)
+        steps_per_epoch = math.ceil(len(self._setup.data.train) / self._setup.config.prompts_per_step) or 1
+        return TrainerState(self._steps, last, self._steps / steps_per_epoch, math.ceil(last / steps_per_epoch))
 
     def _log_probs(self, language_model: LanguageModel, episodes: list[Episode]) -> Iterator[tuple[Episode, Tensor]]:
         token_log_probs = partial(language_model.forward.token_log_probs, temperature=self._sampling.temperature)
@@ -249,6 +280,7 @@ def reward_models(config: RolloutConfig) -> Iterator[ModelSource]:
 
 def rollout_contents(config: RolloutConfig) -> dict[str, str]:
     """The digest of the rewards, which are part of what defines the run."""
+    require_extras(config)
     for source in reward_models(config):
         require_outside_the_run(source, "--reward", config)
     return {"reward": rewards_digest(config)}
@@ -262,10 +294,21 @@ def require_outside_the_run(source: ModelSource, setting: str, config: RolloutCo
 
 
 def check_answers(rewards: Rewards, data: Prepared) -> None:
-    """Check on a sample of the rows that a reward which compares with an answer will find one."""
-    for rows in (data.train, data.held_out):
-        spread = range(0, len(rows), 1 + len(rows) // _ROWS_CHECKED_FOR_ANSWERS)
-        rewards.check_answers([rows.prompt(index) for index in spread])
+    """Check that the rows have what the rewards read."""
+    rewards.check_answers(*(_Prompts(rows) for rows in (data.train, data.held_out) if len(rows)))
+
+
+@dataclass(frozen=True)
+class _Prompts(Sequence[Prompt]):
+    """The prompts of some rows, each read when it is asked for."""
+
+    rows: Rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.rows.prompt(range(len(self))[index])
 
 
 def rollout_needs(config: PpoConfig | GrpoConfig, spec: ModelSpec, *, average: bool = False) -> list[ModelSizes]:

@@ -38,6 +38,8 @@ class RolloutConfig(RewardsConfig, RecipeConfig):
     """Keep the reference (the starting model) to measure the KL from it, even at a --kl-weight of 0."""
     eval_replies: int | None = None
     """Replies to each held-out prompt. By default one, or a whole group if a reward is your own function."""
+    accept_reward_edit: bool = field(default=False, metadata={**FREE, "inherited": False, "accepts": "reward"})
+    """Resume although a reward's file or function has been edited. status.json records the step."""
 
     def __post_init__(self) -> None:
         RecipeConfig.__post_init__(self)

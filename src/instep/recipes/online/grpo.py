@@ -43,7 +43,7 @@ class Grpo(RolloutRecipe):
                 update(self.policy, episodes, partial(self._loss, token_count(episodes) / (token_count(whole) or 1)))
                 for episodes, whole in zip(computed, minibatches, strict=True)
             ]
-        line = self.finish_step(rollout, trained, reports)
+        line = self.finish_step(rollout, trained, reports, _why_flat(trained, with_spread))
         entropy = _entropy_of_all(line["entropy"], trained, computed)
         return line | {"entropy": entropy, "flat_groups": 1 - len(with_spread) / len(items)}
 
@@ -76,6 +76,18 @@ class Grpo(RolloutRecipe):
         if config.kl_weight:
             loss = loss + config.kl_weight * kl_estimates(log_probs, batch.tokens("reference_log_probs")).sum()
         return sums | {"loss": loss * computed_fraction}
+
+
+def _why_flat(trained: list[Episode], with_spread: set[int]) -> str | None:
+    """Why the step's rewards give no gradient, if they give none."""
+    if not with_spread:
+        return (
+            "every group was flat, with equal rewards for all replies to a prompt. Read samples.jsonl. The task may be "
+            "too hard or too easy, --max-new-tokens too low, or the reward wrong."
+        )
+    if not any(episode.advantages.any() for episode in trained):
+        return "--mask-unended left out every reply that had an advantage. Raise --max-new-tokens."
+    return None
 
 
 def _entropy_of_all(entropy: float, trained: list[Episode], computed: list[list[Episode]]) -> float:

@@ -65,7 +65,7 @@ class Ppo(RolloutRecipe):
         reports = self._update_once(rollout) if len(minibatches) == 1 else self._update_on_each(minibatches, rollout)
         actor_reports, critic_reports = zip(*reports, strict=True)
 
-        line = self.finish_step(rollout, episodes, actor_reports)
+        line = self.finish_step(rollout, episodes, actor_reports, self._why_flat(rollout))
         return line | {
             "value_loss": fmean(report.loss for report in critic_reports),
             "critic_grad_norm": fmean(report.grad_norm for report in critic_reports),
@@ -122,12 +122,27 @@ class Ppo(RolloutRecipe):
     def _estimate_returns(self, episode: Episode, values: Tensor) -> None:
         """Set one episode's values, returns and unwhitened advantages, by GAE."""
         config = self._config
-        limit = config.score_clip or float("inf")
         # The penalty comes after the clip, so that it also tells on a reply whose reward is at the limit.
-        score = max(-limit, min(limit, episode.reward)) - (0.0 if episode.ended else config.unended_penalty)
+        score = self._clipped(episode.reward) - (0.0 if episode.ended else config.unended_penalty)
         rewards = losses.token_rewards(score, episode.log_ratios, config.kl_weight)
         advantages = losses.generalised_advantages(rewards, values, config.gamma, config.gae_lambda)
         episode.values, episode.advantages, episode.returns = values, advantages, advantages + values
+
+    def _clipped(self, reward: float) -> float:
+        limit = self._config.score_clip or float("inf")
+        return max(-limit, min(limit, reward))
+
+    def _why_flat(self, rollout: Rollout) -> str | None:
+        """Why the rewards tell no reply from the run's first, if they don't."""
+        rewards = {rollout.watch.first_reward or 0.0, *(episode.reward for episode in rollout.rewarded)}
+        if len(rewards) == 1:
+            return (
+                f"they were flat, with every reply's equal to {rewards.pop():g}. Read samples.jsonl. The task may be "
+                "too hard or too easy, --max-new-tokens too low, or the reward wrong."
+            )
+        if len(set(map(self._clipped, rewards))) == 1:
+            return f"all lay beyond --score-clip {self._config.score_clip:g}, which made them equal. Raise it."
+        return None
 
     def _update_actor(self, minibatch: list[Episode]) -> StepReport:
         config, rows = self._config, self._supervised

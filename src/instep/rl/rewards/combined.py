@@ -1,12 +1,12 @@
 """The reward of a reply: a weighted sum of reward models, built-in verifiers and users' functions."""
 
-import hashlib
-import inspect
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from fractions import Fraction
+from statistics import fmean
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,19 +15,20 @@ from instep.data.prompts import Prompt
 from instep.data.schema.records import listed, quoted
 from instep.distributed.world import World
 from instep.errors import InputError
-from instep.lm.hf.loading import fingerprint
 from instep.lm.memory.planner import REPLICATED, Layout
-from instep.model_source import ModelSource, find_model
 from instep.notices import notice
-from instep.rl.rewards.config import FunctionName, RewardsConfig, RewardTerm
-from instep.rl.rewards.functions import RewardFunction
-from instep.rl.rewards.model import RewardModel, require_trained_head
-from instep.rl.rewards.verifiers import final_number, same_number, same_text
-from instep.text import printable, suggestion
+from instep.rl.rewards.calling import Completion, Convention, TrainerState, choose_convention, is_conversational
+from instep.rl.rewards.config import VERIFIERS, RewardsConfig, RewardTerm
+from instep.rl.rewards.final_answer import final_answer
+from instep.rl.rewards.functions import CallResult, Request, RewardFunction
+from instep.rl.rewards.model import RewardModel
+from instep.rl.rewards.sources import model_name, require_extras
+from instep.rl.rewards.verifiers import same_number, same_text
+from instep.text import printable
 
-_VERIFIERS = {"number": same_number, "exact": same_text}
+_ANSWERS_CHECKED = 10_000
 
-Groups = Sequence[tuple[Prompt, Sequence[str]]]
+Groups = Sequence[tuple[Prompt, Sequence[Completion]]]
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,27 @@ class Scores:
 
     total: NDArray[np.float64]
     parts: dict[str, NDArray[np.float64]]
-    """Each term by name, before its weight."""
-    timed_out: int = 0
+    """Each term by name, before its weight. NaN where it gave no reward."""
+    timed_out: int
     """How many of the skipped replies were skipped for a time-out."""
+    gaps: list[str]
+    """A sentence for each way in which a term gave no reward, with the first row that met it."""
+    metrics: dict[str, float]
+    """The means of what functions gave `log_metric`, as TERM/NAME."""
+    extras: dict[int, dict[str, list[Any]]]
+    """What they gave `log_extra`, by the prompt's place."""
+
+
+@dataclass
+class _Scoring:
+    """What the terms note while they score some groups."""
+
+    groups: Groups
+    state: TrainerState
+    timed_out: set[int] = field(default_factory=set)
+    gaps: dict[tuple[str, str], str] = field(default_factory=dict)
+    metrics: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    extras: defaultdict[int, dict[str, list[Any]]] = field(default_factory=lambda: defaultdict(dict))
 
 
 class Rewards:
@@ -56,56 +75,70 @@ class Rewards:
         micro_tokens: int | None = None,
         layout: Layout = REPLICATED,
     ) -> None:
+        require_extras(config)
         self._terms, self._timeout = config.reward_terms(), config.reward_timeout
         self._world = world
         self._functions = {
-            term.name: RewardFunction(term, timeout=config.reward_timeout, workers=config.reward_workers)
+            term.name: RewardFunction(term, config, world)
             for term in self._terms
-            if term.kind in ("regex", "file", "python")
+            if term.kind in ("math", "regex", "file", "python")
         }
+        self._conventions: dict[str, Convention] | None = None
         self._told: set[tuple[str, str]] = set()
         self.models: dict[str, RewardModel] = {}
         try:
-            for term in self._terms:
-                if term.name in self._functions:
-                    errors = world.all_gather_object(self._functions[term.name].load())
-                    if error := next(filter(None, errors), None):
-                        raise InputError(printable(f"Can't load the reward function {term.given}: it {error}."))
+            self._signatures = {name: function.load() for name, function in self._functions.items()}
             for term in self._terms:
                 if term.kind == "model":
                     self.models[term.name] = RewardModel.open(
-                        _model_name(term), world, precision=precision, micro_tokens=micro_tokens, layout=layout
+                        model_name(term), world, precision=precision, micro_tokens=micro_tokens, layout=layout
                     )
         except BaseException:
             self.close()
             raise
 
-    def score(self, prompts: Sequence[Prompt], replies: Sequence[Sequence[str]]) -> Scores:
-        """Every reply's reward. `replies` has a group for each prompt."""
-        groups = list(zip(prompts, replies, strict=True))
-        parts = {}
-        timed_out: set[int] = set()
+    def check_answers(self, prompts: Sequence[Prompt] = (), held_out: Sequence[Prompt] = ()) -> None:
+        """Refuse data that lacks what a reward reads, and settle how each function is called, before any `score`."""
+        self._conventions = self._choose_conventions(prompts, held_out)
         for term in self._terms:
-            if term.kind == "model":
-                values = _model_scores(self.models[term.name], groups)
-            elif term.kind in _VERIFIERS:
-                values = self._verifier_scores(term, groups)
-            else:
-                values = self._function_scores(term, groups, timed_out)
-            parts[term.name] = np.array([value if math.isfinite(value) else math.nan for value in values], np.float64)
-        total = np.sum([term.weight * parts[term.name] for term in self._terms], axis=0)
-        return Scores(total, parts, sum(len(replies[index]) for index in timed_out))
+            for rows, which in ((prompts, "rows"), (held_out, "held-out rows")):
+                if term.kind in VERIFIERS and rows:
+                    _check_answers(term, rows, which)
 
-    def check_answers(self, prompts: Sequence[Prompt]) -> None:
-        """Refuse data on which a built-in verifier could never give a reward."""
+    def score(
+        self,
+        prompts: Sequence[Prompt],
+        replies: Sequence[Sequence[Completion | str]],
+        state: TrainerState | None = None,
+    ) -> Scores:
+        """Every reply's reward. `replies` has a group for each prompt.
+
+        A reply is skipped if a term gives it no reward. But from a function in TRL's form, None only means that this
+        term does not apply, and the reply is skipped if none does.
+        """
+        if self._conventions is None:
+            self._conventions = self._choose_conventions(prompts, ())
+        completions = [[Completion(one) if isinstance(one, str) else one for one in group] for group in replies]
+        scoring = _Scoring(list(zip(prompts, completions, strict=True)), state or TrainerState())
+        parts, addends = {}, []
         for term in self._terms:
-            if term.kind in _VERIFIERS and prompts and all(_answer_problem(term, prompt) for prompt in prompts):
-                message = (
-                    f"--reward {term.kind} compares each reply with its row's answer, but {prompts[0].origin} "
-                    f"{_answer_problem(term, prompts[0])}, and the other rows are alike. Its columns are "
-                    f"{listed(prompts[0].row)}. Name the right one with --columns answer=COLUMN."
-                )
-                raise InputError(printable(message))
+            convention = self._conventions.get(term.name)
+            if convention:
+                values = np.array(self._function_scores(term, convention, scoring), np.float64)
+            elif term.kind == "model":
+                values = np.array(_model_scores(self.models[term.name], scoring.groups), np.float64)
+            else:
+                values = np.array(self._verifier_scores(term, scoring), np.float64)
+            parts[term.name] = np.where(np.isfinite(values), values, math.nan)
+            abstains = np.isnan(values) & (convention is not None and convention.style == "trl")
+            addends.append(np.where(abstains, 0.0, term.weight * parts[term.name]))
+        timed_out = np.repeat([n in scoring.timed_out for n in range(len(prompts))], list(map(len, replies)))
+        none_applies = np.isnan(list(parts.values())).all(axis=0)
+        total = np.where(none_applies | timed_out.astype(bool), math.nan, np.sum(addends, axis=0))
+        for key, gap in scoring.gaps.items():
+            self._tell_once(key, f"{gap} Further ones are only counted.")
+        metrics = {name: fmean(values) for name, values in scoring.metrics.items()}
+        return Scores(total, parts, int(timed_out.sum()), list(scoring.gaps.values()), metrics, dict(scoring.extras))
 
     def close(self) -> None:
         for function in self._functions.values():
@@ -117,91 +150,132 @@ class Rewards:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _verifier_scores(self, term: RewardTerm, groups: Groups) -> list[float]:
-        values = []
-        for prompt, replies in groups:
-            if problem := _answer_problem(term, prompt):
-                event = f"{prompt.origin} {problem}, so --reward {term.kind} skips its replies."
-                self._tell_once(term, "answer", event)
-            values += [math.nan if problem else _VERIFIERS[term.kind](reply, prompt.answer or "") for reply in replies]
+    def _choose_conventions(self, prompts: Iterable[Prompt], held_out: Iterable[Prompt]) -> dict[str, Convention]:
+        """How each function is called. All rows are read, since a column that only some have is passed for all."""
+        conventions = {term.name: Convention("keywords") for term in self._terms if term.kind == "regex"}
+        if own := [term for term in self._terms if term.kind in ("file", "python")]:
+            columns, held = ({str(name) for prompt in rows for name in prompt.row} for rows in (prompts, held_out))
+            for term in own:
+                signature = self._signatures[term.name]
+                convention = conventions[term.name] = choose_convention(term.given, signature, columns)
+                if held and convention.style == "trl" and (absent := (columns - held) & set(signature.names)):
+                    notice(printable(f"No held-out row has {listed(sorted(absent))}, so {term.given} gets None there."))
+        return conventions
+
+    def _verifier_scores(self, term: RewardTerm, scoring: _Scoring) -> list[float]:
+        pairs = [(prompt, reply.text) for prompt, replies in scoring.groups for reply in replies]
+        usable = {(text, prompt.answer or ""): prompt for prompt, text in pairs if not _answer_problem(term, prompt)}
+        if term.kind == "math":
+            verdicts = self._math_verdicts(term, usable, scoring)
+        else:
+            verdicts = {pair: (same_number if term.kind == "number" else same_text)(*pair) for pair in usable}
+        values = [verdicts.get((text, prompt.answer or ""), math.nan) for prompt, text in pairs]
+        if prompt := next((prompt for (prompt, _), v in zip(pairs, values, strict=True) if math.isnan(v)), None):
+            problem = _answer_problem(term, prompt) or f"has no formula in its answer, {quoted(prompt.answer or '')}"
+            scoring.gaps[term.name, "answer"] = f"{prompt.origin} {problem}, so --reward {term.kind} skips its replies."
         return values
 
-    def _function_scores(self, term: RewardTerm, groups: Groups, timed_out: set[int]) -> list[float]:
-        """The function's rewards, with the groups spread over the ranks. Adds groups that time out to `timed_out`."""
-        world = self._world
-        by_rank = world.all_gather_object(self._functions[term.name].call(groups[world.rank :: world.size]))
-        calls = [by_rank[index % world.size][index // world.size] for index in range(len(groups))]
-        for (prompt, _), call in zip(groups, calls, strict=True):
-            if call.error:
-                event = f"On the replies to {prompt.origin}, the reward function {term.given} {call.error}"
-                raise InputError(printable(f"{event}. To skip a reply, return None for it."))
-        values = []
-        for index, ((prompt, replies), call) in enumerate(zip(groups, calls, strict=True)):
+    def _math_verdicts(
+        self, term: RewardTerm, pairs: dict[tuple[str, str], Prompt], scoring: _Scoring
+    ) -> dict[tuple[str, str], float]:
+        """A verdict for each reply and answer. One that times out is wrong: a skip would spare the policy its cost."""
+        requests = [{"style": "keywords", "count": 1, "arguments": {"reply": r, "answer": a}} for r, a in pairs]
+        calls = self._call(term, requests, list(pairs.values()), scoring)
+        if any(call.timed_out for call in calls):
+            message = f"--reward math took over {self._timeout:g} seconds on a reply. Such replies count as wrong."
+            self._tell_once((term.name, "time"), message)
+        return {pair: 0.0 if call.timed_out else call.result[0] for pair, call in zip(pairs, calls, strict=True)}
+
+    def _function_scores(self, term: RewardTerm, convention: Convention, scoring: _Scoring) -> list[float]:
+        """One call for each prompt's replies, so that what a call sees never depends on the number of processes."""
+        world, groups = self._world, scoring.groups
+        state = asdict(scoring.state)
+        state |= {"is_world_process_zero": world.rank == 0, "is_local_process_zero": world.local_rank == 0}
+        requests = [convention.request(prompt, replies, state) for prompt, replies in groups]
+        calls = self._call(term, requests, [prompt for prompt, _ in groups], scoring)
+        values: list[float] = []
+        for place, ((prompt, replies), call) in enumerate(zip(groups, calls, strict=True)):
+            values += call.result or [math.nan] * len(replies)
+            scoring.extras[place] |= call.extras
+            for name, value in call.metrics:
+                scoring.metrics[f"{term.name}/{name}"].append(value)
             if call.timed_out:
-                timed_out.add(index)
+                scoring.timed_out.add(place)
+                cause = "time"
                 event = f"took over {self._timeout:g} seconds on the replies to {prompt.origin}, which are skipped"
-                self._tell_once(term, "time", f"The reward {term.given} {event}.")
-            elif None in (call.rewards or ()):
-                event = f"gave None or no finite number for a reply to {prompt.origin}, which is skipped"
-                self._tell_once(term, "none", f"The reward {term.given} {event}.")
-            values += [math.nan if value is None else value for value in call.rewards or [None] * len(replies)]
+                event += " (see --reward-timeout)"
+            elif all(map(math.isfinite, call.result)):
+                continue
+            elif convention.style == "trl" and not any(map(math.isinf, call.result)):
+                cause, event = "abstains", f"gave None for a reply to {prompt.origin}, so it does not count there"
+            else:
+                cause, event = "none", f"gave None or no finite number for a reply to {prompt.origin}, which is skipped"
+            scoring.gaps.setdefault((term.name, cause), f"The reward {term.given} {event}.")
         return values
 
-    def _tell_once(self, term: RewardTerm, cause: str, message: str) -> None:
-        if (term.name, cause) not in self._told:
-            self._told.add((term.name, cause))
-            notice(printable(f"{message} Further ones are only counted."))
+    def _call(
+        self, term: RewardTerm, requests: Sequence[Request], prompts: Sequence[Prompt], scoring: _Scoring
+    ) -> list[CallResult]:
+        calls = self._functions[term.name].call(requests, scoring.state.global_step + 1)
+        for prompt, call in zip(prompts, calls, strict=True):
+            event = f"On the replies to {prompt.origin}, the reward function {term.given}"
+            if call.error:
+                advice = "To skip a reply, return None for it."
+                if "string indices" in call.error and not is_conversational(prompt):
+                    advice = "This row's prompt is plain text, so its completions are too, as in TRL."
+                raise InputError(printable(f"{event} {call.error}. {advice}"))
+            if call.recovered_from:
+                self._tell_once((term.name, "retry"), f"{event} {call.recovered_from}. Such calls are tried again.")
+        return calls
+
+    def _tell_once(self, key: tuple[str, str], message: str) -> None:
+        if key not in self._told:
+            self._told.add(key)
+            notice(printable(message))
 
 
 def _model_scores(model: RewardModel, groups: Groups) -> list[float]:
     """The reward model's scores. Equal replies are scored once, which also keeps rounding from telling them apart."""
-    keys = [(index, reply) for index, (_, replies) in enumerate(groups) for reply in replies]
+    keys = [(index, reply.text) for index, (_, replies) in enumerate(groups) for reply in replies]
     distinct = list(dict.fromkeys(keys))
     conversations = [groups[index][0].with_reply(reply) for index, reply in distinct]
     scores = dict(zip(distinct, model.score(conversations), strict=True))
     return [scores[key] for key in keys]
 
 
+def _check_answers(term: RewardTerm, prompts: Sequence[Prompt], which: str) -> None:
+    """Refuse rows of which a verifier can use none, and count those that it can't use, or only by their spelling."""
+    checked = [prompts[index] for index in range(0, len(prompts), math.ceil(len(prompts) / _ANSWERS_CHECKED))]
+    among = f"of {len(checked):,} {which}" + (" that were checked" if len(checked) < len(prompts) else "")
+    unusable = [prompt for prompt in checked if _answer_problem(term, prompt)]
+    if unusable:
+        first = unusable[0]
+        problem = f"{first.origin} {_answer_problem(term, first)}"
+        advice = " For formulas use --reward math, and for words --reward exact." if first.answer else ""
+        if len(unusable) == len(checked):
+            message = (
+                f"--reward {term.kind} compares each reply with its row's answer, but {problem}, and the other rows "
+                f"are alike. Its columns are {listed(first.row)}. Name the right one with --columns answer=COLUMN."
+            )
+            raise InputError(printable(message + advice))
+        notice(printable(f"--reward {term.kind} will skip {len(unusable):,} {among}: {problem}.{advice}"))
+    if term.kind == "number" and (spelled := [p for p in checked if isinstance(_expected(p), str)]):
+        message = (
+            f"In {len(spelled):,} {among} the answer is no plain number, as in {spelled[0].origin}: "
+            f"{quoted(str(_expected(spelled[0])))}. --reward number accepts only the same spelling of it, while "
+            "--reward math accepts equal values."
+        )
+        notice(printable(message))
+
+
+def _expected(prompt: Prompt) -> Fraction | str | None:
+    return final_answer(prompt.answer or "", is_reference=True)
+
+
 def _answer_problem(term: RewardTerm, prompt: Prompt) -> str | None:
-    """Why the verifier can't use the prompt's answer, if it can't."""
+    """Why the verifier can't use the prompt's answer, if that can be seen without a reply."""
     if prompt.answer is None:
         return "has no answer"
-    if term.kind == "number" and final_number(prompt.answer) is None:
+    if term.kind == "number" and _expected(prompt) is None:
         return f"has no number in its answer, {quoted(prompt.answer)}"
     return None
-
-
-def find_reward_model(term: RewardTerm) -> ModelSource:
-    source = find_model(_model_name(term))
-    require_trained_head(source)
-    return source
-
-
-def _model_name(term: RewardTerm) -> str:
-    if "/" not in term.target and not Path(term.target).expanduser().exists():
-        raise InputError(
-            f"--reward {term.target} is no model folder, and none of number, exact, regex:PATTERN, file.py:name "
-            f"and OWNER/MODEL.{suggestion(term.target, _VERIFIERS)}"
-        )
-    return term.target
-
-
-def rewards_digest(config: RewardsConfig) -> str:
-    """A digest of what the rewards are, wherever their files lie."""
-    return hashlib.sha256("\0".join(map(_definition, config.reward_terms())).encode()).hexdigest()
-
-
-def _definition(term: RewardTerm) -> str:
-    if term.kind == "model":
-        return fingerprint(find_reward_model(term))
-    if term.kind == "file":
-        try:
-            return f"{hashlib.sha256(Path(term.target).read_bytes()).hexdigest()}:{term.function}"
-        except OSError as error:
-            raise InputError(f"Can't read the reward function's file {term.target}: {error.strerror}.") from error
-    if isinstance(term.given, FunctionName):
-        try:
-            return inspect.getsource(term.given.function)
-        except (OSError, TypeError):  # typed at a prompt, or an object: only its name is known
-            pass
-    return term.given

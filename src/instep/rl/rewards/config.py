@@ -11,7 +11,9 @@ from instep.config.checks import require
 from instep.errors import InputError
 from instep.training.config import FREE
 
-RewardKind = Literal["model", "number", "exact", "regex", "file", "python"]
+RewardKind = Literal["model", "number", "math", "exact", "regex", "file", "python"]
+VERIFIERS: tuple[RewardKind, ...] = ("number", "math", "exact")
+"""The rewards that compare a reply with its row's answer."""
 _FILE_AND_FUNCTION = re.compile(r"(?P<file>.+\.py)(?::(?P<function>.*))?", re.DOTALL)
 
 
@@ -40,14 +42,17 @@ class RewardsConfig:
     """Rewards."""
 
     reward: tuple[str, ...]
-    """A reward model; a check of the reply: number or exact (against the row's answer), or regex:PATTERN; or your
-    function, as file.py:name. Several are added up."""
+    """A reward model; a check of the reply: number, math or exact (against the row's answer), or regex:PATTERN; or
+    your function, as file.py:name, which may be one written for TRL. Several are added up."""
     reward_weights: tuple[float, ...] = ()
     """One weight for each --reward value. By default each counts once."""
     reward_timeout: float = field(default=30.0, metadata=FREE)
     """Seconds that a function may take over one prompt's replies. It is then ended, and they are skipped."""
     reward_workers: int = field(default=1, metadata=FREE)
     """How many calls of a function may run at once for each process."""
+    reward_retries: int = field(default=4, metadata=FREE)
+    """How often a call that raises is tried again, after waits that double from half a second or follow its
+    Retry-After. Then the run saves and stops."""
 
     def __post_init__(self) -> None:
         given: Any = self.reward if isinstance(self.reward, tuple | list) else [self.reward]
@@ -55,7 +60,9 @@ class RewardsConfig:
         weights: Any = self.reward_weights
         object.__setattr__(self, "reward_weights", (weights,) if isinstance(weights, int | float) else tuple(weights))
         if not self.reward or "" in self.reward:
-            raise InputError("--reward is empty. Name a reward model, number, exact, regex:PATTERN or file.py:name.")
+            raise InputError(
+                "--reward is empty. Name a reward model, number, math, exact, regex:PATTERN or file.py:name."
+            )
         if len(self.reward_weights) not in (0, len(self.reward)):
             raise InputError(
                 f"--reward-weights needs one weight for each --reward value: {len(self.reward)}, "
@@ -63,6 +70,7 @@ class RewardsConfig:
             )
         require(self, "reward_timeout", self.reward_timeout > 0, "above 0")
         require(self, "reward_workers", self.reward_workers >= 1, "at least 1")
+        require(self, "reward_retries", self.reward_retries >= 0, "at least 0")
         self.reward_terms()
 
     def reward_terms(self) -> list[RewardTerm]:
@@ -89,8 +97,9 @@ def _named(reward: Any) -> str:
 def _parse(given: str) -> tuple[RewardKind, str, str]:
     """The kind, target and function name of a --reward value."""
     prefix, _, rest = given.partition(":")
-    if given in ("number", "exact"):
-        return "number" if given == "number" else "exact", "", ""
+    for kind in VERIFIERS:
+        if given == kind:
+            return kind, "", ""
     if prefix == "regex":
         try:
             if not re.compile(rest).pattern:

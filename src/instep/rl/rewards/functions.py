@@ -1,76 +1,153 @@
-"""Users' reward functions, each in processes of its own, so that one that never returns can be ended."""
+"""Reward functions, each in processes of its own, so that one that never returns can be ended."""
 
 import json
 import os
 import signal
 import subprocess
 import sys
+import time
 import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
-from multiprocessing.connection import Connection, Pipe
-from queue import SimpleQueue
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
-from instep.data.prompts import Prompt
+from instep.distributed.world import World
+from instep.engine.events import WaitEvent
+from instep.engine.report import WorkDroppedError
+from instep.errors import InputError
 from instep.rl.rewards import worker as worker_script
-from instep.rl.rewards.config import FunctionName, RewardTerm
+from instep.rl.rewards.calling import Signature
+from instep.rl.rewards.config import FunctionName, RewardsConfig, RewardTerm
+from instep.text import counted, printable
+
+Request = Mapping[str, Any]
 
 _LOADING_SECONDS = 300.0
 """The least time that loading a function is given. Its imports may take far longer than a call."""
+_HEARTBEAT_SECONDS = 0.25
+_FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.5, 60.0
+_LONGEST_RETRY_AFTER = 600.0
 
 
 @dataclass(frozen=True)
 class CallResult:
-    """The outcome of one call of a reward function: rewards, a time-out or an error."""
+    """The outcome of one call of a reward function: a result, a time-out or an error."""
 
-    rewards: list[float | None] | None = None
+    result: Any = None
+    """A reward for each reply, with NaN for None."""
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
     timed_out: bool = False
     error: str | None = None
     """Completes "The reward function NAME ..."."""
+    retry_after: float | None = None
+    """The least seconds to wait before another try, if one could mend the error."""
+    recovered_from: str | None = None
+    """The error of an earlier try."""
 
 
 class RewardFunction:
-    """A user's reward function, with the pool of worker processes that run it."""
+    """A reward function, with this rank's pool of worker processes. Every rank makes the same calls."""
 
-    def __init__(self, term: RewardTerm, *, timeout: float, workers: int) -> None:
-        self._workers = [_Worker(term, timeout) for _ in range(workers)]
+    def __init__(self, term: RewardTerm, config: RewardsConfig, world: World) -> None:
+        self._term, self._world, self._retries = term, world, config.reward_retries
+        self._workers = [_Worker(term, config.reward_timeout) for _ in range(config.reward_workers)]
 
-    def load(self) -> str | None:
-        """What is wrong with the function, if anything can be seen before it is called."""
-        return self._workers[0].load()
+    def load(self) -> Signature:
+        """Import the function, and refuse one that can't be."""
+        if isinstance(self._term.given, FunctionName):
+            return Signature(**worker_script.describe(self._term.given.function))
+        worker = self._workers[0]
+        worker.begin(None)
+        while (loaded := worker.poll()) is None:
+            wait([worker.connection], _HEARTBEAT_SECONDS)
+        if error := next(filter(None, self._world.all_gather_object(loaded.error)), None):
+            raise InputError(printable(f"Can't load the reward function {self._term.given}: it {error}."))
+        return Signature(**loaded.result)
 
-    def call(self, groups: Sequence[tuple[Prompt, Sequence[str]]]) -> list[CallResult]:
-        """One call for each prompt's replies, so that what a call sees never depends on the number of processes."""
-        idle: SimpleQueue[_Worker] = SimpleQueue()
-        for worker in self._workers:
-            idle.put(worker)
-        failed = False
+    def call(self, requests: Sequence[Request], step: int) -> list[CallResult]:
+        """The result of each request, with the calls spread over the ranks. After an error, the rest are left undone.
 
-        def call_one(group: tuple[Prompt, Sequence[str]]) -> CallResult:
-            nonlocal failed
-            worker = idle.get()
-            try:
-                result = CallResult() if failed else worker.call(*group)
-            finally:
-                idle.put(worker)
-            failed |= result.error is not None
-            return result
-
-        try:
-            if len(self._workers) == 1:
-                return list(map(call_one, groups))
-            with ThreadPoolExecutor(len(self._workers)) as threads:
-                return list(threads.map(call_one, groups))
-        finally:
-            for worker in self._workers:
-                worker.end_if_forked()
+        The ranks meet at each heartbeat. So none waits out a time limit for another, and all hear of a stop at once.
+        """
+        world = self._world
+        own = requests[world.rank :: world.size]
+        results: dict[int, CallResult] = {}
+        with closing(self._working(own, results)) as heartbeats:
+            while True:
+                next(heartbeats, None)
+                failed = any(result.error for result in results.values())
+                states = world.all_gather_object((len(results) == len(own), failed, self._is_dropped(step)))
+                done, failures, drops = zip(*states, strict=True)
+                if any(drops):
+                    raise WorkDroppedError("The current rewards were dropped on request.")
+                if all(done) or any(failures):
+                    break
+        by_rank = world.all_gather_object(results)
+        return [by_rank[n % world.size].get(n // world.size, CallResult()) for n in range(len(requests))]
 
     def close(self) -> None:
         for worker in self._workers:
             worker.end()
+
+    def _is_dropped(self, step: int) -> bool:
+        try:
+            self._world.hooks.emit(WaitEvent("wait", step))
+        except WorkDroppedError:
+            return True
+        return False
+
+    def _working(self, requests: Sequence[Request], results: dict[int, CallResult]) -> Generator[None, None, None]:
+        """Fill `results`, and yield at each heartbeat. A back-off holds all new calls, as a rate limit does."""
+        waiting = deque(range(len(requests)))
+        running: dict[_Worker, int] = {}
+        errors: list[list[str]] = [[] for _ in requests]
+        held_until, heartbeat = 0.0, time.monotonic() + _HEARTBEAT_SECONDS
+        try:
+            while waiting or running:
+                for worker in self._workers:
+                    if waiting and worker not in running and time.monotonic() >= held_until:
+                        running[worker] = waiting.popleft()
+                        worker.begin(requests[running[worker]])
+                wait([worker.connection for worker in running], max(0.0, heartbeat - time.monotonic()))
+                for worker in list(running):
+                    if (result := worker.poll()) is None:
+                        continue
+                    index = running.pop(worker)
+                    if (delay := self._delay(result, len(errors[index]))) is None:
+                        results[index] = _after(errors[index], result)
+                        if result.error:
+                            return
+                    else:
+                        errors[index].append(result.error or "")
+                        waiting.appendleft(index)
+                        held_until = max(held_until, time.monotonic() + delay)
+                if time.monotonic() >= heartbeat:
+                    yield
+                    heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
+        finally:
+            for worker in self._workers:
+                # A fork would come to hold an old copy of every weight that training changes.
+                if worker in running or isinstance(self._term.given, FunctionName):
+                    worker.end()
+
+    def _delay(self, result: CallResult, retries: int) -> float | None:
+        """The seconds until the call is tried again, if it is."""
+        if result.retry_after is None or result.retry_after > _LONGEST_RETRY_AFTER or retries >= self._retries:
+            return None
+        return max(result.retry_after, min(_FIRST_BACK_OFF * 2 ** min(retries, 20), _LONGEST_BACK_OFF))
+
+
+def _after(errors: Sequence[str], result: CallResult) -> CallResult:
+    """A call's last result, with what its earlier tries met."""
+    if result.error and (result.retry_after or 0) > _LONGEST_RETRY_AFTER:
+        return replace(result, error=f"{result.error}, and asked to wait {result.retry_after:,.0f} seconds")
+    if result.error and errors:
+        return replace(result, error=f"{result.error}, after {counted(len(errors), 'retry', 'retries')}")
+    return replace(result, recovered_from=errors[0] if errors else None)
 
 
 class _Worker:
@@ -78,44 +155,56 @@ class _Worker:
 
     def __init__(self, term: RewardTerm, timeout: float) -> None:
         self._term, self._timeout = term, timeout
-        self._inherited = term.given.function if isinstance(term.given, FunctionName) else None
         self._connection: Connection | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._pid = 0
+        self._deadline = 0.0
+        self._is_loading = False
+        self._after_loading: Request | None = None
 
-    def load(self) -> str | None:
-        """Start the worker script and have it import the function. Gives what went wrong, if anything.
+    @property
+    def connection(self) -> Connection:
+        assert self._connection is not None
+        return self._connection
 
-        Python's -P keeps the script's folder off sys.path, where config.py and model.py would shadow a user's modules.
-        """
-        if self._connection is not None or self._inherited is not None:
-            return None
-        self._connection, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-P", worker_script.__file__, str(theirs.fileno())]
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
-            )
-        self._pid = self._process.pid
-        seconds = max(_LOADING_SECONDS, self._timeout)
+    def begin(self, request: Request | None) -> None:
+        """Start a call, after loading the function if need be. Without a request, only load it."""
         term = self._term
-        request = {"kind": term.kind, "target": term.target, "function": term.function, "path": sys.path}
-        result = self._ask(request, seconds)
-        return f"was still being imported after {seconds:g} seconds" if result.timed_out else result.error
+        if self._connection is None and isinstance(term.given, FunctionName):
+            self._fork(term.given.function)
+        self._is_loading = self._connection is None
+        seconds = self._timeout
+        if self._is_loading:
+            self._spawn()
+            self._after_loading, seconds = request, max(_LOADING_SECONDS, seconds)
+            request = {"kind": term.kind, "target": term.target, "function": term.function, "path": sys.path}
+        with suppress(OSError):  # `poll` finds that the process has ended
+            self.connection.send_bytes(json.dumps({**(request or {}), "seconds": seconds}).encode())
+        self._deadline = time.monotonic() + seconds
 
-    def call(self, prompt: Prompt, replies: Sequence[str]) -> CallResult:
-        if error := self.load():
-            return CallResult(error=error)
-        if self._connection is None and self._inherited is not None:
-            self._fork(self._inherited)
-        count = len(replies)
-        request = {"prompts": [prompt.text] * count, "replies": list(replies), "rows": [prompt.row] * count}
-        return self._ask(request, self._timeout)
-
-    def end_if_forked(self) -> None:
-        """End a forked process, which would come to hold an old copy of every weight that training changes."""
-        if self._inherited is not None:
+    def poll(self) -> CallResult | None:
+        """The result of what was begun, or None if that is still running."""
+        try:
+            if self.connection.poll():
+                result = CallResult(**json.loads(self.connection.recv_bytes()))
+            elif time.monotonic() < self._deadline:
+                return None
+            else:
+                self.end()
+                slow_import = f"was still being imported after {max(_LOADING_SECONDS, self._timeout):g} seconds"
+                return CallResult(error=slow_import) if self._is_loading else CallResult(timed_out=True)
+        except (EOFError, OSError):
+            is_late = time.monotonic() >= self._deadline and not self._is_loading  # it ended itself
+            status = self.end()
+            return (
+                CallResult(timed_out=True) if is_late else CallResult(error=f"ended its process, with status {status}")
+            )
+        if self._is_loading and result.error:
             self.end()
+        elif self._is_loading and self._after_loading is not None:
+            self.begin(self._after_loading)
+            return None
+        return result
 
     def end(self) -> int | None:
         """Kill the process and its group. Gives its exit status, or None if there was no process."""
@@ -127,6 +216,16 @@ class _Worker:
         self._connection.close()
         self._connection = None
         return self._process.wait() if self._process else os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+
+    def _spawn(self) -> None:
+        """Start the worker script. -P keeps its folder off sys.path, where it would shadow a user's modules."""
+        self._connection, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-P", worker_script.__file__, str(theirs.fileno())]
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+            )
+        self._pid = self._process.pid
 
     def _fork(self, function: Callable[..., Any]) -> None:
         """Start the process by forking. A function from a script or a notebook can't be imported again."""
@@ -146,20 +245,3 @@ class _Worker:
                 os._exit(0)
         theirs.close()
         self._connection = ours
-
-    def _ask(self, request: dict[str, Any], seconds: float) -> CallResult:
-        assert self._connection is not None
-        try:
-            self._connection.send_bytes(json.dumps(request | {"seconds": seconds}).encode())
-            if not self._connection.poll(seconds):
-                self.end()
-                return CallResult(timed_out=True)
-            answer = json.loads(self._connection.recv_bytes())
-        except (EOFError, OSError):
-            return CallResult(error=f"ended its process, with status {self.end()}")
-        except BaseException:
-            self.end()
-            raise
-        if "error" in answer:
-            self.end()
-        return CallResult(answer.get("result"), error=answer.get("error"))

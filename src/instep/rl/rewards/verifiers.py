@@ -1,40 +1,57 @@
 """The built-in verifiers, which check a reply against its row's answer. Each gives 1 or 0."""
 
+import logging
 import re
 import unicodedata
 from fractions import Fraction
+from functools import lru_cache
+from typing import Any
 
-_NUMBER = re.compile(
-    r"""(?:(?<![\w)])(?P<sign>[-\u2212])[$€£]?)?
-    (?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3}){1,20}(?![0-9])|[0-9]{1,60})(?:\.[0-9]{1,60})?|(?<![\w.])\.[0-9]{1,60})
-    (?:/(?P<below>[1-9][0-9]{0,20})|(?P<power>[eE][-+]?[0-9]{1,2}))?""",
-    re.VERBOSE,
-)
-"""Digits are bounded, so that a reply of nothing else can't make a number too large to convert."""
-_MARKED = re.compile(r"####|\\boxed\{|<answer>")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([0-9]+)\}\{([0-9]+)\}")
+from instep.rl.rewards.final_answer import final_answer, is_prose, marked_answer
+
+_MATH_MODE = re.compile(r"(?<!\\)\$.+\$|\\[(\[]", re.DOTALL)
+_SCIENTIFIC = re.compile(r"-?[\d.]+[eE][-+]?\d+")
 
 
 def final_number(text: str) -> Fraction | None:
-    """The first number after the last `####`, `\\boxed{` or `<answer>`, or else the last number."""
-    text = _LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ",")
-    *before, marked = _MARKED.split(text)
-    numbers = list(_NUMBER.finditer(text))
-    found = _NUMBER.search(marked) if before else None
-    if found is None and numbers:
-        found = numbers[-1]
-    if found is None:
-        return None
-    value = Fraction(found["digits"].replace(",", "") + (found["power"] or "")) / int(found["below"] or 1)
-    return -value if found["sign"] else value
+    """A text's final answer, if that is a number."""
+    return found if isinstance(found := final_answer(text), Fraction) else None
 
 
 def same_number(reply: str, answer: str) -> float:
-    """Whether the final numbers are equal. 18, 18.0, $18 and 36/2 are the same."""
-    said = final_number(reply)
-    return float(said is not None and said == final_number(answer))
+    """Whether the final numbers are equal: 18, 18.0, $18 and 36/2 are. Expressions must be spelled alike."""
+    said = final_answer(reply)
+    return float(said is not None and said == final_answer(answer, is_reference=True))
 
 
 def same_text(reply: str, answer: str) -> float:
     """Whether the texts are equal, but for the white space around them and how their accents are encoded."""
     return float(unicodedata.normalize("NFC", reply.strip()) == unicodedata.normalize("NFC", answer.strip()))
+
+
+def same_math(reply: str, answer: str) -> float | None:
+    """Whether math-verify finds the final answers equivalent, or None if it can't read the row's.
+
+    Its time-outs are alarms, which work only on a process's main thread, so this runs in a worker.
+    """
+    from math_verify import verify
+
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # or it prints each reply that times out, unescaped
+    expected = _parsed(answer)
+    return float(verify(expected, _parsed(reply))) if expected else None
+
+
+@lru_cache(maxsize=64)
+def _parsed(text: str) -> list[Any]:
+    """math-verify's reading of the final answer. A bare formula is boxed first, or 3\\sqrt{2} would be read as 3."""
+    from math_verify import parse
+
+    span, is_box = marked_answer(text) or (text.strip(), False)
+    if not is_box and (is_prose(span) or _MATH_MODE.search(span) or "\n" in span):
+        found = None if _MATH_MODE.search(span) else final_answer(span)
+        if not (isinstance(found, str) and "\\" in found):
+            return parse(span)
+        span = found.replace("&", " ")
+    if _SCIENTIFIC.fullmatch(span) and (number := final_number(span)) is not None:  # in LaTeX, 1e-05 is e minus 5
+        span = f"\\frac{{{number.numerator}}}{{{number.denominator}}}"
+    return parse(f"\\boxed{{{span.rstrip('.')}}}") if span else []

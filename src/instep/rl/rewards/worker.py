@@ -1,6 +1,7 @@
 """The process in which a reward function runs. It needs only the standard library, and starts in milliseconds.
 
-It is told what to load, and then what to score, in JSON. It answers {"result": ...} or {"error": "..."}.
+It is told what to load, and then what to score, in JSON. It answers {"result": ...} or {"error": "..."}. An error that
+another try could mend also has "retry_after", the least seconds to wait.
 """
 
 import faulthandler
@@ -12,10 +13,13 @@ import os
 import re
 import signal
 import sys
+import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache, partial
 from multiprocessing.connection import Connection
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 _ARGUMENTS = ("prompts", "replies", "rows")
@@ -29,8 +33,8 @@ class _MisuseError(Exception):
 def serve(connection: Connection, function: Callable[..., Any] | None = None) -> None:
     """Answer requests until the other end closes. Without `function`, the first request names one.
 
-    Stop signals are ignored: a scheduler sends them to every process of a job, and the step in hand still needs its
-    rewards.
+    Stop signals are ignored: a scheduler sends them to every process of a job, and the trainer would take this one's
+    end for a fault.
     """
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
@@ -45,17 +49,19 @@ def serve(connection: Connection, function: Callable[..., Any] | None = None) ->
             try:
                 if function is None:
                     function = _load(request)
-                    answer: dict[str, Any] = {"result": None}
+                    answer: dict[str, Any] = {"result": describe(function)}
                 else:
-                    answer = {"result": _call(function, request)}
+                    answer = _call(function, request)
             except _MisuseError as error:
                 answer = {"error": str(error)}
+            except Exception as error:
+                answer = {"error": _described(error), "retry_after": _retry_after(error)}
             except BaseException as error:
                 answer = {"error": _described(error)}
             faulthandler.cancel_dump_traceback_later()
             sys.stdout.flush()
             try:
-                connection.send_bytes(json.dumps(answer).encode())
+                connection.send_bytes(json.dumps(answer, default=str).encode())
             except OSError:
                 return
 
@@ -64,6 +70,11 @@ def _load(request: Mapping[str, Any]) -> Callable[..., Any]:
     if request["kind"] == "regex":
         pattern = re.compile(request["target"])
         return lambda prompts, replies, rows: [pattern.search(reply) is not None for reply in replies]
+    if request["kind"] == "math":
+        sys.path[:] = request["path"]
+        same_math = importlib.import_module("instep.rl.rewards.verifiers").same_math
+        same_math("1", "1")  # the first call imports and builds a parser, which no reply's time should pay for
+        return lambda reply, answer: [same_math(reply, answer)]
     file = os.path.abspath(request["target"])
     sys.path[:] = [os.path.dirname(file), *request["path"]]
     spec: Any = importlib.util.spec_from_file_location("instep_reward", file)
@@ -75,45 +86,105 @@ def _load(request: Mapping[str, Any]) -> Callable[..., Any]:
     if not callable(function):
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == spec.name]
         raise _MisuseError(f"is not in its file, which defines {', '.join(own) or 'no function'}")
-    _takes_keywords(function)  # refuses a wrong signature
     return function
 
 
-def _takes_keywords(function: Callable[..., Any]) -> bool:
+def describe(function: Callable[..., Any]) -> dict[str, Any]:
+    """The fields of a `calling.Signature`."""
     signature = inspect.signature(function)
-    with suppress(TypeError):
-        signature.bind(**dict.fromkeys(_ARGUMENTS))
-        return True
-    with suppress(TypeError):
-        signature.bind(*_ARGUMENTS)
+    parameters = signature.parameters.values()
+    single = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+    def binds(*arguments: str, **keywords: None) -> bool:
+        with suppress(TypeError):
+            return signature.bind(*arguments, **keywords) is not None
         return False
-    raise _MisuseError(f"takes {signature}, but is called with (prompts, replies, rows)")
+
+    leading = [p.name for p in single if p.kind != p.KEYWORD_ONLY]
+    return {
+        "text": "(" + ", ".join(str(p.replace(annotation=p.empty, default=p.empty)) for p in parameters) + ")",
+        "names": [p.name for p in single if p.kind != p.POSITIONAL_ONLY],
+        "required": [p.name for p in single if p.default is p.empty],
+        "has_kwargs": any(p.kind == p.VAR_KEYWORD for p in parameters),
+        "positional": [*leading, *_ARGUMENTS[len(leading) :]][:3] if binds(*_ARGUMENTS) else None,
+        "takes_three_keywords": binds(**dict.fromkeys(_ARGUMENTS)),
+        "mentions": sorted({word for word in _mentions(function, depth=4) if word.isidentifier()}),
+    }
 
 
-def _call(function: Callable[..., Any], request: Mapping[str, Any]) -> list[float | None]:
-    arguments = {name: request[name] for name in _ARGUMENTS}
-    count = len(request["replies"])
-    result = function(**arguments) if _takes_keywords(function) else function(*arguments.values())
-    if inspect.iscoroutine(result):
-        import asyncio
+def _mentions(thing: Any, depth: int) -> Iterator[str]:
+    """The strings and parameters in a function's code, and in that of the functions which it wraps."""
+    if isinstance(thing, str):
+        yield thing
+    elif isinstance(thing, CodeType):
+        yield from thing.co_varnames[: thing.co_argcount + thing.co_kwonlyargcount]
+        for constant in thing.co_consts:
+            yield from _mentions(constant, depth)
+    elif callable(thing) and depth:
+        parts = [thing.func] if isinstance(thing, partial) else [getattr(thing, "__code__", type(thing).__call__)]
+        for cell in getattr(thing, "__closure__", None) or ():
+            with suppress(ValueError):  # an empty cell
+                parts.append(cell.cell_contents)
+        for part in parts:
+            yield from _mentions(part, depth - 1)
 
-        result = asyncio.run(result)
-    if result is None:
-        return [None] * count
+
+def _call(function: Callable[..., Any], request: Mapping[str, Any]) -> dict[str, Any]:
+    arguments, count, style = request["arguments"], request["count"], request["style"]
+    metrics: list[tuple[str, float]] = []
+    extras: dict[str, list[Any]] = {}
+    if style == "trl":
+        objects = {
+            "trainer_state": SimpleNamespace(**arguments.get("trainer_state", {})),
+            "log_metric": lambda name, value: metrics.append((str(name), float(value))),
+            "log_extra": lambda column, values: extras.setdefault(str(column), []).extend(values),
+        }
+        arguments = {name: objects.get(name, value) for name, value in arguments.items()}
+    result = function(*arguments.values()) if style == "positions" else function(**arguments)
+    if isinstance(result, Awaitable):
+        result = _event_loop().run_until_complete(result)
+    if result is None and style != "trl":
+        result = [None] * count
     result = result.tolist() if hasattr(result, "tolist") else result
     if isinstance(result, str | bytes | Mapping) or not isinstance(result, Iterable):
         raise _MisuseError(f"returned {repr(result)[:60]}, and not a list with a number for each reply")
     if len(values := list(result)) != count:
         raise _MisuseError(f"returned a list of {len(values)} for {count} replies")
-    return [_number(value) for value in values]
+    return {"result": [_number(value) for value in values], "metrics": metrics, "extras": extras}
 
 
-def _number(value: Any) -> float | None:
+@cache
+def _event_loop() -> Any:
+    """One loop for all calls, since a client or semaphore that a function keeps is bound to the first that it meets."""
+    import asyncio
+
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    return loop
+
+
+def _number(value: Any) -> float:
     if value is None:
-        return None
+        return math.nan
     if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
         raise _MisuseError(f"gave a reply the reward {repr(value)[:60]}, which is neither a number nor None")
-    return float(value) if math.isfinite(value) else None
+    return float(value)
+
+
+def _retry_after(error: BaseException) -> float:
+    """The seconds that an error or its cause asks to wait, where urllib, requests, httpx and aiohttp keep them."""
+    from email.utils import parsedate_to_datetime
+
+    for cause in (error, error.__cause__ or error.__context__):
+        values = [getattr(cause, "retry_after", None)]
+        for holder in (cause, getattr(cause, "response", None)):
+            with suppress(AttributeError):
+                values += [value for key, value in holder.headers.items() if key.lower() == "retry-after"]  # type: ignore[union-attr]
+        for value in filter(None, values):
+            with suppress(TypeError, ValueError):
+                return max(0.0, float(value))
+            with suppress(ValueError):
+                return max(0.0, parsedate_to_datetime(str(value)).timestamp() - time.time())
+    return 0.0
 
 
 def _described(error: BaseException) -> str:

@@ -35,7 +35,9 @@ class Start:
     finished_at: int | None = None
     """The run's last step, if there is nothing left to do."""
     notice: str | None = None
-    """A notice for the user, if the run's length has changed."""
+    """A notice for the user, if the run's length or contents have changed."""
+    accepted_edits: tuple[dict[str, Any], ...] = ()
+    """The changes of contents that this start was told to accept, for status.json."""
 
 
 def identity(record: RunRecord, config: LoopConfig) -> str:
@@ -63,7 +65,13 @@ def _own_record(run: RunFolder, config: LoopConfig) -> RunRecord | None:
 
 def recorded_settings(config: LoopConfig) -> dict[str, Any]:
     """A config as the `settings` of a record."""
-    return _as_recorded({name: value for name, value in asdict(config).items() if name != "start_over"})
+    for_one_start = {"start_over", *_accepting_settings(config).values()}
+    return _as_recorded({name: value for name, value in asdict(config).items() if name not in for_one_start})
+
+
+def _accepting_settings(config: LoopConfig) -> dict[str, str]:
+    """For each setting whose files may be edited during a run, the setting that accepts an edit."""
+    return {each.metadata["accepts"]: each.name for each in fields(config) if "accepts" in each.metadata}
 
 
 def plan_start(run: RunFolder, config: LoopConfig, record: RunRecord, order: Order) -> Start:
@@ -110,7 +118,14 @@ def _continuation(run: RunFolder, config: LoopConfig, own: RunRecord, record: Ru
             f"The run in {run.path} has trained for {counted(done, 'step')}, so it can't be shortened to {steps}. "
             "Raise --steps or --epochs, take an earlier model with `instep export`, or pass --start-over."
         )
-    return Start(record, afresh=False, notice=_length_notice(config, own.steps, steps, done))
+    edits = tuple(
+        {"setting": name, "after_step": done, "before": own.contents.get(name), "after": record.contents[name]}
+        for name in _accepting_settings(config)
+        if record.contents[name] != own.contents.get(name)
+    )
+    notices = [f"From step {done + 1} the run has the edited {flag(str(edit['setting']))}." for edit in edits]
+    notice = " ".join(filter(None, [*notices, _length_notice(config, own.steps, steps, done)]))
+    return Start(record, afresh=False, notice=notice or None, accepted_edits=edits)
 
 
 def _as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,7 +147,10 @@ def _refuse_changes(run: RunFolder, config: LoopConfig, own: RunRecord, record: 
         if name in record.contents:
             if record.contents[name] != own.contents.get(name):
                 was = "" if before.get(name) == value else f" ({_shown(before.get(name))})"
-                changes.append(f"{flag(name)} has other contents than before{was}")
+                accepting = None if was else _accepting_settings(config).get(name)
+                if not (accepting and getattr(config, accepting)):
+                    way = f" (to go on with the edit, pass {flag(accepting)})" if accepting else was
+                    changes.append(f"{flag(name)} has other contents than before{way}")
         elif name == "from":
             if value is not None and value != before.get(name):
                 changes.append(f"--from was {_shown(before.get(name))} and is now {value}")
@@ -192,6 +210,9 @@ def begin(run: RunFolder, start: Start) -> None:
         run.clear()
     if run.read_status().get("finished") is not None:
         run.update_status(finished=None)
+    earlier = run.read_status().get("accepted_edits", [])
+    if edits := [edit for edit in start.accepted_edits if edit not in earlier]:
+        run.update_status(accepted_edits=[*earlier, *edits])
     run.write_record(start.record)
     run.update_status(launch=environment.launch_ids())
     files.remove_leftovers(run.path)

@@ -20,8 +20,9 @@ from instep.engine.precision import choose_precision
 from instep.errors import InputError, InstepError
 from instep.files import aside, write_text
 from instep.lm.memory.planner import Layout, choose_layout
-from instep.lm.sampling import Request, Sampling
+from instep.lm.sampling import Reply, Request, Sampling
 from instep.notices import notice
+from instep.rl.rewards.calling import Completion
 from instep.rl.rewards.combined import Rewards
 from instep.text import counted, printable
 from instep.training.config import HardwareConfig
@@ -79,15 +80,19 @@ def compare(
             rewards = stack.enter_context(Rewards(rewards_config, world, precision=precision, layout=layout))
             rewards.check_answers(asked)
         by_model = []
+        groups: list[list[Completion]] = [[] for _ in asked]
         for label, model, prompt_ids in zip(labels, models, tokens, strict=True):
             if on_model:
                 on_model(label, len(asked) * config.samples)
-            by_model.append(_answer(model, prompt_ids, config, world, on_token))
+            sampled = _sample(model, prompt_ids, config, world, on_token)
+            by_model.append([[Answer(model.text(r.ids), len(r.ids), r.ended) for r in own] for own in sampled])
+            for group, own in zip(groups, sampled, strict=True):
+                group += [Completion.decode(model.tokenizer, reply.ids, ended=reply.ended) for reply in own]
             gc.collect()
             world.accelerator.release_memory()
-        comparison = Comparison(labels, asked, [list(groups) for groups in zip(*by_model, strict=True)])
+        comparison = Comparison(labels, asked, [list(answers) for answers in zip(*by_model, strict=True)])
         try:
-            comparison = _scored(comparison, rewards) if rewards else comparison
+            comparison = _scored(comparison, rewards, groups) if rewards else comparison
         finally:  # the replies took long, and a reward function that raises should not cost them
             if config.out is not None and world.rank == 0:
                 _write_replies(comparison, Path(config.out).expanduser())
@@ -171,13 +176,13 @@ def _encode(prompt: Prompt, model: ChatModel, notes: Notes) -> list[int]:
     return ids
 
 
-def _answer(
+def _sample(
     model: ChatModel,
     prompts: list[list[int]],
     config: CompareConfig,
     world: World,
     on_token: Callable[[int], None] | None,
-) -> list[list[Answer]]:
+) -> list[list[Reply]]:
     """One model's replies to each prompt.
 
     All models get the same random numbers, so sampled replies differ only where the models do.
@@ -197,13 +202,11 @@ def _answer(
         max_new_tokens=config.max_new_tokens,
         stop_ids=model.tokenizer.stop_ids,
     )
-    groups = model.load_sampler(world, config.precision, layout).sample(requests, settings, on_token)
-    return [[Answer(model.text(reply.ids), len(reply.ids), reply.ended) for reply in group] for group in groups]
+    return model.load_sampler(world, config.precision, layout).sample(requests, settings, on_token)
 
 
-def _scored(comparison: Comparison, rewards: Rewards) -> Comparison:
+def _scored(comparison: Comparison, rewards: Rewards, groups: Sequence[Sequence[Completion]]) -> Comparison:
     """The comparison with rewards. All models' replies to a prompt are one group, so that equal replies tie exactly."""
-    groups = [[answer.reply for samples in by_model for answer in samples] for by_model in comparison.answers]
     scores = rewards.score(comparison.prompts, groups)
     indices = itertools.count()
 

@@ -1,0 +1,54 @@
+"""Where a run's rewards come from: finding them before anything loads, and their digest."""
+
+import hashlib
+import inspect
+from importlib.util import find_spec
+from pathlib import Path
+
+from instep.errors import InputError
+from instep.lm.hf.loading import fingerprint
+from instep.model_source import ModelSource, find_model
+from instep.rl.rewards.config import VERIFIERS, FunctionName, RewardsConfig, RewardTerm
+from instep.rl.rewards.model import require_trained_head
+from instep.text import suggestion
+
+
+def require_extras(config: RewardsConfig) -> None:
+    if "math" in config.reward and find_spec("math_verify") is None:
+        raise InputError("--reward math needs the math-verify library. Install it with: pip install 'instep[math]'")
+
+
+def find_reward_model(term: RewardTerm) -> ModelSource:
+    source = find_model(model_name(term))
+    require_trained_head(source)
+    return source
+
+
+def model_name(term: RewardTerm) -> str:
+    if "/" not in term.target and not Path(term.target).expanduser().exists():
+        raise InputError(
+            f"--reward {term.target} is no model folder, and none of number, math, exact, regex:PATTERN, "
+            f"file.py:name and OWNER/MODEL.{suggestion(term.target, VERIFIERS)}"
+        )
+    return term.target
+
+
+def rewards_digest(config: RewardsConfig) -> str:
+    """A digest of what the rewards are, wherever their files lie."""
+    return hashlib.sha256("\0".join(map(_definition, config.reward_terms())).encode()).hexdigest()
+
+
+def _definition(term: RewardTerm) -> str:
+    if term.kind == "model":
+        return fingerprint(find_reward_model(term))
+    if term.kind == "file":
+        try:
+            return f"{hashlib.sha256(Path(term.target).read_bytes()).hexdigest()}:{term.function}"
+        except OSError as error:
+            raise InputError(f"Can't read the reward function's file {term.target}: {error.strerror}.") from error
+    if isinstance(term.given, FunctionName):
+        try:
+            return inspect.getsource(term.given.function)
+        except (OSError, TypeError):  # typed at a prompt, or an object: only its name is known
+            pass
+    return term.given
