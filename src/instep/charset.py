@@ -50,10 +50,14 @@ def _find_encoding(stream: IO[bytes]) -> str:
     return found["encoding"] or "utf-8"
 
 
-def read_text(path: str | PathLike[str]) -> str:
+def read_text(path: str | PathLike[str], most_megabytes: int = 64) -> str:
     """The whole of a small text file, such as a config or a chat template."""
     try:
-        text = open_text(io.BytesIO(Path(path).expanduser().read_bytes())).read()
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(most_megabytes * 10**6 + 1)
+        if len(content) > most_megabytes * 10**6:
+            raise InputError(f"{path} is larger than the limit of {most_megabytes} MB. Is it the file that you meant?")
+        text = open_text(io.BytesIO(content)).read()
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}.") from error
     except UnicodeError as error:

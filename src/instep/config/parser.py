@@ -15,15 +15,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from instep.charset import read_text
 from instep.config import values
 from instep.errors import InputError
 from instep.text import flag, suggestion
-
-if TYPE_CHECKING:
-    import yaml
 
 Config = TypeVar("Config")
 Inherited = Callable[[Mapping[str, Any]], Path | None]
@@ -139,7 +135,7 @@ def _layered(
 
 def _print_config(config_class: type, settings: Mapping[str, Any], missing: Sequence[str]) -> None:
     """Print YAML that `--config` reads. What is required and not given yet is left as a comment."""
-    import yaml
+    from instep.config import yaml_file
 
     if not missing:
         config_class(**settings)  # for its checks
@@ -149,7 +145,7 @@ def _print_config(config_class: type, settings: Mapping[str, Any], missing: Sequ
             print(f"# {name.rstrip('_')}: (required)")
         else:
             value = json.loads(json.dumps(settings.get(name, _default(field)), default=str))
-            print(yaml.safe_dump({name.rstrip("_"): value}, allow_unicode=True, sort_keys=False), end="")
+            print(yaml_file.dump({name.rstrip("_"): value}), end="")
 
 
 def _overridden(lower: dict[str, Any], higher: dict[str, Any], config_class: type) -> dict[str, Any]:
@@ -217,27 +213,18 @@ def _classes_in(module: str) -> dict[str, ast.ClassDef]:
 
 
 def _read_yaml(path: Path, config_class: type) -> dict[str, Any]:
-    import yaml
+    from instep.config import yaml_file
 
-    try:
-        # Nodes keep each scalar as text, so `1e-5`, `007` and `no` mean here what they mean as flags.
-        document = yaml.compose(read_text(path), Loader=yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{path}, line {mark.line + 1}" if mark else path
-        raise InputError(f"{where}: the config is not valid YAML ({getattr(error, 'problem', error)}).") from error
-    if document is None:
-        return {}
-    if not isinstance(document, yaml.MappingNode):
-        raise InputError(f"{path}: a config is a list of `name: value` lines, such as `batch_size: 32`.")
-    return _from_yaml(document, config_class, path)
+    return _from_yaml(yaml_file.compose(path), config_class, path)
 
 
-def _from_yaml(document: "yaml.MappingNode", config_class: type, path: Path) -> dict[str, Any]:
+def _from_yaml(document: Any, config_class: type, path: Path) -> dict[str, Any]:
+    from instep.config import yaml_file
+
     fields, types = _declared(config_class)
     names = {name.rstrip("_"): name for name in types}
     settings: dict[str, Any] = {}
-    for key, node in document.value:
+    for key, node in yaml_file.entries(document, str(path)):
         where = f"{path}, line {key.start_mark.line + 1}"
         spelling = str(key.value).strip().replace("-", "_")
         if spelling == "resolved":  # what a run recorded about itself, so that its config.yaml can be used again
@@ -248,7 +235,7 @@ def _from_yaml(document: "yaml.MappingNode", config_class: type, path: Path) -> 
         if name in settings:
             raise InputError(f"{where}: {key.value} is set a second time. Keep one of the two.")
         if not (section := fields[name].metadata.get("section")):
-            settings[name] = values.from_node(node, types[name], f"{where}: {key.value}")
+            settings[name] = yaml_file.from_node(node, types[name], f"{where}: {key.value}")
         elif node.id == "mapping":
             settings[name] = _from_yaml(node, section, path)
         elif not node.tag.endswith(":null"):

@@ -1,21 +1,28 @@
-"""Conversion of flags, YAML nodes and keywords to the types that their fields declare."""
+"""Conversion of flags and keywords to the types that their fields declare."""
 
 import json
 import math
+import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from numbers import Number
 from os import PathLike
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from instep.errors import InputError
+from instep.notices import notice
 
-if TYPE_CHECKING:
-    import yaml
+MAX_MEGABYTES = 4
+"""The size of a config. A list of 100,000 added tokens takes 2 MB."""
+MAX_DEPTH = 32
 
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NULLS = ("null", "Null", "NULL", "~")
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})")
+_DECIMAL = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
 
 
@@ -37,6 +44,15 @@ def _is_mapping(hint: Any) -> bool:
 def takes_several(hint: Any) -> bool:
     first = _alternatives(hint)[0]
     return _is_sequence(first) or _is_mapping(first)
+
+
+def takes_pairs(hint: Any) -> bool:
+    return _is_mapping(_alternatives(hint)[0])
+
+
+def keeps_text(hint: Any) -> bool:
+    """Whether the values of a field that takes pairs are text, whatever they spell."""
+    return typing.get_args(_alternatives(hint)[0])[1:] == (str,)
 
 
 def placeholder(hint: Any) -> str:
@@ -78,7 +94,13 @@ def from_python(given: Any, hint: Any, where: str) -> Any:
             given = [] if given is None else [given]
         return tuple(each if callable(each) else from_python(each, typing.get_args(first)[0], where) for each in given)
     if _is_mapping(first) and isinstance(given, Mapping):
+        check_size(given, where)
+        for name, value in given.items():
+            if isinstance(value, str) and literal(value) is False and not keeps_text(first):
+                notice(f"{where} has the text {value!r} for {name}, which counts as true. For a switch, pass False.")
         return dict(given)
+    if _is_mapping(first) and isinstance(given, list | tuple) and all(isinstance(pair, str) for pair in given):
+        return convert(list(given), hint, where)
     if not isinstance(given, str | PathLike | Number):
         advice = " Save it in a folder, and name that." if hasattr(given, "save_pretrained") else ""
         raise InputError(f"{where} takes what its flag takes, not an object of type {type(given).__name__}.{advice}")
@@ -97,7 +119,6 @@ def _scalar(text: str, hint: Any) -> Any:
 
 
 def _mapping(pairs: list[str], hint: Any, where: str) -> dict[str, Any]:
-    keeps_text = typing.get_args(hint)[1:] == (str,)
     mapping: dict[str, Any] = {}
     for pair in pairs:
         name, separator, text = pair.partition("=")
@@ -105,30 +126,49 @@ def _mapping(pairs: list[str], hint: Any, where: str) -> dict[str, Any]:
             raise InputError(f"{where} takes NAME=VALUE pairs, not {pair!r}.")
         if name in mapping:
             raise InputError(f"{where} gives {name} twice. Keep one of the two.")
-        try:
-            mapping[name] = text if keeps_text else json.loads(text.lower() if text.lower() in _SWITCHES else text)
-        except ValueError:
-            mapping[name] = text
+        mapping[name] = text if keeps_text(hint) else _argument(text)
+    check_size(mapping, where)
     return mapping
 
 
-def from_node(node: "yaml.Node", hint: Any, where: str) -> Any:
-    """A YAML node's value as the type `hint`, converted as a flag's would be."""
-    import yaml
+def _argument(text: str) -> Any:
+    """The value in NAME=VALUE: quoted text, a list or an object in JSON, or else a literal."""
+    if quoted := re.fullmatch(r"'((?:[^']|'')*+)'", text):
+        return quoted[1].replace("''", "'")
+    if text.lstrip().startswith(('"', "[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return literal(text)
 
-    if node.tag.endswith(":null"):
-        if NoneType in typing.get_args(hint):
-            return None
-        raise InputError(f"{where} has no value. Give it one, or remove the line.")
-    if isinstance(node, yaml.ScalarNode):
-        return convert(node.value, hint, where)
-    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
-        return convert([item.value for item in node.value], hint, where)
-    first = _alternatives(hint)[0]
-    if isinstance(node, yaml.MappingNode) and _is_mapping(first):
-        keeps_text = typing.get_args(first)[1:] == (str,)
-        try:
-            return yaml.load(yaml.serialize(node), Loader=yaml.BaseLoader if keeps_text else yaml.SafeLoader)
-        except yaml.YAMLError as error:
-            raise InputError(f"{where} holds a value that is not valid YAML of the plain kind.") from error
-    raise InputError(f"{where} can't be nested like this. Write it as you would write the flag's value.")
+
+def literal(text: str) -> Any:
+    """What a word with no quotes and no declared type means: a switch, null, a number, or else itself."""
+    if text.lower() in _SWITCHES:
+        return _SWITCHES[text.lower()]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _DECIMAL.fullmatch(text) and math.isfinite(float(text)):
+        return float(text)
+    return None if text in _NULLS else text
+
+
+def check_size(value: Any, where: str, contents: Callable[[Any], Any] = lambda item: item) -> None:
+    """Refuse a value that shared references, such as YAML's aliases, make huge or endless. Stops at the limit."""
+    size, level = 0, [value]
+    for _ in range(MAX_DEPTH + 1):
+        below: list[Any] = []
+        for item in map(contents, level):
+            if isinstance(item, Mapping | list | tuple):
+                below += [*item, *item.values()] if isinstance(item, Mapping) else item
+                size += 4 * len(item)
+            elif isinstance(item, str):
+                size += len(item)
+            if size > MAX_MEGABYTES * 10**6:
+                raise InputError(
+                    f"{where} comes to more than the limit of {MAX_MEGABYTES} MB once its aliases are written out. "
+                    "Remove the ones that repeat each other."
+                )
+        if not below:
+            return
+        level = below
+    raise InputError(f"{where} holds itself, or is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
