@@ -35,7 +35,7 @@ class Source:
 
     def check_unchanged(self) -> None:
         """Refuse files that changed since they were hashed. A store must hold the contents of its key."""
-        if [_stamp(file) for file in self.files] != self.stamps:
+        if not all(map(Path.exists, self.files)) or [_stamp(file) for file in self.files] != self.stamps:
             raise InputError(f"{self.name} changed while it was being read. Run again once it is complete.")
 
 

@@ -1,6 +1,7 @@
-"""The token store of one source: flat arrays on disk, written once and then memory-mapped."""
+"""The token store of one source: flat arrays on disk, written once and verified when they are read."""
 
 import json
+import zlib
 from array import array
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -16,6 +17,7 @@ from instep.data.prompts import Prompt
 from instep.data.schema.notes import FURTHER_KEYS, UNREAD, UNREAD_KEY, worded
 from instep.data.schema.records import Place
 from instep.data.tokenized.sequence import TokenSequence
+from instep.data.tokenized.table import DamagedStoreError, Table
 from instep.text import counted
 
 _ROW_COLUMNS = ("sequences_end", "length", "trained", "uncut", "prompt_hash", "content_hash", "file", "line", "row")
@@ -23,6 +25,8 @@ _ROW_COLUMNS = ("sequences_end", "length", "trained", "uncut", "prompt_hash", "c
 _TABLES = {"ids": ("i", 1), "spans": ("d", 3), "sequences": ("q", 2), "rows": ("q", len(_ROW_COLUMNS))}
 # These two are empty unless the rows were read for their prompts.
 _TABLES |= {"prompts": ("B", 1), "prompt_ends": ("q", 1)}
+_SUMMARY, _SEAL = "summary.json", "seal"
+STORE_FILES = (*_TABLES, _SUMMARY, _SEAL)
 
 _MOST_LISTED = 8
 # The notes that quote the data's own names, by their opening: how many are kept, and the note for the rest.
@@ -52,11 +56,12 @@ class Summary:
     """For each note, how many rows it concerns, where the first is, and a detail of that one."""
     refusal: tuple[Where, str] | None = None
     """The bad row that stopped the build. It is cached, so that ranks that waited don't each read up to it again."""
-    sizes: dict[str, int] = field(default_factory=dict)
     lost_tokens: dict[str, int] = field(default_factory=dict)
     """For each note about --max-length, how many tokens were left out."""
     lost_is_estimate: bool = False
     """Whether some row was too long to be tokenised to its end."""
+    tables: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The size and CRC-32 of each table, taken from what was written and not from the disk."""
 
     @property
     def dataset_formats(self) -> set[str]:
@@ -116,6 +121,7 @@ class StoreWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._written = dict.fromkeys(_TABLES, 0)
+        self._contents = dict.fromkeys(_TABLES, (0, 0))
 
     def add(self, batch: TokenBatch) -> None:
         tables = {
@@ -125,59 +131,68 @@ class StoreWriter:
         tables["rows"][:, 0] += self._written["sequences"]
         tables["prompt_ends"] += self._written["prompts"]
         for name, table in tables.items():
+            content = table.tobytes()
             with (self._folder / name).open("ab") as file:
-                file.write(table.tobytes())
+                file.write(content)
             self._written[name] += len(table)
+            size, checksum = self._contents[name]
+            self._contents[name] = size + len(content), zlib.crc32(content, checksum)
 
     def finish(self, summary: Summary) -> None:
-        summary.sizes = {name: (self._folder / name).stat().st_size for name in _TABLES}
-        (self._folder / "summary.json").write_text(json.dumps(asdict(summary)))
+        summary.tables = self._contents
+        (self._folder / _SUMMARY).write_text(json.dumps(asdict(summary)))
+
+
+def seal_store(folder: Path, key: str) -> None:
+    """Tie a finished store to its key, so that neither an edited summary nor another store passes for it."""
+    (folder / _SEAL).write_bytes(_seal(key, (folder / _SUMMARY).read_bytes()))
+
+
+def _seal(key: str, summary: bytes) -> bytes:
+    return f"{key} {zlib.crc32(summary)}".encode()
 
 
 class Store:
-    """A source's tokenised rows, memory-mapped. Raises OSError or ValueError unless the folder holds a whole store."""
+    """A source's tokenised rows. Raises DamagedStoreError or OSError unless the folder holds what `key` was given."""
 
-    def __init__(self, folder: Path, file_names: Sequence[str]) -> None:
+    def __init__(self, folder: Path, key: str, file_names: Sequence[str]) -> None:
         self._file_names = file_names
-        try:
-            self.summary = Summary(**json.loads((folder / "summary.json").read_bytes()))
-        except TypeError as error:
-            raise ValueError("not a store's summary") from error
-        self._tables: dict[str, NDArray[Any]] = {}
-        for name, (code, width) in _TABLES.items():
-            size = (folder / name).stat().st_size
-            if size != self.summary.sizes.get(name):
-                raise ValueError(f"{name} has the wrong size")
-            values = np.memmap(folder / name, dtype=code, mode="r") if size else np.empty(0, code)
-            self._tables[name] = np.asarray(values).reshape(-1, width)
+        summary = (folder / _SUMMARY).read_bytes()
+        if (folder / _SEAL).read_bytes() != _seal(key, summary):
+            raise DamagedStoreError(_SUMMARY)
+        self.summary = Summary(**json.loads(summary))
+        self._tables = {
+            name: Table(folder / name, *layout, *self.summary.tables[name]) for name, layout in _TABLES.items()
+        }
 
     def __len__(self) -> int:
         return len(self._tables["rows"])
 
     def column(self, name: str) -> NDArray[np.int64]:
-        return self._tables["rows"][:, _ROW_COLUMNS.index(name)]
+        return self._tables["rows"].column(_ROW_COLUMNS.index(name))
 
     def sequences(self, row: int) -> tuple[TokenSequence, ...]:
-        ends = self.column("sequences_end")
-        return tuple(self._sequence(index) for index in range(ends[row - 1] if row else 0, ends[row]))
+        return tuple(map(self._sequence, range(*self._extents("rows", row)[0])))
 
     def _sequence(self, index: int) -> TokenSequence:
-        ends = self._tables["sequences"]
-        first_token, first_span = ends[index - 1] if index else (0, 0)
-        last_token, last_span = ends[index]
-        ids = self._tables["ids"][first_token:last_token, 0].astype(np.int64)
+        tokens, spans = self._extents("sequences", index)
+        ids = self._tables["ids"].read(*tokens)[:, 0].astype(np.int64)
         weights = np.zeros(len(ids), np.float32)
-        for start, end, weight in self._tables["spans"][first_span:last_span].tolist():
+        for start, end, weight in self._tables["spans"].read(*spans).tolist():
             weights[int(start) : int(end)] = weight
         return TokenSequence(ids, weights)
 
+    def _extents(self, table: str, index: int) -> list[tuple[int, int]]:
+        """For each column of a table of ends, where an entry starts and ends."""
+        ends = self._tables[table].read(max(0, index - 1), index + 1).T.tolist()
+        return [(column[0] if index else 0, column[-1]) for column in ends]
+
     def prompt(self, row: int) -> Prompt:
-        ends = self._tables["prompt_ends"][:, 0]
-        packed = self._tables["prompts"][ends[row - 1] if row else 0 : ends[row]]
+        packed = self._tables["prompts"].read(*self._extents("prompt_ends", row)[0])
         return Prompt.unpack(packed.tobytes(), self.origin(row))
 
     def origin(self, row: int) -> str:
-        return self.name(self._tables["rows"][row, -3:].tolist())
+        return self.name(self._tables["rows"].read(row, row + 1)[0, -3:].tolist())
 
     def name(self, where: Sequence[int]) -> str:
         file, line, row = where
