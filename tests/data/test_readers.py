@@ -61,6 +61,7 @@ SAVERS = {
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode(), preset=0),
+    "zstd": lambda text: pa.compress(text.encode("utf-16"), "zstd", asbytes=True),
 }
 
 
@@ -347,7 +348,7 @@ ALIASES = "- a0: &a0 [x, x, x, x]\n" + "".join(f"  a{n + 1}: &a{n + 1} [{f'*a{n}
         ("a.jsonl", lambda: f'{{"messages": [{{"role": "user", "content": "{HUGE}"}}]}}', "larger than the limit"),
         ("a.csv", lambda: f"text\n{HUGE}", "line 2: the row is larger than the limit"),
         ("a.txt", lambda: HUGE, "line 1: the row is larger than the limit"),
-        ("a.yaml", lambda: ALIASES, "line 1: the row is larger than the limit"),
+        ("a.yaml", lambda: ALIASES, "line 8: with all that it repeats written out"),
         ("a.yaml", lambda: "- " + "[" * 100 + "]" * 100, f"deeper than the limit of {MAX_DEPTH}"),
         ("a.jsonl.gz", lambda: gzip.compress(GOOD.encode() * 100_000) * 300, "unpacks to more than the limit"),
         ("a.jsonl.gz", lambda: gzip.compress(b"\n" * 10_000_000) * 1000, "unpacks to more than the limit"),

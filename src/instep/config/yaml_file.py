@@ -60,7 +60,7 @@ def _contents(node: yaml.Node) -> Any:
     return [part for pair in node.value for part in pair] if isinstance(node, yaml.MappingNode) else node.value
 
 
-def entries(node: yaml.MappingNode, where: str) -> list[tuple[yaml.Node, yaml.Node]]:
+def entries(node: yaml.MappingNode, where: str) -> list[tuple[Any, Any]]:
     """A mapping's names and values, after those that `<<` merges in and that it does not set itself."""
     own = [(key, value) for key, value in node.value if key.tag != _TAG + "merge"]
     if not all(isinstance(key, yaml.ScalarNode) for key, _ in own):

@@ -15,6 +15,7 @@ from instep.charset import WINDOWS_1252, open_text
 from instep.data.readers.json_rows import read_json
 from instep.data.readers.tables import TableReader
 from instep.data.readers.wrapped import unwrapped
+from instep.data.readers.zstd import open_zstd
 from instep.data.schema.columns import ColumnMap
 from instep.data.schema.limits import MAX_ROW_CHARACTERS, check_expansion, lines, too_large
 from instep.data.schema.records import Place, Record, UnreadableFileError
@@ -31,10 +32,14 @@ _SUFFIXES = {
 }
 _FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _BINARY = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow", b"PK\x03\x04": "xlsx"}
-_COMPRESSIONS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh\d(1AY|\x17rE)": bz2.open, rb"\xfd7zXZ": lzma.open}
+_COMPRESSIONS: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d(1AY|\x17rE)": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": open_zstd,  # pzstd begins with a frame that is to be skipped.
+}
 _FOREIGN = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as .xlsx or CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
     b"%PDF-": "a PDF. Extract its text first",
     b"version https://git-lfs": "a Git LFS pointer in place of the data. Run: git lfs pull",
     b"<!DOCTYPE html": "a web page. Download the raw file instead",
@@ -44,7 +49,7 @@ _OPENS_AS_JSON = re.compile(r'\s*(```\w*\s*)?(\[\s*)*\{\s*"')
 
 def format_hint(path: Path) -> str | None:
     """The format that a file's name promises."""
-    return _FORMATS.get(Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix)
+    return _FORMATS.get(Path(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", path.name.lower())).suffix)
 
 
 class DataFile:
@@ -63,13 +68,13 @@ class DataFile:
         try:
             with ExitStack() as stack:
                 stream = stack.enter_context(self._path.open("rb"))
-                yield from self._read(_unpacked(stream, stack))
+                yield from self._read(_unpacked(stream, stack), self._path.stat().st_size)
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise UnreadableFileError(f"the file is damaged or cut short ({error}).") from error
         except UnicodeError as error:
             raise UnreadableFileError(f"the text is cut short, or needs another --encoding ({error}).") from error
 
-    def _read(self, stream: IO[bytes]) -> Iterator[Record]:
+    def _read(self, stream: IO[bytes], file_bytes: int) -> Iterator[Record]:
         head = stream.read(64)
         stream.seek(0)
         for magic, what in _FOREIGN.items():
@@ -82,17 +87,17 @@ class DataFile:
         if binary == "xlsx":
             from instep.data.readers.xlsx import read_xlsx
 
-            return read_xlsx(stream, TableReader(self._columns, self.notes))
+            return read_xlsx(stream, TableReader(self._columns, self.notes), file_bytes)
         if binary:
             from instep.data.readers.arrow import read_arrow
 
-            return read_arrow(stream, binary)
+            return read_arrow(stream, binary, file_bytes)
         text = open_text(stream, self._encoding)
         if text.encoding == WINDOWS_1252 and not self._encoding:
             self.notes.append("Read a file that is not UTF-8 as Windows-1252; check its accents, or pass --encoding")
-        return self._read_text(text)
+        return self._read_text(text, file_bytes)
 
-    def _read_text(self, text: IO[str]) -> Iterator[Record]:
+    def _read_text(self, text: IO[str], file_bytes: int) -> Iterator[Record]:
         sample = text.read(1 << 16)
         text.seek(0)
         if len(re.findall("[\x00-\x08\ud800-\udfff]", sample)) > len(sample) / 10 and not sample.startswith(("{", "[")):
@@ -100,10 +105,10 @@ class DataFile:
         if self.format == "YAML":
             from instep.data.readers.yaml_rows import read_yaml
 
-            return unwrapped(read_yaml(text), self._columns, self.notes)
+            return unwrapped(read_yaml(text, file_bytes), self._columns, self.notes, file_bytes)
         if self.format == "JSON" or _OPENS_AS_JSON.match(sample):
             self.format = "JSON"
-            return unwrapped(read_json(text), self._columns, self.notes)
+            return unwrapped(read_json(text), self._columns, self.notes, file_bytes)
         table = TableReader(self._columns, self.notes)
         dialect = table.sniff(sample, "\t" if self.format != "CSV" else ",")
         if self.format == "text" and not dialect.unmistakable and not self._columns.numbered:

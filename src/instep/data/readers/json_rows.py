@@ -2,26 +2,29 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import IO, Any
 
-from instep.data.schema.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, too_large, within_limits
+from instep.data.readers.wrapped import may_list_rows
+from instep.data.schema.aliases import FIELDS, plain_name
+from instep.data.schema.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, check_holder, too_large, within_limits
 from instep.data.schema.messages import is_message
-from instep.data.schema.records import JSON, BadRowError, Place, Record, UnreadableFileError
+from instep.data.schema.records import JSON, BadRowError, Place, Record, UnreadableFileError, quoted
 
 _CHUNK = 1 << 18
-_MAX_WRAPPER_CHARACTERS = 200_000_000
-_OPENS_A_LIST = re.compile(r"\{[^\[]{0,4000}\[\s*\{")
 # Between rows: white space, commas, the marks of files that were joined, comments and code fences.
 _GAP = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?://|#|```)[^\n]*|/\*.*?(?:\*/|\Z))*+", re.DOTALL)
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
-_COMMENT = r"//[^\n]*+|/\*.*?\*/"
+_COMMENT = r"//[^\n]*+|/\*.*?(?:\*/|\Z)"
 _LIBERTIES = re.compile(rf"({_STRING})|{_COMMENT}|,(?=(?:\s|{_COMMENT})*+[\]}}])", re.DOTALL)
 _BRACKETS = re.compile(rf"{_STRING}|{_COMMENT}|([\[{{])|([\]}}])|\"", re.DOTALL)
 
 
 def read_json(stream: IO[str]) -> Iterator[Record]:
     scanner = _Scanner(stream)
+    if scanner.peek() == "{" and not scanner.fits_a_row():
+        yield Place(scanner.line), _holder(scanner, stream)
     while first := scanner.peek():
         if first == "[" and not scanner.at_conversation():
             yield from _array(scanner)
@@ -52,6 +55,29 @@ def _array(scanner: "_Scanner") -> Iterator[Record]:
     scanner.advance(1)
 
 
+def _holder(scanner: "_Scanner", stream: IO[str]) -> dict[str, Any]:
+    """A first object that is too large for a row. It is read in pieces, none of which may be that large."""
+    opened = scanner.line
+
+    def member(key: str) -> Any:
+        opening = scanner.peek()
+        first = scanner.first_inside() if opening in ("[", "{") else None
+        if opening == "[" and may_list_rows(key, first):
+            check_size()
+            return [scanner.piece() for _ in scanner.items("]")]
+        if opening == "{" and isinstance(first, str) and first.isdecimal():  # A column, as pandas writes one.
+            check_size()
+            return scanner.members(lambda _: scanner.piece())
+        if plain_name(key) in FIELDS and (opening == '"' or is_message(first)):
+            raise too_large(opened)
+        value = scanner.piece()
+        check_size()
+        return value
+
+    check_size = cache(lambda: check_holder(stream))
+    return scanner.members(member)
+
+
 class _SyntaxError(BadRowError):
     """A row that is not valid JSON. Its end is unknown, so the scanner is still at its start."""
 
@@ -72,17 +98,13 @@ class _Scanner:
     def _extend(self) -> bool:
         """Read on, and say whether there was more."""
         held = len(self._text) - self._at
-        limit = _MAX_WRAPPER_CHARACTERS if self._may_hold_all_rows() else MAX_ROW_CHARACTERS
-        if held > limit:
+        if held > MAX_ROW_CHARACTERS:
             raise too_large(self.line)
-        more = self._stream.read(min(max(_CHUNK, held), limit + 1 - held))
+        more = self._stream.read(min(max(_CHUNK, held), MAX_ROW_CHARACTERS + 1 - held))
         kept = max(0, self._at - 256)  # Enough to see the row's indentation.
         self._text = self._text[kept:] + more
         self._at -= kept
         return bool(more)
-
-    def _may_hold_all_rows(self) -> bool:
-        return not self._values_read and bool(_OPENS_A_LIST.match(self._text, self._at))
 
     def peek(self) -> str:
         """Go to the next value and return its first character, or "" at the end."""
@@ -99,12 +121,22 @@ class _Scanner:
 
     def at_conversation(self) -> bool:
         """Whether the list that opens here is one row's turns, and not a list of rows."""
-        first = self._decode(1) if re.compile(r"\[\s*\{").match(self._text, self._at) else None
-        return first is not None and is_message(first[0])
+        return bool(re.compile(r"\[\s*\{").match(self._text, self._at)) and is_message(self.first_inside())
+
+    def first_inside(self) -> Any:
+        """The first item or key of the list or object that opens here."""
+        return self._decode(inside=True)[0]
+
+    def fits_a_row(self) -> bool:
+        try:
+            self._decode()
+        except UnreadableFileError:
+            return False
+        return True
 
     def value(self) -> Any:
-        value, length = self._decode(0)
-        if length > 2 * MAX_DEPTH and not self._may_hold_all_rows():
+        value, length = self._decode()
+        if length > 2 * MAX_DEPTH and self._values_read:  # The first may hold all the rows. `unwrapped` checks it.
             end = self._at + length
             if self._text.count("{", self._at, end) + self._text.count("[", self._at, end) > MAX_DEPTH:
                 value = within_limits(value)
@@ -112,13 +144,45 @@ class _Scanner:
         self._values_read += 1
         return value
 
-    def _decode(self, offset: int) -> tuple[Any, int]:
-        """The value that starts `offset` characters on, and how far its end is."""
+    def piece(self) -> Any:
+        """A value within a larger one, which an error in it spoils."""
+        value, length = self._decode()
+        if isinstance(value, _SyntaxError):
+            raise self._spoiled(value.reason)
+        self.advance(length)
+        return value
+
+    def items(self, closing: str) -> Iterator[None]:
+        """Go to each item of the list or object that opens here, and then past its end."""
+        self.advance(1)
+        while self.peek() != closing:
+            yield
+        self.advance(1)
+
+    def members(self, read_value: Callable[[str], Any]) -> dict[str, Any]:
+        members: dict[str, Any] = {}
+        for _ in self.items("}"):
+            key = self.piece()
+            if not isinstance(key, str) or key in members or self.peek() != ":":
+                raise self._spoiled(f"{quoted(key)} is not a new key with a colon after it")
+            self.advance(1)
+            self.peek()
+            members[key] = read_value(key)
+        return members
+
+    def _spoiled(self, reason: str) -> UnreadableFileError:
+        return UnreadableFileError(f"{reason}, within the object that holds all the rows. Fix the file.", self.line)
+
+    def _decode(self, *, inside: bool = False) -> tuple[Any, int]:
+        """The value that starts here, or the first one inside it, and how far its end is."""
         while True:
-            start = self._text.index("{", self._at) if offset else self._at
+            start = _GAP.match(self._text, self._at + 1).end() if inside else self._at  # type: ignore[union-attr]
             try:
                 value, end = JSON.raw_decode(self._text, start)
-                return value, end - self._at
+                length = end - self._at
+                may_be_cut = isinstance(value, int | float) and end > len(self._text) - 3
+                if not (may_be_cut and self._extend()):
+                    return value, length
             except json.JSONDecodeError as error:
                 cut_off = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
                 line = self.line + self._text.count("\n", self._at, error.pos)

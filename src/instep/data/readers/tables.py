@@ -10,12 +10,14 @@ from typing import IO, NamedTuple
 
 from instep.data.schema.aliases import FIELDS, plain_name
 from instep.data.schema.columns import ColumnMap
-from instep.data.schema.limits import MAX_ROW_CHARACTERS, lines, too_large, within_limits
-from instep.data.schema.records import BadRowError, Place, Record
+from instep.data.schema.limits import MAX_ROW_CHARACTERS, check_columns, lines, too_large, within_limits
+from instep.data.schema.records import BadRowError, Place, Record, UnreadableFileError
 from instep.text import counted
 
 _SEPARATORS = ",\t;|"
-_ROWS_TO_JUDGE_BY = 40
+ROWS_TO_JUDGE_BY = 40
+_LONGEST_NAME = 1_000  # Every row carries the names.
+_MOST_NAMESAKES = 16
 
 Cells = tuple[Place, list[str] | BadRowError]
 
@@ -44,8 +46,8 @@ class TableReader:
         separators = declared[1] if declared else dict.fromkeys(usual + _SEPARATORS)
         ranked = []
         for separator in separators:
-            head = list(islice(_split(io.StringIO(sample), Dialect(separator, True)), _ROWS_TO_JUDGE_BY))
-            rows = _readable(head)
+            head = list(islice(_split(io.StringIO(sample), Dialect(separator, True)), ROWS_TO_JUDGE_BY))
+            rows = readable(head)
             index, known = self.find_header(rows)
             width = len(rows[index]) if rows else 0
             fit = sum(len(row) == width for row in rows[index:]) / max(1, len(head) - index)
@@ -53,7 +55,7 @@ class TableReader:
             tight = width > 1 and 2 * sample.count(f"{separator} ") < sample.count(separator)
             ranked.append(((known > 1, width > 1 and fit > 0.5, known, fit, tight), separator, index))
         (named, even, *_), separator, index = max(ranked, key=lambda entry: entry[0])
-        rows = _readable(islice(_split(io.StringIO(sample), Dialect(separator, False)), index + 1))
+        rows = readable(islice(_split(io.StringIO(sample), Dialect(separator, False)), index + 1))
         after_first = [cell for row in rows[index:] for cell in row[1:] if cell]
         padded = sum(cell.startswith(" ") for cell in after_first) > len(after_first) / 2
         return Dialect(separator, padded, named and even)
@@ -86,18 +88,19 @@ class TableReader:
         return len({name for n, name in names.items() if all(other[n] != row[n] for other in others)})
 
     def read_separated(self, text: IO[str], dialect: Dialect) -> Iterator[Record]:
-        rows = _split(text, dialect)
-        return self.read((place, list(map(trimmed, row)) if isinstance(row, list) else row) for place, row in rows)
+        return self.read(map(_trimmed_row, _split(text, dialect)))
 
     def read(self, rows: Iterator[Cells]) -> Iterator[Record]:
         """Rows that are not blank, as records by the header's names. With no header, the names are 1, 2, 3."""
-        head = list(islice(rows, _ROWS_TO_JUDGE_BY))
-        readable = _readable(head)
-        if not readable:
+        head = list(islice(rows, ROWS_TO_JUDGE_BY))
+        candidates = readable(head)
+        if not candidates:
             yield from head
+            if len(head) == ROWS_TO_JUDGE_BY:
+                raise UnreadableFileError(f"none of the first {len(head)} rows is a header. Fix them.")
             return
-        index, known = self.find_header(readable)
-        header = readable[index]
+        index, known = self.find_header(candidates)
+        header = candidates[index]
         start = next(position for position, (_, cells) in enumerate(head) if cells is header)
         if self._columns.numbered and known < min(2, len(header)):
             self.notes.append("Found no header, so read the table's first row as data")
@@ -117,7 +120,15 @@ class TableReader:
                 yield place, _record(names, cells, ragged=not place.line)
 
 
-def _readable(rows: Iterable[Cells]) -> list[list[str]]:
+def _trimmed_row(row: Cells) -> Cells:
+    place, cells = row
+    if isinstance(cells, BadRowError):
+        return row
+    check_columns(len(cells), place.line)
+    return place, list(map(trimmed, cells))
+
+
+def readable(rows: Iterable[Cells]) -> list[list[str]]:
     return [cells for _, cells in rows if isinstance(cells, list)]
 
 
@@ -127,12 +138,14 @@ def _is_title(cells: list[str] | BadRowError) -> bool:
 
 def _names(header: list[str]) -> list[str]:
     names: list[str] = []
+    seen: Counter[str] = Counter()
     last = max((number for number, cell in enumerate(header, 1) if cell), default=0)
     for number, cell in enumerate(header[:last], 1):
-        name = cell.strip() or f"column {number}"
-        while name in names:
-            name += " "  # Still the same name to `find_schema`, which refuses to choose between the two.
-        names.append(name)
+        name = cell.strip()[:_LONGEST_NAME].rstrip()
+        if not name or seen[name] >= _MOST_NAMESAKES:
+            name = f"column {number}"
+        names.append(name + " " * seen[name])  # Still the same name to `find_schema`, which refuses to choose.
+        seen[name] += 1
     return names
 
 
@@ -160,7 +173,7 @@ def _split(text: IO[str], dialect: Dialect) -> Iterator[Cells]:
     source = lines(text)
     again: deque[str] = deque()
     taken: list[str] = []
-    number = 1
+    number, reread = 1, 0
 
     def feed() -> Iterator[str]:
         size = 0
@@ -188,6 +201,10 @@ def _split(text: IO[str], dialect: Dialect) -> Iterator[Cells]:
             else:
                 advice = "Write a quote inside a quoted cell as two quotes, or pass --skip-bad-rows."
                 yield Place(number), BadRowError(f"a quoted cell is not closed properly ({error})", advice)
+            reread += sum(map(len, taken[1:])) + 20 * len(taken)  # A line costs about as much as 20 characters.
+            if reread > 5 * MAX_ROW_CHARACTERS + 1_000 * number:
+                message = "quotes are left open on line after line, so the rows can't be told apart. Fix the file."
+                raise UnreadableFileError(message, number) from error
             again.extendleft(reversed(taken[1:]))
             number += 1
             taken.clear()

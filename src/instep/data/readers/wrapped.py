@@ -6,18 +6,38 @@ from typing import Any
 
 from instep.data.schema.aliases import FIELDS, plain_name
 from instep.data.schema.columns import ColumnMap
-from instep.data.schema.limits import within_limits
+from instep.data.schema.limits import Repeats, within_limits
 from instep.data.schema.messages import is_message
 from instep.data.schema.records import Place, Record, listed
 
+_LISTS_OF_TURNS = ("messages", "history", "chosen", "rejected")
 
-def unwrapped(records: Iterator[Record], columns: ColumnMap, notes: list[str]) -> Iterator[Record]:
+
+def unwrapped(records: Iterator[Record], columns: ColumnMap, notes: list[str], file_bytes: int) -> Iterator[Record]:
     head = list(islice(records, 2))
     rows = _rows_inside(head[0][1], {*FIELDS, *columns.names}, notes) if len(head) == 1 else None
     if rows is None:
         # The readers let a file's first value be larger than a row, in case it holds all of them.
         return chain([(place, within_limits(value)) for place, value in head], records)
-    return ((Place(row=number), within_limits(row)) for number, row in enumerate(_questions(rows), 1))
+    repeats = Repeats(file_bytes)  # Rows may share their column names, or SQuAD's context.
+    return iter([(Place(row=number), within_limits(row, repeats)) for number, row in enumerate(_questions(rows), 1)])
+
+
+def may_list_rows(key: str, first: Any) -> bool:
+    """Whether a list in a file's first object may be rows or a column, judged by its name and its first item.
+
+    Any other list, such as one of turns, is part of a row, and is given up as soon as it is too large for one.
+    """
+    field = FIELDS.get(plain_name(key))
+    if not first or is_message(first):
+        return False
+    if field in _LISTS_OF_TURNS:
+        return _has_turns(first) if isinstance(first, dict) else _lists_rows([first])
+    return isinstance(first, dict | list) or (isinstance(first, str) and field is not None)
+
+
+def _has_turns(row: dict[str, Any]) -> bool:
+    return any(FIELDS.get(plain_name(key)) in ("messages", "chosen") for key in row)
 
 
 def _rows_inside(value: Any, fields: set[str], notes: list[str]) -> list[Any] | None:
@@ -33,7 +53,7 @@ def _rows_inside(value: Any, fields: set[str], notes: list[str]) -> list[Any] | 
         # The list of rows may itself have a field's name, as in {"questions": [...]}.
         if len(named) == 1 and named == lists and has_fields(first := value[named[0]][0]):
             holds_turns = FIELDS.get(plain_name(named[0]), "messages") in ("messages", "history")
-            if not holds_turns or any(FIELDS.get(plain_name(key)) in ("messages", "chosen") for key in first):
+            if not holds_turns or _has_turns(first):
                 return list(value[named[0]])
         return _columns_to_rows(value)
     if len(lists) == 1 or "train" in lists:

@@ -10,12 +10,14 @@ from itertools import islice
 from typing import IO, Any
 
 import openpyxl
+from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.utils.escape import unescape
 
-from instep.data.readers.tables import Cells, TableReader, trimmed
-from instep.data.schema.limits import check_expansion
+from instep.data.readers.tables import ROWS_TO_JUDGE_BY, Cells, TableReader, readable, trimmed
+from instep.data.schema.limits import MAX_ROW_CHARACTERS, TOO_LARGE, Repeats, check_expansion
 from instep.data.schema.records import BadRowError, Place, Record, UnreadableFileError, listed, quoted
 
+_LAST_ROW = 1_048_576
 _PADDING_AND_COLOURS = re.compile(r"[_*].|\[[A-Za-z]+\]")
 _LITERALS = r"""(?:"[^"]*"|\\.|\[\$[^\]]*\]|[$€£¥() +-])*+"""
 _LITERAL_MARKS = re.compile(r"""["\\]|\[\$([^\]-]*)[^\]]*\]""")
@@ -24,7 +26,7 @@ _NUMBER_FORMAT = re.compile(
 )
 
 
-def read_xlsx(stream: IO[bytes], table: TableReader) -> Iterator[Record]:
+def read_xlsx(stream: IO[bytes], table: TableReader, file_bytes: int) -> Iterator[Record]:
     try:
         members = zipfile.ZipFile(stream).infolist()
         if not any(member.filename.startswith("xl/") for member in members):
@@ -32,7 +34,13 @@ def read_xlsx(stream: IO[bytes], table: TableReader) -> Iterator[Record]:
         check_expansion(sum(member.file_size for member in members), sum(member.compress_size for member in members))
         with warnings.catch_warnings(action="ignore"):  # About styles and extensions that it would not write back.
             workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
-        for sheet in _data_sheets(workbook, table):
+        sheets = _data_sheets(workbook, table)
+        # A text is stored once for all the cells that show it, and the gaps between cells are not stored at all.
+        repeats = Repeats(file_bytes)
+        for sheet in sheets:
+            for _, cells in _filled_rows(sheet):
+                repeats.add(cells[-1].column, _characters(cells))
+        for sheet in sheets:
             yield from table.read(_rows(sheet))
     except UnreadableFileError:
         raise
@@ -42,8 +50,8 @@ def read_xlsx(stream: IO[bytes], table: TableReader) -> Iterator[Record]:
 
 def _data_sheets(workbook: Any, table: TableReader) -> list[Any]:
     """The visible sheets whose header is best known, or else the first that has rows."""
-    heads = {sheet: [c for _, c in islice(_rows(sheet), 40) if isinstance(c, list)] for sheet in workbook.worksheets}
-    known = {sheet: table.find_header(rows)[1] for sheet, rows in heads.items() if rows}
+    heads = ((sheet, readable(islice(_rows(sheet), ROWS_TO_JUDGE_BY))) for sheet in workbook.worksheets)
+    known = {sheet: table.find_header(rows)[1] for sheet, rows in heads if rows}
     visible = [sheet for sheet in known if sheet.sheet_state == "visible"]
     best = min(2, max((known[sheet] for sheet in visible), default=0))
     chosen = [sheet for sheet in visible if known[sheet] >= best] if best else visible[:1]
@@ -53,21 +61,40 @@ def _data_sheets(workbook: Any, table: TableReader) -> list[Any]:
     return chosen
 
 
-def _rows(sheet: Any) -> Iterator[Cells]:
+def _filled_rows(sheet: Any) -> Iterator[tuple[int, list[Any]]]:
+    """The number of each row that has a value, and the cells that have one."""
     sheet.reset_dimensions()  # Some programs record a wrong size, which would hide rows.
-    width = 0
     for number, row in enumerate(sheet.iter_rows(), 1):
-        if broken := next((cell for cell in row if cell.data_type == "e"), None):
+        if number > _LAST_ROW:
+            raise UnreadableFileError(
+                f"the sheet {quoted(sheet.title)} passes Excel's limit of {_LAST_ROW:,} rows. Save it as CSV."
+            )
+        if row and (cells := [cell for cell in row if cell is not EMPTY_CELL and cell.value is not None]):
+            yield number, cells
+
+
+def _characters(cells: list[Any]) -> int:
+    return sum(len(str(cell.value)) for cell in cells)
+
+
+def _rows(sheet: Any) -> Iterator[Cells]:
+    width = 0
+    for count, (number, cells) in enumerate(_filled_rows(sheet)):
+        if broken := next((cell for cell in cells if cell.data_type == "e"), None):
             yield Place(row=number), BadRowError(f"cell {broken.coordinate} shows the error {quoted(broken.value)}")
-        elif any(cells := [_shown(cell) for cell in row]):
-            width = max(width, len(cells))
-            yield Place(row=number), cells + [""] * (width - len(cells))
+        elif _characters(cells) > MAX_ROW_CHARACTERS:
+            yield Place(row=number), BadRowError(TOO_LARGE)
+        else:
+            texts = [""] * max(width, cells[-1].column)
+            for cell in cells:
+                texts[cell.column - 1] = _shown(cell)
+            if any(texts):
+                width = len(texts) if count < ROWS_TO_JUDGE_BY else width  # One stray cell must not widen all rows.
+                yield Place(row=number), texts
 
 
 def _shown(cell: Any) -> str:
     value = cell.value
-    if value is None:
-        return ""
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
