@@ -73,9 +73,22 @@ def records(path, text_rows="line", **columns):
 class Run:
     """Data, prepared as training would have it."""
 
-    def __init__(self, data, template=None, *, kind="sft", seed=0, date=None, adds_start=False, **settings):
+    def __init__(
+        self,
+        data,
+        template=None,
+        *,
+        kind="sft",
+        seed=0,
+        date=None,
+        adds_start=False,
+        raw=None,
+        declared_stop_ids=(),
+        **settings,
+    ):
         self.config = DataConfig(model="unused", data=data, **{"eval_share": 0} | settings)
-        self.tokenizer = ChatTokenizer(raw_tokenizer(template, adds_start), config=self.config, date=date)
+        raw = raw or raw_tokenizer(template, adds_start)
+        self.tokenizer = ChatTokenizer(raw, config=self.config, date=date, declared_stop_ids=declared_stop_ids)
         self.prepared = prepare(self.config, self.tokenizer, seed=seed, kind=kind)
         self.rows = self.prepared.train
         self.notices = "\n".join(self.prepared.notices)

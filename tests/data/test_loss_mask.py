@@ -91,11 +91,17 @@ def test_a_split_turn_follows_its_inference_prompt(run):
     ]
 
 
-def test_reasoning_that_the_prompt_opens_is_trained_and_a_reply_without_it_is_refused(run):
+def test_reasoning_that_the_prompt_opens_is_trained_and_a_reply_without_any_closes_it(run):
     thought = [user("a"), assistant("<think>\nwhy\n</think>\nb")]
     assert run([thought], t.DISTILLED).trained() == [["why\n</think>\nb</s>"]]
-    with pytest.raises(InputError, match=r"line 2: turn 4 can't be aligned.*<think>"):
-        run([thought, [*thought, user("c"), assistant("d")]], t.DISTILLED)
+    done = run([[*thought, user("c"), assistant("d")]], t.DISTILLED)
+    assert done.trained() == [["why\n</think>\nb</s>"], ["</think>d</s>"]]
+    assert "Closed the reasoning that the prompt opens in 1 row" in done.notices
+
+
+def test_a_prompt_that_no_turn_continues_is_refused(run):
+    with pytest.raises(InputError, match=r"line 1: turn 2 can't be aligned.*Sure.*--chat-template"):
+        run([CHAT[1:3]], t.GLM.replace("<|assistant|>:{%", "<|assistant|>:Sure! {%"))
 
 
 def test_template_arguments_hold_for_the_run_unless_a_row_has_its_own(run):

@@ -7,6 +7,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from instep.data.chat import word_cache
 from instep.data.chat.word_cache import WordCacheEncoder
+from tests.data.kit import raw_tokenizer
 
 PIECES = [
     *" \n\t\r.,'猫é\u0301\xa0\x1c\u3000",
@@ -63,3 +64,22 @@ def test_ids_and_offsets_are_the_librarys(kind, texts):
         for position in range(len(text) + 1):
             ended = sum(end <= position for _, end in expected.offsets)
             assert tokens.around(position) == (ended, sum(start < position for start, _ in expected.offsets))
+
+
+@pytest.mark.parametrize("by_word", [True, False])
+def test_texts_that_start_alike_get_the_tokens_and_offsets_that_they_get_alone(by_word):
+    backend = Tokenizer.from_str(raw_tokenizer().backend_tokenizer.to_str())
+    backend.add_tokens([AddedToken("<s>>", normalized=False), AddedToken("x<s>", normalized=False)])
+    if not by_word:
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.Metaspace(prepend_scheme="first"), backend.pre_tokenizer]
+        )
+    encoder = WordCacheEncoder(backend.to_str())
+    start = "the cat said Hello</s>" * 100
+    endings = ["a<s> b", "a<s> bc</s> d", "a<s>> e", "a<s>", " " * 2500 + "f", " " * 2500 + "g", "x<s> h", "x<s> i"]
+    texts = [start + ending for ending in endings]
+    assert encoder.by_word == by_word
+    for text, tokens in zip(texts, encoder.encode(texts), strict=True):
+        [alone] = encoder.encode([text])
+        assert tokens.ids.tolist() == backend.encode(text, add_special_tokens=False).ids
+        assert all(tokens.around(at) == alone.around(at) for at in (9, *range(len(start) - 9, len(start) + 5)))

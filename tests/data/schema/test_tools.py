@@ -46,7 +46,7 @@ def test_tool_responses_stand_between_a_turns_calls_and_its_text():
     expected = [
         assistant("", tool_calls=calls, reasoning_content="Why", weight=2),
         tool(name="look", tool_call_id="c1", result=RESULT),
-        tool("rain", name="look", tool_call_id="c2"),
+        tool("rain", name="look", tool_call_id="c2", result="rain"),
         assistant("A", weight=2),
     ]
     assert turns(turn) == expected and turns(turn | {"content": None}) == expected[:3]

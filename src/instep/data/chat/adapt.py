@@ -4,14 +4,16 @@ import json
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
+from instep.data.chat.matching import BREAK, any_of
+from instep.data.chat.reasoning import THINK
 from instep.data.chat.template import ChatTemplate, TemplateRefusalError
-from instep.data.chat.template_traits import PROBE_TOOLS, TemplateTraits, any_of
+from instep.data.chat.template_traits import PROBE_TOOLS, TemplateTraits
 from instep.data.schema.messages import Conversation, Message
 
-BREAK = "\ufdd0"
-"""A non-character. Put inside a special token's spelling, it keeps the tokenizer from matching the token."""
+REASONING = "the reasoning"
 
 Notes = set[str]
 """What happened to a row, each as a sentence in which "{rows}" stands for the count."""
@@ -36,6 +38,9 @@ class ConversationPreprocessor:
         self._in_prompts = any_of(self.guarded)
         # Replies may use the template's ordinary added tokens, such as <think>.
         self._in_replies = any_of(self.guarded & {*special, *self._ends})
+        marks = traits.reasoning_marks
+        around_reasoning = {token for token in special if token in marks.layout} if marks else set()
+        self._in_reasoned_replies = any_of(self.guarded & {*special, *self._ends} - around_reasoning)
         self._dropped = lru_cache(maxsize=4096)(self._find_dropped)
 
     def special_in(self, text: str) -> str | None:
@@ -56,12 +61,9 @@ class ConversationPreprocessor:
     def _message(self, message: Message, notes: Notes) -> Message:
         pattern = self._in_prompts
         if message["role"] == "assistant":
-            pattern = self._in_replies
-            content = message["content"].rstrip()
-            if content.endswith(self._ends):
-                notes.add("Removed an end token typed at the end of a reply in {rows}: the chat template adds it")
-                end = next(end for end in self._ends if content.endswith(end))
-                message = message | {"content": content.removesuffix(end)}
+            message, marks = self._reply(message, notes), self._traits.reasoning_marks
+            is_reasoned = marks and message["content"].lstrip().startswith(marks.opening)
+            pattern = self._in_reasoned_replies if is_reasoned else self._in_replies
         if len(message) == 2 and not pattern.search(message["content"]):
             return message
         message = self._escaped(message, pattern, notes)
@@ -72,6 +74,25 @@ class ConversationPreprocessor:
         if self._traits.arguments_as_text:
             for call in message.get("tool_calls", ()):
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return message
+
+    def _reply(self, message: Message, notes: Notes) -> Message:
+        content = message["content"].rstrip()
+        if content.endswith(self._ends):
+            notes.add("Removed an end token typed at the end of a reply in {rows}: the chat template adds it")
+            end = next(end for end in self._ends if content.endswith(end))
+            message = _shortened(message, len(content) - len(end))
+        if content.lstrip().startswith(THINK.opening) and THINK.closing in content:
+            if self._traits.doubles_reasoning and "reasoning_content" not in message:
+                block, answer = THINK.split(message["content"])
+                reasoning = THINK.inside(block)
+                return message | {"content": answer} | ({"reasoning_content": reasoning} if reasoning else {})
+            marks = self._traits.reasoning_marks
+            if marks is not THINK and (marks or self._traits.keeps_reasoning):
+                notes.add(
+                    "Kept <think> as part of the answer in {rows}. This model writes reasoning otherwise: "
+                    'to train it as such, give it as "reasoning_content"'
+                )
         return message
 
     def _escaped(self, value: Any, pattern: Any, notes: Notes) -> Any:
@@ -87,11 +108,11 @@ class ConversationPreprocessor:
             return pattern.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
         return value
 
-    def dropped(self, conversation: Conversation, turn: int) -> frozenset[str]:
-        """What the template leaves out of this turn, or out of the prompt that leads to it."""
+    def dropped(self, conversation: Conversation) -> frozenset[str]:
+        """What the template leaves out of the last turn, or out of the prompt that leads to it."""
         outline = tuple(
             (message["role"], bool(message["content"]), "thinking" in message, len(message.get("tool_calls", ())))
-            for message in conversation.messages[: turn + 1]
+            for message in conversation.messages
         )
         arguments = json.dumps(conversation.template_args, default=str) if conversation.template_args else "{}"
         return self._dropped(outline, bool(conversation.tools), arguments)
@@ -112,7 +133,7 @@ class ConversationPreprocessor:
                 kind = "text beside a tool call"
             message: Message = {"role": role, "content": word(kind) if has_text else ""}
             if has_reasoning:  # Dropping it from earlier turns is what the template does at inference too.
-                thought = word("the reasoning") if number == len(outline) else "Thought"
+                thought = word(REASONING) if number == len(outline) else "Thought"
                 message |= {"reasoning_content": thought, "thinking": thought}
             if calls:
                 functions = [{"name": word("a tool call"), "arguments": {"key": "value"}} for _ in range(calls)]
@@ -147,9 +168,28 @@ def _merged(messages: list[Message], belong_together: Callable[[Message, Message
     for message in messages:
         if merged and belong_together(merged[-1], message):
             first = merged.pop()
-            message = first | message | {"content": "\n\n".join(filter(None, (first["content"], message["content"])))}
+            gap = "\n\n" if first["content"] and message["content"] else ""
+            joined = first | message | {"content": first["content"] + gap + message["content"]}
+            if "segments" in joined:
+                *earlier, (text, weight) = _segments(first)
+                joined["segments"] = [*earlier, [text + gap, weight], *_segments(message)]
+            message = joined
         merged.append(message)
     return merged
+
+
+def _segments(message: Message) -> list[Any]:
+    return message.get("segments") or [[message["content"], 1.0]]
+
+
+def _shortened(message: Message, length: int) -> Message:
+    """The turn with only the first characters of its text."""
+    shortened = message | {"content": message["content"][:length]}
+    if "segments" in message:
+        starts = accumulate((len(text) for text, _ in message["segments"]), initial=0)
+        placed = zip(message["segments"], starts, strict=False)
+        shortened["segments"] = [[text[: max(0, length - start)], weight] for (text, weight), start in placed]
+    return shortened
 
 
 def _renumbered(messages: list[Message]) -> list[Message]:

@@ -1,24 +1,27 @@
 """Loss masks: which characters of a conversation are trained. Found by rendering, never by searching for the reply."""
 
-import re
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from instep.data.chat.adapt import BREAK, Notes, alternating
+from instep.data.chat.adapt import Notes, alternating
+from instep.data.chat.alignment import ReplyWriter, UnalignedError
+from instep.data.chat.matching import MARKER, shared_length
+from instep.data.chat.segments import MaskSpan, segment_spans, with_marked_end
 from instep.data.chat.template import TemplateRefusalError
 from instep.data.chat.tokenizer import ChatTokenizer
+from instep.data.chat.windows import ALWAYS_WHOLE, DistantEffectError, Prompted, Windows, is_checked
 from instep.data.schema.messages import Conversation, Message
 from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError, quoted
 
-_MARKER = "\ufdd1"
-_WORD = re.compile(r"\w+")
-_TURNS_BETWEEN_LENGTH_CHECKS = 16
-_NEEDED = ("a tool call", "a tool result", "a turn by the assistant", "a turn by the user")
-_JOINED = "Joined neighbouring turns by one speaker in {rows}: the chat template needs turns to alternate"
+MAX_TURNS = 10_000
+MAX_TURNS_WITHOUT_WINDOWS = 1_000
+"""For the rare row that must be rendered whole for each of its turns."""
+MAX_SPLIT_CHARACTERS = 150_000_000
+"""In all the sequences of one row. Each repeats the turns before its reply."""
 
-MaskSpan = tuple[int, int, float]
-"""One stretch of a loss mask: its start, end and weight."""
+_CHARACTERS_OF_CONTEXT = 16
+_OTHER_TEMPLATE = "Fix the row, or pass --chat-template plain or --skip-bad-rows."
+_JOINED = "Joined neighbouring turns by one speaker in {rows}: the chat template needs turns to alternate"
 
 
 @dataclass(slots=True)
@@ -32,18 +35,13 @@ class RenderedText:
     """What the template writes after the last end token. It is not trained, and later turns may replace it."""
 
 
-class UnalignedError(BadRowError):
-    """A well-formed row that the template can't render so that its turns can be told apart."""
-
-
 class LossMasker:
     """Renders texts, prompts and conversations with a chat template, and finds their loss masks."""
 
     def __init__(self, tokenizer: ChatTokenizer) -> None:
         self._tokenizer = tokenizer
         self._render = tokenizer.template.render
-        self._traits = tokenizer.traits
-        self._ends = {end for end in (self._traits.reply_end, self._traits.call_end) if end}
+        self._replies = ReplyWriter(tokenizer)
 
     def text(self, text: str, notes: Notes, trained_from: int = 0) -> RenderedText:
         """Plain text, between one start token (if the model has one) and one end token."""
@@ -72,12 +70,17 @@ class LossMasker:
         roles = [message["role"] for message in adapted.messages if message["role"] != "system"]
         if roles[:1] == ["assistant"]:
             raise UnusableRowError("in which the assistant speaks first, which the chat template refuses")
-        raise UnalignedError(f"the chat template refuses the prompt: {refusal}")
+        raise UnalignedError(f"the chat template refuses the prompt: {refusal}", _OTHER_TEMPLATE)
 
     def conversation(
         self, conversation: Conversation, train_on: str, notes: Notes, *, train_empty: bool = False
     ) -> list[RenderedText]:
         """A conversation as one text, or as several where the template rewrites earlier turns."""
+        if len(conversation.messages) > MAX_TURNS:
+            raise BadRowError(
+                f"the conversation has {len(conversation.messages):,} turns, and at most {MAX_TURNS:,} can be trained",
+                "Split it, or pass --skip-bad-rows.",
+            )
         adapted = self._tokenizer.preprocessor.adapt(conversation, notes)
         try:
             return self._turns(adapted, train_on, notes, train_empty)
@@ -93,91 +96,124 @@ class LossMasker:
 
     def _turns(self, conversation: Conversation, train_on: str, notes: Notes, train_empty: bool) -> list[RenderedText]:
         turns = _trained_turns(conversation.messages, train_on, notes, train_empty)
-        renderings: list[RenderedText] = []
-        for count, turn in enumerate(turns[-1:] if train_on == "everything" else turns, 1):
+        if train_on == "everything":
+            [rendered] = self._sequences(conversation, turns[-1:], notes, whole=True)
             try:
-                rendered = self._turn(conversation, turn, notes)
-                if train_on == "everything":
-                    return [self._everything(conversation, turn, rendered)]
+                return [self._everything(replace(conversation, messages=conversation.messages[: turns[-1]]), rendered)]
             except TemplateRefusalError as error:
-                raise UnalignedError(f"the chat template refuses turn {turn + 1}: {quoted(error, 200)}") from None
-            # An earlier turn shares this sequence if this one holds it, and its prompt, unchanged.
-            while renderings and rendered.text.startswith(renderings[-1].text):
-                rendered.loss_mask[:0] = renderings.pop().loss_mask
-            renderings.append(rendered)
-            # Each turn renders all before it, so stop once the turns to come can only be cut off.
-            if count % _TURNS_BETWEEN_LENGTH_CHECKS == 0 and self._tokenizer.overflows(rendered.text):
-                break
+                raise UnalignedError(
+                    f"with --train-on everything, the chat template refuses the prompt: {quoted(error, 200)}",
+                    "Pass --train-on assistant, --chat-template plain or --skip-bad-rows.",
+                ) from None
+        try:
+            found: Notes = set()
+            renderings = self._sequences(conversation, turns, found, whole=False)
+            notes |= found
+        except DistantEffectError:
+            _check_whole_renderings(conversation)
+            renderings = self._sequences(conversation, turns, notes, whole=True)
         if len(renderings) > 1:
             notes.add("Split {rows} into several sequences: the chat template rewrites earlier turns")
         return renderings
 
-    def _turn(self, conversation: Conversation, turn: int, notes: Notes) -> RenderedText:
+    def _sequences(self, conversation: Conversation, turns: list[int], notes: Notes, whole: bool) -> list[RenderedText]:
+        prompts = Windows(self._tokenizer.template, conversation).prompts(turns, whole=whole)
+        renderings: list[RenderedText] = []
+        size = 0
+        for count, turn in enumerate(turns, 1):
+            try:
+                prompt = next(prompts)
+                rendered = self._turn(conversation, turn, prompt, notes)
+            except TemplateRefusalError as error:
+                refusal = f"the chat template refuses turn {turn + 1}: {quoted(error, 200)}"
+                raise UnalignedError(refusal, _OTHER_TEMPLATE) from None
+            # An earlier turn shares this sequence if this one holds it, and its prompt, unchanged.
+            while renderings and rendered.text.startswith(renderings[-1].text):
+                earlier = renderings.pop()
+                size -= len(earlier.text)
+                earlier.loss_mask += rendered.loss_mask
+                rendered.loss_mask = earlier.loss_mask
+            renderings.append(rendered)
+            size += len(rendered.text)
+            if size > MAX_SPLIT_CHARACTERS:
+                raise BadRowError(
+                    "the chat template rewrites earlier turns, so each reply needs a sequence of its own, and this "
+                    f"row's come to more than the limit of {MAX_SPLIT_CHARACTERS:,} characters",
+                    "Split the row, or pass --train-on last, a lower --max-length or --skip-bad-rows.",
+                )
+            if is_checked(count) and self._tokenizer.overflows(prompt.text):
+                break  # The turns to come can only be cut off.
+        return renderings
+
+    def _turn(self, conversation: Conversation, turn: int, prompt: Prompted, notes: Notes) -> RenderedText:
         """The prompt that this turn gets at inference, then the turn up to the token that ends it."""
-        before, message = conversation.messages[:turn], conversation.messages[turn]
-        for kind in sorted(self._tokenizer.preprocessor.dropped(conversation, turn)):
-            if kind in _NEEDED:
-                raise UnusableRowError(f"because the chat template drops {kind} (try --chat-template plain)")
-            notes.add(f"The chat template leaves out {kind} in {{rows}}")
-        prompt = self._render(before, conversation, prompt=True)
-        finished = self._render([*before, message], conversation)
-        if not self._ends:
-            raise UnreadableFileError(
-                f"the chat template ends a reply with {quoted(self._traits.after_reply)} and no special token, so the "
-                "model could not learn to stop. Pass --eos-token with the marker that it writes there, or a "
-                "--chat-template that writes {{ eos_token }} after each reply."
-            )
-        reply = finished[len(prompt) :] if finished.startswith(prompt) else self._reply_alone(conversation, turn)
+        message = conversation.messages[turn]
+        joins_results = self._tokenizer.template.result_form.joins_call(conversation.messages, turn)
 
-        if self._traits.next_turn_ends_reply:
-            reply += (self._traits.call_end if "tool_calls" in message else self._traits.reply_end) or ""
-        end = max(reply.rfind(token) + len(token) if token in reply else 0 for token in self._ends)
-        if not end:
-            raise UnalignedError(f"the chat template writes no end token after turn {turn + 1}")
-        content = message["content"]
-        if content.strip() not in reply and not set(_WORD.findall(content)) <= set(_WORD.findall(prompt[-40:] + reply)):
-            notes.add("The chat template drops or changes part of a trained reply in {rows}")
-        span = (len(prompt), len(prompt) + end, message.get("weight", 1.0))
-        return RenderedText(prompt + reply[:end], [span], tail=reply[end:])
+        def written(last: Message, notes: Notes) -> tuple[str, str]:
+            nearby = Conversation([*prompt.window, last], conversation.tools, conversation.template_args)
+            return self._replies.write(nearby, prompt.window_text, turn + 1, notes, joins_results=joins_results)
 
-    def _reply_alone(self, conversation: Conversation, turn: int) -> str:
-        """The rendered reply, for templates that render a prompt otherwise once it has one."""
-        *earlier, last, message = conversation.messages[: turn + 1]
-        marked = [*earlier, last | {"content": last["content"] + _MARKER}]
-        _, found, opening = self._render(marked, conversation, prompt=True).rpartition(_MARKER)
-        _, still_found, written = self._render([*marked, message], conversation).rpartition(_MARKER)
-        if found and still_found and written.startswith(opening):
-            return written[len(opening) :]
-        same = shared_length(opening, written)
-        # Some open the reasoning in the prompt and drop it from every finished turn, although the model writes it.
-        content = message["content"].strip()
-        begun = opening[opening.rfind("<", 0, same + 1) :]
-        if begun.strip() == "<think>" and content.startswith("<think>") and "tool_calls" not in message:
-            rest = content.removeprefix("<think>")
-            return (rest if begun == "<think>" else rest.lstrip()) + self._traits.after_reply
-        raise UnalignedError(
-            f"turn {turn + 1} can't be aligned: at inference the chat template prompts for it with "
-            f"{quoted(opening[max(0, same - 20) :], 60)}, but it writes the turn as "
-            f"{quoted(written[max(0, same - 20) :].replace(BREAK, ''), 60)}",
-            "Pass --template-args or a --chat-template under which the two agree, or --skip-bad-rows.",
-        )
+        reply, tail = written(message, notes)
+        text, start = prompt.text + reply, len(prompt.text)
+        if "segments" not in message:
+            return RenderedText(text, [(start, len(text), message.get("weight", 1.0))], tail)
+        marked = prompt.text + written(with_marked_end(message), set())[0]
+        return RenderedText(text, segment_spans(message, text, marked, start, len(text), self._tokenizer), tail)
 
-    def _everything(self, conversation: Conversation, turn: int, rendered: RenderedText) -> RenderedText:
+    def _everything(self, before: Conversation, rendered: RenderedText) -> RenderedText:
         """Also train all that leads to the last reply, but for tool results and replies with a weight of their own."""
-        messages = conversation.messages[:turn]
+        messages, windows = before.messages, Windows(self._tokenizer.template, before)
         prompt = rendered.text[: rendered.loss_mask[0][0]]
-        spans = []
+        spans: list[MaskSpan] = []
         position = 0
         for index, message in enumerate(messages):
             weight = message.get("weight", 1.0) if message["role"] == "assistant" else float(message["role"] != "tool")
-            if weight != 1:
-                blank = {key: value for key, value in message.items() if key != "tool_calls"} | {"content": _MARKER}
-                other = self._render([*messages[:index], blank, *messages[index + 1 :]], conversation, prompt=True)
-                start = max(position, shared_length(prompt, other))
-                end = max(start, len(prompt) - shared_length(prompt[::-1], other[::-1]))
-                spans += [(position, start, 1.0), (start, end, weight)]
-                position = end
+            if weight == 1 and "segments" not in message:
+                continue
+            place = None
+            if message["role"] == "tool" and len(messages) > 2 * ALWAYS_WHOLE:
+                place = self._result_in(prompt, position, replace(before, messages=windows.window(index, index + 1)))
+            if place is None:
+                _check_whole_renderings(before)
+                place = self._place_of(index, before, prompt)
+            start = max(position, place[0])
+            end = max(start, place[1])
+            spans.append((position, start, 1.0))
+            if "segments" in message:
+                marked = self._prompt_with(with_marked_end(message), index, before)
+                spans += segment_spans(message, prompt, marked, start, end, self._tokenizer)
+            else:
+                spans.append((start, end, weight))
+            position = end
         return RenderedText(rendered.text, [*spans, (position, len(prompt), 1.0), *rendered.loss_mask], rendered.tail)
+
+    def _place_of(self, index: int, before: Conversation, prompt: str) -> tuple[int, int]:
+        """The stretch of a prompt that changes with what one turn says."""
+        message = before.messages[index]
+        blank = {key: value for key, value in message.items() if key != "tool_calls"}
+        other = self._prompt_with(blank | dict.fromkeys(blank.keys() & {"content", "result"}, MARKER), index, before)
+        return shared_length(prompt, other), len(prompt) - shared_length(prompt[::-1], other[::-1])
+
+    def _result_in(self, prompt: str, position: int, window: Conversation) -> tuple[int, int] | None:
+        """Where the tool result that ends a window comes next in the whole prompt, behind the same markup."""
+        text = self._render(window.messages, window, prompt=True)
+        start, end = self._place_of(len(window.messages) - 1, window, text)
+        lead = min(start, _CHARACTERS_OF_CONTEXT)
+        found = prompt.find(text[start - lead : end], max(0, position - lead + 1))
+        return None if found < 0 else (found + lead, found + lead + end - start)
+
+    def _prompt_with(self, message: Message, index: int, before: Conversation) -> str:
+        return self._render([*before.messages[:index], message, *before.messages[index + 1 :]], before, prompt=True)
+
+
+def _check_whole_renderings(conversation: Conversation) -> None:
+    if len(conversation.messages) > MAX_TURNS_WITHOUT_WINDOWS:
+        raise BadRowError(
+            "where a turn stands in this conversation's text depends on turns far from it, and in that case the limit "
+            f"is {MAX_TURNS_WITHOUT_WINDOWS:,} turns",
+            "Split the row, or pass --train-on last or --skip-bad-rows.",
+        )
 
 
 def is_empty(reply: Message) -> bool:
@@ -211,9 +247,3 @@ def _has_prompt(messages: list[Message]) -> bool:
     """A system turn is a prompt by itself, but does not make up for an empty user turn."""
     asked = [message for message in messages if message["role"] != "system"] or messages
     return any(message["content"].strip() for message in asked)
-
-
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """How many items the two have in common at their start."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

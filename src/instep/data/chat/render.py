@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from instep.data.chat.adapt import Notes
-from instep.data.chat.loss_mask import LossMasker, RenderedText, UnalignedError, is_empty, shared_length
+from instep.data.chat.alignment import UnalignedError
+from instep.data.chat.loss_mask import LossMasker, RenderedText, is_empty
+from instep.data.chat.matching import shared_length
 from instep.data.prompts import conversation_before_reply, prompt_of
 from instep.data.schema.formats import Example
 from instep.data.schema.messages import Message
@@ -54,7 +56,7 @@ def render_row(example: Example, kind: RowFormat, train_on: str, masker: LossMas
     prompt = b"" if example.columns is None else prompt_of(example).pack()
     try:
         opening = _hash(main.strip()) if isinstance(main, str) else prompt_hash(main.messages)
-        return RenderedRow(renderings, notes, opening, _hash("\0".join([one.text for one in renderings])), prompt)
+        return RenderedRow(renderings, notes, opening, _hash(*(one.text for one in renderings)), prompt)
     except UnicodeEncodeError:
         raise BadRowError(
             "holds bytes that don't decode, or half of a surrogate pair",
@@ -68,8 +70,11 @@ def prompt_hash(messages: list[Message]) -> int:
     return _hash(opening.encode(errors="replace").decode().strip())
 
 
-def _hash(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
+def _hash(text: str, *more: str) -> int:
+    digest = hashlib.sha256(text.encode())
+    for other in more:
+        digest.update(b"\0" + other.encode())
+    return int.from_bytes(digest.digest()[:8], signed=True)
 
 
 def _pair(example: Example, masker: LossMasker, notes: Notes) -> list[RenderedText]:

@@ -13,8 +13,8 @@ from functools import lru_cache
 from itertools import product
 from typing import Any
 
-from instep.data.chat.adapt import BREAK
-from instep.data.chat.loss_mask import LossMasker, shared_length
+from instep.data.chat.loss_mask import LossMasker
+from instep.data.chat.matching import BREAK, shared_length
 from instep.data.chat.template_traits import PROBE_TOOLS
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.schema.messages import Conversation, Message

@@ -2,8 +2,10 @@
 
 import datetime
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
+from instep.data.chat.tool_results import ResultForm
 from instep.data.schema.messages import Conversation, Message
 from instep.errors import InputError
 
@@ -55,6 +57,8 @@ class ChatTemplate:
         today = datetime.datetime.fromisoformat(date)
         self._context = {**self._default.globals, "documents": None, **variables}
         self._context["strftime_now"] = lambda pattern: today.strftime(pattern)
+        self.result_form = ResultForm()
+        """How tool results that are objects are passed, once the template's traits have been found."""
         # The templates of some models that also see images read only content that comes as a list of parts.
         self._needs_parts = False
         if not self._shows_content():
@@ -67,10 +71,22 @@ class ChatTemplate:
         except TemplateRefusalError:
             return False
 
+    @cached_property
+    def reasoning_switches(self) -> list[str]:
+        """The arguments that the template reads and that may turn reasoning on or off, by their names."""
+        from jinja2.meta import find_undeclared_variables
+
+        parsed = map(self._default.environment.parse, self.sources.values())
+        names = {name for tree in parsed for name in find_undeclared_variables(tree)}
+        return sorted(
+            (name for name in names if "think" in name or "reason" in name), key=lambda n: ("enable" not in n, n)
+        )
+
     def render(self, messages: list[Message], within: Conversation | None = None, *, prompt: bool = False) -> str:
         """Render `messages` with the tools and arguments of `within`. With `prompt`, the assistant speaks next."""
         tools = within.tools if within else None
         arguments = within.template_args if within else {}
+        messages = self.result_form.arrange(messages)
         if self._needs_parts:
             messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
         compiled = self._for_tools if tools else self._default
@@ -106,6 +122,28 @@ def _compile(source: str) -> Any:
         return verdicts[key]
 
     environment.is_safe_attribute = is_safe_attribute
-    compiled = environment.from_string(source)
+    compiled = environment.from_string(_with_searches_cut_short(environment.parse(source)))
     compiled.globals = dict(compiled.globals)  # Each rendering lists them, which is slow for a ChainMap.
     return compiled
+
+
+def _with_searches_cut_short(tree: Any) -> Any:
+    """Leave a loop once a flag makes its whole body do nothing, which changes no text.
+
+    Gemma 4's template searches all the other turns for each turn's neighbour, as `for ...: if not ns.found: ...`.
+    """
+    from jinja2 import nodes
+
+    for loop in tree.find_all(nodes.For):
+        if len(loop.body) != 1 or not isinstance(branch := loop.body[0], nodes.If) or loop.else_ or loop.test:
+            continue
+        flag = branch.test.node if isinstance(branch.test, nodes.Not) else branch.test
+        if not (isinstance(flag, nodes.Getattr) and isinstance(flag.node, nodes.Name)):
+            continue
+        if not isinstance(loop.target, nodes.Name) or flag.node.name in ("loop", loop.target.name):
+            continue  # The flag would change from one item to the next.
+        if not branch.body:
+            branch.body = [nodes.Break(lineno=branch.lineno)]
+        elif not (branch.elif_ or branch.else_):
+            branch.else_ = [nodes.Break(lineno=branch.lineno)]
+    return tree

@@ -1,12 +1,14 @@
 """The traits of a chat template, found by rendering small conversations with it."""
 
 import json
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from instep.data.chat.matching import any_of
+from instep.data.chat.reasoning import THINK, ReasoningMarks, marks_in
 from instep.data.chat.template import ChatTemplate, TemplateRefusalError
+from instep.data.chat.tool_results import find_result_form
 from instep.data.schema.messages import Conversation, Message
 
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
@@ -25,6 +27,8 @@ class TemplateTraits:
     """The token that ends a reply, if any does."""
     call_end: str | None
     """The token that ends a turn with a tool call."""
+    results_opening: str | None
+    """The token that ends the calls where their results are written within the same turn."""
     next_turn_ends_reply: bool
     """Whether those tokens are written only as the opening of the turn that follows."""
     after_reply: str
@@ -34,10 +38,15 @@ class TemplateTraits:
     keeps_system: bool
     arguments_as_text: bool
     needs_nine_character_ids: bool
+    reasoning_marks: ReasoningMarks | None
+    keeps_reasoning: bool
+    """Whether it writes the `reasoning_content` of a final reply."""
+    doubles_reasoning: bool
+    """Whether it writes an empty block of its own before a reply that starts with `<think>`."""
 
 
 def find_traits(template: ChatTemplate, added_tokens: Collection[str], stop_tokens: Collection[str]) -> TemplateTraits:
-    """Probe a template. `stop_tokens` are those at which the model is declared to stop, which settle ties."""
+    """Probe a template, and set its result form. `stop_tokens`, the model's declared ones, settle ties."""
     pattern = any_of(token for token in added_tokens if token.strip())
 
     def tokens_after(marker: str, text: str) -> list[str]:
@@ -50,7 +59,10 @@ def find_traits(template: ChatTemplate, added_tokens: Collection[str], stop_toke
     closing, between = tokens_after("ProbeReply", finished), tokens_after("ProbeReply", continued)
     after_reply = finished.partition("ProbeReply")[2]
     opening = [] if after_reply.strip() else between[:1]
-    # A token that only ever closes the whole text, as Phi's eos_token does, is not what ends a turn.
+    reasoned = _try(template, _QUESTION, _REPLY | {"reasoning_content": "ProbeThought", "thinking": "ProbeThought"})
+    # A token that also closes the reasoning is not what ends a turn, nor one that only ever closes the whole text.
+    midway = set(tokens_after("ProbeThought", reasoned)).difference(stop_tokens)
+    closing = [token for token in closing if token not in midway] or closing
     reply_end = preferred([token for token in closing if token in between] or closing or opening, 0)
 
     probe = {"key": "ProbeValue"}
@@ -67,21 +79,27 @@ def find_traits(template: ChatTemplate, added_tokens: Collection[str], stop_toke
         answered = tokens_after("ProbeValue", _try(template, _QUESTION, _call(arguments), _RESULT))
         call_end = preferred(answered[len(after_call) :][:1], 0) or reply_end
 
+    template.result_form = find_result_form(lambda turns: _try(template, _QUESTION, *turns), _call(arguments))
+    results_opening = None
+    if template.result_form.within_call and after_call:
+        joined = _try(template, _QUESTION, _call(arguments), _RESULT | {"result": "ProbeResult"})
+        results_opening = preferred(tokens_after("ProbeValue", joined)[len(after_call) - 1 :][:1], 0)
+
+    thought_aloud = _try(template, _QUESTION, _REPLY | {"content": THINK.layout.format("ProbeThought") + "ProbeReply"})
     return TemplateTraits(
         reply_end=reply_end,
         call_end=call_end,
+        results_opening=results_opening,
         next_turn_ends_reply=not closing,
         after_reply=after_reply,
         frame_tokens=frozenset(pattern.findall(continued)),
         keeps_system="ProbeSystem" in _try(template, {"role": "system", "content": "ProbeSystem"}, _QUESTION),
         arguments_as_text=arguments_as_text,
         needs_nine_character_ids=bool(called) and not _try(template, _QUESTION, _call(arguments, "call_1")),
+        reasoning_marks=marks_in("".join(template.sources.values())),
+        keeps_reasoning="ProbeThought" in reasoned,
+        doubles_reasoning=thought_aloud.partition("ProbeQuestion")[2].count(THINK.closing) > 1,
     )
-
-
-def any_of(spellings: Any) -> re.Pattern[str]:
-    """Matches the longest of the spellings, and nothing if there are none."""
-    return re.compile("|".join(map(re.escape, sorted(spellings, key=lambda text: (-len(text), text)))) or "(?!)")
 
 
 def _call(arguments: Any, identifier: str = "call00001") -> Message:

@@ -9,7 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from instep.charset import read_text
-from instep.data.chat.adapt import BREAK, ConversationPreprocessor
+from instep.data.chat.adapt import ConversationPreprocessor
+from instep.data.chat.matching import BREAK
+from instep.data.chat.model_files import read_settings, read_tokenizer
 from instep.data.chat.template import PLAIN_TEMPLATE, ChatTemplate, TemplateRefusalError
 from instep.data.chat.template_traits import find_traits
 from instep.data.chat.word_cache import Tokens, WordCacheEncoder
@@ -70,7 +72,9 @@ class ChatTokenizer:
         declared = [tokenizer.eos_token, *(added[stop].content for stop in declared_stop_ids if stop in added)]
         self.traits = find_traits(self.template, [token.content for token in added.values()], declared)
         self.preprocessor = ConversationPreprocessor(self.template, self.traits, self.special_tokens, config.add_tokens)
-        stops = dict.fromkeys(filter(None, (self.traits.reply_end, self.traits.call_end, *declared)))
+        stops = dict.fromkeys(
+            filter(None, (self.traits.reply_end, self.traits.call_end, *declared, self.traits.results_opening))
+        )
         self.stop_ids: tuple[int, ...] = tuple(tokenizer.convert_tokens_to_ids(list(stops)))
         """Where generation stops. The token that ends a turn comes first."""
 
@@ -87,11 +91,12 @@ class ChatTokenizer:
 
     def encode(self, texts: list[str]) -> list[Tokens]:
         """The tokens of each text, with no special tokens added."""
-        tokens = self._encoder.encode(texts)
-        for index, text in enumerate(texts):
-            if BREAK in text:
-                [tokens[index]] = self._encoder_for_breaks.encode([text])
-        return tokens
+        escaped = [text for text in texts if BREAK in text]
+        if not escaped:
+            return self._encoder.encode(texts)
+        with_breaks = iter(self._encoder_for_breaks.encode(escaped))
+        without = iter(self._encoder.encode([text for text in texts if BREAK not in text]))
+        return [next(with_breaks if BREAK in text else without) for text in texts]
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
@@ -158,47 +163,24 @@ def open_tokenizer(
 
 
 def _open(source: ModelSource, config: DataConfig | _Prompting, date: str | None) -> ChatTokenizer:
-    from transformers import AddedToken, AutoTokenizer
+    from transformers import AddedToken
 
-    # An adapter brings a tokenizer only if its training may have changed the base's.
-    owner = source if source.base is None or _find_file(source, "tokenizer_config.json") else source.base
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(owner.location, revision=owner.revision, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises plain Exception for a damaged file.
-        reason = printable(" ".join(str(error).split())[:300])
-        raise InputError(f"Can't load the tokenizer of {source.name}: {reason}") from error
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise InputError(f"{source.name} has no tokenizer.json, which instep needs to find tokens in the text.")
+    tokenizer = read_tokenizer(source)
     known = tokenizer.get_added_vocab()
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in config.add_tokens if text not in known])
     if config.eos_token:
         tokenizer.add_special_tokens({"eos_token": config.eos_token})
 
-    model = _model_file(source.whole, "config.json")
+    model = read_settings(source.whole, "config.json")
     model |= model.get("text_config") or {}
-    generation = _model_file(source, "generation_config.json") or _model_file(source.whole, "generation_config.json")
+    generation = read_settings(source, "generation_config.json") or read_settings(
+        source.whole, "generation_config.json"
+    )
     stops = generation.get("eos_token_id")
     if not isinstance(stops, list):
         stops = [stops] if isinstance(stops, int) else []
     limit = _position_limit(model)
     return ChatTokenizer(tokenizer, config=config, date=date, declared_stop_ids=stops, position_limit=limit)
-
-
-def _find_file(source: ModelSource, name: str) -> str | None:
-    from transformers.utils import cached_file
-
-    try:
-        return cached_file(source.location, name, revision=source.revision)
-    except OSError:
-        return None
-
-
-def _model_file(source: ModelSource, name: str) -> dict[str, Any]:
-    path = _find_file(source, name)
-    try:
-        return dict(json.loads(read_text(path))) if path else {}
-    except (ValueError, TypeError) as error:
-        raise InputError(f"The {name} of {source.name} is not a JSON object: {error}") from error
 
 
 def _position_limit(model: dict[str, Any]) -> int | None:

@@ -2,6 +2,7 @@
 
 The tokenizers library spends most of its time splitting text and tracking offsets, anew for every word. Byte-level
 tokenizers treat each word alone, so for those only new words go to the library. The ids are the same.
+A long start that a text shares with the one before it, as the sequences of a split row do, is not tokenised again.
 """
 
 import json
@@ -13,11 +14,13 @@ from itertools import accumulate, chain
 from operator import itemgetter
 from typing import Any
 
-from instep.data.chat.template_traits import any_of
+from instep.data.chat.matching import any_of, shared_length
 
 # Ends before a space that follows anything but white space.
 _WORD = re.compile(r".[^ ]*(?:(?<=\s) [^ ]*)*", re.DOTALL)
 _MOST_CACHED_BYTES = 100_000_000
+_LEAST_SHARED = 2_000
+"""In characters. Also how far back from the end of what two texts share an added token is looked for."""
 _PROBE = "It's 1234567 , isn't it?!  \n\n \tdef f(x):\r\n    return -x  # 猫 猫。 é\u00a0 e\u0301 . . 'll \n"
 
 
@@ -54,17 +57,25 @@ class _WordCache:
 class Tokens:
     """One text's tokens, put together from those of its pieces."""
 
-    __slots__ = ("_byte_starts", "_cache", "_piece_starts", "_pieces", "ids")
+    __slots__ = ("_byte_starts", "_cache", "_earlier", "_piece_starts", "_pieces", "ids")
 
-    def __init__(self, pieces: list[str], cache: _WordCache) -> None:
+    def __init__(self, pieces: list[str], cache: _WordCache, earlier: "Tokens | None" = None, cut: int = 0) -> None:
+        """The text is the first `cut` characters of an `earlier` one, then the pieces."""
         by_piece = list(map(cache.ids.__getitem__, pieces))
-        self.ids = array("i", b"".join(by_piece))
-        self._pieces, self._cache = pieces, cache
-        self._piece_starts = list(accumulate(map(len, pieces), initial=0))
-        self._byte_starts = list(accumulate(map(len, by_piece), initial=0))
+        self.ids: array[int] = earlier.ids[: earlier.around(cut)[0]] if earlier else array("i")
+        self._pieces, self._cache, self._earlier = pieces, cache, earlier
+        self._piece_starts = list(accumulate(map(len, pieces), initial=cut))
+        self._byte_starts = list(accumulate(map(len, by_piece), initial=len(self.ids) * self.ids.itemsize))
+        self.ids.frombytes(b"".join(by_piece))
 
     def around(self, position: int) -> tuple[int, int]:
         """How many tokens end by this character, and how many start before it. They differ where a token spans it."""
+        owner = self
+        while owner._earlier and position < owner._piece_starts[0]:
+            owner = owner._earlier
+        return owner._around(position)
+
+    def _around(self, position: int) -> tuple[int, int]:
         piece = bisect_right(self._piece_starts, position) - 1
         before = self._byte_starts[piece] // self.ids.itemsize
         position -= self._piece_starts[piece]
@@ -89,6 +100,8 @@ class WordCacheEncoder:
 
         added = self.backend.get_added_tokens_decoder().values()
         self._added = re.compile(f"({any_of(token.content for token in added if not token.normalized).pattern})")
+        # Tokenisation starts afresh at such a token, whatever precedes it.
+        self._fresh_start = any_of(t.content for t in added if not (t.normalized or t.lstrip or t.single_word))
         self.by_word = _treats_words_alone(self.backend)
         if self.by_word:
             self.by_word = self.encode([_PROBE])[0].ids.tolist() == self.backend.encode(_PROBE).ids
@@ -97,11 +110,34 @@ class WordCacheEncoder:
         if not self.by_word or self._cache.size > _MOST_CACHED_BYTES:
             self._cache = _WordCache(self.backend)  # Replaced, not cleared: earlier results still refer to it.
         cache = self._cache
-        split = [self._words(text) if self.by_word else [text] for text in texts]
+        cuts = list(map(self._last_shared_token, ["", *texts], texts))
+        split = [self._pieces(text[cut:]) for text, cut in zip(texts, cuts, strict=True)]
         cache.add(chain.from_iterable(split))
-        return [Tokens(pieces, cache) for pieces in split]
+        encoded: list[Tokens] = []
+        for text, cut, pieces in zip(texts, cuts, split, strict=True):
+            if not cut:
+                encoded.append(Tokens(pieces, cache))
+                continue
+            earlier = encoded[-1]
+            tokens, (ended, begun) = Tokens(pieces, cache, earlier, cut), earlier.around(cut)
+            is_sound = ended == begun and tokens.ids[ended] == earlier.ids[ended]  # Not if part of a longer token.
+            encoded.append(tokens if is_sound else self.encode([text])[0])
+        return encoded
 
-    def _words(self, text: str) -> list[str]:
+    def _last_shared_token(self, earlier: str, text: str) -> int:
+        """Where the last added token starts in a long start that the two texts share, or else 0."""
+        if len(earlier) < _LEAST_SHARED or not text.startswith(earlier[:_LEAST_SHARED]):
+            return 0
+        shared = shared_length(earlier, text)
+        for start in range(shared - _LEAST_SHARED, -_LEAST_SHARED, -_LEAST_SHARED):
+            if found := [token.start() for token in self._fresh_start.finditer(text, max(0, start), shared)]:
+                return found[-1]
+            shared = max(0, start)
+        return 0
+
+    def _pieces(self, text: str) -> list[str]:
+        if not self.by_word:
+            return [text]
         parts = iter(self._added.split(text))
         words = _WORD.findall(next(parts))
         for added_token in parts:

@@ -10,7 +10,8 @@ Message = dict[str, Any]
 """A turn: role, content (always text), and perhaps tool_calls, tool_call_id, name, reasoning_content and weight.
 
 A reply whose text is unevenly weighted also has `segments`: a list of [text, weight], whose texts make up the content
-and whose weights multiply the turn's. A tool turn that was given as an object or a list has it as `result`.
+and whose weights multiply the turn's. A tool turn that was given as an object or a list, or in `tool_responses`,
+has that value as `result`.
 """
 
 

@@ -186,7 +186,10 @@ class TurnReader:
         results = []
         for response in given if isinstance(given, list) else [given]:
             entry = turn.open(response if isinstance(response, dict) else {"content": response}, "a tool result")
+            value = entry.peek("response")
             results += self._parts.result(entry)
+            if isinstance(value, str | int | float):
+                results[-1].result = value  # Gemma's templates write a number otherwise than a text.
         answered = {result.names.get("tool_call_id") for result in results}
         waiting: dict[str, deque[str]] = defaultdict(deque)
         for call in calls:

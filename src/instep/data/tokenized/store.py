@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from instep.data.chat.loss_mask import MaskSpan
 from instep.data.chat.render import RowFormat
+from instep.data.chat.segments import MaskSpan
 from instep.data.prompts import Prompt
 from instep.data.schema.notes import FURTHER_KEYS, UNREAD, UNREAD_KEY, worded
 from instep.data.schema.records import Place
