@@ -12,6 +12,7 @@ from instep.testing.faults import Fault
 from instep.training.run.folder import RunFolder
 from instep.workflows.export import export
 from tests.agreement import assert_same_run
+from tests.commands import flags, in_process
 from tests.recipes.runs import contents
 from tests.tiny import conversations, save_tiny_model, write_rows
 
@@ -195,6 +196,11 @@ def test_two_jobs_cannot_share_a_folder_but_exporting_needs_no_lock(runs):
         runs.refused("run", r"Another job is using .* \(process \d+ on", 2)
         assert export(str(run.path), "2", out=None, model=None) == (2, run.path / "exports" / "step-2")
     assert len(runs.finish("run")) == 8
+
+
+def test_the_summary_gives_the_size_that_a_batch_really_has(runs):
+    argv = ["sft", *flags(runs.settings | {"batch_size": 64, "steps": 1}), "--out", runs.folder / "run"]
+    assert "1 of 22 rows" in runs.ranks(1).run(in_process, argv)[0]
 
 
 def test_export_refuses_what_would_lose_or_mislead(runs):

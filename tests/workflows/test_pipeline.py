@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 from contextlib import redirect_stdout
 
 import numpy as np
@@ -12,7 +13,9 @@ from instep.engine.events import EngineEvent
 from instep.engine.report import WorkDroppedError
 from instep.errors import InstepError, StoppedError
 from instep.model_source import find_model
+from instep.training.run.lock import locked
 from instep.workflows.pipeline.config import PipelineConfig
+from tests.planting import Planted
 from tests.recipes.runs import contents
 from tests.rl.kit import REWARDS, prompts, save_policy
 from tests.tiny import conversations, read_metrics, write_rows
@@ -142,6 +145,55 @@ def test_what_is_wrong_with_a_later_stage_is_refused_before_the_first_trains(ran
         assert isinstance(error, InputError) and words in str(error) and not (tmp_path / "out/sft").exists()
     error = ranks(1).run(command, ["--model", tmp_path / "base", "--data", few, "--out", tmp_path / "out"])[0]
     assert "can't be divided among 3 stages" in str(error)
+
+
+def test_a_record_of_the_users_or_a_copied_one_makes_no_folder_a_pipelines(ranks, flags, tmp_path):
+    out = tmp_path / "project"
+    (out / "data").mkdir(parents=True)
+    write_rows(out / "data/sft.jsonl", pairs(3))
+    for record in ({"jobs": ["lint"]}, [], {"division": {"--seed": 0}, "rows": {"sft": 5}}):
+        (out / "pipeline.json").write_text(json.dumps(record))
+        before = contents(out)
+        assert "is not a pipeline's folder" in str(ranks(1).run(command, [*flags, "--out", out, "--start-over"])[0])
+        assert contents(out) == before
+
+
+def test_only_its_own_files_go_and_a_refused_command_changes_nothing(ranks, flags, tmp_path):
+    out = tmp_path / "out"
+    argv = [*flags, "--out", out, "--steps", 1, "--algorithm", "dpo", "--split", 1, 0, 1]
+    other = write_rows(tmp_path / "other.jsonl", pairs(30))
+
+    def attempt(*more):
+        return ranks(1).run(command, [*argv, *more])[0]
+
+    def refused(words, *more):
+        before = contents(out)
+        error = attempt(*more)
+        assert isinstance(error, InputError) and words in str(error) and contents(out) == before
+
+    assert "Finished" in attempt()
+    for busy in (out, out / "dpo"):
+        with locked(busy):
+            refused("Another job is using", "--start-over", "--data", other)
+    refused("--keep-best takes", "--start-over", "--data", other, "--sft", "keep-best=nothing")
+    refused("--lr was", "--redo", "dpo", "--sft", "lr=0.5")
+    refused("which the pipeline would replace", "--redo", "sft", "--sft", f"data={out / 'data/sft.jsonl'}")
+
+    share, weights = (out / "data/dpo.jsonl").read_bytes(), (out / "sft/model/model.safetensors").read_bytes()
+    (out / "data/dpo.jsonl").write_bytes(share[:50])
+    (out / "sft/model/model.safetensors").write_bytes(weights[:50])
+    (out / "pipeline.json").write_text("[]")
+    assert "Finished" in attempt()
+    assert (out / "data/dpo.jsonl").read_bytes() == share
+    assert (out / "sft/model/model.safetensors").read_bytes() == weights
+
+    mine = shutil.copyfile(out / "data/sft.jsonl", out / "data/mine.jsonl")
+    planted = Planted(out, seed=0)
+    planted.beside_everything()
+    planted.over("comparison.jsonl", "comparison.json", "data/held-out.jsonl", "dpo/model/README.md")
+    for more in (["--redo", "sft", "--sft", f"data={mine}"], ["--start-over", "--data", other]):
+        assert "Finished" in attempt(*more)
+        assert not planted.lost() and mine.exists()
 
 
 def test_shares_depend_on_the_prompts_and_the_seed_alone():

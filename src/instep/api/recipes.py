@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from os import PathLike
@@ -114,9 +113,7 @@ def _as_files(data: Any, setting: str) -> Any:
     path = cache_folder() / "rows" / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.jsonl"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial_file = files.aside(path, uuid.uuid4().hex)  # each rank of a job may be writing it
-        partial_file.write_text(text, encoding="utf-8")
-        partial_file.replace(path)
+        files.write_text(path, text)
     return path
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from instep import files
 from instep.distributed.world import World
+from instep.ledger import Ledger
 from instep.notices import notice
 from instep.text import printable
 from instep.training.run.folder import RunFolder
@@ -24,9 +24,13 @@ class SampleLog:
         if self._path is None:
             return
         try:
-            if not self._rewound and self._path.exists():
-                lines = self._path.read_text(encoding="utf-8", errors="replace").split("\n")
-                files.write_text(self._path, "".join(f"{line}\n" for line in lines if _precedes(line, step, held_out)))
+            if not self._rewound:
+                ledger, name = Ledger(self._path.parent), self._path.name
+                earlier = self._path.read_bytes() if ledger.knows(name) and self._path.is_file() else b""
+                lines = [
+                    line for line in earlier.decode(errors="replace").split("\n") if _precedes(line, step, held_out)
+                ]
+                ledger.write(name, "".join(f"{line}\n" for line in lines).encode(), growing=True)
             self._rewound = True
             with self._path.open("a", encoding="utf-8") as file:
                 file.writelines(_line({"step": step, "held_out": held_out, **sample}) for sample in samples)

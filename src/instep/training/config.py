@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from instep.config.checks import above_zero, at_least, require
 from instep.errors import InputError
+from instep.files import require_utf8
 from instep.units import parse_bytes
 
 FREE = {"role": "may change when the run resumes"}
@@ -86,6 +87,7 @@ class FolderConfig:
     def __post_init__(self) -> None:
         object.__setattr__(self, "out", str(self.out))
         require(self, "out", bool(self.out), "a folder's name")
+        require_utf8(self.out)
         at_least(self, 0, "eval_every", "save_every", "save_minutes")
         at_least(self, 1, "keep_checkpoints", "patience")
         if self.patience is not None and self.keep_best is None:

@@ -3,7 +3,7 @@
 import datetime
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
@@ -147,6 +147,9 @@ class Loop:
                 self._save_and_wait(request)
         finally:
             self._checkpoints.drain()
+            if self._world.rank == 0:
+                with suppress(OSError):  # unsettled logs are still known as the run's
+                    self._run.ledger.settle()
 
     def shrink_micro_batches(self) -> None:
         """Halve the recorded micro-batch size, to leave the update more memory when this run is next started."""
@@ -160,8 +163,8 @@ class Loop:
             self._saved_step = -1  # its checkpoint is outdated once the evaluation is in
             self._end_step(self._unevaluated, request, observer)
         batches = self._order.batches(self._rows_seen)
-        trace = self._run.profile / f"rank-{self._world.rank}.json" if self._config.profile else None
-        with profiling(trace, self._steps - self.step) as mark_step:
+        trace = f"{self._run.profile.name}/rank-{self._world.rank}.json" if self._config.profile else None
+        with profiling(self._run.ledger, trace, self._steps - self.step) as mark_step:
             while self.step < self._steps and not self._out_of_patience():
                 line = self._take_step(next(batches), request)
                 mark_step()
@@ -309,7 +312,8 @@ class Loop:
 
         def rewind() -> dict[str, Any]:
             with self._writing():
-                metrics.rewind(self._run.metrics, self._last_complete_step())
+                metrics.rewind(self._run, self._last_complete_step())
+                metrics.report_gaps(self._run.metrics, self._last_complete_step())
                 status = self._run.read_status()
                 if self.step < self._steps:
                     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
@@ -319,8 +323,9 @@ class Loop:
 
         status = on_rank_zero(self._world, rewind)
         if self._world.broadcast_object(status.get("hardware") == hardware):
-            for name, plan in status["memory_plans"][self._world.rank].items():
-                self._recipe.engines[name].memory_plan = MemoryPlan(**plan)
+            with suppress(LookupError, TypeError, AttributeError):  # damaged plans are found anew
+                for name, plan in status["memory_plans"][self._world.rank].items():
+                    self._recipe.engines[name].memory_plan = MemoryPlan(**plan)
 
     def _hardware(self) -> dict[str, Any]:
         """The hardware and its settings. A resume reuses the recorded micro-batch sizes only if all are the same."""

@@ -1,9 +1,11 @@
 """Write a model from any checkpoint of a run, also while its job is running."""
 
+import os
 import tempfile
 from pathlib import Path
 
 from instep.errors import InputError
+from instep.files import require_utf8
 from instep.recipes.harness.export import export_checkpoint
 from instep.training.run.folder import RunFolder
 
@@ -18,12 +20,14 @@ def export(
     step = run.find_step(which)
     name = f"step-{step}-average" if average else f"step-{step}"
     target = Path(out).expanduser().absolute() if out else run.path / "exports" / name
+    require_utf8(target)
     if out and target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"{out} already holds something, which an export would replace. Name a new or empty folder.")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=target.parent).close()
+        tempfile.TemporaryFile(dir=next(folder for folder in target.parents if os.path.lexists(folder))).close()
     except OSError as error:
         raise InputError(f"Can't export to {target}: {error.strerror}. Name another folder with --out.") from error
+    if not out and not run.ledger.knows(f"exports/{name}") and (earlier := run.files_of(f"exports/{name}")):
+        run.ledger.adopt(f"exports/{name}", earlier)
     export_checkpoint(run, step, target, model=model, merge=merge, average=average)
     return step, target

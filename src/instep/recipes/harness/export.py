@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from instep import files
+from instep import ledger
 from instep.errors import InputError, InstepError
 from instep.recipes.harness.model_spec import unchanged_source
 from instep.recipes.harness.trained_model import TrainedModel
@@ -25,15 +25,13 @@ def export_run(run: RunFolder, step: int) -> None:
         source = unchanged_source(record, flag="--model")
         for suffix, kind in (("-average", "average"), ("", "weights")):
             adapter, model = run.path / f"adapter{suffix}", run.path / f"model{suffix}"
-            if not (saved[kind] and lora.merge):
-                files.remove_folder(model)  # it would be that of an earlier end of the run
             if saved[kind]:
                 export = TrainedModel(run, step, source, {**saved["weights"], **saved[kind], **saved["buffers"]})
                 if lora.lora_rank:
-                    with _writing(adapter) as folder:
+                    with _writing(run, adapter) as folder:
                         export.write_adapter(folder)
                 if lora.merge:
-                    with _writing(model) as folder:
+                    with _writing(run, model) as folder:
                         export.write_model(folder)
 
 
@@ -48,12 +46,14 @@ def export_checkpoint(
     has_adapter = bool(record.settings_as(LoraConfig).lora_rank)
     if not merge and not has_adapter:
         raise InputError(f"--no-merge leaves only the adapter, but the run in {run.path} trained all weights.")
+    if problem := run.tokenizer_damage():
+        raise InputError(f"Can't export without the run's tokenizer: {problem}. Its training command writes it again.")
     with _open_weights(run, step) as saved:
         if average and not saved["average"]:
             raise InputError(f"The run in {run.path} keeps no moving average of its weights. Leave --average out.")
         trained = {**saved["weights"], **saved["average" if average else "weights"], **saved["buffers"]}
         export = TrainedModel(run, step, unchanged_source(record, model, flag="--model"), trained)
-        with _writing(target) as folder:
+        with _writing(run, target) as folder:
             if has_adapter:
                 export.write_adapter(folder / "adapter" if merge else folder)
             if merge:
@@ -76,12 +76,20 @@ def _open_weights(run: RunFolder, step: int) -> Iterator[Mapping[str, Mapping[st
 
 
 @contextmanager
-def _writing(target: Path) -> Iterator[Path]:
+def _writing(run: RunFolder, target: Path) -> Iterator[Path]:
+    """An empty folder for an export. One among the run's own goes into its ledger; any other is the user's."""
+    first_start = run.read_status().get("starts", [])[:1]
     try:
-        with files.replacing_folder(target) as folder:
+        with ledger.staging(target) as folder:
             yield folder
             for path in folder.rglob("*.safetensors"):  # the library writes them for their owner only
                 shutil.copymode(path.with_name("README.md"), path)
+            if first_start and run.read_status().get("starts", [])[:1] != first_start:
+                raise InputError(f"The run in {run.path} was started over during the export, so nothing was written.")
+            if name := run.export_name(target):
+                run.ledger.install(name, folder)
+            else:
+                ledger.place(folder, target)
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InstepError(f"Could not write the model to {target}: {reason}. The checkpoint is whole.") from error

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from instep import files
 from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.report import UpdateFailedError
@@ -75,7 +74,7 @@ def run_algorithm(algorithm: Algorithm[Any], config: RecipeConfig, world: World,
             inputs = replace(inputs, start=replace(inputs.start, afresh=False))
             restarts += 1
         step, exported_step = ending
-        return Finished(step, on_rank_zero(world, partial(_finish, run, step, exported_step)), exported_step)
+        return Finished(step, on_rank_zero(world, partial(_finish, run, inputs, step, exported_step)), exported_step)
 
 
 @contextmanager
@@ -142,17 +141,28 @@ def _planned_rows(order: Order, start: resume.Start) -> np.ndarray:
 
 def _begin(run: RunFolder, inputs: Inputs) -> None:
     try:
+        is_verifiable = run.ledger.knows(run.tokenizer.name) and not inputs.start.afresh
         resume.begin(run, inputs.start)
-        if not run.tokenizer.exists():
-            with files.replacing_folder(run.tokenizer) as folder:
-                inputs.tokenizer.tokenizer.save_pretrained(folder)
+        (_mend_tokenizer if is_verifiable else _save_tokenizer)(run, inputs)
     except OSError as error:
         raise InputError(f"Can't start the run in {run.path}: {error.strerror}.") from error
 
 
-def _finish(run: RunFolder, step: int, exported_step: int) -> Path:
+def _save_tokenizer(run: RunFolder, inputs: Inputs) -> None:
+    with run.ledger.writing_folder(run.tokenizer.name) as folder:
+        inputs.tokenizer.tokenizer.save_pretrained(folder)
+
+
+def _mend_tokenizer(run: RunFolder, inputs: Inputs) -> None:
+    if problem := run.tokenizer_damage():
+        notice(f"{problem}, so the run's tokenizer is written again.")
+        _save_tokenizer(run, inputs)
+
+
+def _finish(run: RunFolder, inputs: Inputs, step: int, exported_step: int) -> Path:
+    _mend_tokenizer(run, inputs)
     export_run(run, exported_step)
-    run.update_status(finished=step)
+    run.mark_finished(step)
     return run.exported() or run.model
 
 
@@ -162,7 +172,8 @@ def _summary(algorithm: Algorithm[Any], setup: Setup[Any], steps: int, reason: s
     rows = setup.data.train
     engine, fast_paths = setup.policy.engine, setup.policy.forward.fast_paths
     threads = f", {counted(torch.get_num_threads(), 'thread')} a process" if world.device.type == "cpu" else ""
-    batch = counted(config.batch_size, *_BATCH_UNITS[algorithm.row_format])
+    drawn = algorithm.rows_per_step(config)  # a batch ends with its epoch
+    batch = counted(config.batch_size * min(drawn, len(rows)) // drawn, *_BATCH_UNITS[algorithm.row_format])
     summary = {
         "model": f"{config.model}, {engine.trained_count:,} trained parameters",
         "device": f"{world.accelerator.name} ({world.accelerator.chip()}{threads})",

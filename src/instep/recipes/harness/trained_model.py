@@ -74,5 +74,8 @@ class TrainedModel:
             yield name, parameter
 
     def _write_tokenizer_and_card(self, folder: Path, *, adapter: bool) -> None:
-        shutil.copytree(self._run.tokenizer, folder, dirs_exist_ok=True)
+        for path in self._run.files_of(self._run.tokenizer.name):
+            copy = folder / path.relative_to(self._run.tokenizer)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
         write_model_card(folder, self._record, self._run.metrics, self._step, adapter=adapter)

@@ -12,10 +12,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 from torch import Tensor
 
-from instep import files
 from instep.data.tokenized.dataset import Rows
 from instep.distributed.rank_zero import on_rank_zero
 from instep.errors import InstepError
+from instep.ledger import Ledger
 from instep.lm.hf.mapped_files import require_unchanged_files
 from instep.lm.model import LanguageModel
 from instep.notices import notice
@@ -78,7 +78,7 @@ def _read(file: Path, identity: str) -> _Tables | None:
 
 def _write(file: Path, identity: str, tables: _Tables) -> None:
     try:
-        files.write_bytes(file, save(tables, _checksums(identity, tables)))
+        Ledger(file.parent).write(file.name, save(tables, _checksums(identity, tables)))
     except OSError as error:
         raise InstepError(f"Could not keep the reference log-probabilities in {file}: {error.strerror}.") from error
 

@@ -15,21 +15,21 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from instep import files
 from instep.engine.parallel.shards import Shard
 from instep.errors import InputError
 from instep.training.checkpoint import tensor_files
 from instep.training.checkpoint.tensor_files import StoredTensor
 
 FORMAT = 2
-_STATE, _MANIFEST = "state.json", "manifest.json"
-_BLOCK = 1 << 22
+_STATE, MANIFEST = "state.json", "manifest.json"
 _MOST_OPEN_FILES = 200
 """Beyond this many, a file is opened anew for each read, to stay below the usual limit on open files."""
 
@@ -42,8 +42,15 @@ def folder_of(checkpoints: Path, step: int) -> Path:
 
 
 def saved_steps(checkpoints: Path) -> list[int]:
+    """The steps that have a checkpoint, whole or damaged. A folder of that name may hold only the user's files."""
     names = (re.fullmatch(r"step-(\d+)", path.name) for path in checkpoints.glob("step-*"))
-    return sorted(int(name[1]) for name in names if name)
+    return sorted(step for step in {int(name[1]) for name in names if name} if _is_saved(folder_of(checkpoints, step)))
+
+
+def _is_saved(folder: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return bool(read_manifest(folder))
+    return (folder / _STATE).is_file() and any(folder.glob("*.weights.safetensors"))
 
 
 def _file_name(engine: str, kind: str, rank: int, writers: int) -> str:
@@ -100,16 +107,29 @@ class RankFiles:
 
     def write_files(self, folder: Path, before_each_tensor: Callable[[], None]) -> Manifest:
         """Write this rank's files into `folder`. Each tensor is released once it is written."""
-        files: dict[str, Iterable[Any]] = {
+        contents: dict[str, Iterable[Any]] = {
             name: tensor_files.encoded(tensors, before_each_tensor) for name, tensors in self.tensors.items()
         }
         if self.state is not None:
-            files[_STATE] = [self.state.encode()]
-        return {name: _write(folder / name, pieces) for name, pieces in files.items()}
+            contents[_STATE] = [self.state.encode()]
+        return {name: _write(folder / name, pieces) for name, pieces in contents.items()}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    (folder / _MANIFEST).write_text(json.dumps(manifest, separators=(",", ":")))
+    (folder / MANIFEST).write_text(json.dumps(manifest, separators=(",", ":")))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Raises ValueError if the file is no checkpoint's manifest."""
+    try:
+        manifest = {
+            name: [int(size), int(crc)] for name, (size, crc) in json.loads((folder / MANIFEST).read_bytes()).items()
+        }
+    except (TypeError, AttributeError) as error:
+        raise ValueError(error) from error
+    if _STATE not in manifest:
+        raise ValueError(f"it does not list {_STATE}")
+    return manifest
 
 
 def _write(path: Path, pieces: Iterable[Any]) -> list[int]:
@@ -124,29 +144,21 @@ def _write(path: Path, pieces: Iterable[Any]) -> list[int]:
 def damage(folder: Path, only: tuple[str, ...] = ("",)) -> str | None:
     """What is wrong with a checkpoint, if anything. `only` limits the check to files with these endings."""
     try:
-        manifest = {name: (size, crc) for name, (size, crc) in json.loads((folder / _MANIFEST).read_bytes()).items()}
+        manifest = read_manifest(folder)
     except FileNotFoundError:
-        return f"{_MANIFEST} is missing"
-    except (ValueError, TypeError, AttributeError):
-        return f"{_MANIFEST} can't be read"
+        return f"{MANIFEST} is missing"
+    except ValueError:
+        return f"{MANIFEST} can't be read"
     present = {path.name for path in folder.iterdir()}
-    for name in sorted({_STATE, *manifest}):
-        if name not in present or name not in manifest:
+    for name in sorted(manifest):
+        if name not in present:
             return f"{name} is missing"
         if name == _STATE or name.endswith(only):
             if (size := (folder / name).stat().st_size) != manifest[name][0]:
                 return f"{name} has {size:,} bytes instead of {manifest[name][0]}"
-            if _checksum(folder / name) != manifest[name][1]:
+            if files.checksum(folder / name, size) != manifest[name][1]:
                 return f"{name} does not match its checksum"
     return None
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(_BLOCK):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
 
 
 def read_state(folder: Path) -> dict[str, Any]:
@@ -162,9 +174,9 @@ def _files_of(folder: Path, engine: str, kind: str) -> list[Path]:
     return paths if kind != "average" or paths[0].exists() else []
 
 
-def _by_kind(*files: Sequence[Any]) -> dict[str, dict[str, StoredTensor]]:
+def _by_kind(*groups: Sequence[Any]) -> dict[str, dict[str, StoredTensor]]:
     found: dict[str, dict[str, StoredTensor]] = {"weights": {}, "buffers": {}, "average": {}}
-    for group in files:
+    for group in groups:
         for key, tensor in tensor_files.index(group).items():
             kind, _, name = key.partition("/")
             found[kind][name] = tensor
@@ -175,9 +187,9 @@ def _by_kind(*files: Sequence[Any]) -> dict[str, dict[str, StoredTensor]]:
 def open_weights(folder: Path, engine: str) -> Iterator[dict[str, dict[str, StoredTensor]]]:
     """An engine's `weights`, `buffers` and `average`, by name and not yet read. The open files survive pruning."""
     groups: list[list[Any]] = [_files_of(folder, engine, kind) for kind in ("weights", "average")]
-    with ExitStack() as files:
+    with ExitStack() as stack:
         if sum(map(len, groups)) <= _MOST_OPEN_FILES:
-            groups = [[files.enter_context(path.open("rb")) for path in group] for group in groups]
+            groups = [[stack.enter_context(path.open("rb")) for path in group] for group in groups]
         yield _by_kind(*groups)
 
 

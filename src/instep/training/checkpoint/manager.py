@@ -22,6 +22,7 @@ from instep.engine.events import EngineEvent
 from instep.errors import InputError, InstepError
 from instep.notices import notice
 from instep.training.checkpoint import format as stored
+from instep.training.checkpoint import storage
 from instep.training.checkpoint.events import SaveEvent
 
 _COPY_MARGIN = 1.2
@@ -116,9 +117,9 @@ class Checkpoints:
         if background and not has_room:
             notice("A copy of the training state does not fit in memory, so training waits for each save.")
         commit = ExitStack()
-        on_rank_zero(world, partial(self._begin, step, commit))
+        unfinished = on_rank_zero(world, partial(self._begin, step, commit))
         if writes:
-            self._start(step, contents, commit, background=has_room)
+            self._start(step, contents, self.folder / unfinished, commit, background=has_room)
         self._saving = True
         if not has_room:
             self.wait()
@@ -194,13 +195,14 @@ class Checkpoints:
             room = memory.available - (memory.peak - memory.used)
         return contents.nbytes * _COPY_MARGIN <= room
 
-    def _begin(self, step: int, commit: ExitStack) -> None:
-        """Make the folder that all write into. It gets its name when `commit` closes."""
+    def _begin(self, step: int, commit: ExitStack) -> str:
+        """Make the hidden folder that all write into, and give its name. It gets the step's when `commit` closes."""
         with self._reporting_failure(step):
-            files.remove_leftovers(self.folder)
-            commit.enter_context(files.replacing_folder(stored.folder_of(self.folder, step)))
+            return commit.enter_context(storage.writing(stored.folder_of(self.folder, step))).name
 
-    def _start(self, step: int, contents: stored.RankFiles, commit: ExitStack, *, background: bool) -> None:
+    def _start(
+        self, step: int, contents: stored.RankFiles, unfinished: Path, commit: ExitStack, *, background: bool
+    ) -> None:
         """Start this rank's writer thread."""
         source = _CopyOnWrite(contents)
         if background:
@@ -208,17 +210,16 @@ class Checkpoints:
         self._lent = source if self._may_lend else None
         self._abandoned, self._written = threading.Event(), source.released
         executor = ThreadPoolExecutor(1, "instep-save")
-        self._in_flight = executor.submit(self._write, step, source, commit)
+        self._in_flight = executor.submit(self._write, step, source, unfinished, commit)
         self._in_flight.add_done_callback(lambda _: source.released.set())
         executor.shutdown(wait=False)
 
-    def _write(self, step: int, source: _CopyOnWrite, commit: ExitStack) -> None:
+    def _write(self, step: int, source: _CopyOnWrite, unfinished: Path, commit: ExitStack) -> None:
         """Write this rank's files. Rank 0 then merges all ranks' manifests, commits and prunes.
 
         This runs on a thread, where collectives are not allowed, so the manifests reach rank 0 as files.
         """
         folder = stored.folder_of(self.folder, step)
-        unfinished = files.aside(folder)
         with suppress(_Abandoned):
             with self._reporting_failure(step), commit:
                 manifest = source.contents.write_files(unfinished, source.copy_if_requested)
@@ -234,10 +235,11 @@ class Checkpoints:
             self._prune()
 
     def _send_manifest(self, path: Path, manifest: stored.Manifest) -> None:
-        files.aside(path).write_text(json.dumps(manifest))
-        for name in (*manifest, files.aside(path).name):
+        unsent = files.aside(path)
+        unsent.write_text(json.dumps(manifest))
+        for name in (*manifest, unsent.name):
             files.sync(path.parent / name)
-        files.aside(path).rename(path)  # the last touch, since rank 0 may rename the folder at once
+        unsent.rename(path)  # the last touch, since rank 0 may rename the folder at once
 
     def _receive_manifest(self, path: Path) -> stored.Manifest:
         """Wait for another rank's manifest. Listing the folder gets past NFS's cache of names that were missing."""
@@ -271,7 +273,7 @@ class Checkpoints:
             with suppress(OSError, ValueError, KeyError):
                 kept.add(stored.read_state(stored.folder_of(self.folder, step))["protects"])
         for step in set(steps) - kept:
-            files.remove_folder(stored.folder_of(self.folder, step))
+            storage.remove(stored.folder_of(self.folder, step))
 
     def _newest_whole(self) -> tuple[int | None, list[str]]:
         """The newest step whose checkpoint is whole, and a warning for each damaged one after it.
@@ -290,9 +292,7 @@ class Checkpoints:
         instead = "the beginning" if whole is None else f"step {whole}"
         warnings = []
         for folder, problem in damaged.items():
-            aside = folder.with_suffix(".damaged")
-            files.remove_folder(aside)
-            folder.rename(aside)
+            aside = folder.rename(files.free_name(folder.with_suffix(".damaged")))
             warnings.append(
                 f"The checkpoint {folder} is damaged: {problem}. It is now {aside.name}; going back to {instead}."
             )

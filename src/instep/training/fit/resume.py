@@ -62,7 +62,7 @@ def plan_fit(run: RunFolder, config: LoopConfig, steps: int, defining: dict[str,
             "delete that one."
         )
     done = max(stored.saved_steps(run.checkpoints), default=0)
-    if run.model.exists() and not done:
+    if run.exported() and not done:
         raise InputError(f"{run.path} holds a fitted model but no checkpoint. Name another `out`, to keep that model.")
     if steps < done:
         raise InputError(f"The fit in {run.path} is at step {done}, past this call's {steps}. Raise steps or epochs.")

@@ -14,7 +14,6 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from instep import files
 from instep.distributed import internals
 from instep.distributed.batchnorm import SyncBatchNorm
 from instep.distributed.rank_zero import on_rank_zero
@@ -254,9 +253,9 @@ def _finish(run: RunFolder, step: int, exported: int) -> list[metrics.Line]:
     with stored.open_weights(stored.folder_of(run.checkpoints, exported), "model") as saved:
         tensors = {name: tensor.read() for name, tensor in (saved["weights"] | saved["buffers"]).items()}
     try:
-        with files.replacing_folder(run.model) as folder:
+        with run.ledger.writing_folder(run.model.name) as folder:
             save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-        run.update_status(finished=step)
+        run.mark_finished(step)
     except (OSError, SafetensorError) as error:
         raise InstepError(f"Could not write the weights to {run.model} ({error}). The checkpoint is whole.") from error
     return metrics.read(run.metrics)
@@ -270,5 +269,5 @@ def _summary(fit: FitArguments, config: LoopConfig, engine: Engine, steps: int) 
         "processes": str(world.size),
         "precision": engine.precision,
         "rows": f"{len(fit.data):,}, and {fit.held_out_rows:,} held out",
-        "steps": f"{steps:,} of {counted(config.batch_size, 'row')}",
+        "steps": f"{steps:,} of {counted(min(config.batch_size, len(fit.data)), 'row')}",
     }

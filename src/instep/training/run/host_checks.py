@@ -89,8 +89,9 @@ def require_shared_folder(world: World, folder: Path) -> None:
 
 def _leave_probe(folder: Path) -> str:
     try:
-        for leftover in folder.glob(f"{_PROBE}*"):
-            leftover.unlink(missing_ok=True)
+        for leftover in folder.glob(_PROBE + "[0-9a-f]" * 16):
+            if leftover.is_file() and not leftover.stat().st_size:
+                leftover.unlink()
         probe = folder / f"{_PROBE}{secrets.token_hex(8)}"
         probe.touch()
     except OSError as error:

@@ -7,7 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from instep import files
+from instep.notices import notice
+from instep.text import counted
+from instep.training.run.folder import RunFolder
 
 Line = dict[str, Any]
 BEFORE_TRAINING = "eval_start_"
@@ -49,6 +51,16 @@ def numbers_by_step(line: Mapping[str, Any]) -> dict[int, dict[str, float]]:
     return dict(sorted(points.items()))
 
 
-def rewind(path: Path, step: int, source: Path | None = None) -> None:
-    """Leave only the lines up to `step`: the file's own on a resume, or those of `source` for a branch."""
-    files.write_text(path, "".join(json.dumps(line) + "\n" for line in read(source or path) if line["step"] <= step))
+def rewind(run: RunFolder, step: int, source: RunFolder | None = None) -> None:
+    """Leave only the lines up to `step`: the run's own on a resume, or those of `source` for a branch."""
+    lines = [line for line in read((source or run).metrics) if 0 < line["step"] <= step]
+    run.ledger.write(run.metrics.name, "".join(json.dumps(line) + "\n" for line in lines).encode(), growing=True)
+
+
+def report_gaps(path: Path, step: int) -> None:
+    """Give a notice if any line up to `step` is lost."""
+    if lost := sorted(set(range(1, step + 1)) - {line["step"] for line in read(path)}):
+        notice(
+            f"{path} has lost the lines of {counted(len(lost), 'step')}, from step {lost[0]} to {lost[-1]}, "
+            "which can't be restored. The weights are not affected."
+        )

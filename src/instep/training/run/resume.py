@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import shutil
 from collections.abc import Mapping
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any
@@ -11,13 +9,15 @@ from typing import Any
 from instep import files
 from instep.distributed.launch import environment
 from instep.errors import InputError
+from instep.notices import notice
 from instep.text import counted, flag
 from instep.training.checkpoint import format as stored
+from instep.training.checkpoint import storage
 from instep.training.config import ENDING, SHAPING, LoopConfig, free_settings, settings_marked
 from instep.training.order import Order
 from instep.training.run import metrics
 from instep.training.run.branch import split_branch_point
-from instep.training.run.folder import RunFolder
+from instep.training.run.folder import RunFolder, first_named
 from instep.training.run.record import Origin, RunRecord, plain
 from instep.training.schedule import Schedule
 
@@ -35,9 +35,11 @@ class Start:
     finished_at: int | None = None
     """The run's last step, if there is nothing left to do."""
     notice: str | None = None
-    """A notice for the user, if the run's length or contents have changed."""
+    """A notice for the user, if the run's length or contents have changed, or its export is damaged."""
     accepted_edits: tuple[dict[str, Any], ...] = ()
     """The changes of contents that this start was told to accept, for status.json."""
+    only_exports: bool = False
+    """Whether the run has trained to its end, and only has to write its results again."""
 
 
 def identity(record: RunRecord, config: LoopConfig) -> str:
@@ -60,7 +62,14 @@ def _own_record(run: RunFolder, config: LoopConfig) -> RunRecord | None:
     A restart after a fault repeats `--start-over`, and must not delete what an earlier attempt did.
     """
     starts_over = config.start_over and not environment.is_restart_of(run.read_status().get("launch"))
-    return None if starts_over or not run.has_work() else run.read_record()
+    if starts_over or not run.has_work():
+        return None
+    if (record := run.read_record()) is None:
+        raise InputError(
+            f"{run.config} is missing or damaged, so nothing tells which run the folder holds. "
+            "Restore it, name another --out, or pass --start-over to delete that run."
+        )
+    return record
 
 
 def recorded_settings(config: LoopConfig) -> dict[str, Any]:
@@ -77,6 +86,7 @@ def _accepting_settings(config: LoopConfig) -> dict[str, str]:
 def plan_start(run: RunFolder, config: LoopConfig, record: RunRecord, order: Order) -> Start:
     """Decide how to start, and change nothing on disk. `record` is this command's; it gets its origin and steps."""
     own = _own_record(run, config)
+    _refuse_own_files_as_input(run, record, afresh=own is None)
     if own is not None:
         _refuse_changes(run, config, own, record)
         origin = own.origin
@@ -90,6 +100,17 @@ def plan_start(run: RunFolder, config: LoopConfig, record: RunRecord, order: Ord
         )
     record = replace(record, origin=origin, steps=steps)
     return Start(record, afresh=True) if own is None else _continuation(run, config, own, record)
+
+
+def _refuse_own_files_as_input(run: RunFolder, record: RunRecord, *, afresh: bool) -> None:
+    doomed = [
+        path
+        for path in (run.metrics, *run.files_of(run.samples.name), *(run.own_files() if afresh else ()))
+        if path.exists()
+    ]
+    for name in record.contents:
+        if path := first_named(record.settings.get(name), doomed, [run.path]):
+            raise InputError(f"{flag(name)} reads {path}, which this run would replace. Copy it out of --out first.")
 
 
 def _continuation(run: RunFolder, config: LoopConfig, own: RunRecord, record: RunRecord) -> Start:
@@ -106,8 +127,15 @@ def _continuation(run: RunFolder, config: LoopConfig, own: RunRecord, record: Ru
 
     same_ending = steps == own.steps and changed.isdisjoint(settings_marked(config, ENDING))
     finished_at = run.read_status().get("finished") if run.exported() else None
-    if finished_at is not None and same_ending:
+    damage = run.export_damage()
+    if finished_at is not None and same_ending and not damage and not (done and run.tokenizer_damage()):
+        metrics.report_gaps(run.metrics, finished_at)
         return Start(record, afresh=False, finished_at=finished_at)
+    if damage and not done:
+        raise InputError(
+            f"The model of the run is damaged: {damage}. There is no checkpoint to export it from again. "
+            "Restore the file, or pass --start-over."
+        )
     if run.exported() and not done:
         raise InputError(
             f"The run in {run.path} has a model but no checkpoint to continue from. "
@@ -124,8 +152,11 @@ def _continuation(run: RunFolder, config: LoopConfig, own: RunRecord, record: Ru
         if record.contents[name] != own.contents.get(name)
     )
     notices = [f"From step {done + 1} the run has the edited {flag(str(edit['setting']))}." for edit in edits]
-    notice = " ".join(filter(None, [*notices, _length_notice(config, own.steps, steps, done)]))
-    return Start(record, afresh=False, notice=notice or None, accepted_edits=edits)
+    if damage and finished_at is not None:
+        notices.append(f"The run had finished, but {damage}. Exporting it again.")
+    words = " ".join(filter(None, [*notices, _length_notice(config, own.steps, steps, done)]))
+    only_exports = same_ending and (finished_at or steps) <= done
+    return Start(record, afresh=False, notice=words or None, accepted_edits=edits, only_exports=only_exports)
 
 
 def _as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -206,23 +237,30 @@ def _length_notice(config: LoopConfig, before: int, steps: int, done: int) -> st
 
 def begin(run: RunFolder, start: Start) -> None:
     """Write the record, and for a branch copy its first checkpoint. All of it can be repeated after a kill."""
-    if start.afresh and run.config.exists():
+    run.adopt()
+    if start.afresh:
         run.clear()
     if run.read_status().get("finished") is not None:
         run.update_status(finished=None)
     earlier = run.read_status().get("accepted_edits", [])
     if edits := [edit for edit in start.accepted_edits if edit not in earlier]:
         run.update_status(accepted_edits=[*earlier, *edits])
+    run.retire_exports()
     run.write_record(start.record)
     run.update_status(launch=environment.launch_ids())
-    files.remove_leftovers(run.path)
-    if start.record.origin.run and not stored.saved_steps(run.checkpoints):
-        source, step = RunFolder(start.record.origin.run), start.record.origin.step
-        source.find_step(str(step))
-        metrics.rewind(run.metrics, step, source.metrics)
-        with files.replacing_folder(stored.folder_of(run.checkpoints, step)) as copy:
-            for path in stored.folder_of(source.checkpoints, step).iterdir():
-                try:
-                    os.link(path, copy / path.name)  # checkpoints never change, so both runs can hold the same files
-                except OSError:
-                    shutil.copyfile(path, copy / path.name)
+    for folder in (run.path, run.ledger.folder):
+        files.remove_leftovers(folder)
+    files.restore_replaced(run.checkpoints)
+    if stored.saved_steps(run.checkpoints):
+        return
+    origin = start.record.origin
+    if not start.afresh and (logged := metrics.read(run.metrics)) and logged[-1]["step"] > origin.step:
+        notice(
+            f"The run in {run.path} had reached step {logged[-1]['step']}, but {run.checkpoints} holds no checkpoint. "
+            f"It trains again from step {origin.step + 1}."
+        )
+    if origin.run:
+        source = RunFolder(origin.run)
+        source.find_step(str(origin.step))
+        metrics.rewind(run, origin.step, source)
+        storage.copy(stored.folder_of(source.checkpoints, origin.step), stored.folder_of(run.checkpoints, origin.step))

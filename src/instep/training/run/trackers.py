@@ -24,7 +24,10 @@ def _tensorboard(run: RunFolder, after_step: int) -> Iterator[Write]:
             writer.add_scalar(_tag(name), value, step)
 
     first = after_step + 1 if after_step else 0
-    with SummaryWriter(str(run.path / "tensorboard"), purge_step=first, flush_secs=10) as writer:
+    folder, suffix = run.path / "tensorboard", f".{uuid.uuid4().hex[:12]}"
+    with SummaryWriter(str(folder), purge_step=first, flush_secs=10, filename_suffix=suffix) as writer:
+        for path in folder.glob(f"*{suffix}"):
+            run.ledger.adopt(f"{folder.name}/{path.name}", [path], growing=True)
         yield write
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from instep.config.checks import require
 from instep.data.config import check_encoding
 from instep.errors import InputError
+from instep.files import require_utf8
 from instep.recipes.config import DpoConfig, RecipeConfig, RewardConfig, SftConfig
 from instep.recipes.lora_config import LoraConfig
 from instep.recipes.online.config import GrpoConfig, PpoConfig
@@ -108,6 +109,7 @@ class PipelineConfig(CommonConfig, LoraConfig, HardwareConfig):
         for name in _SECTIONS:
             object.__setattr__(self, name, _section(name, getattr(self, name)))
         require(self, "out", bool(self.out), "a folder's name")
+        require_utf8(self.out)
         is_split = len(self.split) == 3 and min(self.split) >= 0 and self.split[2] > 0
         require(self, "split", is_split, "three numbers, none below 0 and the last above it, as in 2 4 4")
         require(self, "eval_share", 0 <= (self.eval_share or 0) < 1, "at least 0 and below 1")

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from itertools import islice
@@ -20,6 +21,7 @@ from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.precision import choose_precision
 from instep.errors import InputError, StoppedError
+from instep.ledger import Ledger
 from instep.model_source import find_model
 from instep.notices import notice
 from instep.recipes.config import RecipeConfig
@@ -72,19 +74,32 @@ def pipeline(
     choose_precision(world, config.precision)  # refused here, since redoing a stage would not help
     if on_rank_zero(world, partial(find_model, config.model)).lies_in(config.folder):
         raise InputError(f"The base model {config.model} lies in the pipeline's own folder. Name another --out.")
-    rows = on_rank_zero(world, partial(folder.divide_data, config))
-    host_checks.require_shared_folder(world, config.folder)
-    stages = {name: config.stage_config(name, **_evaluation(config, name, rows)) for name in config.stages}
-    data = {name: _checked_data(config, name, stages, world) for name in stages}
+    with ExitStack() as stack:
+        on_rank_zero(world, partial(stack.enter_context, folder.claimed(config.folder)))
+        host_checks.require_shared_folder(world, config.folder)
+        plan = on_rank_zero(world, lambda: stack.enter_context(folder.planning(config)))
+        return _carry_out(config, plan, world, observer, on_stage)
+
+
+def _carry_out(
+    config: PipelineConfig,
+    plan: folder.Plan,
+    world: World,
+    observer: Observer | None,
+    on_stage: Callable[[str], None] | None,
+) -> PipelineResult:
+    stages = {name: config.stage_config(name, **_evaluation(config, name, plan.rows)) for name in config.stages}
+    data, finished_before = _checked(config, plan, stages, world)
     compare_config = _comparison_config(config, stages)
-    on_rank_zero(world, partial(folder.begin, config))
+    on_rank_zero(world, partial(folder.begin, config, plan))
 
     finished = {}
     for name, stage in stages.items():
         if on_stage:
             on_stage(name)
         try:
-            finished[name] = _finished_before(name, stages, world) or run_recipe(name, stage, world, observer)
+            earlier = finished_before.get(name) or _finished_before(name, stages, world)
+            finished[name] = earlier or run_recipe(name, stage, world, observer)
         except StoppedError as error:
             advice = ""
             if config.start_over or config.redo:
@@ -104,6 +119,33 @@ def pipeline(
     return PipelineResult(finished, model, _compared(config.folder, compare_config, prompts, finished, world))
 
 
+def _checked(
+    config: PipelineConfig, plan: folder.Plan, stages: Mapping[str, RecipeConfig], world: World
+) -> tuple[dict[str, Prepared], dict[str, Finished]]:
+    """Each stage's data, and the stages that have finished. Whatever is refused here has changed nothing yet."""
+    final, staged = (str(config.folder / name) for name in (folder.DATA, plan.staged or folder.DATA))
+    moved = {str(Path(final, f"{name}.jsonl")): str(Path(staged, f"{name}.jsonl")) for name in plan.rows}
+
+    def reading_staged(stage: RecipeConfig) -> RecipeConfig:
+        data, eval_data = (tuple(moved.get(name, name) for name in names) for names in (stage.data, stage.eval_data))
+        return replace(stage, data=data, eval_data=eval_data)
+
+    stages = {name: reading_staged(stage) for name, stage in stages.items()}
+    kept = {name: stage for name, stage in stages.items() if name not in plan.discarded}
+    finished = {}
+    try:
+        data = {name: _checked_data(config, name, stages, world) for name in stages}
+        for name, stage in stages.items():  # up to the first that must train, since the later ones build on it
+            if name not in kept:
+                read_inputs(RECIPES[name].algorithm(), replace(stage, start_over=True), RunFolder(stage.out), world)
+            if name not in kept or (result := _finished_before(name, kept, world)) is None:
+                break
+            finished[name] = result
+    except InputError as error:
+        raise InputError(str(error).replace(staged, final)) from error
+    return data, finished
+
+
 def _finished_before(name: str, stages: Mapping[str, RecipeConfig], world: World) -> Finished | None:
     """The stage's result if it has already finished. Training it further is refused once a later stage has begun."""
     names = list(stages)[list(stages).index(name) :]
@@ -112,11 +154,12 @@ def _finished_before(name: str, stages: Mapping[str, RecipeConfig], world: World
         return None
     run = RunFolder(stages[name].out)
     try:
-        step = read_inputs(RECIPES[name].algorithm(), stages[name], run, world).start.finished_at
+        start = read_inputs(RECIPES[name].algorithm(), stages[name], run, world).start
     except InputError as error:
         cause = str(error).partition(_ADVICE_TO_A_SINGLE_RUN)[0]
         raise InputError(f"{cause} To train this stage and those after it anew, pass --redo {name}.") from error
-    if step is None and begun[1:]:
+    step = start.finished_at
+    if step is None and not start.only_exports and begun[1:]:
         raise InputError(
             f"These settings would train the {name} stage further, but the {begun[1]} stage has already built on it. "
             f"Pass --redo {names[1]} to train the later stages anew, or lengthen only the last one."
@@ -127,7 +170,7 @@ def _finished_before(name: str, stages: Mapping[str, RecipeConfig], world: World
 def _evaluation(config: PipelineConfig, name: str, rows: Mapping[str, int]) -> dict[str, Any]:
     """The settings that say what a stage evaluates on, unless it has its own."""
     if name in config.shares:
-        held_out = [str(config.folder / "data" / f"{HELD_OUT}.jsonl")] if rows[HELD_OUT] else []
+        held_out = [str(config.folder / folder.DATA / f"{HELD_OUT}.jsonl")] if rows[HELD_OUT] else []
         return {"eval_data": held_out or config.eval_data, "eval_share": 0}
     if name != config.last_stage:
         return {}
@@ -231,6 +274,7 @@ def _compared(
     comparison = on_rank_zero(world, partial(folder.saved_comparison, out, made_from))
     if comparison is None:
         names = ["base", *(name for name in finished if name != "reward")]
+        on_rank_zero(world, partial(Ledger(out).make_room, folder.REPLIES))
         comparison = compare(config, world, prompts, names=names)
         on_rank_zero(world, partial(folder.save_comparison, out, comparison, made_from))
     return comparison

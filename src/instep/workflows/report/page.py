@@ -37,6 +37,7 @@ _COSTS = ("tokens a second", "rows a second", "seconds", "peak_memory")
 _UNPLOTTED = ("epoch", "retries", "skipped", "tokens", "trained_tokens", "rows")
 _HARDWARE = ("device", "chip", "precision", "strategy")
 _MOST_EVENTS, _MOST_PROMPTS, _MOST_REPLIES, _MOST_CHARACTERS = 100, 8, 2, 2000
+_TITLE_ENDING = " - instep report"
 SampleLog = Sequence[Mapping[str, Any]]
 
 
@@ -53,7 +54,7 @@ def page(runs: Sequence[RunHistory], replies: Mapping[str, SampleLog]) -> str:
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content="default-src 'none'; style-src 'unsafe-inline'"),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{title} - instep report"),
+        tag("title", title + _TITLE_ENDING),
         tag("style", Html(_STYLE + rules)),
     )
     samples = {run.name: run.samples for run in runs if run.samples} | dict(replies)
@@ -74,6 +75,10 @@ def page(runs: Sequence[RunHistory], replies: Mapping[str, SampleLog]) -> str:
         *(_replies(name, each) for name, each in samples.items()),
     )
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def is_report(contents: bytes) -> bool:
+    return f"{_TITLE_ENDING}</title>".encode() in contents
 
 
 def _name(index: int, run: RunHistory) -> Html:

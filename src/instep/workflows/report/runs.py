@@ -16,6 +16,7 @@ from instep.training.run.record import RunRecord
 from instep.workflows.pipeline.folder import REPLIES
 
 Curve = list[tuple[int, float]]
+_START_KEYS = {"after_step", "time", "processes"}
 _STAGE_ORDER = ("sft", "reward")
 
 
@@ -71,8 +72,9 @@ def _read(run: RunFolder, name: str) -> RunHistory:
                     curves[f"{unit} a second"].append((step, numbers[unit] / numbers["seconds"]))
     samples = read_samples(run.samples) if run.samples.exists() else []
     status = run.read_status()
+    starts = [start for start in status.get("starts", []) if isinstance(start, dict) and start.keys() >= _START_KEYS]
     finished = status.get("finished") is not None
-    return RunHistory(name, run.require_record(), finished, status.get("starts", []), lines, dict(curves), samples)
+    return RunHistory(name, run.require_record(), finished, starts, lines, dict(curves), samples)
 
 
 def comparisons_in(names: Sequence[str]) -> dict[str, list[dict[str, Any]]]:
