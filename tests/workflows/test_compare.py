@@ -139,6 +139,7 @@ def test_replies_outlive_a_reward_that_raises(folder, tmp_path):
         (["a", "b", "--prompt", "x" * 600], "no prompt that all.*leave no room"),
         (["a", "b", "--data", "rows.jsonl", "--out", "./rows.jsonl"], "would overwrite"),
         (["a", "b", "--out", "a"], "is a folder"),
+        (["a", "b", "--out", "rows.jsonl"], "something other than a comparison's replies"),
         (["a", "b", "--prompt", "one", "--reward", "number"], "has no answer"),
     ],
 )

@@ -110,5 +110,13 @@ class Comparison:
                     yield line.encode(errors="backslashreplace").decode() + "\n"  # a lone surrogate, as JSON spells it
 
 
+def are_replies(contents: bytes) -> bool:
+    """Whether a file begins as `Comparison.lines` does."""
+    try:
+        return dict(json.loads(contents.partition(b"\n")[0])).keys() >= {"index", "prompt", "model", "sample", "reply"}
+    except (ValueError, TypeError):
+        return False
+
+
 def _rewards(samples: list[Answer]) -> np.ndarray:
     return np.array([answer.reward for answer in samples if answer.reward is not None])

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.precision import choose_precision
 from instep.errors import InputError, InstepError
-from instep.files import aside, write_text
+from instep.ledger import refuse_foreign_file, write_output
 from instep.lm.memory.planner import Layout, choose_layout
 from instep.lm.sampling import Reply, Request, Sampling
 from instep.notices import notice
@@ -28,7 +28,7 @@ from instep.text import counted, printable
 from instep.training.config import HardwareConfig
 from instep.workflows.chat_model import ChatModel
 from instep.workflows.compare.config import CompareConfig
-from instep.workflows.compare.results import Answer, Comparison
+from instep.workflows.compare.results import Answer, Comparison, are_replies
 from instep.workflows.rescue import rescue
 
 _EVERYDAY_PROMPTS = (
@@ -102,10 +102,8 @@ def compare(
 def _write_replies(comparison: Comparison, out: Path) -> None:
     text = "".join(comparison.lines())
     try:
-        write_text(out, text)
+        write_output(out, text)
     except OSError as error:
-        with suppress(OSError):
-            aside(out).unlink()
         message = f"Could not write the replies to {out}: {error.strerror}. {rescue(text, 'replies', '.jsonl')}"
         raise RepliesNotWrittenError(message, comparison) from error
 
@@ -117,6 +115,7 @@ def _check_out(out: Path, data: Sequence[str]) -> None:
         raise InputError(f"--out {out} is a device or a pipe. The replies need an ordinary file.")
     if out.exists() and any(out.samefile(file) for name in data for file in find_source(name).files):
         raise InputError(f"--out {out} is among the --data files, and the replies would overwrite it.")
+    refuse_foreign_file(out, "a comparison's replies", are_replies)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
