@@ -1,0 +1,39 @@
+steps: 2
+epochs: null
+out: ledger-1
+eval_every: 3
+save_every: 0
+save_minutes: 15.0
+keep_best: null
+patience: null
+precision: fp32
+model: Sequential
+parameters: 49
+rows: 22
+batch_size: 8
+seed: 0
+max_grad_norm: 0.0
+split: passes
+optimizer: SGD
+optimizer.lr: 0.1
+optimizer.momentum: 0.9
+optimizer.dampening: 0
+optimizer.weight_decay: 0
+scheduler: null
+schedule_every: step
+state: []
+resolved:
+  format: 1
+  command: fit
+  steps: 2
+  origin:
+    run: null
+    step: 0
+    rows_seen: 0
+  contents: {}
+  rows: null
+  precision: null
+  versions:
+    python: 3.11.7
+    instep: 0.1.0
+    torch: 2.13.0+cpu
