@@ -52,6 +52,8 @@ def test_a_setting_says_itself_whether_it_defines_a_run():
         "merge",
         "reward_workers",
         "reward_timeout",
+        "reward_retries",
+        "accept_reward_edit",
         "log_kl",
     }
     assert settings_marked(PpoConfig, SHAPING) == ["lora_rank", "lora_alpha", "lora_targets", "quantize"]
