@@ -100,6 +100,12 @@ def test_prompts_and_completions_have_trls_form_and_every_column_is_a_list(score
     ]
 
 
+def test_a_column_named_rows_and_a_transcript_are_passed_as_they_are(score):
+    rows = [{"prompt": "Q", "rows": 3}, {"prompt": "Human: A\n\nAssistant: B\n\nHuman: C\n\nAssistant:"}]
+    source = "def f(prompts, completions, rows, **_): return [rows[0] or prompts[0].count('Human')]"
+    assert_totals(score(source, [["A"]] * 2, rows=rows), [3, 2])
+
+
 def test_none_means_that_a_reward_does_not_apply_but_a_time_out_or_infinity_skips_the_reply(score):
     def sums(completions, task, **_):
         return [1 if name in ("sums", "slow", "wild") else None for name in task]

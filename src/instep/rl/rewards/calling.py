@@ -8,7 +8,7 @@ from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.prompts import Prompt
 from instep.data.schema.messages import is_message
 from instep.data.schema.records import listed
-from instep.data.schema.turns import opens_as_turns
+from instep.data.schema.turns import is_transcript, opens_as_turns
 from instep.errors import InputError
 from instep.notices import notice
 from instep.text import printable, suggestion
@@ -70,16 +70,18 @@ class Convention:
 
     style: Literal["trl", "keywords", "positions"]
     names: Sequence[str] = _THREE_LISTS
+    columns: Collection[str] = ()
+    """Those of the names that are the data's."""
 
     def request(self, prompt: Prompt, replies: Sequence[Completion], state: Mapping[str, Any]) -> dict[str, Any]:
         """The worker's request for one prompt's replies."""
         count = len(replies)
         values = {"prompts": [prompt.text] * count, "replies": [r.text for r in replies], "rows": [prompt.row] * count}
         if self.style == "trl":
-            columns = {name: [prompt.row.get(name)] * count for name in self.names}
-            own = {name: values[name] for name in ("replies", "rows") if name not in prompt.row}
-            values = columns | own | _trl_arguments(prompt, replies) | {"trainer_state": state}
-        return {"style": self.style, "count": count, "arguments": {name: values[name] for name in self.names}}
+            columns = {name: [prompt.row.get(name)] * count for name in self.columns}
+            values |= columns | _trl_arguments(prompt, replies) | {"trainer_state": state}
+        # The worker supplies log_metric and log_extra.
+        return {"style": self.style, "count": count, "arguments": {name: values.get(name) for name in self.names}}
 
 
 def choose_convention(function: str, signature: Signature, columns: Collection[str]) -> Convention:
@@ -121,7 +123,7 @@ def _by_name(subject: str, signature: Signature, columns: Collection[str]) -> Co
             )
         )
     passed = available & set(signature.names) | (available - _ONLY_ON_REQUEST if signature.has_kwargs else set())
-    return Convention("trl", sorted(passed))
+    return Convention("trl", sorted(passed), passed & set(columns))
 
 
 def _trl_arguments(prompt: Prompt, replies: Sequence[Completion]) -> dict[str, Any]:
@@ -129,6 +131,8 @@ def _trl_arguments(prompt: Prompt, replies: Sequence[Completion]) -> dict[str, A
     asked: Any = prompt.text
     if is_conversational(prompt):
         asked, contents = prompt.messages, [[{"role": "assistant", "content": content}] for content in contents]
+    elif is_transcript(written := str(prompt.row.get("prompt"))):
+        asked = written
     return {"prompts": [asked] * len(replies), "completions": contents, "completion_ids": [r.ids for r in replies]}
 
 
