@@ -88,7 +88,9 @@ def outcome(name, kind, folder, **arguments):
             assert "think>" not in source, "the model would write its reasoning"
             found.add("reasoning left out")
         else:
-            found.add(_compared(prompt, reply, ends[0], render(index + 1), source))
+            # In Gemma's own form, a turn with calls is finished only once it holds their results.
+            holds_result = "tool_responses" in source and kind == "result as an object" and index == 1
+            found.add(_compared(prompt, reply, ends[0], render(index + 1 + holds_result), source))
     whole = render(len(turns))
     if all(whole.startswith(prompt + reply) for prompt, reply in stretches) and found == {OUTCOMES[0]}:
         [(text, _)] = sequences
