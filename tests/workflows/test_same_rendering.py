@@ -16,7 +16,7 @@ from instep.model_source import find_model
 from instep.recipes.harness.run import open_recipe
 from instep.rl.rewards.model import RewardModel
 from tests.hearing import notices
-from tests.tiny import save_tiny_model, tiny_tokenizer, write_rows
+from tests.tiny import save_tiny_model, save_tiny_reward_model, tiny_tokenizer, write_rows
 
 # Both show the date, the arguments and the tools. The policy's opens the reasoning in the prompt, and they write
 # reasoning and calls differently.
@@ -122,6 +122,7 @@ def test_compare_and_its_reward_model(folder, prompted, scored, tmp_path):
     out = tmp_path / "replies.jsonl"
     command("compare", *models, "--data", folder / "pairs.jsonl", "--reward", folder / "reward", "--out", out)
     assert prompted == trained_prompts(folder) * 2
+    assert scored == first_sequences(as_trained(folder, "reward", "pairs", SCORER).train)
     shown = '04 Mar 2021 warm sad [{"type": "function", "function": {"name": "guess"}}]\n<|start|>system\nHelp.'
     assert tiny_tokenizer().decode(prompted[2]).startswith(shown)
     line = json.loads(out.read_text().splitlines()[4])
@@ -145,7 +146,7 @@ def test_a_reward_model_keeps_its_own_settings_in_a_run_with_others(recipe, fold
     settings = {"max_new_tokens": 60, **sizes, **POLICY, **ONE_STEP}
     getattr(instep, recipe)(model=folder / "sft", data=data, reward=str(reward), out=tmp_path / "run", **settings)
     assert sorted(prompted) == sorted(trained_prompts(folder, date=None))
-    assert scored and all("stern" in (text := tiny_tokenizer().decode(ids)) and "Help." not in text for ids in scored)
+    assert sorted(scored) == sorted(first_sequences(as_trained(folder, "reward", "pairs", SCORER).train))
 
 
 def test_chat_with_its_own_reply_in_the_history(folder, prompted, monkeypatch):
@@ -187,6 +188,16 @@ def test_the_pipelines_splits_and_comparison(folder, prompted, tmp_path):
     for result in results:
         assert [prompt.conversation.template_args for prompt in result.comparison.prompts] == [{"mood": "sad"}] * 2
         assert all("guess" in str(prompt.conversation.tools) for prompt in result.comparison.prompts)
+
+
+def test_a_reward_model_whose_template_has_no_tools_sees_calls_as_text_and_says_so(folder, prompted, scored, tmp_path):
+    scorer = save_tiny_reward_model(tmp_path)
+    with notices() as said:
+        command("compare", folder / "sft", folder / "sft", "--data", folder / "pairs.jsonl", "--reward", scorer)
+    call = '<tool_call>{"name": "look", "arguments": {"city": "Rome"}}</tool_call>'
+    assert tiny_tokenizer().decode(scored[0]).endswith(f"assistant\nWait.\n{call}<|end|>\n")
+    for words in ("written as text", "leaves out the list of tools", "leaves out the reasoning"):
+        assert sum(words in text for text in said) == 1
 
 
 def test_compare_gives_the_notices_of_training(folder, prompted):

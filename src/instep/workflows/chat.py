@@ -53,7 +53,7 @@ class Chat:
         request = Request(prompt, key=(self._seed, "reply", self._replies), max_new_tokens=room)
         [[reply]] = self._sampler.sample([request], self._sampling, on_token)
         show(finished=True)
-        self.history = [*turns, self._model.turn(shown, Conversation(turns))]
+        self.history = [*turns, self._model.parser.parse(shown, Conversation(turns))]
         return reply.ended
 
     def _fit(self, turns: list[Message]) -> tuple[list[Message], list[int], int]:

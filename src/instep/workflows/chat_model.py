@@ -9,7 +9,7 @@ from instep.data.chat.adapt import Notes
 from instep.data.chat.loss_mask import LossMasker
 from instep.data.chat.replies import ReplyParser
 from instep.data.prompts import with_system_prompt
-from instep.data.schema.messages import Conversation, Message
+from instep.data.schema.messages import Conversation
 from instep.data.schema.records import BadRowError, UnusableRowError
 from instep.devices.contract import DTYPES
 from instep.distributed.world import World
@@ -36,7 +36,8 @@ class ChatModel:
         self.spec = ModelSpec(find_model(model))
         self.need = ModelSizes.of(self.spec, trains=False)
         self.tokenizer = Prompting.of(self.spec.source).changed(system_prompt, template_args).open(self.spec.source)
-        self._masker, self._parser = LossMasker(self.tokenizer), ReplyParser(self.tokenizer)
+        self.parser = ReplyParser(self.tokenizer)
+        self._masker = LossMasker(self.tokenizer)
 
     def encode(self, conversation: Conversation, notes: Notes) -> list[int]:
         """The tokens after which the model replies, as in training. `notes` gets what had to be changed."""
@@ -59,7 +60,3 @@ class ChatModel:
         """A reply's text, without the token that ends it."""
         said = [token for token in ids if token not in self.tokenizer.stop_ids]
         return self.tokenizer.tokenizer.decode(said, clean_up_tokenization_spaces=False).lstrip(" ")
-
-    def turn(self, text: str, prompt: Conversation) -> Message:
-        """A reply's text as a turn, with its reasoning and tool calls apart from its content."""
-        return self._parser.parse(text, prompt)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from instep.data.chat.replies import ReplyParser
 from instep.data.prepare import Prepared
 from instep.data.prompts import Prompt
 from instep.data.tokenized.dataset import Rows
@@ -93,6 +94,7 @@ class RolloutRecipe:
         self._steps = 0
         self._watch = LearningWatch()
         self._samples = SampleLog(setup.run, setup.world)
+        self._parser = ReplyParser(setup.tokenizer)
         self._sampler = make_sampler(self.policy)
         self._sampling = Sampling(
             temperature=config.temperature,
@@ -259,7 +261,7 @@ class RolloutRecipe:
         return rollout
 
     def _completion(self, reply: Reply) -> Completion:
-        return Completion.decode(self._setup.tokenizer, reply.ids, ended=reply.ended)
+        return Completion.decode(self._setup.tokenizer, reply.ids, ended=reply.ended, parser=self._parser)
 
     def _trainer_state(self) -> TrainerState:
         last = max(self._setup.steps.stop - 1, 1)

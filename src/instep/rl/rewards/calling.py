@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from instep.data.chat.replies import ReplyParser
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.prompts import Prompt
 from instep.data.schema.messages import is_message
@@ -30,11 +31,16 @@ class Completion:
     """As sampled, with the end token."""
     content: str | None = None
     """The text as TRL decodes it, without special tokens. By default `text`."""
+    parser: ReplyParser | None = None
+    """That of the model which wrote it."""
 
     @classmethod
-    def decode(cls, tokenizer: ChatTokenizer, ids: list[int], *, ended: bool) -> Self:
+    def decode(
+        cls, tokenizer: ChatTokenizer, ids: list[int], *, ended: bool, parser: ReplyParser | None = None
+    ) -> Self:
         own = ids[:-1] if ended else ids
-        return cls(tokenizer.decode(own).lstrip(" "), ids, tokenizer.tokenizer.decode(own, skip_special_tokens=True))
+        content = tokenizer.tokenizer.decode(own, skip_special_tokens=True)
+        return cls(tokenizer.decode(own).lstrip(" "), ids, content, parser)
 
 
 @dataclass(frozen=True)

@@ -236,10 +236,13 @@ class Rewards:
 
 def _model_scores(model: RewardModel, groups: Groups) -> list[float]:
     """The reward model's scores. Equal replies are scored once, which also keeps rounding from telling them apart."""
-    keys = [(index, reply.text) for index, (_, replies) in enumerate(groups) for reply in replies]
-    distinct = list(dict.fromkeys(keys))
-    conversations = [groups[index][0].with_reply(reply) for index, reply in distinct]
-    scores = dict(zip(distinct, model.score(conversations), strict=True))
+    keys, conversations = [], {}
+    for index, (prompt, replies) in enumerate(groups):
+        for reply in replies:
+            turn = reply.parser.parse(reply.text, prompt.conversation) if reply.parser else reply.text
+            keys.append((index, repr(turn)))
+            conversations[keys[-1]] = prompt.with_reply(turn)
+    scores = dict(zip(conversations, model.score(list(conversations.values())), strict=True))
     return [scores[key] for key in keys]
 
 

@@ -87,7 +87,7 @@ def compare(
             sampled = _sample(model, prompt_ids, config, world, on_token)
             by_model.append([[Answer(model.text(r.ids), len(r.ids), r.ended) for r in own] for own in sampled])
             for group, own in zip(groups, sampled, strict=True):
-                group += [Completion.decode(model.tokenizer, reply.ids, ended=reply.ended) for reply in own]
+                group += [Completion.decode(model.tokenizer, r.ids, ended=r.ended, parser=model.parser) for r in own]
             gc.collect()
             world.accelerator.release_memory()
         comparison = Comparison(labels, asked, [list(answers) for answers in zip(*by_model, strict=True)])
