@@ -16,7 +16,8 @@ from safetensors.torch import load_file, save_file
 from instep.engine.engine import Engine
 from instep.engine.events import EngineEvent
 from instep.errors import InputError
-from instep.lm.building import ModelSpec, build_model
+from instep.lm.building import Lora, ModelSpec, build_model
+from instep.lm.lora.inject import merge_gradually
 from instep.model_source import find_model
 from instep.training.checkpoint.events import SaveEvent
 from tests.adapters import logits, save_adapter
@@ -117,6 +118,15 @@ def test_what_an_adapter_changes_in_its_base_is_not_in_the_file(tmp_path, config
     before = logits(model)
     overwrite(weights_of(base), weights_of(base).read_bytes())
     assert torch.equal(logits(model), before)
+
+
+def test_a_merge_fails_if_its_base_changes_on_the_way(tmp_path):
+    base, other = (save_tiny_model(tmp_path / str(seed), seed=seed) for seed in (0, 1))
+    merging = merge_gradually(build_model(ModelSpec(find_model(base), lora=Lora(4, 8)), "auto"))
+    next(merging)
+    overwrite(weights_of(base), weights_of(other).read_bytes())
+    with pytest.raises(InputError, match="was overwritten"):
+        list(merging)
 
 
 def keeping_times(path, data):

@@ -15,7 +15,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.utils.hub import cached_files
 
 from instep.errors import InputError
-from instep.lm.fingerprint import fingerprint as fingerprint
 from instep.lm.hf.download import fetch
 from instep.lm.hf.mapped_files import open_files, watch
 from instep.lm.hf.score_head import HEAD, has_trained_head, is_scorer, scorer_class

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from instep.errors import InputError
+from instep.lm.hf.mapped_files import require_unchanged_files
 from instep.lm.hf.vocabulary import correct_tie
 from instep.lm.lora.targets import choose_targets
 from instep.lm.lora.trainable_tokens import add_rows, fold_rows, token_layers
@@ -130,6 +131,7 @@ def merge_gradually(model: PreTrainedModel) -> Iterator[tuple[str, nn.Parameter]
             if id(parameter) not in seen:
                 seen.add(id(parameter))
                 yield name, parameter
+    require_unchanged_files(model)
 
 
 def _unwrap(parent: nn.Module) -> dict[nn.Module, list[BaseTunerLayer]]:

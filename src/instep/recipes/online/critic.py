@@ -5,7 +5,8 @@ from dataclasses import replace
 from instep.data.chat.tokenizer import ChatTokenizer, open_tokenizer
 from instep.errors import InputError
 from instep.lm.building import ModelSpec
-from instep.lm.hf.loading import fingerprint, load_config
+from instep.lm.fingerprint import fingerprint
+from instep.lm.hf.loading import load_config
 from instep.model_source import ModelSource, find_model
 from instep.notices import notice
 from instep.recipes.online.base import require_outside_the_run, reward_models

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from instep.errors import InputError
-from instep.lm.hf.loading import fingerprint
+from instep.lm.fingerprint import fingerprint
 from instep.model_source import ModelSource, find_model
 from instep.rl.rewards.config import VERIFIERS, FunctionName, RewardsConfig, RewardTerm
 from instep.rl.rewards.model import require_trained_head
