@@ -19,6 +19,11 @@ def composed(text: str) -> str:
     return normalize("NFC", text) if is_normalized("NFD", text) else text
 
 
+def describe_error(error: BaseException) -> str:
+    """An error of another library as a piece of one of instep's messages: its type, and its words on one line."""
+    return printable(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+
+
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     """A count with its noun, as in "1 row" and "2,200 rows"."""
     plural = plural or f"{noun}s"

@@ -1,7 +1,9 @@
 """`instep export`: a transformers model from one of a run's checkpoints."""
 
 from dataclasses import dataclass
+from typing import Literal
 
+from instep.cli.training import show_gaps
 from instep.config import parser
 from instep.text import printable
 
@@ -22,6 +24,10 @@ class ExportConfig:
     """For a LoRA run, write the merged model with the adapter in its `adapter` folder; otherwise the adapter alone."""
     average: bool = False
     """Write the moving average of the weights, if the run keeps one."""
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    """The dtype of the model's weights. By default its source's. fp32 rounds nothing."""
+    check: bool = True
+    """Measure the export against the trained model, and write nothing if it is not that model."""
 
 
 def main(argv: list[str]) -> int:
@@ -29,7 +35,15 @@ def main(argv: list[str]) -> int:
     from instep.workflows.export import export
 
     step, folder = export(
-        config.run, config.step, out=config.out, model=config.model, merge=config.merge, average=config.average
+        config.run,
+        config.step,
+        out=config.out,
+        model=config.model,
+        merge=config.merge,
+        average=config.average,
+        dtype=config.dtype,
+        check=config.check,
+        measured=show_gaps,
     )
     print(printable(f"Wrote the {'model' if config.merge else 'adapter'} of step {step} to {folder}"))
     return 0

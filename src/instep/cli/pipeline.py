@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from instep.cli.training import launch
+from instep.cli.training import launch, show_gaps
 from instep.config import parser
 from instep.text import printable
 from instep.workflows.pipeline.config import PipelineConfig
@@ -30,6 +30,8 @@ def main(argv: list[str]) -> int:
 
             result = pipeline(config, world, observer, announce)
         if world.rank == 0:
+            for name, stage in result.stages.items():
+                show_gaps(stage.gaps, f"{name}/")
             if result.comparison:
                 show(result.comparison, config.compare.get("show", _SHOWN_PROMPTS))
             print(printable(f"\nFinished. The model is in {result.model}."), flush=True)

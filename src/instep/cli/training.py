@@ -1,5 +1,6 @@
 """The training commands: one for each recipe in the registry."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from instep.config import parser
@@ -12,6 +13,7 @@ from instep.training.run.branch import branched_config
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
+    from instep.recipes.export.gap import Gap
     from instep.recipes.harness.run import Finished
     from instep.workflows.pipeline.config import PipelineConfig
 
@@ -27,6 +29,7 @@ def train(name: str, argv: list[str]) -> int:
         with showing_progress() as observer:
             finished = run_recipe(name, config, world, observer)
         if world.rank == 0:
+            show_gaps(finished.gaps)
             print(printable(_closing_words(finished)), flush=True)
 
     return launch(job, config)
@@ -45,6 +48,12 @@ def launch(job: Job, config: "RecipeConfig | PipelineConfig") -> int:
             out=config.out,
         )
     return status or (faults[0].exit_status if faults else 0)
+
+
+def show_gaps(gaps: Mapping[str, "Gap"], prefix: str = "") -> None:
+    """Print how far each export is from the trained model."""
+    for name, gap in gaps.items():
+        print(f"The exported {prefix}{name} differs from the trained model by {gap.summary()}", flush=True)
 
 
 def _closing_words(finished: "Finished") -> str:

@@ -2,18 +2,31 @@
 
 import os
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from instep.devices.contract import DTYPES
 from instep.errors import InputError
 from instep.files import require_utf8
+from instep.recipes.export.gap import Gap
+from instep.recipes.export.writing import ExportOptions
 from instep.recipes.harness.export import export_checkpoint
 from instep.training.run.folder import RunFolder
 
 
 def export(
-    run_path: str, which: str | None, *, out: str | None, model: str | None, merge: bool = True, average: bool = False
+    run_path: str,
+    which: str | None,
+    *,
+    out: str | None,
+    model: str | None,
+    merge: bool = True,
+    average: bool = False,
+    dtype: str | None = None,
+    check: bool = True,
+    measured: Callable[[Mapping[str, Gap]], object] = lambda gaps: None,
 ) -> tuple[int, Path]:
-    """Export a checkpoint, and return its step and the folder that was written."""
+    """Export a checkpoint, and return its step and the folder that was written. `measured` is given its gaps."""
     run = RunFolder(run_path)
     if run.require_record().command == "fit":
         raise InputError(f"The run in {run.path} was made by instep.fit, whose model only your own code can build.")
@@ -29,5 +42,6 @@ def export(
         raise InputError(f"Can't export to {target}: {error.strerror}. Name another folder with --out.") from error
     if not out and not run.ledger.knows(f"exports/{name}") and (earlier := run.files_of(f"exports/{name}")):
         run.ledger.adopt(f"exports/{name}", earlier)
-    export_checkpoint(run, step, target, model=model, merge=merge, average=average)
+    options = ExportOptions(dtype=DTYPES[dtype] if dtype else None, check=check)
+    measured(export_checkpoint(run, step, target, options, model=model, merge=merge, average=average))
     return step, target

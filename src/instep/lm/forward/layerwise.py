@@ -1,28 +1,37 @@
 """Layer-wise execution: a model on the host runs on the device, in another dtype, with one block there at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from instep.distributed.world import World
-from instep.engine.parallel.placement import Holders, compute_dtype, is_quantized, move_buffers
+from instep.engine.parallel.placement import HOST, Holders, compute_dtype, is_quantized, move_buffers
 from instep.lm.hf.loading import repeated_blocks
 
 
 @contextmanager
-def layerwise(model: PreTrainedModel, world: World, dtype: torch.dtype) -> Iterator[None]:
-    """Inside, the model runs layer-wise, forward only. Buffers and quantized weights stay on the device afterwards."""
+def layerwise(
+    model: PreTrainedModel,
+    world: World | None,
+    dtype: torch.dtype,
+    read: Callable[[str, Tensor], Tensor] = lambda name, own: own,
+) -> Iterator[None]:
+    """Inside, the model runs layer-wise, forward only. Buffers and quantized weights stay on the device afterwards.
+
+    Without a world it runs on the host. `read` gives the values that a parameter has while its block runs.
+    """
     holders = Holders(model)
     blocks = repeated_blocks(model)
     inner, outer = holders.by_block(blocks)
-    move_buffers(model, world)
-    for name in [name for name, parameter in model.named_parameters() if is_quantized(parameter)]:
-        holders.move(name, world)
+    if world:
+        move_buffers(model, world)
+        for name in [name for name, parameter in model.named_parameters() if is_quantized(parameter)]:
+            holders.move(name, world)
     originals: dict[str, nn.Parameter] = {}
 
     def bring(names: Sequence[str], *_: Any) -> None:
@@ -30,7 +39,7 @@ def layerwise(model: PreTrainedModel, world: World, dtype: torch.dtype) -> Itera
             own = holders.get(name)
             if is_quantized(own):
                 continue
-            copy = own.detach().to(world.device).to(compute_dtype(own, dtype))
+            copy = read(name, own.detach()).to(world.device if world else HOST).to(compute_dtype(own, dtype))
             originals[name] = own
             holders.set(name, nn.Parameter(copy, own.requires_grad))
 

@@ -51,9 +51,9 @@ def load_model(
     config = _config_for(source, scorer)
     is_new_head = scorer and not has_trained_head(config)
     has_soft_cap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    with _load_errors(source), _quietly():
+    with _load_errors(source), quietly():
         files = open_files(_weight_paths(source))
-        stored = _read_headers(source) if dtype == "auto" else {}
+        stored = read_headers(source) if dtype == "auto" else {}
         model_class = scorer_class(config) if scorer else _model_class(source, config)
         model, found = model_class.from_pretrained(
             source.location,
@@ -82,7 +82,7 @@ def load_model(
     if unused := sorted(name for name in found["unexpected_keys"] if name.startswith(inside)):
         notice(f"{source.name} holds {counted(len(unused), 'tensor')} that the model has no use for ({unused[0]}).")
     if stored:
-        _undo_rounding(model, source, stored)
+        undo_rounding(model, source, stored)
     if correct_tie(model):
         notice(
             f"{source.name} has an LM head of its own, which is kept. Its config should say tie_word_embeddings: "
@@ -111,7 +111,7 @@ def _config_for(source: ModelSource, scorer: bool) -> Any:
 
 
 @torch.no_grad()
-def _undo_rounding(model: PreTrainedModel, source: ModelSource, stored: Mapping[str, "_StoredTensor"]) -> None:
+def undo_rounding(model: PreTrainedModel, source: ModelSource, stored: Mapping[str, "StoredTensor"]) -> None:
     """Restore the values that loading in one dtype has rounded.
 
     transformers gives that dtype to all weights, and to constants that the model computes, such as Gemma's scale.
@@ -142,7 +142,7 @@ def set_sub_config_dtypes(config: Any, dtype: torch.dtype) -> None:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Silence transformers' table of missing and unused weights. instep words those itself."""
     transformers.logging.disable_progress_bar()
     level = transformers.logging.get_verbosity()
@@ -199,7 +199,7 @@ def model_folder(source: ModelSource) -> Path:
 
 
 @dataclass(frozen=True)
-class _StoredTensor:
+class StoredTensor:
     """A tensor in a model's files."""
 
     path: str
@@ -225,25 +225,25 @@ def _weight_paths(source: ModelSource) -> list[str]:
         return fetch(source, shard_names(Path(index)))
 
 
-def _read_headers(source: ModelSource) -> dict[str, _StoredTensor]:
+def read_headers(source: ModelSource) -> dict[str, StoredTensor]:
     """The tensors in the model's files, by name."""
     found = {}
     for path in _weight_paths(source):
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118
                 header = file.get_slice(name)
-                found[name] = _StoredTensor(path, name, tuple(header.get_shape()), _DTYPES.get(header.get_dtype()))
+                found[name] = StoredTensor(path, name, tuple(header.get_shape()), _DTYPES.get(header.get_dtype()))
     return found
 
 
-def _most_common_dtype(stored: Mapping[str, _StoredTensor]) -> torch.dtype:
+def _most_common_dtype(stored: Mapping[str, StoredTensor]) -> torch.dtype:
     counts = Counter(tensor.dtype for tensor in stored.values() if tensor.dtype)
     return max(counts, key=counts.__getitem__, default=torch.float32)
 
 
 def stored_dtypes(source: ModelSource) -> Callable[[str], torch.dtype]:
     """A look-up of a parameter's dtype in the source's files. A new or renamed one gets the most common dtype."""
-    stored = _read_headers(source)
+    stored = read_headers(source)
     usual = _most_common_dtype(stored)
     return lambda name: (stored[name].dtype if name in stored else None) or usual
 
@@ -251,7 +251,7 @@ def stored_dtypes(source: ModelSource) -> Callable[[str], torch.dtype]:
 def stored_tensors(source: ModelSource, has_shape: Callable[[tuple[int, ...]], bool]) -> list[Tensor]:
     """The tensors of a wanted shape, memory-mapped straight from the files."""
     with _load_errors(source):
-        return [tensor.read() for tensor in _read_headers(source).values() if has_shape(tensor.shape)]
+        return [tensor.read() for tensor in read_headers(source).values() if has_shape(tensor.shape)]
 
 
 def freeze_other_towers(model: PreTrainedModel) -> bool:

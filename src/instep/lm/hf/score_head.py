@@ -3,6 +3,7 @@
 The head gives one number. To transformers, a scorer is a sequence classifier with one label.
 """
 
+import math
 from collections.abc import Collection
 from functools import cache
 from typing import Any
@@ -63,13 +64,13 @@ def draw_head(model: PreTrainedModel, seed: int) -> None:
     model.score.weight = nn.Parameter(noise * _HEAD_NORM / shape[1] ** 0.5)
 
 
-def choose_pad_token(tokenizer: Any, endings: Collection[int]) -> int | None:
+def choose_pad_token(tokenizer: Any, endings: Collection[int], size: float = math.inf) -> int | None:
     """A pad token that no conversation ends in, or None if no special token is left for that.
 
     transformers reads a score at the last token that is not padding. `endings` are the tokens that conversations end
-    in.
+    in. `size` is the model's vocabulary, beyond which some tokenizers list tokens.
     """
     specials = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
     named = [index for index in specials if "pad" in tokenizer.convert_ids_to_tokens(index).lower()]
     candidates = [tokenizer.pad_token_id, *named, tokenizer.unk_token_id, *specials]
-    return next((index for index in candidates if index is not None and index not in endings), None)
+    return next((index for index in candidates if index is not None and index < size and index not in endings), None)

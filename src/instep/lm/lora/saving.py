@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from peft import get_peft_model_state_dict
+from peft.tuners.lora import ParamWrapper
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -26,9 +28,7 @@ def write_adapter(folder: Path, model: PreTrainedModel, source: ModelSource) -> 
     `source` is what the model was built from: the base, or an adapter that has now been trained further.
     """
     base = source.whole
-    with peft_errors("Can't save the adapter"):
-        tensors = get_peft_model_state_dict(model, adapter_name=ADAPTER_NAME, save_embedding_layers=False)
-    tensors = _changed_frozen_layers(model, source) | tensors
+    tensors = adapter_tensors(model, source)
     settings = model.peft_config[ADAPTER_NAME].to_dict() | {
         "base_model_name_or_path": base.location if base.revision else str(Path(base.location).resolve()),
         "revision": base.revision,
@@ -36,15 +36,41 @@ def write_adapter(folder: Path, model: PreTrainedModel, source: ModelSource) -> 
         "inference_mode": True,
     }
     if model.get_output_embeddings() is None:
-        tensors[HEAD] = model.get_parameter(HEAD)
         settings |= {"task_type": "SEQ_CLS", "modules_to_save": [*(settings.get("modules_to_save") or ()), "score"]}
     if layers := _layers_with_own_rows(model):
-        tensors |= {name + ROWS_SUFFIX: read_rows(layer) for name, layer in layers.items()}
         settings["trainable_token_indices"] = {name: layer.row_ids.tolist() for name, layer in layers.items()}
+    if model.config.get_text_config() is not model.config:
+        settings |= _targets_in_full(model)
 
     (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2, sort_keys=True, default=sorted) + "\n")
     copies = {KEY_PREFIX + key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
     save_file(copies, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+
+
+@torch.no_grad()
+def adapter_tensors(model: PreTrainedModel, source: ModelSource) -> dict[str, Tensor]:
+    """All that the adapter's file holds. The model may be on the meta device."""
+    with peft_errors("Can't save the adapter"):
+        tensors = get_peft_model_state_dict(model, adapter_name=ADAPTER_NAME, save_embedding_layers=False)
+    tensors = _changed_frozen_layers(model, source) | tensors
+    if model.get_output_embeddings() is None:
+        tensors[HEAD] = model.get_parameter(HEAD)
+    return tensors | {name + ROWS_SUFFIX: read_rows(layer) for name, layer in _layers_with_own_rows(model).items()}
+
+
+def _targets_in_full(model: PreTrainedModel) -> dict[str, list[str]]:
+    """The adapted layers of a multimodal model by their whole names, so that peft refuses a base of another class.
+
+    AutoModelForCausalLM may load only the language model, whose layers have shorter names. Given `q_proj`, peft would
+    adapt those, find no weights under their names, and return the untrained base.
+    """
+    modules, parameters = set(), set()
+    for name, layer in model.named_modules():
+        if isinstance(layer, ParamWrapper):
+            parameters.add(f"{name.replace('.base_layer', '')}.{layer.parameter_name}")
+        elif isinstance(layer, BaseTunerLayer):
+            modules.add(name)
+    return {"target_modules": sorted(modules)} | ({"target_parameters": sorted(parameters)} if parameters else {})
 
 
 def _changed_frozen_layers(model: PreTrainedModel, source: ModelSource) -> dict[str, Tensor]:

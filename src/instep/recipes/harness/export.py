@@ -10,34 +10,45 @@ from safetensors import SafetensorError
 
 from instep import ledger
 from instep.errors import InputError, InstepError
-from instep.recipes.harness.model_spec import unchanged_source
-from instep.recipes.harness.trained_model import TrainedModel
+from instep.recipes.export.gap import Gap
+from instep.recipes.export.writing import ExportOptions, write_export
+from instep.recipes.harness.model_spec import spec_of, unchanged_source
 from instep.recipes.lora_config import LoraConfig
 from instep.training.checkpoint import format as stored
 from instep.training.run.folder import RunFolder
 
 
-def export_run(run: RunFolder, step: int) -> None:
-    """Export into the run's own folder: the model, a LoRA run's adapter, and the same of a moving average, if kept."""
+def export_run(run: RunFolder, step: int) -> dict[str, Gap]:
+    """Export into the run's own folder: the model, a LoRA run's adapter, and the same of a moving average, if kept.
+
+    Gives the gap of each to the trained model, by the name of its folder.
+    """
     record = run.require_record()
     lora = record.settings_as(LoraConfig)
+    parts = ["adapter"] * bool(lora.lora_rank) + ["model"] * lora.merge
+    gaps: dict[str, Gap] = {}
     with _open_weights(run, step) as saved:
-        source = unchanged_source(record, flag="--model")
+        spec = spec_of(record, unchanged_source(record, flag="--model"))
         for suffix, kind in (("-average", "average"), ("", "weights")):
-            adapter, model = run.path / f"adapter{suffix}", run.path / f"model{suffix}"
             if saved[kind]:
-                export = TrainedModel(run, step, source, {**saved["weights"], **saved[kind], **saved["buffers"]})
-                if lora.lora_rank:
-                    with _writing(run, adapter) as folder:
-                        export.write_adapter(folder)
-                if lora.merge:
-                    with _writing(run, model) as folder:
-                        export.write_model(folder)
+                trained = {**saved["weights"], **saved[kind], **saved["buffers"]}
+                with ExitStack() as stack:
+                    folders = {part: stack.enter_context(_writing(run, run.path / (part + suffix))) for part in parts}
+                    found = write_export(run, step, spec, trained, folders, ExportOptions())
+                gaps |= {part + suffix: gap for part, gap in found.items()}
+    return gaps
 
 
 def export_checkpoint(
-    run: RunFolder, step: int, target: Path, *, model: str | None = None, merge: bool = True, average: bool = False
-) -> None:
+    run: RunFolder,
+    step: int,
+    target: Path,
+    options: ExportOptions,
+    *,
+    model: str | None = None,
+    merge: bool = True,
+    average: bool = False,
+) -> dict[str, Gap]:
     """Export one step's checkpoint to `target`. `model` names the run's source model, if it has moved.
 
     A LoRA run's adapter goes into the target's `adapter` folder, or without `merge` into the target itself.
@@ -52,12 +63,10 @@ def export_checkpoint(
         if average and not saved["average"]:
             raise InputError(f"The run in {run.path} keeps no moving average of its weights. Leave --average out.")
         trained = {**saved["weights"], **saved["average" if average else "weights"], **saved["buffers"]}
-        export = TrainedModel(run, step, unchanged_source(record, model, flag="--model"), trained)
+        spec = spec_of(record, unchanged_source(record, model, flag="--model"))
         with _writing(run, target) as folder:
-            if has_adapter:
-                export.write_adapter(folder / "adapter" if merge else folder)
-            if merge:
-                export.write_model(folder)
+            folders = {"adapter": folder / "adapter" if merge else folder} if has_adapter else {}
+            return write_export(run, step, spec, trained, folders | ({"model": folder} if merge else {}), options)
 
 
 @contextmanager

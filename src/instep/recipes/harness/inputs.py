@@ -62,27 +62,30 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
     if source.lies_in(run.path):
         raise InputError(f"--model {config.model} lies in --out, where the run would replace it. Name another --out.")
     config = resolve_lora(config, source)
-    hidden_size = load_config(source).get_text_config().hidden_size
+    shape = load_config(source).get_text_config()
     tokenizer = load_tokenizer(source, config, date=world.broadcast_object(date))
     data = prepare(config, tokenizer, seed=config.seed, kind=algorithm.row_format)
 
     config = replace(
         config,
-        lr=_default_lr(algorithm, config, hidden_size) if config.lr is None else config.lr,
+        lr=_default_lr(algorithm, config, shape.hidden_size) if config.lr is None else config.lr,
         epochs=config.epochs or (None if config.steps else 1),
         max_length=tokenizer.max_length,
         keep_best=_watched_metric(config.keep_best, algorithm.evaluation_metrics, data),
     )
+    # Only the user's tokens grow the embeddings. Some tokenizers list unused ones beyond them.
+    vocabulary = max(added_token_ids(config, tokenizer), default=-1) + 1
     findings = ModelFindings(
         model=source.location if source.revision else str(Path(source.location).resolve()),
         revision=source.revision,
         head=algorithm.head,
         date=tokenizer.date,
         stop_ids=tuple(tokenizer.stop_ids),
-        # Only the user's tokens grow the embeddings. Some tokenizers list unused ones beyond them.
-        vocabulary=max(added_token_ids(config, tokenizer), default=-1) + 1,
+        vocabulary=vocabulary,
         trained_tokens=tuple(on_rank_zero(world, partial(tokens_to_train, config, source, tokenizer))),
-        pad_token_id=_set_pad_token(tokenizer) if algorithm.head == "score" else None,
+        pad_token_id=_set_pad_token(tokenizer, max(vocabulary, shape.vocab_size))
+        if algorithm.head == "score"
+        else None,
     )
 
     def digests() -> dict[str, str]:
@@ -122,9 +125,9 @@ def _watched_metric(name: str | None, known: Sequence[str], data: Prepared) -> s
     return metric
 
 
-def _set_pad_token(tokenizer: ChatTokenizer) -> int | None:
+def _set_pad_token(tokenizer: ChatTokenizer, size: int) -> int | None:
     """Give a reward model a pad token that no conversation ends in, since transformers scores the last other one."""
     endings = {*tokenizer.stop_ids, *tokenizer.encode([tokenizer.traits.after_reply])[0].ids[-1:]}
-    pad = choose_pad_token(tokenizer.tokenizer, endings)
+    pad = choose_pad_token(tokenizer.tokenizer, endings, size)
     tokenizer.tokenizer.pad_token = None if pad is None else tokenizer.tokenizer.convert_ids_to_tokens(pad)
     return pad

@@ -1,9 +1,9 @@
 """A recipe's run from start to end: lock the folder, load the models, run the loop and export."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
@@ -21,6 +21,9 @@ from instep.lm.memory.planner import choose_layout
 from instep.lm.model import size_micro_batches
 from instep.notices import notice
 from instep.recipes.config import RecipeConfig
+from instep.recipes.export.gap import Gap
+from instep.recipes.export.rehearsal import rehearse_export
+from instep.recipes.export.sample import Sample
 from instep.recipes.harness.algorithm import Algorithm, Setup
 from instep.recipes.harness.export import export_run
 from instep.recipes.harness.inputs import Inputs, read_inputs
@@ -46,6 +49,8 @@ class Finished:
     """The exported model's folder, or the adapter's if none was merged."""
     exported_step: int | None
     """The step that was exported. None if the run had finished before."""
+    gaps: Mapping[str, Gap] = field(default_factory=dict)
+    """How far each export is from the trained model, by the name of its folder."""
 
 
 def run_recipe(name: str, config: RecipeConfig, world: World, observer: Observer | None = None) -> Finished:
@@ -74,7 +79,7 @@ def run_algorithm(algorithm: Algorithm[Any], config: RecipeConfig, world: World,
             inputs = replace(inputs, start=replace(inputs.start, afresh=False))
             restarts += 1
         step, exported_step = ending
-        return Finished(step, on_rank_zero(world, partial(_finish, run, inputs, step, exported_step)), exported_step)
+        return on_rank_zero(world, partial(_finish, run, inputs, step, exported_step))
 
 
 @contextmanager
@@ -114,6 +119,7 @@ def _train(
     setup = Setup(config, world, inputs.tokenizer, inputs.data, spec, layout, run, identity, planned, open_folder)
     setup.steps = range(start.record.origin.step + 1, start.record.steps + 1)
     setup.add_model(spec, lr=config.lr or 0.0)
+    on_rank_zero(world, partial(_rehearse, run, inputs))
     with open_recipe(algorithm, setup) as recipe:
         open_folder()
         loop = Loop(recipe, config, run, start, world, len(inputs.data.train), rows_per_step=order.size)
@@ -139,11 +145,17 @@ def _planned_rows(order: Order, start: resume.Start) -> np.ndarray:
     return np.unique(np.fromiter(islice(chain.from_iterable(batches), 2 * order.rows), np.int64))
 
 
+def _rehearse(run: RunFolder, inputs: Inputs) -> None:
+    spec, sample = spec_of(inputs.start.record, inputs.source), Sample.of(inputs.data, inputs.tokenizer)
+    rehearse_export(run, inputs.start, spec, inputs.tokenizer, sample)
+
+
 def _begin(run: RunFolder, inputs: Inputs) -> None:
     try:
         is_verifiable = run.ledger.knows(run.tokenizer.name) and not inputs.start.afresh
         resume.begin(run, inputs.start)
         (_mend_tokenizer if is_verifiable else _save_tokenizer)(run, inputs)
+        run.ledger.write(run.export_sample.name, Sample.of(inputs.data, inputs.tokenizer).to_json().encode())
     except OSError as error:
         raise InputError(f"Can't start the run in {run.path}: {error.strerror}.") from error
 
@@ -159,11 +171,11 @@ def _mend_tokenizer(run: RunFolder, inputs: Inputs) -> None:
         _save_tokenizer(run, inputs)
 
 
-def _finish(run: RunFolder, inputs: Inputs, step: int, exported_step: int) -> Path:
+def _finish(run: RunFolder, inputs: Inputs, step: int, exported_step: int) -> Finished:
     _mend_tokenizer(run, inputs)
-    export_run(run, exported_step)
+    gaps = export_run(run, exported_step)
     run.mark_finished(step)
-    return run.exported() or run.model
+    return Finished(step, run.exported() or run.model, exported_step, gaps)
 
 
 def _summary(algorithm: Algorithm[Any], setup: Setup[Any], steps: int, reason: str) -> dict[str, str]:

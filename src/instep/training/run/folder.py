@@ -50,6 +50,7 @@ class RunFolder:
         self.adapter = self.path / "adapter"
         self.reference = self.path / "reference.safetensors"
         self.samples = self.path / "samples.jsonl"
+        self.export_sample = self.path / "export_sample.json"
         self.profile = self.path / "profile"
         self._status = self.path / "status.json"
 
@@ -86,7 +87,7 @@ class RunFolder:
 
     def _cleared(self, names: list[str]) -> list[str]:
         """Those of the outputs that go with the run, the status first. A report or a comparison kept here stays."""
-        kinds = (*_OUTPUTS, self.tokenizer.name, self.samples.name, self.metrics.name)
+        kinds = (*_OUTPUTS, self.tokenizer.name, self.export_sample.name, self.samples.name, self.metrics.name)
         return [name for kind in kinds for name in names if Path(name).parts[0] == kind]
 
     def read_record(self) -> RunRecord | None:

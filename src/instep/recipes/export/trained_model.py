@@ -1,0 +1,86 @@
+"""A run's model with a checkpoint's tensors in it, written as a transformers folder or a peft adapter."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from instep.errors import InputError
+from instep.lm.building import ModelSpec, build_model
+from instep.lm.hf.loading import stored_dtypes
+from instep.lm.hf.saving import save_model, write_generation_config
+from instep.lm.record import ModelFindings
+from instep.model_source import ADAPTER_ORIGIN, describe_base
+from instep.recipes.export.loader import Loader
+
+
+class TrainedModel:
+    """One export: the source model with the trained tensors put in.
+
+    Buffers and adapters are small and are read at once; fully trained weights are read one by one as they are written.
+    A QLoRA adapter goes on the unquantized weights, as it does when peft loads it.
+    """
+
+    def __init__(self, spec: ModelSpec, found: ModelFindings, trained: Mapping[str, Any]) -> None:
+        self._spec, self._found, self._trained = spec, found, trained
+        self._model = model = build_model(
+            replace(spec, quantize=None), "auto", merged=stored_dtypes(spec.source.whole)("")
+        )
+        parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
+        if unknown := trained.keys() - parameters.keys() - buffers.keys():
+            raise InputError(
+                f"This transformers release has no place in the model for the checkpoint's {min(unknown)}."
+            )
+        small = {**parameters, **buffers} if spec.lora else buffers
+        for name in trained.keys() & small.keys():
+            small[name].data = trained[name].read()
+        set_special_tokens(model, found)
+
+    def write_adapter(self, folder: Path) -> Loader:
+        from instep.lm.lora.saving import write_adapter
+
+        source = self._spec.source
+        write_adapter(folder, self._model, source)
+        origin = describe_base(source.whole, folder) | {"quantize": self._spec.quantize}
+        (folder / ADAPTER_ORIGIN).write_text(json.dumps(origin, indent=2) + "\n")
+        self._write_generation_config(folder)
+        return Loader.of(self._model, source.whole)
+
+    def write_model(self, folder: Path, dtype: torch.dtype | None) -> Loader:
+        """Write the whole model, with any adapter merged. That uses the model up, so this comes last."""
+        parameters = plain_parameters(self._model, self._spec, self._trained)
+        save_model(folder, self._model, parameters, self._spec.source.whole, dtype)
+        self._write_generation_config(folder)
+        return Loader.of(self._model)
+
+    def _write_generation_config(self, folder: Path) -> None:
+        if self._found.head == "lm":
+            write_generation_config(folder, self._spec.source, self._found.stop_ids)
+
+
+def set_special_tokens(model: PreTrainedModel, found: ModelFindings) -> None:
+    """Record in the model's config the token that ends a turn, and a reward model's pad token."""
+    config = model.config.get_text_config()
+    config.eos_token_id = found.stop_ids[0]
+    if found.head == "score":
+        model.config.pad_token_id = config.pad_token_id = found.pad_token_id
+
+
+def plain_parameters(
+    model: PreTrainedModel, spec: ModelSpec, trained: Mapping[str, Any]
+) -> Iterator[tuple[str, nn.Parameter]]:
+    """The parameters of the model without adapters. Each is merged, or read from `trained`, when its turn comes."""
+    if spec.lora:
+        from instep.lm.lora.inject import merge_gradually
+
+        yield from merge_gradually(model)
+        return
+    for name, parameter in model.named_parameters():
+        if name in trained:
+            parameter.data = trained[name].read()
+        yield name, parameter
