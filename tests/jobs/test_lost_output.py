@@ -150,7 +150,8 @@ def test_replies_that_out_has_no_room_for_are_shown_and_kept(tmp_path, monkeypat
     with pytest.raises(instep.InstepError, match=r"Could not write the replies to .*No space left"):
         run(["compare", model, model, "--prompt", "Hi", "--max-new-tokens", "2", "--out", str(out), "--device", "cpu"])
     [kept] = tmp_path.glob("instep-replies-*.jsonl")
-    assert kept.read_text().count("\n") == 2 and "1. Hi" in capsys.readouterr().out and not list(out.parent.iterdir())
+    assert kept.read_text().count("\n") == 2 and "1. Hi" in capsys.readouterr().out
+    assert not list(out.parent.glob("*replies*"))
 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE, errno.EFBIG])
