@@ -9,6 +9,7 @@ from instep.workflows.pipeline.config import PipelineConfig
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
+    from instep.recipes.harness.run import Finished
 
 _SHOWN_PROMPTS = 3
 
@@ -28,10 +29,13 @@ def main(argv: list[str]) -> int:
                 if world.rank == 0:
                     print(f"\n== {stage} ==", flush=True)
 
-            result = pipeline(config, world, observer, announce)
+            def on_finished(stage: "Finished") -> None:
+                observer.close()
+                if world.rank == 0:
+                    show_gaps(stage.gaps)
+
+            result = pipeline(config, world, observer, announce, on_finished)
         if world.rank == 0:
-            for name, stage in result.stages.items():
-                show_gaps(stage.gaps, f"{name}/")
             if result.comparison:
                 show(result.comparison, config.compare.get("show", _SHOWN_PROMPTS))
             print(printable(f"\nFinished. The model is in {result.model}."), flush=True)

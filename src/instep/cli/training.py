@@ -50,10 +50,10 @@ def launch(job: Job, config: "RecipeConfig | PipelineConfig") -> int:
     return status or (faults[0].exit_status if faults else 0)
 
 
-def show_gaps(gaps: Mapping[str, "Gap"], prefix: str = "") -> None:
+def show_gaps(gaps: Mapping[str, "Gap"]) -> None:
     """Print how far each export is from the trained model."""
     for name, gap in gaps.items():
-        print(f"The exported {prefix}{name} differs from the trained model by {gap.summary()}", flush=True)
+        print(f"The exported {name} differs from the trained model by {gap.summary()}", flush=True)
 
 
 def _closing_words(finished: "Finished") -> str:

@@ -65,10 +65,12 @@ def pipeline(
     world: World,
     observer: Observer | None = None,
     on_stage: Callable[[str], None] | None = None,
+    on_finished: Callable[[Finished], object] = lambda stage: None,
 ) -> PipelineResult:
     """Run or continue all stages, and compare the models.
 
-    `on_stage` is called with each stage's name as it begins, and then with "compare".
+    `on_stage` is called with each stage's name as it begins, and then with "compare". `on_finished` is given each
+    stage's result.
     """
     host_checks.require_same_settings(world, "pipeline", config, ("torch", "transformers", "tokenizers"))
     choose_precision(world, config.precision)  # refused here, since redoing a stage would not help
@@ -78,7 +80,7 @@ def pipeline(
         on_rank_zero(world, partial(stack.enter_context, folder.claimed(config.folder)))
         host_checks.require_shared_folder(world, config.folder)
         plan = on_rank_zero(world, lambda: stack.enter_context(folder.planning(config)))
-        return _carry_out(config, plan, world, observer, on_stage)
+        return _carry_out(config, plan, world, observer, on_stage, on_finished)
 
 
 def _carry_out(
@@ -87,6 +89,7 @@ def _carry_out(
     world: World,
     observer: Observer | None,
     on_stage: Callable[[str], None] | None,
+    on_finished: Callable[[Finished], object],
 ) -> PipelineResult:
     stages = {name: config.stage_config(name, **_evaluation(config, name, plan.rows)) for name in config.stages}
     data, finished_before = _checked(config, plan, stages, world)
@@ -100,6 +103,7 @@ def _carry_out(
         try:
             earlier = finished_before.get(name) or _finished_before(name, stages, world)
             finished[name] = earlier or run_recipe(name, stage, world, observer)
+            on_finished(finished[name])
         except StoppedError as error:
             advice = ""
             if config.start_over or config.redo:
