@@ -6,7 +6,8 @@ from pathlib import Path
 
 import transformers
 
-from instep.lm.memory.planner import Layout, fastest_fitting
+from instep.lm.memory.layout import Layout
+from instep.lm.memory.planner import fastest_fitting
 from instep.workflows.plan.config import plan_config_class
 from instep.workflows.plan.run import estimate_layout, plan
 

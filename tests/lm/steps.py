@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from instep.data.tokenized.sequence import TokenSequence
 from instep.lm.forward.logprobs import FastPaths
-from instep.lm.memory.planner import Layout
+from instep.lm.memory.layout import Layout
 from instep.lm.model import make_language_model
 from instep.testing.faults import inject
 from tests.agreement import assert_same_step, gradients

@@ -12,7 +12,11 @@ import transformers
 from instep.data.tokenized.sequence import TokenSequence
 from instep.devices import host_memory
 from instep.errors import InputError
-from instep.lm.memory.planner import Layout, Machine, ModelSizes, ParameterCount, estimate, fastest_fitting
+from instep.lm.memory.estimate import estimate
+from instep.lm.memory.layout import Layout
+from instep.lm.memory.machine import Machine
+from instep.lm.memory.planner import fastest_fitting
+from instep.lm.memory.sizes import ModelSizes, ParameterCount
 from instep.lm.model import make_language_model
 from instep.testing.sim import simulate
 from tests.tiny import tiny_model

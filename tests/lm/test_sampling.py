@@ -13,7 +13,7 @@ from instep.data.tokenized.sequence import TokenSequence
 from instep.engine.parallel import fsdp
 from instep.engine.report import NonFiniteError, WorkDroppedError
 from instep.lm.building import Lora, ModelSpec, build_model
-from instep.lm.memory.planner import Layout
+from instep.lm.memory.layout import Layout
 from instep.lm.model import make_language_model
 from instep.lm.sampling import Request, Sampling, kv_cache, make_sampler
 from instep.lm.sampling.next_token import TokenSampler

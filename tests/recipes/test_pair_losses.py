@@ -9,7 +9,7 @@ import transformers
 from instep.data.chat.tokenizer import load_tokenizer
 from instep.data.prepare import prepare
 from instep.lm.building import ModelSpec
-from instep.lm.memory.planner import Layout
+from instep.lm.memory.layout import Layout
 from instep.model_source import find_model
 from instep.recipes.config import DpoConfig, RewardConfig
 from instep.recipes.harness.algorithm import Setup

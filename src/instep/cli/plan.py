@@ -11,7 +11,7 @@ from instep.units import format_bytes
 from instep.workflows.plan.config import plan_config_class
 
 if TYPE_CHECKING:
-    from instep.lm.memory.planner import Layout
+    from instep.lm.memory.layout import Layout
     from instep.workflows.plan.run import Plan
 
 _COLUMNS = ("strategy", "known as", "weights", "gradients", "optimizer", "micro-batch", "total", "host", "sent", "fits")

@@ -18,7 +18,10 @@ from instep.lm.forward.probe import choose_fast_paths
 from instep.lm.hf.loading import freeze_other_towers, repeated_blocks, report_randomness
 from instep.lm.hf.mapped_files import require_unchanged_files
 from instep.lm.memory.activations import MicroBatchSize, bytes_per_token
-from instep.lm.memory.planner import REPLICATED, Layout, Machine, ModelSizes, estimate
+from instep.lm.memory.estimate import estimate
+from instep.lm.memory.layout import REPLICATED, Layout
+from instep.lm.memory.machine import Machine
+from instep.lm.memory.sizes import ModelSizes
 from instep.notices import notice
 from instep.units import format_bytes
 
@@ -62,7 +65,7 @@ def make_language_model(
     if not trains and machine.can_shard:
         layout = layout.for_frozen_model()
     expected = estimate([need], layout, machine)
-    if not machine.host_holds(expected):
+    if not machine.host_holds(expected.host):
         raise InputError(
             f"Offloading needs {format_bytes(expected.host)} of the host's memory for each process, and each has "
             f"{format_bytes(machine.host_memory or 0)}. Use more machines, or train adapters (--lora-rank)."

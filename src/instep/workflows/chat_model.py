@@ -16,7 +16,8 @@ from instep.distributed.world import World
 from instep.engine.precision import choose_precision
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, build_model
-from instep.lm.memory.planner import Layout, ModelSizes
+from instep.lm.memory.layout import Layout
+from instep.lm.memory.sizes import ModelSizes
 from instep.lm.model import make_language_model
 from instep.lm.record import Prompting
 from instep.lm.sampling import Sampler, make_sampler

@@ -11,7 +11,7 @@ from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, is_reward_model
-from instep.lm.memory.planner import Layout
+from instep.lm.memory.layout import Layout
 from instep.lm.record import Prompting
 from instep.model_source import find_model
 from instep.notices import notice

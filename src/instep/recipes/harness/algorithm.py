@@ -16,7 +16,8 @@ from instep.devices.contract import DTYPES
 from instep.distributed.world import World
 from instep.engine.precision import choose_precision
 from instep.lm.building import ModelSpec, build_model
-from instep.lm.memory.planner import Layout, ModelSizes
+from instep.lm.memory.layout import Layout
+from instep.lm.memory.sizes import ModelSizes
 from instep.lm.model import LanguageModel, make_language_model
 from instep.recipes.config import RecipeConfig
 from instep.training.loop import Recipe

@@ -22,7 +22,7 @@ from instep.data.tokenized.sequence import TokenSequence
 from instep.engine.report import StepReport
 from instep.errors import InputError
 from instep.lm.building import ModelSpec
-from instep.lm.memory.planner import ModelSizes
+from instep.lm.memory.sizes import ModelSizes
 from instep.lm.model import LanguageModel
 from instep.lm.sampling import Reply, Request, Sampling, make_sampler
 from instep.model_source import ModelSource

@@ -16,7 +16,7 @@ from instep.data.sources import find_source
 from instep.data.tokenized.dataset import Rows
 from instep.engine.report import StepReport
 from instep.lm.building import ModelSpec
-from instep.lm.memory.planner import ModelSizes
+from instep.lm.memory.sizes import ModelSizes
 from instep.notices import notice
 from instep.recipes.harness.algorithm import Setup
 from instep.recipes.online.base import Rollout, RolloutRecipe, rollout_algorithm, rollout_contents, rollout_needs

@@ -15,7 +15,7 @@ from instep.data.prompts import Prompt
 from instep.data.schema.records import listed, quoted
 from instep.distributed.world import World
 from instep.errors import InputError
-from instep.lm.memory.planner import REPLICATED, Layout
+from instep.lm.memory.layout import REPLICATED, Layout
 from instep.notices import notice
 from instep.rl.rewards.calling import Completion, Convention, TrainerState, choose_convention, is_conversational
 from instep.rl.rewards.config import VERIFIERS, RewardsConfig, RewardTerm

@@ -23,7 +23,7 @@ from instep.engine.precision import choose_precision
 from instep.engine.report import ItemTooLargeError
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, build_model, is_reward_model
-from instep.lm.memory.planner import REPLICATED, Layout
+from instep.lm.memory.layout import REPLICATED, Layout
 from instep.lm.model import LanguageModel, make_language_model
 from instep.lm.record import Prompting
 from instep.model_source import ModelSource, find_model

@@ -19,7 +19,8 @@ from instep.distributed.world import World
 from instep.engine.precision import choose_precision
 from instep.errors import InputError, InstepError
 from instep.ledger import refuse_foreign_file, write_output
-from instep.lm.memory.planner import Layout, choose_layout
+from instep.lm.memory.layout import Layout
+from instep.lm.memory.planner import choose_layout
 from instep.lm.sampling import Reply, Request, Sampling
 from instep.notices import notice
 from instep.rl.rewards.calling import Completion

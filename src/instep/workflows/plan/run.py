@@ -19,7 +19,10 @@ from instep.errors import InputError
 from instep.lm.building import ModelSpec
 from instep.lm.hf.loading import load_config
 from instep.lm.memory import planner
-from instep.lm.memory.planner import Layout, Machine, MemoryEstimate, ModelSizes
+from instep.lm.memory.estimate import MemoryEstimate, estimate
+from instep.lm.memory.layout import Layout
+from instep.lm.memory.machine import WORTHWHILE_TOKENS, Machine
+from instep.lm.memory.sizes import ModelSizes
 from instep.model_source import ModelSource, find_model
 from instep.recipes.harness.algorithm import Algorithm
 from instep.recipes.harness.model_spec import lora_of
@@ -78,11 +81,11 @@ def plan(recipe: str, config: Any) -> Plan:
 def estimate_layout(needs: Sequence[ModelSizes], layout: Layout, machine: Machine) -> LayoutEstimate:
     """The estimate with micro-batches that are large enough to be fast, or with the smallest if only those fit."""
     longest = machine.longest_row or machine.tokens
-    fast = planner.estimate(needs, layout, replace(machine, tokens=max(longest, machine.tokens)))
-    small = planner.estimate(needs, layout, replace(machine, tokens=longest))
-    if machine.holds(fast):
+    fast = estimate(needs, layout, replace(machine, tokens=max(longest, machine.tokens)))
+    small = estimate(needs, layout, replace(machine, tokens=longest))
+    if fast.fits(machine):
         return LayoutEstimate(layout, fast, "yes")
-    if machine.holds(small):
+    if small.fits(machine):
         return LayoutEstimate(layout, small, "small micro-batches")
     return LayoutEstimate(layout, fast, "no")
 
@@ -131,7 +134,7 @@ def _described_machine(config: Any) -> tuple[str, Machine]:
     precision = config.precision
     if precision == "auto":
         precision = "fp32" if on_host else "bf16"
-    tokens = min((Cpu if on_host else Accelerator).fastest_micro_tokens, planner.WORTHWHILE_TOKENS)
+    tokens = min((Cpu if on_host else Accelerator).fastest_micro_tokens, WORTHWHILE_TOKENS)
     processes = config.devices or config.processes or 1
     machine = Machine(processes, parse_bytes(config.device_memory), precision, on_host, tokens)
     return "cpu" if on_host else "accelerator", machine
