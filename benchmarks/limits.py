@@ -20,7 +20,6 @@ import numpy as np
 
 import instep
 from benchmarks import workloads
-from benchmarks.arithmetic import necessary_operations
 from benchmarks.measure import measure, spread
 from benchmarks.savings import timed_step, trainable
 from instep.data.tokenized.sequence import TokenSequence
@@ -73,7 +72,7 @@ def lengths(options: argparse.Namespace) -> Iterator[str]:
                 ]
                 own.append(timed_step(language_model, batch))
                 rows = [(row.ids, np.flatnonzero(weights) - 1) for row in batch]
-                operations[length] = necessary_operations(config, rows, outputs=config.vocab_size)
+                operations[length] = language_model.arithmetic.flops(rows, trains=True)
     ratios = np.divide(seconds[2048], seconds[256])[1:]
     allowed = operations[2048] / operations[256]
     yield f"In rows of 2,048, a token takes {spread(ratios, 2)} times as long as in rows of 256."

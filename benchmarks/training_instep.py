@@ -9,12 +9,11 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.arithmetic import necessary_operations
 from benchmarks.parts import watch_steps
 from instep.cli.main import run
 from instep.engine.engine import Engine
+from instep.lm.arithmetic import Arithmetic
 from instep.lm.forward.logprobs import Forward
-from instep.lm.hf.score_head import is_scorer
 from instep.recipes.harness import algorithm
 from instep.rl.rewards import model as reward_model
 from instep.training.run import metrics
@@ -29,10 +28,8 @@ class Batch:
     sequences: list[Any] = field(default_factory=list)
 
     def operations(self) -> int:
-        config = self.model.config
-        rows = ((sequence.ids, sequence.positions) for sequence in self.sequences)
-        forward = necessary_operations(config, rows, outputs=1 if is_scorer(self.model) else config.vocab_size)
-        return forward * (3 if self.trains else 1)
+        rows = [(sequence.ids, sequence.positions) for sequence in self.sequences]
+        return Arithmetic(self.model).flops(rows, trains=self.trains)
 
 
 def main() -> None:

@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+MACHINE_DEPENDENT = ("seconds", "tokens_per_second", "mfu", "peak_memory")
+"""The metrics that two equal runs differ in."""
+
 
 def gradient_error(found, expected):
     """The relative L2 distance between two whole gradients, given by parameter name."""

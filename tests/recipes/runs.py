@@ -12,6 +12,7 @@ from instep.recipes.harness.run import run_recipe
 from instep.recipes.registry import RECIPES
 from instep.testing.faults import inject
 from instep.training.checkpoint.format import folder_of, saved_steps
+from tests.agreement import MACHINE_DEPENDENT
 from tests.hearing import notices
 from tests.tiny import conversations, read_metrics, save_tiny_model, write_rows
 
@@ -82,7 +83,7 @@ class Runs:
     def assert_identical(self, *names):
         lines, tensors = [], []
         for name in names:
-            lines.append([line | {"seconds": 0, "peak_memory": 0} for line in self.metrics(name)])
+            lines.append([line | dict.fromkeys(MACHINE_DEPENDENT) for line in self.metrics(name)])
             last = folder_of(self.folder / name / "checkpoints", self.steps(name)[-1])
             tensors.append({path.name: load_file(path) for path in last.glob("*.safetensors")})
         assert lines[0] == lines[1]

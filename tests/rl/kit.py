@@ -17,7 +17,7 @@ from instep.engine.events import EngineEvent
 from instep.recipes.online import base
 from instep.rl.rewards.combined import Rewards
 from instep.rl.rewards.config import RewardsConfig
-from tests.agreement import gradients
+from tests.agreement import MACHINE_DEPENDENT, gradients
 from tests.hearing import notices
 from tests.recipes.runs import Runs, attempt
 from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer
@@ -207,5 +207,5 @@ def assert_same_rollouts(found, expected):
     assert ids[0] == ids[1]
     for own, other in zip(found[1], expected[1], strict=True):
         assert own.keys() == other.keys()
-        for key in own.keys() - {"seconds", "peak_memory", "retries"}:
+        for key in own.keys() - {*MACHINE_DEPENDENT, "retries"}:
             assert own[key] == pytest.approx(other[key], rel=1e-4, abs=2e-5), (own["step"], key)

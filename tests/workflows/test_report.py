@@ -69,6 +69,15 @@ def test_two_runs_are_overlaid_with_their_differences_and_events_and_all_text_is
     assert page.drawn("rows a second", "polyline") and page.drawn("peak memory of a process, GB", "polyline")
 
 
+def test_mfu_is_drawn_and_averaged_over_the_time_in_steps(tmp_path):
+    fit(tmp_path / "run", steps=1)
+    lines = [{"step": 1, "tokens": 300, "seconds": 3, "mfu": 0.1}, {"step": 2, "tokens": 500, "seconds": 1, "mfu": 0.5}]
+    write_rows(tmp_path / "run/metrics.jsonl", lines)
+    page = report(tmp_path, tmp_path / "run")
+    assert "200 tokens/s, 20.0% MFU" in page.texts and "run, step 2: 50" in page.texts
+    assert page.drawn("MFU, % of the peak", "polyline") and page.drawn("tokens a second", "polyline")
+
+
 def test_a_long_run_makes_a_small_page_that_keeps_its_one_spike(tmp_path):
     fit(tmp_path / "run", steps=1)
     write_rows(tmp_path / "run/metrics.jsonl", [{"step": n, "loss": 9 * (n == 7001) + 1} for n in range(1, 20001)])

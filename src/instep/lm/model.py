@@ -13,6 +13,7 @@ from instep.engine.engine import Engine
 from instep.engine.microbatch.budget import MemoryPlan
 from instep.engine.precision import choose_precision
 from instep.errors import InputError
+from instep.lm.arithmetic import Arithmetic
 from instep.lm.forward.logprobs import Forward
 from instep.lm.forward.probe import choose_fast_paths
 from instep.lm.hf.loading import freeze_other_towers, repeated_blocks, report_randomness
@@ -35,6 +36,8 @@ class LanguageModel:
     engine: Engine
     forward: Forward
     micro_batch_size: MicroBatchSize
+    arithmetic: Arithmetic
+    """A recipe adds each pass of a step to it, for `mfu`."""
 
 
 def make_language_model(
@@ -60,7 +63,7 @@ def make_language_model(
         if all(parameter.requires_grad for parameter in model.parameters()) and freeze_other_towers(model):
             notice("Only the language model is trained. The model's other towers stay as they are.")
         report_randomness(model)
-    need = ModelSizes.of_model(model, trains=trains)
+    need, arithmetic = ModelSizes.of_model(model, trains=trains), Arithmetic(model)
     machine = Machine.of(world, precision)
     if not trains and machine.can_shard:
         layout = layout.for_frozen_model()
@@ -103,7 +106,7 @@ def make_language_model(
     require_unchanged_files(model)
     world.accelerator.release_memory()
     engine.memory_plan = MemoryPlan(recompute=checkpointing, may_recompute=layout.activation_checkpointing is not False)
-    lm = LanguageModel(model, engine, forward, MicroBatchSize(int(expected.gathered), per_token))
+    lm = LanguageModel(model, engine, forward, MicroBatchSize(int(expected.gathered), per_token), arithmetic)
     size_micro_batches([lm], micro_tokens)
     return lm
 

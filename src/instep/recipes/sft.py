@@ -19,7 +19,7 @@ class Sft:
 
     def __init__(self, setup: Setup[SftConfig]) -> None:
         self._engine, self._forward = setup.policy.engine, setup.policy.forward
-        self._data = setup.data
+        self._data, self._arithmetic = setup.data, setup.policy.arithmetic
         self.engines = {"model": self._engine}
 
     def step(self, items: list[int]) -> dict[str, Any]:
@@ -32,6 +32,7 @@ class Sft:
                 cost=rows.lengths.item,
                 load=partial(self._load, rows),
             )
+        self._arithmetic.add((sequence for item in items for sequence in rows[item]), trains=True)
         return step_metrics(report, rows, items)
 
     def evaluate(self) -> dict[str, float]:

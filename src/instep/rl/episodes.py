@@ -148,6 +148,8 @@ def _run_as_items(
     The engine can't split an item. So each must fit every rank's micro-batch, and leave work for every rank.
     """
     engine, groups = lm.engine, groups_of(episodes)
+    sequences = [episode.sequence for episode in episodes] + [one for _, row in supervised for one in row]
+    lm.arithmetic.add(sequences, trains=verb == "step")
     cost = partial(_cost, lm)
     budgets = engine.world.all_gather_object(engine.memory_plan.budget(verb) or math.inf)
     cost_per_rank = sum(map(cost, groups)) / min(engine.world.size, len(episodes) or 1)

@@ -56,6 +56,16 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any) -> None: ...
 
 
+class Meter(Protocol):
+    """A measure of a step's speed, in units that the loop does not know."""
+
+    def start(self) -> None:
+        """A step begins."""
+
+    def rates(self, measured: Mapping[str, Any], seconds: float) -> Mapping[str, float]:
+        """Further metrics of that step, from the recipe's own and the time that it took."""
+
+
 class Observer(Protocol):
     """A display of a run's progress. It is called on rank 0 only."""
 
@@ -94,6 +104,7 @@ class Loop:
         sets_lr: bool = True,
         saves_frozen: bool = False,
         best: Best | None = None,
+        meter: Meter | None = None,
     ) -> None:
         """Resumes from the folder's newest whole checkpoint, if there is one.
 
@@ -101,6 +112,7 @@ class Loop:
         a learning rate schedule of its own and reports `lr`. `best` replaces the one that `keep_best` names.
         """
         self._recipe = recipe
+        self._meter = meter
         self._config = config
         self._run = run
         self._world = world
@@ -180,6 +192,8 @@ class Loop:
         factor = self._schedule.factor(step)
         for group, peak_lr in zip(self._param_groups(), self._peak_lrs, strict=True):
             group["lr"] = peak_lr * factor
+        if self._meter:
+            self._meter.start()
         with self._deferring_stop(request):
             measured = self._recipe.step(items)
         self._world.accelerator.synchronize()
@@ -187,8 +201,9 @@ class Loop:
         line = {"step": step, **measured}
         if self._peak_lrs:
             line["lr"] = self._peak_lrs[0] * factor
-        seconds = round(time.perf_counter() - began, 4)
-        return line | {"seconds": seconds, "epoch": round(self._rows_seen / self._order.rows, 6)}
+        seconds = time.perf_counter() - began
+        rates = self._meter.rates(measured, seconds) if self._meter else {}
+        return line | {"seconds": round(seconds, 4), **rates, "epoch": round(self._rows_seen / self._order.rows, 6)}
 
     def _param_groups(self) -> list[dict[str, Any]]:
         """The groups whose learning rate the loop sets. Loading a checkpoint replaces them, so they are not kept."""

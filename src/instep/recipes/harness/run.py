@@ -28,6 +28,7 @@ from instep.recipes.harness.algorithm import Algorithm, Setup
 from instep.recipes.harness.export import export_run
 from instep.recipes.harness.inputs import Inputs, read_inputs
 from instep.recipes.harness.model_spec import spec_of
+from instep.recipes.harness.step_metrics import Throughput
 from instep.recipes.registry import find_recipe
 from instep.text import counted
 from instep.training.loop import Loop, Observer, Recipe
@@ -122,7 +123,8 @@ def _train(
     on_rank_zero(world, partial(_rehearse, run, inputs))
     with open_recipe(algorithm, setup) as recipe:
         open_folder()
-        loop = Loop(recipe, config, run, start, world, len(inputs.data.train), rows_per_step=order.size)
+        meter = Throughput(setup.models)
+        loop = Loop(recipe, config, run, start, world, len(inputs.data.train), rows_per_step=order.size, meter=meter)
         if observer and world.rank == 0:
             observer.started(_summary(algorithm, setup, start.record.steps, reason), loop.step, start.record.steps)
         try:

@@ -1,12 +1,14 @@
-"""The metrics of a step on dataset rows, and the error for a row that does not fit in memory."""
+"""The metrics of a step on dataset rows, its throughput, and the error for a row that does not fit in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from instep.data.tokenized.dataset import Rows
+from instep.devices.peaks import peak_flops
 from instep.engine.report import ItemTooLargeError, StepReport
 from instep.errors import InputError
+from instep.lm.model import LanguageModel
 
 
 def step_metrics(report: StepReport, rows: Rows, items: list[int]) -> dict[str, Any]:
@@ -19,6 +21,30 @@ def step_metrics(report: StepReport, rows: Rows, items: list[int]) -> dict[str, 
         "retries": report.retries,
         "skipped": int(report.skipped),
     }
+
+
+class Throughput:
+    """The loop's meter for a recipe: `tokens_per_second`, and `mfu` where the device's peak is known.
+
+    MFU is the necessary arithmetic of all the run's models, over what all its devices could do in the step's time.
+    """
+
+    def __init__(self, models: Sequence[LanguageModel]) -> None:
+        self._models, self._flops_before = models, 0
+        engine = models[0].engine
+        self._peak = (peak_flops(engine.world.accelerator.chip(), engine.precision) or 0) * engine.world.size
+
+    def start(self) -> None:
+        self._flops_before = self._flops()
+
+    def rates(self, measured: Mapping[str, Any], seconds: float) -> dict[str, float]:
+        rates = {"tokens_per_second": round(measured["tokens"] / seconds, 1)} if "tokens" in measured else {}
+        if self._peak and (flops := self._flops() - self._flops_before):
+            rates["mfu"] = float(f"{flops / seconds / self._peak:.4g}")
+        return rates
+
+    def _flops(self) -> int:
+        return sum(model.arithmetic.total for model in self._models)
 
 
 @contextmanager

@@ -258,6 +258,7 @@ class RolloutRecipe:
             if extras := rollout.scores.extras.get(place):
                 first["extra"] = {column: values[0] for column, values in extras.items() if values}
             rollout.shown.append({"prompt": prompt.text, **first})
+        self.policy.arithmetic.add((episode.sequence for episode in rollout.sampled), trains=False)
         return rollout
 
     def _completion(self, reply: Reply) -> Completion:

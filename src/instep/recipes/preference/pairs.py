@@ -12,6 +12,7 @@ from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.tokenized.dataset import Rows
 from instep.data.tokenized.sequence import TokenSequence
 from instep.engine.microbatch.loss_sums import ItemWeight
+from instep.lm.hf.score_head import is_scorer
 from instep.lm.model import LanguageModel
 from instep.recipes.harness.step_metrics import naming_the_row, step_metrics
 
@@ -37,6 +38,10 @@ def train_on_pairs(
     """Make one update, and give its metrics. Each sum of `loss` is divided by the pairs, or by its `weight`."""
     with naming_the_row(rows, items):
         report = model.engine.step(items, loss, weight=weight, cost=_cost(model, rows))
+    if is_scorer(model.model):
+        model.arithmetic.add_whole((side.ids for side in sides(rows, items)), trains=True)
+    else:
+        model.arithmetic.add(sides(rows, items), trains=True)
     return step_metrics(report, rows, items)
 
 

@@ -114,6 +114,7 @@ class RewardModel:
             return found.split(list(map(len, micro)))
 
         results = self.lm.engine.map(groups, scores, cost=lambda group: forward.cost([sequences[i] for i in group]))
+        self.lm.arithmetic.add_whole(sequences, trains=False)
         return [score for group in results for score in group.tolist()]
 
     def _rendered(self, conversation: Conversation, notes: Notes) -> str:

@@ -4,6 +4,7 @@ import datetime
 import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from instep.text import counted
@@ -33,8 +34,9 @@ polygon { fill: var(--colour); opacity: .15; } circle { fill: var(--colour); }
 rect { fill: transparent; } rect:hover { fill: var(--faint); }
 """
 _FIRST = ("loss", "eval_loss", "reward", "eval_reward", "accuracy", "eval_accuracy", "kl", "eval_kl")
-_COSTS = ("tokens a second", "rows a second", "seconds", "peak_memory")
-_UNPLOTTED = ("epoch", "retries", "skipped", "tokens", "trained_tokens", "rows")
+_COSTS = ("tokens a second", "rows a second", "mfu", "seconds", "peak_memory")
+_UNPLOTTED = ("epoch", "retries", "skipped", "tokens", "trained_tokens", "rows", "tokens_per_second")
+_TITLES_AND_UNITS = {"peak_memory": ("peak memory of a process, GB", 1e9), "mfu": ("MFU, % of the peak", 0.01)}
 _HARDWARE = ("device", "chip", "precision", "strategy")
 _MOST_EVENTS, _MOST_PROMPTS, _MOST_REPLIES, _MOST_CHARACTERS = 100, 8, 2, 2000
 _TITLE_ENDING = " - instep report"
@@ -105,6 +107,9 @@ def _overview(runs: Sequence[RunHistory]) -> Html:
         duration = datetime.timedelta(seconds=round(seconds))
         unit = "tokens" if "tokens" in run.curves else "rows"
         speed = f"{run.total(unit) / seconds:,.0f} {unit}/s" if seconds else ""
+        times = dict(run.curves.get("seconds", []))
+        if timed := [(mfu, times[step]) for step, mfu in run.curves.get("mfu", []) if times.get(step)]:
+            speed += f", {fmean(*zip(*timed, strict=True)):.1%} MFU"
         memory = "" if peak is None else f"{peak / 1e9:.2f} GB"
         rows.append([_name(index, run), run.record.command, steps, *latest, duration, speed, memory])
     latest_heads = [f"last {metric}" for metric in shown]
@@ -123,7 +128,7 @@ def _charts(runs: Sequence[RunHistory], wanted: Callable[[str], bool]) -> Html:
     ordered = [metric.removeprefix("eval_") for metric in (*_FIRST, *_COSTS, *present)]
     charts, zeros = [], []
     for metric in dict.fromkeys(name for stem in ordered for name in (stem, f"eval_{stem}") if name in present):
-        title, unit = ("peak memory of a process, GB", 1e9) if metric == "peak_memory" else (metric, 1)
+        title, unit = _TITLES_AND_UNITS.get(metric, (metric, 1))
         curves = {
             index: [(step, value / unit) for step, value in run.curves[metric]]
             for index, run in enumerate(runs)
