@@ -8,10 +8,10 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+from instep.data.schema.accounting import KeyAccount, vital_kind
 from instep.data.schema.aliases import FIELDS, plain_name
 from instep.data.schema.cells import as_structure
 from instep.data.schema.labels import LabelRules, is_label, side_of
-from instep.data.schema.ledger import Ledger, vital_kind
 from instep.data.schema.media import holds_media
 from instep.data.schema.records import BadRowError, listed, quoted
 from instep.errors import InputError
@@ -128,14 +128,14 @@ class RowSchema:
     def label_values(self, row: Mapping[Any, Any]) -> list[tuple[str, Any]]:
         return [(_spelled(path), _follow(row, path)) for path in self.labels]
 
-    def check_unread(self, row: Mapping[Any, Any], ledger: Ledger) -> None:
+    def check_unread(self, row: Mapping[Any, Any], account: KeyAccount) -> None:
         """Account for the other columns, and for the other keys of the objects that --columns reaches into."""
         for column, is_vital in self.others.items():
             if is_vital or holds_media(row[column]):
-                ledger.check(column, row[column], "", "the row")
+                account.check(column, row[column], "", "the row")
         for path, steps in self._steps_taken.items():
             if isinstance(value := as_structure(_follow(row, path), name := quoted(_spelled(path))), dict):
-                ledger.open(value, name, name).take_each(steps)
+                account.open(value, name, name).take_each(steps)
 
     @cached_property
     def _steps_taken(self) -> dict[FieldPath, set[str]]:

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
+from instep.data.schema.accounting import KeyAccount
 from instep.data.schema.aliases import plain_name
 from instep.data.schema.cells import as_structure, as_text
 from instep.data.schema.columns import RowSchema
-from instep.data.schema.ledger import Ledger
 from instep.data.schema.media import embeds_media
 from instep.data.schema.messages import Conversation, Message, is_message
 from instep.data.schema.records import BadRowError, quoted
@@ -21,12 +21,12 @@ class FieldReader:
     """Reads the fields of one row."""
 
     def __init__(
-        self, row: dict[Any, Any], schema: RowSchema, ledger: Ledger, turns: TurnReader, system_prompt: str | None
+        self, row: dict[Any, Any], schema: RowSchema, account: KeyAccount, turns: TurnReader, system_prompt: str | None
     ) -> None:
         self._row = row
         self._schema = schema
         self._paths = schema.paths
-        self._ledger = ledger
+        self._account = account
         self._turns = turns
         self._system_prompt = system_prompt
 
@@ -69,14 +69,14 @@ class FieldReader:
             repeats = any(turn["role"] == "user" and last["content"].strip() in turn["content"] for turn in reply)
             if isinstance(value, str) and not repeats:
                 return [*prompt, {"role": "assistant", "content": value}]  # The task was to write a chat as JSON.
-        return _continued(prompt, reply, self._ledger)
+        return _continued(prompt, reply, self._account)
 
     def prompt(self) -> list[Message]:
         messages: list[Message] = []
         for field in ("history", "messages"):
             for value in self._values(field) if field in self._paths else ():
                 if value or field == "messages":
-                    messages += self._turns.read(value, self._name(field), self._ledger)
+                    messages += self._turns.read(value, self._name(field), self._account)
         if "prompt" not in self._paths:
             return messages
         turns = self._field("prompt", "user")
@@ -112,12 +112,12 @@ class FieldReader:
             raise BadRowError('has "rejected" but no "chosen"')
         if replied and chosen[-1:] == prompt[-1:]:
             prompt = prompt[:-1]  # "messages" often repeats the chosen conversation whole.
-        sides = [_continued(prompt, side, self._ledger) for side in (chosen, rejected)]
+        sides = [_continued(prompt, side, self._account) for side in (chosen, rejected)]
         if all(len(side) == 1 and side[0]["role"] == "assistant" for side in sides):
             if any(side[0].keys() & {"tool_calls", "reasoning_content", "segments"} for side in sides):
                 raise BadRowError("the pair's replies have tool calls, reasoning or masks, but no prompt to follow")
             for field in sorted(_SETTINGS & self._paths.keys()):
-                self._ledger.name(self._schema.name(field), "")
+                self._account.name(self._schema.name(field), "")
             return sides[0][0]["content"], sides[1][0]["content"]
         return self.conversation(sides[0]), self.conversation(sides[1])
 
@@ -139,7 +139,7 @@ class FieldReader:
             return [{"role": role, "content": value[0]}]
         elif not (is_message(value) or (isinstance(value, list) and all(isinstance(turn, dict) for turn in value))):
             return [{"role": role, "content": self._text(field)}]
-        return self._turns.read(value, self._name(field), self._ledger)
+        return self._turns.read(value, self._name(field), self._account)
 
     def _text(self, field: str) -> str:
         values = self._values(field)
@@ -147,12 +147,12 @@ class FieldReader:
         return "\n\n".join(filter(None, texts))
 
     def _keep_encoded_media(self) -> None:
-        if "media" not in self._ledger.ignored:
+        if "media" not in self._account.ignored:
             raise BadRowError(
                 "a turn or a tool's result holds media in base64, which would be read as text",
                 "If that is meant, pass --columns media=. To leave such rows out, pass --skip-bad-rows.",
             )
-        self._ledger.notes.add("Kept media in base64 as text in {rows}")
+        self._account.notes.add("Kept media in base64 as text in {rows}")
 
     def conversation(self, messages: list[Message]) -> Conversation:
         if any(map(embeds_media, messages)):
@@ -172,7 +172,7 @@ class FieldReader:
 
     def _read_settings(self, conversation: Conversation) -> str:
         """Give the conversation the row's tools and template arguments, and return its system prompt."""
-        tools = [tool for value in self._values("tools") for tool in read_tools(value, self._ledger)]
+        tools = [tool for value in self._values("tools") for tool in read_tools(value, self._account)]
         conversation.tools = tools or None
         for value in self._values("template_args"):
             arguments = as_structure(value, self._name("template_args")) or {}
@@ -184,7 +184,7 @@ class FieldReader:
                 if switch not in ("true", "false", "1", "0"):
                     raise BadRowError(f'"enable_thinking" is {quoted(switch)}, not true or false')
                 conversation.template_args["enable_thinking"] = switch in ("true", "1")
-        given = [self._turns.read_system(value, self._ledger) for value in self._values("system")]
+        given = [self._turns.read_system(value, self._account) for value in self._values("system")]
         return "\n\n".join(text for text in given if text.strip())
 
 
@@ -215,7 +215,7 @@ def _first_answer(value: Any, schema: RowSchema) -> Any:
     return as_text(next(iter(texts), "") if isinstance(texts, list) else texts, "the answer")
 
 
-def _continued(prompt: list[Message], reply: list[Message], ledger: Ledger) -> list[Message]:
+def _continued(prompt: list[Message], reply: list[Message], account: KeyAccount) -> list[Message]:
     """The prompt and then the reply, unless the reply is a whole conversation that opens as the prompt does."""
     if len(reply) < 2 or reply[0]["role"] not in ("system", "user"):
         return prompt + reply
@@ -225,5 +225,5 @@ def _continued(prompt: list[Message], reply: list[Message], ledger: Ledger) -> l
     whole = [turn for turn in prompt[:1] if turn["role"] == "system" and reply[0]["role"] != "system"] + reply
     said = {turn["content"].strip() for turn in whole}
     if any(turn["content"].strip() not in said for turn in prompt):
-        ledger.notes.add("Left out the prompt in {rows} whose reply is a whole conversation that differs from it")
+        account.notes.add("Left out the prompt in {rows} whose reply is a whole conversation that differs from it")
     return whole

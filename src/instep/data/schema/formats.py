@@ -7,12 +7,12 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
+from instep.data.schema.accounting import KeyAccount
 from instep.data.schema.aliases import ANSWER_COLUMNS, FIELDS, plain_name
 from instep.data.schema.cells import as_text, is_blank
 from instep.data.schema.columns import ColumnMap, RowSchema, find_schema
 from instep.data.schema.fields import FieldReader
 from instep.data.schema.labels import Label, LabelRules
-from instep.data.schema.ledger import Ledger
 from instep.data.schema.messages import Conversation, is_message
 from instep.data.schema.raw_row import as_json
 from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError, quoted
@@ -77,39 +77,39 @@ class ExampleReader:
 
     def read(self, row: Any) -> Example:
         row = self._renamed(_with_named_columns(row))
-        schema, ledger = _schema_of(row, self._schema), Ledger(self._columns.ignored)
-        schema.check_unread(row, ledger)
+        schema, account = _schema_of(row, self._schema), KeyAccount(self._columns.ignored)
+        schema.check_unread(row, account)
         turns = self._unjudged_turns if "rejected" in schema.paths else self._turns
-        example = Example(schema, *FieldReader(row, schema, ledger, turns, self._system_prompt).sides())
+        example = Example(schema, *FieldReader(row, schema, account, turns, self._system_prompt).sides())
         if schema.labels:
-            self._obey_labels(example, schema.label_values(row), ledger)
-        elif self._columns.labels.source and not ledger.labelled:
+            self._obey_labels(example, schema.label_values(row), account)
+        elif self._columns.labels.source and not account.labelled:
             raise BadRowError(
                 f"neither the row nor its turns have the label {quoted(self._columns.labels.source)}",
                 "Correct --columns. To leave out the rows that have none, pass --skip-bad-rows.",
             )
         if schema.masks:
-            masks = ledger.open({column: row[column] for column in schema.masks}, "", "the row")
+            masks = account.open({column: row[column] for column in schema.masks}, "", "the row")
             _weigh(example, self._turns.masks.row_weight(masks))
-        return _settled(example, ledger)
+        return _settled(example, account)
 
     def read_prompt(self, row: Any) -> Example:
         """A row read for its prompt. The answer's column may hold anything, and stays out of the conversation."""
         row = self._renamed(columns := _with_named_columns(row))
-        schema, ledger = _schema_of(row, self._prompt_schema), Ledger(self._columns.ignored)
-        schema.check_unread(row, ledger)
-        reader = FieldReader(row, schema, ledger, self._unjudged_turns, self._system_prompt)
+        schema, account = _schema_of(row, self._prompt_schema), KeyAccount(self._columns.ignored)
+        schema.check_unread(row, account)
+        reader = FieldReader(row, schema, account, self._unjudged_turns, self._system_prompt)
         if "text" in schema.paths or {"chosen", "rejected"} <= schema.paths.keys():
             example = Example(schema, *reader.sides())
         else:
             example = Example(schema, reader.conversation(reader.prompt()))
         example.columns, example.answer = columns, _answer(row, schema)
         # The prompt is sound whatever a label says. Only a reply that stands in for the answer is in doubt.
-        is_doubted = schema.labels and not self._approves(example, schema.label_values(row), ledger)
+        is_doubted = schema.labels and not self._approves(example, schema.label_values(row), account)
         if is_doubted and _answers_by_reply(example):
             example.answer = ""
-            ledger.notes.add("Took no answer from the reply in {rows} whose label does not approve of it")
-        return _settled(example, ledger)
+            account.notes.add("Took no answer from the reply in {rows} whose label does not approve of it")
+        return _settled(example, account)
 
     def _renamed(self, row: dict[Any, Any]) -> dict[Any, Any]:
         """The row with those columns renamed of which only the values tell what they are, unless --columns does."""
@@ -118,23 +118,23 @@ class ExampleReader:
         names = {old: new for old, new in _told_by_values(row) if old not in self._columns.names and new not in row}
         return {names.get(key, key): value for key, value in row.items()}
 
-    def _approves(self, example: Example, labels: list[Label], ledger: Ledger) -> bool:
+    def _approves(self, example: Example, labels: list[Label], account: KeyAccount) -> bool:
         """Whether the labels let the main side's reply stand, once a pair is in their order."""
         if example.rejected is None:
             return not self._columns.labels.rejects_answer(labels)
         try:
-            self._obey_labels(example, labels, ledger)
+            self._obey_labels(example, labels, account)
         except (UnusableRowError, UnreadableFileError):
             return False
         return True
 
-    def _obey_labels(self, example: Example, labels: list[Label], ledger: Ledger) -> None:
+    def _obey_labels(self, example: Example, labels: list[Label], account: KeyAccount) -> None:
         rules, main, schema = self._columns.labels, example.main, example.schema
         if example.rejected is not None:
             sides = schema.name("chosen") if "chosen" in schema.paths else "chosen", schema.name("rejected")
             if not rules.first_wins(labels, sides):
                 example.main, example.rejected = example.rejected, main
-                ledger.notes.add(f"Took {quoted(sides[1])} as the chosen side in {{rows}}, as the label says")
+                account.notes.add(f"Took {quoted(sides[1])} as the chosen side in {{rows}}, as the label says")
             return
         reply = _last_reply(main)
         bad, others = None, [key for key, _ in labels]
@@ -143,9 +143,9 @@ class ExampleReader:
         if bad is not None:
             raise UnusableRowError(f"whose {quoted(bad)} marks the {'text' if reply is None else 'reply'} as a bad one")
         if not others and all(is_blank(value) for _, value in labels):
-            ledger.notes.add(f"Trained {{rows}} whose {quoted(labels[0][0])} is empty")
+            account.notes.add(f"Trained {{rows}} whose {quoted(labels[0][0])} is empty")
         for key in others:
-            ledger.name(key, "")
+            account.name(key, "")
 
 
 def _last_reply(side: Conversation | str) -> str | None:
@@ -178,10 +178,10 @@ def _answers_by_reply(example: Example) -> bool:
     return "completion" not in example.schema.paths and fields == ["completion"]
 
 
-def _settled(example: Example, ledger: Ledger) -> Example:
+def _settled(example: Example, account: KeyAccount) -> Example:
     """The finished example, with the account of all that it leaves out of its row."""
-    ledger.close()
-    example.unread, example.notes = ledger.unread, ledger.notes
+    account.close()
+    example.unread, example.notes = account.unread, account.notes
     example.main = _composed(example.main, example)
     if example.rejected is not None:
         example.rejected = _composed(example.rejected, example)

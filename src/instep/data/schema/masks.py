@@ -4,10 +4,10 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from instep.data.schema.accounting import Entry
 from instep.data.schema.aliases import plain_name, spellings
 from instep.data.schema.cells import as_structure, is_blank
 from instep.data.schema.labels import LabelRules
-from instep.data.schema.ledger import Entry
 from instep.data.schema.records import BadRowError, quoted
 
 _TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
@@ -27,17 +27,17 @@ class MaskReader:
     def weight(self, entry: Entry, of_reply: bool = False) -> float | None:
         """The weight that an object gives itself, if any. A reply with a bad label has the weight 0."""
         weights = set()
-        if entry.left and "mask" not in entry.ledger.ignored:
+        if entry.left and "mask" not in entry.account.ignored:
             weights = {float(not weight) for weight in _take_weights(entry, self._masked)}
             weights |= _take_weights(entry, self._weights)
         if of_reply and (entry.left or self._labels.source) and entry.has(*self._labels.keys):
-            entry.ledger.labelled = True
+            entry.account.labelled = True
             labels = entry.take_each(self._labels.keys) or [(self._labels.source, None)]
             bad, others = self._labels.judge_reply(labels, "")
             for key in others:
-                entry.ledger.name(key, entry.holder)
+                entry.account.name(key, entry.holder)
             if bad is not None:
-                entry.ledger.notes.add(f"Did not train a reply whose {quoted(bad)} marks it as a bad one in {{rows}}")
+                entry.account.notes.add(f"Did not train a reply whose {quoted(bad)} marks it as a bad one in {{rows}}")
                 weights.add(0.0)
         return math.prod(weights) if weights else None
 
@@ -48,15 +48,15 @@ class MaskReader:
                 key, value = entry.left[name]
                 if isinstance(value, str) and math.isnan(_number(value)):
                     entry.take(name)
-                    entry.ledger.name(key, "")
+                    entry.account.name(key, "")
                 elif _number(value) not in (0, 1):
-                    entry.ledger.check(key, value, "", entry.what)
+                    entry.account.check(key, value, "", entry.what)
         return self.weight(entry)
 
 
 def take_segments(entry: Entry, texts: list[tuple[str, float]]) -> list[tuple[str, float]]:
     """A turn's text, divided by its "train_detail". As in Axolotl, ends are inclusive and gaps are masked."""
-    if "mask" in entry.ledger.ignored or is_blank(details := entry.take(*_DETAILS)):
+    if "mask" in entry.account.ignored or is_blank(details := entry.take(*_DETAILS)):
         return texts
     details = as_structure(details, f'"train_detail" in {entry.what}')
     text = "".join(piece for piece, _ in texts)

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
+from instep.data.schema.accounting import MEDIA_ADVICE, RESULT_KEYS, Entry
 from instep.data.schema.aliases import plain_name
 from instep.data.schema.cells import as_text
-from instep.data.schema.ledger import MEDIA_ADVICE, RESULT_KEYS, Entry
 from instep.data.schema.masks import MaskReader
 from instep.data.schema.media import is_media_part, is_media_type
 from instep.data.schema.messages import Draft
@@ -65,7 +65,7 @@ class PartReader:
             if text and draft.role == "assistant":
                 draft.reasoning.append((text, weight))
             elif text:
-                part.ledger.name_part(kind)
+                part.account.name_part(kind)
         elif kind in _TEXTS and part.has(kind, *_BODY):
             if text := as_text(part.take(kind, *_BODY), f"a part of {part.what}"):
                 draft.texts.append((text, weight))
@@ -76,7 +76,7 @@ class PartReader:
             _add_object(part.take("json", "value"), draft)
         elif kind in _OPAQUE:
             part.left.clear()
-            part.ledger.name_part(kind)
+            part.account.name_part(kind)
         elif is_media_type(kind):
             _leave_media(part, kind)
         else:
@@ -125,10 +125,10 @@ def _reasoning_in(part: Entry) -> str:
 
 
 def _leave_media(part: Entry, kind: str) -> None:
-    if "media" not in part.ledger.ignored:
+    if "media" not in part.account.ignored:
         raise BadRowError(f"{part.what} has a part that is not text ({quoted(kind)})", MEDIA_ADVICE)
     part.left.clear()
-    part.ledger.name_part(kind)
+    part.account.name_part(kind)
 
 
 def _kind(part: Entry) -> str:

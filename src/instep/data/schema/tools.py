@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from instep.data.schema.accounting import Entry, KeyAccount
 from instep.data.schema.aliases import plain_name
 from instep.data.schema.cells import as_structure
-from instep.data.schema.ledger import Entry, Ledger
 from instep.data.schema.records import BadRowError
 
 _WHAT = "the list of tools"
@@ -16,7 +16,7 @@ _PARAMETERS = ("input_schema", "parameters_json_schema")
 _GEMINI_TYPES = ("OBJECT", "ARRAY", "STRING", "INTEGER", "NUMBER", "BOOLEAN", "NULL")
 
 
-def read_tools(value: Any, ledger: Ledger) -> list[dict[str, Any]]:
+def read_tools(value: Any, account: KeyAccount) -> list[dict[str, Any]]:
     """A column's definitions. All that one holds goes to the chat template, but for an API's own settings."""
     given = as_structure(value, _WHAT) or []
     tools = []
@@ -26,17 +26,17 @@ def read_tools(value: Any, ledger: Ledger) -> list[dict[str, Any]]:
             raise BadRowError("each tool should be an object with a name and parameters")
         names = set(map(plain_name, tool))
         if "function" in tool or "name" in tool or names.isdisjoint({*_GROUPS, *_SETTINGS}):
-            tools.append(_definition(tool, ledger))
+            tools.append(_definition(tool, account))
             continue
-        entry = ledger.open(tool, "the tools", _WHAT)
+        entry = account.open(tool, "the tools", _WHAT)
         for key, group in entry.take_each(_GROUPS):
-            inner = read_tools(group, ledger)
+            inner = read_tools(group, account)
             tools += _with_json_types(inner) if plain_name(key) == "function_declarations" else inner
     return tools
 
 
-def _definition(tool: dict[str, Any], ledger: Ledger) -> dict[str, Any]:
-    ledger.open({key: item for key, item in tool.items() if plain_name(key) in _SETTINGS}, "a tool", _WHAT)
+def _definition(tool: dict[str, Any], account: KeyAccount) -> dict[str, Any]:
+    account.open({key: item for key, item in tool.items() if plain_name(key) in _SETTINGS}, "a tool", _WHAT)
     tool = {key: item for key, item in tool.items() if plain_name(key) not in _SETTINGS}
     if "function" in tool or "name" not in tool:
         return tool
@@ -48,7 +48,7 @@ def _definition(tool: dict[str, Any], ledger: Ledger) -> dict[str, Any]:
         elif key != "type":
             function.setdefault(key, item)
         elif item not in ("function", "custom"):
-            ledger.leave(key, item, "a tool", _WHAT)
+            account.leave(key, item, "a tool", _WHAT)
     return {"type": "function", "function": function}
 
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from instep.data.schema.accounting import RESULT_KEYS, Entry, KeyAccount
 from instep.data.schema.aliases import FIELDS, MESSAGE_KEYS, ROLES, plain_name, spellings
 from instep.data.schema.cells import as_structure, as_text
 from instep.data.schema.labels import LabelRules
-from instep.data.schema.ledger import RESULT_KEYS, Entry, Ledger
 from instep.data.schema.masks import MaskReader, take_segments
 from instep.data.schema.messages import Draft, Message
 from instep.data.schema.parts import CALL_PARTS, REASONING_PARTS, RESULT_PARTS, PartReader, read_reasoning
@@ -55,7 +55,7 @@ class TurnReader:
         self._parts = PartReader(self.masks)
         self._plain_role = lru_cache(maxsize=64)(self._find_plain_role)
 
-    def read(self, value: Any, what: str, ledger: Ledger) -> list[Message]:
+    def read(self, value: Any, what: str, account: KeyAccount) -> list[Message]:
         if isinstance(value, str) and is_transcript(value):
             return read_transcript(value)
         turns = as_structure(value, what)
@@ -73,18 +73,18 @@ class TurnReader:
                 messages.append(message)
                 last_role = ""
             else:
-                role, drafts = self._turn(turn, f"turn {number} of {what}", ledger)
+                role, drafts = self._turn(turn, f"turn {number} of {what}", account)
                 _add(messages, last_role, drafts, role)
                 last_role, has_drafts = role, True
         return [one.message() if isinstance(one, Draft) else one for one in messages] if has_drafts else messages
 
-    def read_system(self, value: Any, ledger: Ledger) -> str:
+    def read_system(self, value: Any, account: KeyAccount) -> str:
         """A system prompt as text, or in content parts as the APIs of Anthropic, Bedrock and Gemini have it."""
         what = "the system prompt"
         if not isinstance(value, list | dict):
             return as_text(value, what)
         is_turn = isinstance(value, dict) and ("parts" in value or "content" in value)
-        entry = ledger.open(dict(value) if is_turn else {"content": value}, "a turn", what)
+        entry = account.open(dict(value) if is_turn else {"content": value}, "a turn", what)
         entry.take_each(("role", "type"))
         *others, last = self._parts.read(entry.take("parts", "content"), Draft("system", what), entry)
         if others or last.role != "system":
@@ -118,7 +118,7 @@ class TurnReader:
             return turns
         return [{self._role_keys[0]: role, self._content_keys[0]: content} for role, content in pairs]
 
-    def _turn(self, turn: Any, what: str, ledger: Ledger) -> tuple[str, list[Draft]]:
+    def _turn(self, turn: Any, what: str, account: KeyAccount) -> tuple[str, list[Draft]]:
         """A turn's role as it was written, which may be "tool_call" or "reasoning", and its messages."""
         if isinstance(turn, str) and turn.startswith("{"):
             turn = as_structure(turn, what)
@@ -126,7 +126,7 @@ class TurnReader:
             turn = {"prompt": turn[0], "completion": turn[1]}
         if not isinstance(turn, dict):
             raise BadRowError(f"{what} should be an object with a role and content, but is {quoted(turn)}")
-        entry = ledger.open(turn, "a turn", what)
+        entry = account.open(turn, "a turn", what)
         if not entry.has(*self._role_keys):
             entry.left.clear()  # Both readers below account for every key anew.
             if item := _ITEMS.get(plain_name(str(turn.get("type")))):

@@ -33,17 +33,17 @@ def vital_kind(key: object) -> str | None:
 class Entry:
     """One object in a row, such as a turn or a tool call, from which its reader takes the keys that it knows."""
 
-    __slots__ = ("_names", "holder", "ledger", "left", "what")
+    __slots__ = ("_names", "account", "holder", "left", "what")
 
-    def __init__(self, ledger: "Ledger", value: dict[Any, Any], holder: str, what: str) -> None:
-        self.ledger, self.holder, self.what = ledger, holder, what
+    def __init__(self, account: "KeyAccount", value: dict[Any, Any], holder: str, what: str) -> None:
+        self.account, self.holder, self.what = account, holder, what
         self.left: dict[str, tuple[Any, Any]] = {}
         """The keys that have a value and were not taken, by their plain names."""
         self._names = set()
         for key, item in value.items():
             self._names.add(name := plain_name(key))
             if name in self.left:
-                ledger.leave(key, item, holder, what)
+                account.leave(key, item, holder, what)
             elif item is not None and item != "" and item == item:  # NaN is pandas' empty cell.
                 self.left[name] = key, item
 
@@ -67,10 +67,10 @@ class Entry:
 
     def open(self, value: dict[Any, Any], holder: str) -> "Entry":
         """An object inside this one."""
-        return self.ledger.open(value, holder, self.what)
+        return self.account.open(value, holder, self.what)
 
 
-class Ledger:
+class KeyAccount:
     """One row's account. Every object in the row is opened through it, so no reader can drop a key by forgetting it."""
 
     __slots__ = ("_entries", "ignored", "labelled", "notes", "unread")
