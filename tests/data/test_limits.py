@@ -11,7 +11,9 @@ import pytest
 from instep.data.readers import arrow, json_rows, yaml_rows
 from instep.data.readers.files import DataFile
 from instep.data.schema import limits
+from instep.data.schema.aliases import plain_name
 from instep.data.schema.columns import ColumnMap
+from instep.data.schema.formats import ExampleReader
 from instep.data.schema.records import BadRowError, UnreadableFileError
 from instep.data.sources import find_source
 from tests.data import excess
@@ -190,3 +192,12 @@ def test_a_sheets_empty_far_cells_cost_no_columns_and_a_row_of_shared_texts_is_m
     assert records(tmp_path / "a.xlsx") == [{"text": "7"}] * 400
     excess.workbook(f"<row>{excess.SHARED}</row><row>{excess.SHARED * 2}</row>", excess.LONG)(tmp_path / "a.xlsx")
     assert [type(row) for row in records(tmp_path / "a.xlsx")] == [BadRowError]
+
+
+def test_each_name_of_the_widest_table_is_worked_out_once():
+    row = {"prompt": "Q"} | {f"Column {number}": "" for number in range(limits.MAX_COLUMNS - 1)}
+    reader = ExampleReader(ColumnMap.parse({}))
+    reader.read_prompt(row)
+    misses = plain_name.cache_info().misses
+    reader.read_prompt(row)
+    assert plain_name.cache_info().misses == misses

@@ -107,3 +107,10 @@ def test_a_pair_may_have_weights_only_before_its_sides_part(run):
     assert run([row], kind="pairs").trained() == [["A</s>"], ["B</s>"]]
     with pytest.raises(InputError, match="sides differ has a weight"):
         run([row | {"chosen": [assistant("A", weight=0)]}], kind="pairs")
+
+
+def test_training_on_everything_leaves_out_a_users_turn_with_a_weight_of_0(run):
+    row = [user("one") | {"weight": 0}, assistant("A"), user("two") | {"weight": 1}, assistant("B")]
+    done = run([row], train_on="everything")
+    trained = "".join(done.trained()[0])
+    assert "one" not in trained and "two" in trained and "although --train-on is everything" in done.notices

@@ -97,6 +97,8 @@ class LossMasker:
     def _turns(self, conversation: Conversation, train_on: str, notes: Notes, train_empty: bool) -> list[RenderedText]:
         turns = _trained_turns(conversation.messages, train_on, notes, train_empty)
         if train_on == "everything":
+            if any(message.get("weight") == 0 for message in conversation.messages):
+                notes.add("Did not train the turns with a weight of 0 in {rows}, although --train-on is everything")
             [rendered] = self._sequences(conversation, turns[-1:], notes, whole=True)
             try:
                 return [self._everything(replace(conversation, messages=conversation.messages[: turns[-1]]), rendered)]
@@ -162,13 +164,15 @@ class LossMasker:
         return RenderedText(text, segment_spans(message, text, marked, start, len(text), self._tokenizer), tail)
 
     def _everything(self, before: Conversation, rendered: RenderedText) -> RenderedText:
-        """Also train all that leads to the last reply, but for tool results and replies with a weight of their own."""
+        """Also train all that leads to the last reply, but for tool results, masked turns and weighted replies."""
         messages, windows = before.messages, Windows(self._tokenizer.template, before)
         prompt = rendered.text[: rendered.loss_mask[0][0]]
         spans: list[MaskSpan] = []
         position = 0
         for index, message in enumerate(messages):
-            weight = message.get("weight", 1.0) if message["role"] == "assistant" else float(message["role"] != "tool")
+            weight = message.get("weight", 1.0)
+            if message["role"] != "assistant":
+                weight = float(weight != 0 and message["role"] != "tool")
             if weight == 1 and "segments" not in message:
                 continue
             place = None

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
-from instep.data.schema.aliases import plain_name, spellings
+from instep.data.schema.aliases import CACHED_NAMES, plain_name, spellings
 from instep.data.schema.cells import is_blank
-from instep.data.schema.media import MEDIA_NAME, holds_media
+from instep.data.schema.media import MEDIA_NAME, ORNAMENT_NAME, holds_media
 from instep.data.schema.records import BadRowError, quoted
 
 _VITAL_NAMES = {
@@ -24,7 +24,7 @@ RESULT_KEYS = ("response", "output", "result", "observation")
 MEDIA_ADVICE = "To train on the text alone, pass --columns media=. To leave such rows out, pass --skip-bad-rows."
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=CACHED_NAMES)
 def vital_kind(key: object) -> str | None:
     """What a key of this name holds, if a row means something else without it: "media", "mask" or "tool_use"."""
     return next((kind for kind, names in _VITAL_NAMES.items() if names.fullmatch(plain_name(key))), None)
@@ -110,7 +110,7 @@ class KeyAccount:
 
     def check(self, key: Any, value: Any, holder: str, what: str) -> None:
         """Refuse the row if it would mean something else without this key."""
-        kind = "media" if holds_media(value) else vital_kind(key)
+        kind = "media" if holds_media(value) and not ORNAMENT_NAME.search(plain_name(key)) else vital_kind(key)
         if holder in ("a tool call", "a tool result") and plain_name(key) in RESULT_KEYS:
             kind = "tool_use"
         if kind is None or kind in self.ignored or is_blank(value) or (kind != "mask" and _is_absent(value)):

@@ -3,6 +3,11 @@
 import re
 from functools import lru_cache
 
+from instep.data.schema.limits import MAX_COLUMNS
+
+CACHED_NAMES = 2 * MAX_COLUMNS
+"""Rows go through their names in turn, so a cache that is too small for one row never has the next name."""
+
 
 def _by_alias(**aliases: str) -> dict[str, str]:
     return {alias: name for name, words in aliases.items() for alias in (name, *words.split())}
@@ -59,7 +64,7 @@ def spellings(name: str) -> tuple[str, ...]:
     return tuple(alias for alias, meant in MESSAGE_KEYS.items() if meant == name)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=CACHED_NAMES)
 def plain_name(name: object) -> str:
     """Forget case and spacing: "System Prompt", "systemPrompt" and "system-prompt" are all system_prompt."""
     text = str(name).replace("\ufeff", "").strip()

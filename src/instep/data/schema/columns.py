@@ -1,9 +1,9 @@
 """The mapping of columns to fields: recognised by name, or given by --columns."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -72,6 +72,11 @@ class ColumnMap:
         if (rules.good or rules.bad) and not rules.source:
             raise InputError("--columns good= and bad= take a label's values. Name its column too, with label=COLUMN.")
         return cls(fields, turn_names, rules, frozenset(ignored))
+
+    def without_waivers(self) -> "ColumnMap":
+        """The map without its `label=`, `media=` and the like, which leave unread what release 0.1.0 never read."""
+        labels = LabelRules() if self.labels.source == "" else self.labels
+        return replace(self, labels=labels, ignored=frozenset())
 
     @property
     def names(self) -> set[str]:
@@ -162,18 +167,26 @@ def find_schema(columns: tuple[Any, ...], column_map: ColumnMap, *, for_prompt: 
     read = {path[0] for path in chain(labels, *paths.values())}
     left = [column for column in columns if column not in read]
     if column_map.labels.source is None:
-        labels = tuple((column,) for column in left if is_label(column, of_pair="rejected" in paths))
+        # Beside the reply label_text, a label is the number of the same class.
+        classes = {plain_name(path[0]).rpartition("_")[0] for path in paths.get("completion", ())}
+        judging = (column for column in left if plain_name(column) not in classes)
+        labels = tuple((column,) for column in judging if is_label(column, of_pair="rejected" in paths))
     weights = {
         plain_name(column_map.turn_names[name]) for name in ("weight", "masked") if name in column_map.turn_names
     }
     masks = tuple(column for column in left if vital_kind(column) == "mask" or plain_name(column) in weights)
     if for_prompt:
-        return RowSchema(paths, labels, (), {column: vital_kind(column) == "media" for column in left})
+        return RowSchema(paths, labels, (), {column: _is_vital(column, ("media",), paths) for column in left})
     used = {*masks, *(path[0] for path in labels)}
     # Beside a whole conversation, a column of calls only repeats them.
     vital = ("media",) if "messages" in paths else ("media", "tool_use")
-    others = {column: vital_kind(column) in vital for column in left if column not in used}
+    others = {column: _is_vital(column, vital, paths) for column in left if column not in used}
     return RowSchema(paths, labels, masks, others)
+
+
+def _is_vital(column: Any, kinds: tuple[str, ...], fields: Collection[str]) -> bool:
+    """Whether a column's name says that it holds one of these. An article is whole without the link to its picture."""
+    return vital_kind(column) in kinds and not ("text" in fields and plain_name(column).endswith(("_url", "_urls")))
 
 
 def _field_paths(

@@ -132,7 +132,11 @@ class ExampleReader:
         rules, main, schema = self._columns.labels, example.main, example.schema
         if example.rejected is not None:
             sides = schema.name("chosen") if "chosen" in schema.paths else "chosen", schema.name("rejected")
-            if not rules.first_wins(labels, sides):
+            ranking = [label for label in labels if not rules.says_nothing_of_ranking(label, sides)]
+            for key, value in labels:
+                if key not in dict(ranking) and not is_blank(value):
+                    account.name(key, "")
+            if ranking and not rules.first_wins(ranking, sides):
                 example.main, example.rejected = example.rejected, main
                 account.notes.add(f"Took {quoted(sides[1])} as the chosen side in {{rows}}, as the label says")
             return

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from instep.data.schema.aliases import plain_name
+from instep.data.schema.aliases import FIELDS, plain_name
 from instep.data.schema.cells import is_blank
 from instep.data.schema.records import UnreadableFileError, UnusableRowError, quoted
 
@@ -27,6 +27,7 @@ _MAY_BE_PROSE = {
     *("helpful", "approved", "success", "resolved", "passed"),
 }
 """They hold a verdict in some data, and a comment or tags in other."""
+_GENERIC = ("label", "labels")
 _WINNERS = re.compile(
     r"labels?|winner(_\w+)?|choice|chosen|vote|(overall_|human_)?preference"
     r"|(better|best|preferred)(_response)?(_id|_index)?"
@@ -71,7 +72,7 @@ class LabelRules:
     def judge_reply(self, labels: Sequence[Label], reply: str | None) -> tuple[Any, list[Any]]:
         """The key that marks this reply as bad, or None; and the keys that turned out to be no labels.
 
-        For a plain text, `reply` is None.
+        For a plain text, `reply` is None. It answers nothing, so a label that is no clear verdict is its class.
         """
         verdicts = [(key, value, self._verdict(key, value, reply)) for key, value in labels if self._is_given(value)]
         unclear = [(key, value) for key, value, verdict in verdicts if verdict is None]
@@ -79,8 +80,8 @@ class LabelRules:
         for key, value in unclear if bad is None else ():
             name = plain_name(key)
             is_prose = name in _MAY_BE_PROSE and _is_prose(value)
-            is_detail = name in _SCALES and (reply is None or len(unclear) < len(verdicts))
-            is_class = reply is not None and _word(value) == _word(reply)
+            is_detail = name in _SCALES and len(unclear) < len(verdicts)
+            is_class = reply is None or _word(value) == _word(reply) or (name in _GENERIC and _is_tags(value))
             if self.source or not (is_prose or is_detail or is_class):
                 example = "4..5" if name in _SCALES else "VALUE+VALUE"
                 column = f"{key}.KEY" if isinstance(value, dict) else key
@@ -99,6 +100,13 @@ class LabelRules:
             for key, value in labels
             if not is_blank(value)
         )
+
+    def says_nothing_of_ranking(self, label: Label, sides: tuple[str, str]) -> bool:
+        """Whether a label of a pair that its columns' names already rank is only a topic, a margin or the like."""
+        word, names = _word(label[1]), [plain_name(side) for side in sides]
+        if self.source or FIELDS.get(names[1]) != "rejected" or word in names or _TIES.fullmatch(word):
+            return False
+        return _approves(plain_name(label[0]), word) is None and (_number(word) or 0) >= 0
 
     def first_wins(self, labels: Sequence[Label], sides: tuple[str, str]) -> bool:
         """Whether the side that was read as chosen is the better one. `sides` are the two columns' names."""
@@ -125,7 +133,7 @@ class LabelRules:
         if not self.source:
             # These are as often the classes of a text as verdicts on it.
             is_class = word in ("negative", "neg") or (reply is None and word in ("0", "-1"))
-            if (name in ("label", "labels") and is_class) or (name in _SCALES and word in ("0", "1")):
+            if (name in _GENERIC and is_class) or (name in _SCALES and word in ("0", "1")):
                 return None
         return _approves(name, word)
 
@@ -172,6 +180,13 @@ def _number(text: str) -> float | None:
 def _is_prose(value: Any) -> bool:
     texts = value if isinstance(value, list) else [value]
     return all(isinstance(text, str) and _number(text) is None for text in texts)
+
+
+def _is_tags(value: Any) -> bool:
+    """Whether a value is an object of annotations, as OASST's labels are, with no verdict among its keys or values."""
+    return isinstance(value, dict) and not any(
+        is_label(key, of_pair=False) or _approves("", _word(item)) is False for key, item in value.items()
+    )
 
 
 def _among(word: str, values: str) -> bool:

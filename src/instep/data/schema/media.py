@@ -12,6 +12,8 @@ MEDIA_NAME = re.compile(
     r"|media|pixel_values|inline_data|file_data"
 )
 """The plain names of the columns, keys and content parts that hold media."""
+ORNAMENT_NAME = re.compile("avatar|favicon")
+"""In the names of pictures that a chat's page showed, and its model never saw."""
 
 _DOCUMENT_PARTS = {"document", "document_url", "file", "input_file"}
 _DOCUMENT_KEYS = {"source", "file", "file_id", "file_url", "file_data", "document_url"}
