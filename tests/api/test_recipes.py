@@ -1,5 +1,6 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch.nn.functional as F
@@ -7,6 +8,7 @@ import yaml
 
 import instep
 from instep.cli.main import run
+from instep.training.run.folder import RunFolder
 from tests.agreement import assert_same_run
 from tests.api.toys import column, steady
 from tests.commands import flags
@@ -24,6 +26,8 @@ def test_a_call_with_rows_in_memory_equals_the_command_and_can_be_repeated(tmp_p
         first = thread.submit(instep.sft, data=rows, out=tmp_path / "call", **settings).result()
     assert "step 2/2" in capsys.readouterr().out and first.exported_step == 2
     assert steady(read_metrics(tmp_path / "call")) == steady(read_metrics(tmp_path / "command"))
+    cached = Path(RunFolder(tmp_path / "call").require_record().settings["data"][0])
+    cached.write_text("".join(cached.read_text().splitlines(keepends=True)[:6]))
     assert instep.sft(data=iter(rows), out=tmp_path / "call", **settings).exported_step is None
     branch = instep.sft(from_=f"{tmp_path / 'call'}@2", out=tmp_path / "branch", steps=3, progress=False)
     assert branch.step == 3 and not capsys.readouterr().out and signal.getsignal(signal.SIGINT) is handler

@@ -57,3 +57,13 @@ def test_a_setting_says_itself_whether_it_defines_a_run():
         "log_kl",
     }
     assert settings_marked(PpoConfig, SHAPING) == ["lora_rank", "lora_alpha", "lora_targets", "quantize"]
+
+
+def test_a_file_with_aliases_or_endless_nesting_is_no_record(tmp_path):
+    run = RunFolder(tmp_path)
+    run.write_record(RunRecord(settings={"seed": 3}, command="x", steps=9))
+    record = run.config.read_text()
+    levels = [f"l{n + 1}: &l{n + 1} {{<<: [{', '.join([f'*l{n}'] * 9)}]}}\n" for n in range(9)]
+    for more in ("a: &a [1]\nb: *a\n", "l0: &l0 {a: 1}\n" + "".join(levels), "a: " + "[" * 1000):
+        run.config.write_text(record + more)
+        assert run.read_record() is None

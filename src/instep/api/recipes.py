@@ -111,7 +111,7 @@ def _as_files(data: Any, setting: str) -> Any:
     except (TypeError, ValueError) as error:
         raise InputError(f"The rows of {setting} must hold what JSON can: {error}.") from error
     path = cache_folder() / "rows" / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.jsonl"
-    if not path.exists():
+    if not path.is_file() or path.read_bytes() != text.encode():
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_text(path, text)
     return path

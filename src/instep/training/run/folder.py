@@ -33,6 +33,15 @@ _STATUS_TYPES: dict[str, Any] = {
 }
 
 
+class _LoaderWithoutAliases(yaml.SafeLoader):
+    """A record is plain JSON and so has no aliases, a few lines of which can stand for gigabytes."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):
+            raise yaml.YAMLError("an alias")
+        return super().compose_node(parent, index)
+
+
 class RunFolder:
     """The folder that `--out` names, with the path of everything that a run keeps there.
 
@@ -93,10 +102,10 @@ class RunFolder:
     def read_record(self) -> RunRecord | None:
         """The record in config.yaml, or None if this is no run's folder."""
         try:
-            content = yaml.safe_load(self.config.read_text(encoding="utf-8"))
+            content = yaml.load(self.config.read_text(encoding="utf-8"), _LoaderWithoutAliases)
             if (version := content["resolved"]["format"]) <= FORMAT:
                 return RunRecord.from_stored(content)
-        except (OSError, ValueError, yaml.YAMLError, KeyError, TypeError):
+        except (OSError, ValueError, yaml.YAMLError, KeyError, TypeError, AttributeError, RecursionError):
             return None
         raise InputError(f"The run in {self.path} has format {version}, from a newer instep. Upgrade instep.")
 
