@@ -21,6 +21,12 @@ Dispose = Callable[[Path, Path], None]
 """Gets rid of a replaced folder, given its hidden path and the folder that has taken its name."""
 
 
+def user_cache() -> Path:
+    if chosen := os.environ.get("INSTEP_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "instep"
+
+
 def require_utf8(out: str | Path) -> None:
     """Refuse an --out under which the libraries that write weights and tokenizers would fail."""
     try:

@@ -42,9 +42,9 @@ class _Entry:
 class Ledger:
     """The outputs in one folder, each named by its relative path."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, folder: Path | None = None) -> None:
         self.root = root
-        self.folder = root / ".instep"
+        self.folder = folder or root / ".instep"
 
     def names(self) -> list[str]:
         return sorted(entry.name for entry in map(self._read, self.folder.glob("*.json")) if entry)
@@ -145,7 +145,7 @@ class Ledger:
         return _weights_first({path for path, stamp in versions if _matches(path, stamp, entry.growing)})
 
     def _file_of(self, name: str) -> Path:
-        return self.folder / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.json"
+        return self.folder / f"{_short_digest(name)}.json"
 
     def _entry(self, name: str) -> _Entry | None:
         return self._read(self._file_of(name))
@@ -177,11 +177,24 @@ def refuse_foreign_file(path: Path, what: str, is_earlier: Callable[[bytes], boo
 
 
 def write_output(path: Path, text: str) -> None:
-    """Write the file that --out names, also through a link. An earlier one that the user has edited is set aside."""
+    """Write the file that --out names, also through a link. An earlier one that the user has edited is set aside.
+
+    A folder of the user's gets no `.instep/`: its ledger is in the cache, and without that the file counts as edited.
+    """
     path = path.resolve()
     if path.is_file() and not path.stat().st_size:  # as mktemp leaves it
         path.unlink()
-    Ledger(path.parent).write(path.name, text.encode())
+    ledger = Ledger(path.parent)
+    if not ledger.folder.is_dir():
+        with suppress(OSError):  # a cache that can't be written must not cost the output
+            cached = Ledger(path.parent, files.user_cache() / "outputs" / _short_digest(path.parent))
+            cached.write(path.name, text.encode())
+            return
+    ledger.write(path.name, text.encode())
+
+
+def _short_digest(name: str | Path) -> str:
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import pytest
 
 from instep import InputError
 from instep.cli.main import run as command
-from instep.ledger import Ledger
+from instep.ledger import Ledger, write_output
 from instep.training.run.lock import locked
 from tests.api.toys import fit
 from tests.kill_sweep import COMMANDS, kill_sweep
@@ -63,3 +63,19 @@ def test_a_report_replaces_only_a_report_that_is_as_it_was_written(tmp_path):
     assert command(argv) == command(argv) == 0 and not list(tmp_path.glob("*.kept"))
     page.write_text(edited := page.read_text() + "<p>mine</p>")
     assert command(argv) == 0 and (tmp_path / "index.html.kept").read_text() == edited
+
+
+def test_an_output_leaves_nothing_else_in_the_users_folder(tmp_path):
+    out = tmp_path / "report.html"
+    for text in ("first", "second"):
+        write_output(out, text)
+    assert list(tmp_path.iterdir()) == [out] and out.read_text() == "second"
+    out.write_text("edited")
+    write_output(out, "third")
+    assert (tmp_path / "report.html.kept").read_text() == "edited"
+
+
+def test_an_output_is_written_where_the_cache_cannot_be(tmp_path, monkeypatch):
+    monkeypatch.setenv("INSTEP_CACHE", "/dev/null/cache")
+    write_output(tmp_path / "report.html", "first")
+    assert (tmp_path / "report.html").read_text() == "first"

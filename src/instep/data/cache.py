@@ -17,6 +17,7 @@ from typing import Any
 from instep.data.tokenized.store import STORE_FILES, Store, seal_store
 from instep.data.tokenized.table import DamagedStoreError
 from instep.errors import InstepError
+from instep.files import user_cache
 from instep.notices import notice
 from instep.text import printable
 
@@ -24,9 +25,7 @@ _QUIET_WAIT_SECONDS = 2.0  # The ranks of one job wait for each other at every f
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("INSTEP_CACHE"):
-        return Path(chosen).expanduser() / "data"
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "instep" / "data"
+    return user_cache() / "data"
 
 
 def cache_key(*parts: Any) -> str:
