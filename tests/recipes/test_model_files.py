@@ -18,7 +18,9 @@ from instep.engine.events import EngineEvent
 from instep.errors import InputError
 from instep.lm.building import Lora, ModelSpec, build_model
 from instep.lm.lora.inject import merge_gradually
+from instep.lm.record import ModelFindings
 from instep.model_source import find_model
+from instep.recipes.export.trained_model import TrainedModel
 from instep.training.checkpoint.events import SaveEvent
 from tests.adapters import logits, save_adapter
 from tests.recipes.runs import Runs, attempt
@@ -127,6 +129,16 @@ def test_a_merge_fails_if_its_base_changes_on_the_way(tmp_path):
     overwrite(weights_of(base), weights_of(other).read_bytes())
     with pytest.raises(InputError, match="was overwritten"):
         list(merging)
+
+
+@pytest.mark.parametrize("lora", [Lora(4, 8), None], ids=["adapter", "model"])
+def test_an_export_fails_if_its_source_changes_on_the_way(tmp_path, lora):
+    base, other = (save_tiny_model(tmp_path / str(seed), seed=seed) for seed in (0, 1))
+    found = ModelFindings(model=base, revision=None, date="", stop_ids=(0,), vocabulary=0)
+    model = TrainedModel(ModelSpec(find_model(base), lora=lora), found, {})
+    overwrite(weights_of(base), weights_of(other).read_bytes())
+    with pytest.raises(InputError, match="was overwritten"):
+        model.write_adapter(tmp_path) if lora else model.write_model(tmp_path, None)
 
 
 def keeping_times(path, data):

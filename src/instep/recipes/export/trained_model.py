@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, build_model
 from instep.lm.hf.loading import stored_dtypes
+from instep.lm.hf.mapped_files import require_unchanged_files
 from instep.lm.hf.saving import save_model, write_generation_config
 from instep.lm.record import ModelFindings
 from instep.model_source import ADAPTER_ORIGIN, describe_base
@@ -46,6 +47,7 @@ class TrainedModel:
 
         source = self._spec.source
         write_adapter(folder, self._model, source)
+        require_unchanged_files(self._model)
         origin = describe_base(source.whole, folder) | {"quantize": self._spec.quantize}
         (folder / ADAPTER_ORIGIN).write_text(json.dumps(origin, indent=2) + "\n")
         self._write_generation_config(folder)
@@ -55,6 +57,7 @@ class TrainedModel:
         """Write the whole model, with any adapter merged. That uses the model up, so this comes last."""
         parameters = plain_parameters(self._model, self._spec, self._trained)
         save_model(folder, self._model, parameters, self._spec.source.whole, dtype)
+        require_unchanged_files(self._model)
         self._write_generation_config(folder)
         return Loader.of(self._model)
 
