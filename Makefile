@@ -8,7 +8,7 @@ BUILD_FILES := pyproject.toml setup.py $(shell find src -name '*.[ch]')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_ASK := printf '%s\n' 'What is the capital of Italy?' /clear 'What is a dolphin?' | $(BIN)/instep chat --temperature 0 --max-new-tokens 40
 
-.PHONY: demo test quick kernels lint kill-loop install-check hosts slurm ray gpu
+.PHONY: demo test quick kernels lint kill-loop sweeps install-check hosts slurm ray gpu
 
 demo: $(VENV)/.installed
 	@echo '--- Before training: "What is the capital of Italy?" and "What is a dolphin?"'
@@ -41,6 +41,12 @@ lint: $(VENV)/.installed-for-tests
 
 kill-loop: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.kill_loop --kills 100
+
+# Every publisher's chat template; inputs past each limit; a kill before each rename and deletion.
+sweeps: $(VENV)/.installed-for-tests
+	$(BIN)/python -m tests.data.template_sweep
+	$(BIN)/python -m tests.data.excess
+	$(BIN)/python -m tests.kill_sweep
 
 # Builds the wheel and the sdist, and trains from an installed copy outside the checkout.
 install-check: $(VENV)/.installed-for-tests
