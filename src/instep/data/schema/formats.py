@@ -133,7 +133,7 @@ class ExampleReader:
         if example.rejected is not None:
             sides = schema.name("chosen") if "chosen" in schema.paths else "chosen", schema.name("rejected")
             ranking = [label for label in labels if not rules.says_nothing_of_ranking(label, sides)]
-            for key, value in labels:
+            for key, value in labels if example.columns is None else ():  # a prompt's schema names them
                 if key not in dict(ranking) and not is_blank(value):
                     account.name(key, "")
             if ranking and not rules.first_wins(ranking, sides):
