@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from instep.training.run.folder import RunFolder
 from tests.compatibility.stopped_runs import CASES, lay_inputs, train
 from tests.tiny import read_metrics
 
@@ -49,3 +50,19 @@ def test_the_stored_reference_is_still_the_runs_own_after_a_resume(ranks, tmp_pa
 def test_the_sharded_checkpoint_has_format_2():
     (state,) = (FIXTURE / "sharded/checkpoints").glob("*/state.json")
     assert json.loads(state.read_text())["format"] == 2
+
+
+def test_a_pipeline_takes_the_answer_that_leaves_labels_unread_as_no_change(ranks, tmp_path):
+    lay_inputs(tmp_path)
+    shutil.copytree(FIXTURE / "pipeline", tmp_path / "pipeline")
+    lines = ranks(1).run(lambda world: train(world, tmp_path, "pipeline", "pipeline", columns={"label": ""}))[0]
+    assert lines[-1]["loss"] == pytest.approx(UNINTERRUPTED["pipeline"][-1]["loss"], rel=1e-4, abs=2e-5)
+
+
+@pytest.mark.parametrize("name", ["lora", "reward"])
+def test_rows_that_are_read_as_before_have_the_digest_that_they_had(name, ranks, tmp_path):
+    lay_inputs(tmp_path)
+    run = RunFolder(shutil.copytree(FIXTURE / name, tmp_path / name))
+    before = run.require_record().rows
+    ranks(1).run(lambda world: train(world, tmp_path, name, name))
+    assert run.require_record().rows == before

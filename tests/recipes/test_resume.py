@@ -1,6 +1,7 @@
 """Runs that stop, resume, are extended or branch, and the exports of their checkpoints."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -221,3 +222,41 @@ def test_export_refuses_what_would_lose_or_mislead(runs):
         export(run, None, out=None, model=None)
     _, folder = export(run, None, out=str(runs.folder / "elsewhere"), model=str(copy))
     torch.testing.assert_close(weights(folder), weights(runs.folder / "run" / "model"), rtol=0, atol=0)
+
+
+def as_released(folder, **settings):
+    """Make a run's record one that release 0.1.0 could have written."""
+    run = RunFolder(folder)
+    record = run.require_record()
+    findings = {name: value for name, value in record.findings.items() if name != "model_files"}
+    run.write_record(replace(record, settings={**record.settings, **settings}, findings=findings))
+    shutil.rmtree(run.ledger.folder)
+
+
+def test_a_released_run_resumes_with_the_answer_that_gives_its_rows(runs):
+    data = write_rows(runs.folder / "rated.jsonl", [row | {"rating": 3} for row in conversations(22)])
+    stop(runs, "rated", 1, Fault("sigterm", step=3), data=data, columns={"label": ""})
+    runs.refused("rated", "--columns was", data=data, columns={"label": "", "mask": ""})
+    as_released(runs.folder / "rated", columns={})
+    runs.refused("rated", "unclear whether", data=data)
+    runs.refused("rated", "--columns was", data=data, columns={"label": "", "system": ""})
+    outcome = runs.attempt("rated", data=data, columns={"label": ""})
+    assert outcome.error is None and "other rows" not in str(outcome.notices)
+    assert_same_run(runs.metrics("rated"), runs.finish("unrated"))
+
+
+def test_rows_that_an_upgrade_reads_otherwise_are_announced_once(runs):
+    rows = [row | {"label": number > 1} for number, row in enumerate(conversations(22))]
+    data = write_rows(runs.folder / "labelled.jsonl", rows)
+    stop(runs, "labelled", 1, Fault("sigterm", step=3), data=data, columns={"label": ""})
+    as_released(runs.folder / "labelled", columns={})
+    assert "now gives other rows or tokens" in str(runs.attempt("labelled", data=data).notices)
+    assert "other rows" not in str(runs.attempt("labelled", data=data, steps=9).notices)
+
+
+def test_a_template_argument_that_a_run_took_as_text_stays_text(runs):
+    runs.finish("spelled", steps=1, template_args={"enable_thinking": "no"})
+    runs.refused("spelled", "--template-args was", template_args={"enable_thinking": True})
+    outcome = runs.attempt("spelled", steps=2, template_args={"enable_thinking": False})
+    assert outcome.error is None and "began with the text 'no'" in str(outcome.notices)
+    assert RunFolder(runs.folder / "spelled").require_record().settings["template_args"] == {"enable_thinking": "no"}

@@ -70,7 +70,7 @@ def scored(world, settings, replies, rows=None):
     with notices() as said:
         try:
             with Rewards(RewardsConfig(**settings), world) as rewards:
-                rewards.check_answers(asked)
+                rewards.prepare(asked)
                 return rewards.score(asked[: len(replies)], replies), said
         except InputError as error:
             return error, said

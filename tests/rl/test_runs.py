@@ -1,7 +1,9 @@
 """Runs of `ppo` and `grpo`: on any layout, through stops and faults, and with rewards that misbehave."""
 
+import hashlib
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+import instep
 from instep import InputError
 from instep.console.progress import showing_progress
 from instep.errors import StoppedError
@@ -17,6 +20,7 @@ from instep.recipes.online.config import GrpoConfig
 from instep.recipes.online.learning import LearningWatch
 from instep.rl.rewards.combined import Scores
 from instep.testing.faults import Fault
+from instep.training.run.folder import RunFolder
 from instep.workflows.evaluate import evaluate
 from tests.agreement import gradient_error
 from tests.ranks import Pool, RankFailure
@@ -291,3 +295,27 @@ def test_bad_input_is_refused_by_its_cause(grpo):
         grpo.refused("run", words, **changes)
     unanswered = write_rows(grpo.folder / "bare.jsonl", [{"prompt": row["question"]} for row in prompts(4)])
     assert "line 1 has no answer" in str(grpo.attempt("run", reward="number", data=unanswered).error)
+
+
+def test_a_partials_arguments_define_the_run(grpo):
+    def scaled(completions, factor, words, **_):
+        return [factor * len(text) for text in completions]
+
+    def reward(factor):
+        return partial(scaled, factor=factor, words={"a", "b", object()})
+
+    settings = grpo.settings | QUICK | {"out": grpo.folder / "run"}
+
+    def attempt(world, factor, steps):
+        try:
+            return instep.grpo(**settings | {"reward": reward(factor), "steps": steps}, progress=False).step
+        except InputError as error:
+            return str(error)
+
+    assert [grpo.ranks(1).run(attempt, 2, steps)[0] for steps in (1, 2)] == [1, 2]
+    assert "--reward has other contents" in grpo.ranks(1).run(attempt, 3, 3)[0]
+    run = RunFolder(grpo.folder / "run")
+    record = run.require_record()
+    released = hashlib.sha256(b"python:partial").hexdigest()
+    run.write_record(replace(record, contents={**record.contents, "reward": released}))
+    assert grpo.ranks(1).run(attempt, 2, 3) == [3]

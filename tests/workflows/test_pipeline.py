@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import shutil
 from contextlib import redirect_stdout
 
@@ -15,6 +16,7 @@ from instep.errors import InstepError, StoppedError
 from instep.model_source import find_model
 from instep.training.run.lock import locked
 from instep.workflows.pipeline.config import PipelineConfig
+from tests.data.schema.kit import read
 from tests.planting import Planted
 from tests.recipes.runs import contents
 from tests.rl.kit import REWARDS, prompts, save_policy
@@ -138,6 +140,7 @@ def test_what_is_wrong_with_a_later_stage_is_refused_before_the_first_trains(ran
         "In the grpo stage: --batch-size is 4": ["--algorithm", "grpo"],
         "ppo has settings, but the last stage is dpo": ["--algorithm", "dpo", "--ppo", "gamma=0.5"],
         "The reward stage has no data": ["--split", 1, 0, 1],
+        "the sft stage's adapter, of rank 2": ["--lora-rank", 2, "--ppo", "lora-rank=4"],
         "can't have its own out": ["--sft", "out=elsewhere"],
         "is not a pipeline's folder": ["--out", tmp_path / "taken"],
     }.items():
@@ -176,6 +179,12 @@ def test_only_its_own_files_go_and_a_refused_command_changes_nothing(ranks, flag
         with locked(busy):
             refused("Another job is using", "--start-over", "--data", other)
     refused("--keep-best takes", "--start-over", "--data", other, "--sft", "keep-best=nothing")
+    refused("--keep-best takes", "--start-over", "--dpo", "keep-best=nothing")
+    refused("nowhere", "--start-over", "--dpo", "lora-rank=2", "lora-targets=nowhere")
+    cut = shutil.copytree(tmp_path / "base", tmp_path / "cut")
+    os.truncate(cut / "model.safetensors", 5000)
+    refused("Can't load the model", "--start-over", "--model", cut)
+    refused("Can't load the model", "--start-over", "--dpo", f"model={cut}")
     refused("--lr was", "--redo", "dpo", "--sft", "lr=0.5")
     refused("which the pipeline would replace", "--redo", "sft", "--sft", f"data={out / 'data/sft.jsonl'}")
 
@@ -203,3 +212,15 @@ def test_shares_depend_on_the_prompts_and_the_seed_alone():
     assert (divide(hashes[::-1], [2, 4, 4], seed=0) == shares[::-1]).all()
     assert (divide(hashes, [2, 4, 4], seed=1) != shares).any()
     assert sorted(divide(np.arange(3), [1, 100, 1], seed=0)) == [0, 1, 2]
+
+
+def test_labels_reach_every_stage_through_the_splits(ranks, flags, tmp_path):
+    """Half of the winners are in the second column, and a sixth of the rows are ties."""
+    sides = [("yes", "no", "model_a"), ("no", "yes", "model_b")] * 2 + [("no", "yes", "b"), ("no", "nay", "tie")]
+    rows = [dict(zip(("response_a", "response_b", "winner"), side, strict=True)) for side in sides * 6]
+    data = write_rows(tmp_path / "arena.jsonl", [{"prompt": f"question {n}"} | row for n, row in enumerate(rows)])
+    flags[flags.index("--data") + 1] = data
+    argv = [*flags, "--out", tmp_path / "out", "--steps", 1, "--algorithm", "dpo", "--split", 1, 0, 1]
+    assert "Finished" in ranks(1).run(command, argv)[0]
+    shares = [row for path in (tmp_path / "out/data").iterdir() for row in rows_of(path)]
+    assert len(shares) == 30 and {read(row).main.messages[-1]["content"] for row in shares} == {"yes"}

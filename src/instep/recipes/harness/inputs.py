@@ -14,6 +14,7 @@ from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.precision import choose_precision
 from instep.errors import InputError
+from instep.lm.building import ModelSpec, build_skeleton
 from instep.lm.fingerprint import Fingerprints, fingerprint
 from instep.lm.hf.loading import load_config
 from instep.lm.hf.score_head import choose_pad_token
@@ -21,7 +22,8 @@ from instep.lm.record import ModelFindings
 from instep.model_source import ModelSource, find_model
 from instep.recipes.config import RecipeConfig
 from instep.recipes.harness.algorithm import Algorithm
-from instep.recipes.harness.model_spec import added_token_ids, tokens_to_train
+from instep.recipes.harness.model_spec import added_token_ids, lora_of, tokens_to_train
+from instep.recipes.harness.restated import restated_settings, with_recorded_texts
 from instep.recipes.lora_config import resolve_lora
 from instep.training.order import Order
 from instep.training.run import host_checks, resume
@@ -51,6 +53,9 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
     require_trackers(config.log_to)
     precision = choose_precision(world, config.precision)
     earlier = on_rank_zero(world, partial(resume.earlier_record, run, config))
+    restated: tuple[str, ...] = ()
+    if own := on_rank_zero(world, partial(resume.own_record, run, config)):
+        config, restated = with_recorded_texts(config, own), restated_settings(config, own)
     # A run keeps the revision and the date that it began with, whatever the Hub and the calendar say now.
     revision = None
     date = datetime.date.today().isoformat()
@@ -105,8 +110,16 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
         findings=asdict(replace(findings, model_files=fingerprints.model_files)),
     )
     order = Order(len(data.train), algorithm.rows_per_step(config), config.seed)
-    start = on_rank_zero(world, fingerprints.naming_changes(partial(resume.plan_start, run, config, record, order)))
+    plan = partial(resume.plan_start, run, config, record, order, restated)
+    start = on_rank_zero(world, fingerprints.naming_changes(plan))
     return Inputs(config, source, tokenizer, data, order, start)
+
+
+def check_settings(algorithm: Algorithm[Any], config: RecipeConfig, source: ModelSource, data: Prepared) -> None:
+    """Refuse what is wrong with the settings of a run that can't start yet. `source` has the shapes of its model."""
+    require_trackers(config.log_to)
+    _watched_metric(config.keep_best, algorithm.evaluation_metrics, data)
+    build_skeleton(ModelSpec(source, head=algorithm.head, lora=lora_of(resolve_lora(config, source))))
 
 
 def _default_lr(algorithm: Algorithm[Any], config: RecipeConfig, hidden_size: int) -> float:

@@ -110,7 +110,7 @@ class RolloutRecipe:
         )
         setup.models += [model.lm for model in self._rewards.models.values()]
         try:
-            check_answers(self._rewards, setup.data)
+            prepare_rewards(self._rewards, setup.data)
         except BaseException:
             self.close()
             raise
@@ -296,9 +296,9 @@ def require_outside_the_run(source: ModelSource, setting: str, config: RolloutCo
         )
 
 
-def check_answers(rewards: Rewards, data: Prepared) -> None:
+def prepare_rewards(rewards: Rewards, data: Prepared) -> None:
     """Check that the rows have what the rewards read."""
-    rewards.check_answers(*(_Prompts(rows) for rows in (data.train, data.held_out) if len(rows)))
+    rewards.prepare(*(_Prompts(rows) for rows in (data.train, data.held_out) if len(rows)))
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ class Rewards:
             self.close()
             raise
 
-    def check_answers(self, prompts: Sequence[Prompt] = (), held_out: Sequence[Prompt] = ()) -> None:
+    def prepare(self, prompts: Sequence[Prompt] = (), held_out: Sequence[Prompt] = ()) -> None:
         """Refuse data that lacks what a reward reads, and settle how each function is called, before any `score`."""
         self._conventions = self._choose_conventions(prompts, held_out)
         for term in self._terms:

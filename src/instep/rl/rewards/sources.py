@@ -2,8 +2,14 @@
 
 import hashlib
 import inspect
+import re
+from collections.abc import Mapping, Set
+from enum import Enum
+from functools import partial
 from importlib.util import find_spec
+from numbers import Number
 from pathlib import Path
+from typing import Any
 
 from instep.errors import InputError
 from instep.lm.fingerprint import fingerprint
@@ -34,8 +40,31 @@ def model_name(term: RewardTerm) -> str:
 
 
 def rewards_digest(config: RewardsConfig) -> str:
-    """A digest of what the rewards are, wherever their files lie."""
-    return hashlib.sha256("\0".join(map(_definition, config.reward_terms())).encode()).hexdigest()
+    """A digest of what the rewards are, wherever their files lie. That of any partials follows after a "+"."""
+    functions = [given.function for given in config.reward if isinstance(given, FunctionName)]
+    partials = [_described(function) for function in functions if isinstance(function, partial)]
+    parts = filter(None, (list(map(_definition, config.reward_terms())), partials))
+    return "+".join(hashlib.sha256("\0".join(texts).encode()).hexdigest() for texts in parts)
+
+
+def _described(value: Any) -> str:
+    """A partial or one of its arguments, in words that are the same in every process. Of an object, only its type."""
+    if isinstance(value, partial):
+        return _described([value.func, value.args, value.keywords])
+    if isinstance(value, Mapping | Set):
+        return ascii(sorted(map(_described, value.items() if isinstance(value, Mapping) else value)))
+    if isinstance(value, list | tuple):
+        return ascii(list(map(_described, value)))
+    if isinstance(value, str | bytes | Number | Path | Enum | re.Pattern | None):
+        return ascii(value)
+    return _source(value) or getattr(value, "__name__", type(value).__name__)
+
+
+def _source(function: Any) -> str | None:
+    try:
+        return inspect.getsource(function)
+    except (OSError, TypeError):  # typed at a prompt, or an object: only its name is known
+        return None
 
 
 def _definition(term: RewardTerm) -> str:
@@ -47,8 +76,5 @@ def _definition(term: RewardTerm) -> str:
         except OSError as error:
             raise InputError(f"Can't read the reward function's file {term.target}: {error.strerror}.") from error
     if isinstance(term.given, FunctionName):
-        try:
-            return inspect.getsource(term.given.function)
-        except (OSError, TypeError):  # typed at a prompt, or an object: only its name is known
-            pass
+        return _source(term.given.function) or term.given
     return term.given

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from instep.training.run.record import Origin, RunRecord, plain
 from instep.training.schedule import Schedule
 
 _LENGTH = ("steps", "epochs")
+_ROWS_READ_OTHERWISE = "The same data now gives other rows or tokens than when the run began, as after an upgrade. "
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,12 @@ def identity(record: RunRecord, config: LoopConfig) -> str:
 
 def earlier_record(run: RunFolder, config: LoopConfig) -> RunRecord | None:
     """The record of the run that this one continues, if any: the folder's own, or the one that it branches from."""
-    if own := _own_record(run, config):
+    if own := own_record(run, config):
         return own
     return RunFolder(split_branch_point(config.from_)[0]).require_record() if config.from_ else None
 
 
-def _own_record(run: RunFolder, config: LoopConfig) -> RunRecord | None:
+def own_record(run: RunFolder, config: LoopConfig) -> RunRecord | None:
     """The folder's record, unless it holds no work or that is to be deleted.
 
     A restart after a fault repeats `--start-over`, and must not delete what an earlier attempt did.
@@ -83,12 +84,17 @@ def _accepting_settings(config: LoopConfig) -> dict[str, str]:
     return {each.metadata["accepts"]: each.name for each in fields(config) if "accepts" in each.metadata}
 
 
-def plan_start(run: RunFolder, config: LoopConfig, record: RunRecord, order: Order) -> Start:
-    """Decide how to start, and change nothing on disk. `record` is this command's; it gets its origin and steps."""
-    own = _own_record(run, config)
+def plan_start(
+    run: RunFolder, config: LoopConfig, record: RunRecord, order: Order, restated: Collection[str] = ()
+) -> Start:
+    """Decide how to start, and change nothing on disk. `record` is this command's; it gets its origin and steps.
+
+    The `restated` settings mean what the folder's run recorded for them, in other words.
+    """
+    own = own_record(run, config)
     _refuse_own_files_as_input(run, record, afresh=own is None)
     if own is not None:
-        _refuse_changes(run, config, own, record)
+        _refuse_changes(run, config, own, record, restated)
         origin = own.origin
     else:
         origin = _branch_origin(run, config, record) if config.from_ else Origin()
@@ -141,17 +147,20 @@ def _continuation(run: RunFolder, config: LoopConfig, own: RunRecord, record: Ru
             f"The run in {run.path} has a model but no checkpoint to continue from. "
             f"To train that model further, pass --model {run.path} and another --out."
         )
+    reread = "" if own.rows in (None, record.rows) else _ROWS_READ_OTHERWISE
     if steps < own.steps and steps <= done:
         raise InputError(
-            f"The run in {run.path} has trained for {counted(done, 'step')}, so it can't be shortened to {steps}. "
-            "Raise --steps or --epochs, take an earlier model with `instep export`, or pass --start-over."
+            f"{reread}The run in {run.path} has trained for {counted(done, 'step')}, so it can't be shortened to "
+            f"{steps}. Raise --steps or --epochs, take an earlier model with `instep export`, or pass --start-over."
         )
     edits = tuple(
         {"setting": name, "after_step": done, "before": own.contents.get(name), "after": record.contents[name]}
         for name in _accepting_settings(config)
-        if record.contents[name] != own.contents.get(name)
+        if _is_edited(name, own, record)
     )
     notices = [f"From step {done + 1} the run has the edited {flag(str(edit['setting']))}." for edit in edits]
+    if reread and steps > done:
+        notices.append(f"{reread}From step {done + 1} the run trains on the new ones. --start-over uses only those.")
     if damage and finished_at is not None:
         notices.append(f"The run had finished, but {damage}. Exporting it again.")
     words = " ".join(filter(None, [*notices, _length_notice(config, own.steps, steps, done)]))
@@ -170,13 +179,15 @@ def _settings_of(record: RunRecord, config: LoopConfig) -> dict[str, Any]:
     return {**_as_recorded(made | given), **record.settings}
 
 
-def _refuse_changes(run: RunFolder, config: LoopConfig, own: RunRecord, record: RunRecord) -> None:
+def _refuse_changes(
+    run: RunFolder, config: LoopConfig, own: RunRecord, record: RunRecord, restated: Collection[str]
+) -> None:
     before = _settings_of(own, config)
-    may_change = {*free_settings(config), *_LENGTH}
+    may_change = {*free_settings(config), *_LENGTH, *restated}
     changes = [] if own.command == record.command else [f"it was made by instep {own.command}"]
     for name, value in record.settings.items():
         if name in record.contents:
-            if record.contents[name] != own.contents.get(name):
+            if _is_edited(name, own, record):
                 was = "" if before.get(name) == value else f" ({_shown(before.get(name))})"
                 accepting = None if was else _accepting_settings(config).get(name)
                 if not (accepting and getattr(config, accepting)):
@@ -192,6 +203,11 @@ def _refuse_changes(run: RunFolder, config: LoopConfig, own: RunRecord, record: 
             f"{run.path} holds a different run: {'; '.join(changes)}. Name another --out, pass --start-over to delete "
             f"this one, or branch from it into another --out with --from {run.path}@STEP."
         )
+
+
+def _is_edited(name: str, own: RunRecord, record: RunRecord) -> bool:
+    """Whether a setting's contents have changed. What follows a "+" in a digest is more than release 0.1.0 covered."""
+    return own.contents.get(name) not in (record.contents[name], record.contents[name].partition("+")[0])
 
 
 def _shown(value: Any) -> str:

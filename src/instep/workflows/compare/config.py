@@ -55,6 +55,8 @@ class CompareConfig:
     """One weight for each --reward value. By default each counts once."""
     reward_timeout: float = field(default=30.0, metadata=FREE)
     """Seconds that a function may take over one prompt's replies. It is then ended, and they are skipped."""
+    reward_retries: int = field(default=RewardsConfig.reward_retries, metadata=FREE)
+    """How often a call that raises is tried again, after waits that double or follow its Retry-After."""
     out: str | None = None
     """Write every reply to this file, as JSON Lines."""
     show: int | None = None
@@ -99,4 +101,9 @@ class CompareConfig:
     def rewards(self) -> RewardsConfig | None:
         if not self.reward and not self.reward_weights:
             return None
-        return RewardsConfig(reward=self.reward, reward_weights=self.reward_weights, reward_timeout=self.reward_timeout)
+        return RewardsConfig(
+            reward=self.reward,
+            reward_weights=self.reward_weights,
+            reward_timeout=self.reward_timeout,
+            reward_retries=self.reward_retries,
+        )

@@ -79,7 +79,7 @@ def compare(
             precision = choose_precision(world, config.precision)
             layout = Layout("shard") if config.strategy == "shard" else Layout()
             rewards = stack.enter_context(Rewards(rewards_config, world, precision=precision, layout=layout))
-            rewards.check_answers(asked)
+            rewards.prepare(asked)
         by_model = []
         groups: list[list[Completion]] = [[] for _ in asked]
         for label, model, prompt_ids in zip(labels, models, tokens, strict=True):

@@ -11,6 +11,7 @@ from typing import Any
 
 from instep import files
 from instep.data.prompts import Prompt, prompts_in
+from instep.data.schema.columns import ColumnMap
 from instep.data.schema.messages import Conversation
 from instep.data.schema.raw_row import as_json
 from instep.data.sources import find_source
@@ -80,6 +81,8 @@ def planning(config: PipelineConfig) -> Iterator[Plan]:
     discarded = [] if environment.is_restart_of(record.get("launch")) else config.discarded
     kept = any(RunFolder(folder / name).has_work() for name in STAGES if name not in discarded)
     before = record.get("trained_on") or division
+    if ColumnMap.parse(config.columns).without_waivers() == ColumnMap.parse(before.get("--columns", {})):
+        before = before | {"--columns": config.columns}  # Each stage decides whether that changes its rows.
     changed = [name for name in division | before if before.get(name) != division.get(name)]
     if kept and sources and changed:
         raise InputError(

@@ -22,13 +22,14 @@ from instep.distributed.world import World
 from instep.engine.precision import choose_precision
 from instep.errors import InputError, StoppedError
 from instep.ledger import Ledger
+from instep.lm.building import ModelSpec, build_model, is_reward_model
 from instep.model_source import find_model
 from instep.notices import notice
 from instep.recipes.config import RecipeConfig
 from instep.recipes.harness.algorithm import Algorithm
-from instep.recipes.harness.inputs import read_inputs
+from instep.recipes.harness.inputs import check_settings, read_inputs
 from instep.recipes.harness.run import Finished, run_recipe
-from instep.recipes.online.base import check_answers
+from instep.recipes.online.base import prepare_rewards
 from instep.recipes.online.config import RolloutConfig
 from instep.recipes.registry import RECIPES
 from instep.rl.rewards.combined import Rewards
@@ -145,9 +146,23 @@ def _checked(
             if name not in kept or (result := _finished_before(name, kept, world)) is None:
                 break
             finished[name] = result
+        on_rank_zero(world, partial(_check_weights, config.folder, stages, plan.discarded))
     except InputError as error:
         raise InputError(str(error).replace(staged, final)) from error
     return data, finished
+
+
+def _check_weights(out: Path, stages: Mapping[str, RecipeConfig], discarded: list[str]) -> None:
+    """Before any stage's work is deleted, load each model that its successors will take from outside the pipeline."""
+    if not any(RunFolder(out / name).has_work() for name in discarded):
+        return
+    needed = []
+    for stage in (stage for name, stage in stages.items() if name in discarded):
+        terms = stage.reward_terms() if isinstance(stage, RewardsConfig) else []
+        needed += [stage.model, *(term.target for term in terms if term.kind == "model")]
+    own = {stage.out for stage in stages.values()}
+    for source in (find_model(name) for name in dict.fromkeys(needed) if name not in own):
+        build_model(ModelSpec(source, head="score" if is_reward_model(source) else "lm"), "auto")
 
 
 def _finished_before(name: str, stages: Mapping[str, RecipeConfig], world: World) -> Finished | None:
@@ -190,25 +205,33 @@ def _prompts(stage: RecipeConfig, names: tuple[str, ...]) -> Iterator[Prompt]:
 def _checked_data(config: PipelineConfig, name: str, stages: Mapping[str, RecipeConfig], world: World) -> Prepared:
     """A stage's data, prepared before any stage trains, so that a mistake shows now and not hours from now.
 
-    After SFT, the tokenizer is the one that SFT sets up.
+    Its settings are checked too. After SFT, the tokenizer and any adapter are those that SFT sets up.
     """
     stage = stages[name]
-    model = stage.model
+    model, is_merged = stage.model, False
     algorithm = RECIPES[name].algorithm()
     if name != "sft" and "sft" in stages and "model" not in getattr(config, name):
         first = stages["sft"]
-        model = first.model
+        model, is_merged = first.model, first.lora_rank == 0
+        if first.lora_rank and stage.lora_rank and stage.lora_rank != first.lora_rank:
+            raise InputError(
+                f"The {name} stage goes on with the sft stage's adapter, of rank {first.lora_rank}, so it can't have "
+                f"rank {stage.lora_rank}. Give both one rank, or train all weights with --{name} lora-rank=0."
+            )
         stage = replace(
             stage,
             chat_template=stage.chat_template or first.chat_template,
             eos_token=stage.eos_token or first.eos_token,
+            lora_rank=first.lora_rank if stage.lora_rank is None else stage.lora_rank,
             add_tokens=(*first.add_tokens, *stage.add_tokens),
         )
     try:
-        tokenizer = load_tokenizer(on_rank_zero(world, partial(find_model, model)), stage)
-        data = prepare(stage, tokenizer, seed=stage.seed, kind=algorithm.row_format)
+        source = on_rank_zero(world, partial(find_model, model))
+        data = prepare(stage, load_tokenizer(source, stage), seed=stage.seed, kind=algorithm.row_format)
         if isinstance(stage, RolloutConfig):
             _check_rewards(stage, algorithm, data, stages["reward"].out if "reward" in stages else None, world)
+        choose_precision(world, stage.precision)
+        on_rank_zero(world, partial(check_settings, algorithm, stage, source.whole if is_merged else source, data))
         return data
     except InputError as error:
         raise InputError(f"Before the {name} stage could run: {error}") from error
@@ -222,7 +245,7 @@ def _check_rewards(
     algorithm.contents(replace(stage, reward=tuple(term.given for term in terms) or ("exact",), reward_weights=()))
     if others := tuple(term.given for term in terms if term.kind != "model"):
         with Rewards(RewardsConfig(reward=others, reward_timeout=stage.reward_timeout), world) as rewards:
-            check_answers(rewards, data)
+            prepare_rewards(rewards, data)
 
 
 def _comparison_config(config: PipelineConfig, stages: Mapping[str, RecipeConfig]) -> CompareConfig:
@@ -232,7 +255,9 @@ def _comparison_config(config: PipelineConfig, stages: Mapping[str, RecipeConfig
     if settings.get("strategy") == "shard-optimizer":  # nothing trains here
         settings["strategy"] = "auto"
     if isinstance(last, RewardsConfig) and "reward" not in config.compare:
-        settings |= {name: getattr(last, name) for name in ("reward", "reward_weights", "reward_timeout")}
+        settings |= {
+            name: getattr(last, name) for name in ("reward", "reward_weights", "reward_timeout", "reward_retries")
+        }
     elif "reward" in stages:
         settings["reward"] = (stages["reward"].out,)
     if new_tokens := getattr(last, "max_new_tokens", None):
