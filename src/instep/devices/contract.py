@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import torch
 
+from instep.devices.ops.adamw import AdamWKernels
 from instep.devices.ops.attention import Attention, MaskedAttention, Packing, SegmentAttention
 from instep.devices.ops.decoding import Decoding
 from instep.devices.ops.layers import LayerKernels
@@ -209,6 +210,12 @@ class Accelerator:
 
     def has_fused_optimizer(self) -> bool:
         return False
+
+    def adamw_kernels(self, device: torch.device) -> AdamWKernels:
+        """The kernels for AdamW's update of master weights on `device`, which is the host's if they are offloaded."""
+        if device.type == "cpu":
+            return AdamWKernels(torch.Tensor.cpu, fused=True)
+        return AdamWKernels(partial(self.send, device=device), fused=self.has_fused_optimizer())
 
     @contextmanager
     def matrix_route(self, precision: Precision) -> Iterator[None]:

@@ -13,13 +13,14 @@ from torch.optim import Optimizer
 from instep.devices.contract import DTYPES, Precision
 from instep.distributed.batchnorm import SyncBatchNorm
 from instep.distributed.world import World
-from instep.engine import optimizer_state
 from instep.engine.events import EngineEvent, EnginePhase
 from instep.engine.microbatch.budget import MemoryPlan
 from instep.engine.microbatch.loss_sums import LOSS, ItemWeight, LossResult, Totals, trained_names
 from instep.engine.microbatch.partition import item_costs
 from instep.engine.microbatch.retry import MicroBatchRunner
 from instep.engine.microbatch.tasks import Accumulation, Function, Inference, Load, Task, evaluating
+from instep.engine.optim import optimizer_state
+from instep.engine.optim.adamw import AdamW
 from instep.engine.parallel.shards import unshard
 from instep.engine.parallel.strategy import Strategy
 from instep.engine.parallel.weights import Weights, check_strategy
@@ -144,9 +145,9 @@ class Engine:
         try:
             while True:
                 task = Accumulation(forward, self._announce, self._weights, buffers, totals, scale.value)
-                means = self._compute_gradients(task, costs)
+                self._compute_gradients(task, costs)
+                means, norm = self._measure(task)
                 total = sum(means[name] for name in trained_names(means))
-                norm = self._weights.gradient_norm() / scale.value
                 overflowed = scale.value > 1 and math.isfinite(total) and not math.isfinite(norm)
                 if not overflowed:
                     break
@@ -162,8 +163,7 @@ class Engine:
             self._weights.restore_buffers(buffers)
         else:
             clipping = min(1.0, self._max_grad_norm / (norm + 1e-6)) if self._max_grad_norm else 1.0
-            self._weights.unscale_and_clip(clipping / scale.value)
-            self._update(self.optimizer)
+            self._update(self.optimizer, clipping / scale.value)
             self._loss_scale = scale.after_good_step() if self._loss_scale else None
         self._count_step(skipped)
         metrics = {name: mean for name, mean in means.items() if name != LOSS}
@@ -299,18 +299,22 @@ class Engine:
         if self._contexts:
             raise InputError(f"`{method}` can't be called inside the engine's `{self._contexts[-1]}`. Call it outside.")
 
-    def _compute_gradients(self, task: Accumulation, costs: list[float]) -> dict[str, float]:
-        """Run all micro-batches and reduce the ranks' gradients. Gives the means of the loss function's sums."""
+    def _compute_gradients(self, task: Accumulation, costs: list[float]) -> None:
+        """Run all micro-batches and reduce the ranks' gradients."""
         coupled = self._loss_communicates or any(norm.training for norm in self._norms)
         with torch.enable_grad():
-            results = self._run(task, costs, coupled)
-        means = task.totals.means([sums for sums, _ in results])
+            unused_by_rank = self._run(task, costs, coupled)
         self._announce("reduce")
-        used = self._weights.masters.keys() - set.intersection(*(set(unused) for _, unused in results))
+        used = self._weights.masters.keys() - set.intersection(*map(set, unused_by_rank))
         if costs and not used:
             notice("The loss depends on no trained parameter, so its step changes nothing. Is it detached?")
         self._weights.reduce_gradients(used)
-        return means
+
+    def _measure(self, task: Accumulation) -> tuple[dict[str, float], float]:
+        """The means of the loss function's sums, and the gradient's norm. Only here does a step wait for the device."""
+        by_rank = self.world.all_gather_object(task.tally.read(beside=self._weights.gradient_squares()))
+        norm = math.sqrt(sum(squares for _, squares in by_rank)) / task.loss_scale
+        return task.totals.means([sums for sums, _ in by_rank]), norm
 
     def _forward(self, function: Function, items: Sequence[Any], load: Load | None, indices: Sequence[int]) -> Any:
         chosen = [items[index] for index in indices]
@@ -331,18 +335,25 @@ class Engine:
         # Evaluation follows the step that it belongs to.
         self.world.hooks.emit(EngineEvent(phase, self.steps if phase == "map" else self.steps + 1, self))
 
-    def _update(self, optimizer: Optimizer) -> None:
+    def _update(self, optimizer: Optimizer, grad_factor: float) -> None:
         """Step the optimizer. That can't be undone, so if it fails anywhere, no rank may go on from its weights."""
         self._reserved = None
-        fitted = True
+        weights, fitted = self._weights, True
+        if not isinstance(optimizer, AdamW):
+            weights.unscale_and_clip(grad_factor)
         try:
             self._announce("update")
             # Guarded too: after a failed allocation, glibc would take new memory before the reserve just freed.
             with self.world.accelerator.guard_memory():
-                optimizer.step()
+                if isinstance(optimizer, AdamW):
+                    working = {weights.masters[name]: cast for name, cast in weights.casts.items()}
+                    optimizer.step(grad_factor=grad_factor, working=working)
+                else:
+                    optimizer.step()
+                    weights.cast(weights.masters)
             if self.average:
                 for name, average in self.average.values.items():
-                    average.lerp_(self._weights.masters[name].detach(), 1 - self._decay)
+                    average.lerp_(weights.masters[name].detach(), 1 - self._decay)
         except Exception as error:
             if not self.world.accelerator.is_out_of_memory(error):
                 raise
@@ -353,9 +364,9 @@ class Engine:
                 f"Rank {fitted_by_rank.index(False)} ran out of memory inside the update of step {self.steps + 1}, "
                 "which leaves the weights half changed. Continue from a checkpoint."
             )
-        self._weights.sync()
+        weights.distribute(weights.masters)
         self.world.accelerator.end_step()
-        self._weights.broadcast_buffers()
+        weights.broadcast_buffers()
 
     def _count_step(self, skipped: bool) -> None:
         self.steps += 1

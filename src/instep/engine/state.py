@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from instep.engine import optimizer_state
+from instep.engine.optim import optimizer_state
 from instep.engine.parallel.shards import STAGING_BYTES
 from instep.engine.parallel.weights import Weights
 from instep.errors import InputError

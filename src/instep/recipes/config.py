@@ -1,23 +1,28 @@
 """The settings of `sft`, `reward` and `dpo`. They stand apart from the recipes so that the help loads no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from instep.config.checks import require
 from instep.data.config import DataConfig
 from instep.errors import InputError
 from instep.recipes.lora_config import LoraConfig
-from instep.training.config import LoopConfig
+from instep.training.config import SHAPING, LoopConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecipeConfig(DataConfig, LoopConfig, LoraConfig):
     """The settings that every recipe has: those of the data, the training loop and LoRA."""
 
+    optimizer: Literal["adamw", "adamw-8bit"] = field(default="adamw", metadata=SHAPING)
+    """adamw-8bit keeps AdamW's two moments in 2 bytes for each trained weight instead of 8. It changes the run's
+    numbers."""
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", str(self.model))
         for part in (DataConfig, LoopConfig, LoraConfig):
             part.__post_init__(self)
+        require(self, "optimizer", self.optimizer in ("adamw", "adamw-8bit"), "adamw or adamw-8bit")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -196,7 +196,6 @@ class Loop:
             self._meter.start()
         with self._deferring_stop(request):
             measured = self._recipe.step(items)
-        self._world.accelerator.synchronize()
         self.step, self._rows_seen = step, self._rows_seen + len(items)
         line = {"step": step, **measured}
         if self._peak_lrs:

@@ -9,8 +9,10 @@ import torch
 
 from instep.devices.contract import Accelerator, Finding, Limits, Precision, is_installed
 from instep.devices.cuda.graphs import GraphDecoding
+from instep.devices.ops.adamw import AdamWKernels
 from instep.devices.ops.attention import Attention, Packing
 from instep.devices.ops.decoding import Decoding
+from instep.devices.ops.triton_adamw import TritonAdamW
 from instep.notices import notice
 
 DEVICE_FILES = Path("/dev")
@@ -66,6 +68,11 @@ class Cuda(Accelerator):
 
     def has_fused_optimizer(self) -> bool:
         return True
+
+    def adamw_kernels(self, device: torch.device) -> AdamWKernels:
+        if device.type == "cpu":
+            return super().adamw_kernels(device)
+        return TritonAdamW(partial(self.send, device=device), fused=True)
 
     @contextmanager
     def matrix_route(self, precision: Precision) -> Iterator[None]:

@@ -78,6 +78,22 @@ class Tally:
             else:
                 self._numbers[name] += value
 
-    def read(self) -> dict[str, float]:
-        sums = {name: sum(torch.stack(values).tolist()) for name, values in self._tensors.items()}
-        return {name: sums.get(name, 0.0) + self._numbers.get(name, 0.0) for name in {**sums, **self._numbers}}
+    def read(self, beside: Sequence[Tensor]) -> tuple[dict[str, float], float]:
+        """The sums, and the total of some other scalars, which come from the device in the same copy."""
+        *totals, other = _totals([*self._tensors.values(), beside])
+        sums = dict(zip(self._tensors, totals, strict=True))
+        return {name: sums.get(name, 0.0) + self._numbers.get(name, 0.0) for name in {**sums, **self._numbers}}, other
+
+
+def _totals(groups: Sequence[Sequence[Tensor]]) -> list[float]:
+    """The total of each group of scalars, with one copy from each device that holds any."""
+    by_device = defaultdict(list)
+    for index, group in enumerate(groups):
+        for scalar in group:
+            by_device[scalar.device].append((index, scalar))
+    totals = [0.0] * len(groups)
+    for entries in by_device.values():
+        indices, scalars = zip(*entries, strict=True)
+        for index, value in zip(indices, torch.stack(scalars).tolist(), strict=True):
+            totals[index] += value
+    return totals

@@ -60,9 +60,9 @@ class Accumulation:
         else:
             self.tally.add(sums)
 
-    def result(self) -> tuple[dict[str, float], list[str]]:
-        """The sums, and the parameters that got no gradient, of which there are usually none."""
-        return self.tally.read(), [name for name in self.weights.masters if name not in self.weights.used]
+    def result(self) -> list[str]:
+        """The parameters that got no gradient, of which there are usually none. The sums stay on the device."""
+        return [name for name in self.weights.masters if name not in self.weights.used]
 
 
 @dataclass

@@ -16,7 +16,7 @@ from instep.distributed.registration import register_backend
 from instep.distributed.world import World
 from instep.engine.parallel import fsdp_internals
 from instep.engine.parallel.fsdp_schedule import BlockSchedule, FsdpUnit
-from instep.engine.parallel.grad_buffer import GradBuffer, sum_of_squares
+from instep.engine.parallel.grad_buffer import GradBuffer, scale, sums_of_squares
 from instep.engine.parallel.placement import HOST, Holders, compute_dtype, is_quantized, master_dtype, move_buffers
 from instep.engine.parallel.shards import Shard, unshard
 
@@ -133,11 +133,11 @@ class FsdpWeights:
         for name, master in self.masters.items():
             master.grad = self._grads.views[name]
 
-    def sum_of_squares(self) -> float:
-        return sum_of_squares(self._grads.flats)
+    def sums_of_squares(self) -> list[Tensor]:
+        return sums_of_squares(self._grads.flats)
 
     def unscale_and_clip(self, factor: float) -> None:
-        self._grads.scale(factor)
+        scale(self._grads.flats, factor)
 
     @contextmanager
     def micro_batch(self) -> Iterator[None]:

@@ -28,18 +28,19 @@ class GradBuffer:
         for flat in self.flats:
             flat.zero_()
 
-    def scale(self, factor: float) -> None:
-        if factor != 1:
-            for flat in self.flats:
-                flat.mul_(factor)
+
+def scale(tensors: Iterable[Tensor], factor: float) -> None:
+    if factor != 1:
+        for tensor in tensors:
+            tensor.mul_(factor)
 
 
-def sum_of_squares(tensors: Iterable[Tensor]) -> float:
-    """The squared L2 norm of contiguous tensors on one device."""
+def sums_of_squares(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Scalars that add up to the squared L2 norm of these contiguous tensors."""
     sums = []
     for tensor in tensors:
         flat = tensor.view(-1)
         even = len(flat) - len(flat) % _ALIGNMENT
         pieces = [piece for piece in (flat[:even].view(-1, _ALIGNMENT), flat[None, even:]) if piece.numel()]
         sums += [torch.linalg.vector_norm(piece, dim=1).square().sum() for piece in pieces]
-    return sum(torch.stack(sums).tolist()) if sums else 0.0
+    return sums

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from instep.devices.ops.grad_accumulation import GradientSum
 from instep.distributed.world import World
-from instep.engine.parallel.grad_buffer import GradBuffer, sum_of_squares
+from instep.engine.parallel.grad_buffer import GradBuffer, scale, sums_of_squares
 from instep.engine.parallel.placement import HOST, compute_dtype, is_borrowed, master_dtype
 from instep.engine.parallel.shards import ShardExchange, local_shard
 
@@ -18,8 +18,8 @@ class ReplicatedWeights:
     """Trained weights of which every rank has a whole replica, with their gradients and fp32 master weights.
 
     As in DDP, the gradients are all-reduced once a step, and every rank updates all master weights. If `sharded`, as
-    in ZeRO-1, they are reduce-scattered, each rank updates its shards, and `sync` all-gathers those. With `offload`,
-    the master weights and the gradients that the optimizer reads are on the host.
+    in ZeRO-1, they are reduce-scattered, each rank updates its shards, and `distribute` all-gathers those. With
+    `offload`, the master weights and the gradients that the optimizer reads are on the host.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class ReplicatedWeights:
                 own = own.to(HOST if offload else own.device, copy=sharded or offload)
             self.masters[name] = nn.Parameter(own) if sharded or name in self.copy_dtypes else parameter
 
+        self.casts: dict[str, Tensor] = {} if sharded or offload else {n: parameters[n] for n in self.copy_dtypes}
         self._grads = GradBuffer(layouts, world.device)
         self._local_grads = {name: local_shard(v, world) if sharded else v for name, v in self._grads.views.items()}
         self._for_optimizer = GradBuffer(self.masters, HOST).views if offload else self._local_grads
@@ -80,24 +81,23 @@ class ReplicatedWeights:
         else:
             for flat in self._grads.flats:
                 self._world.all_reduce(flat, check=False)
-
-    def sum_of_squares(self) -> float:
-        """The squared L2 norm of the gradients of this rank's master weights."""
-        return sum_of_squares(self._local_grads.values() if self.sharded else self._grads.flats)
-
-    def unscale_and_clip(self, factor: float) -> None:
-        """Scale the gradients, and put them where the optimizer reads them."""
-        self._grads.scale(factor)
         if self._offload:
             for name, gradient in self._for_optimizer.items():
                 gradient.copy_(self._local_grads[name])
 
+    def sums_of_squares(self) -> list[Tensor]:
+        """Scalars that add up to the squared L2 norm of the gradients of this rank's master weights."""
+        return sums_of_squares(self._local_grads.values() if self.sharded else self._grads.flats)
+
+    def unscale_and_clip(self, factor: float) -> None:
+        scale(self._for_optimizer.values() if self._offload else self._grads.flats, factor)
+
     @torch.no_grad()
-    def sync(self, values: Mapping[str, Tensor]) -> None:
-        """Set the model's parameters from tensors that are sharded like the masters."""
+    def distribute(self, values: Mapping[str, Tensor]) -> None:
+        """Set the parameters that are not among the `casts` from tensors that are sharded like the masters."""
         if self._exchange is not None:
             self._exchange.all_gather([values[name] for name in self._working], list(self._working.values()))
-        else:
+        elif self._offload:
             for name in self.copy_dtypes:
                 self._working[name].copy_(values[name])
 

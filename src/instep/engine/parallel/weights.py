@@ -29,8 +29,9 @@ class Weights:
     - ZeRO-1 (`ReplicatedWeights`, sharded): the others, unless the strategy is `replicate` or the rank is alone.
     - DDP (`ReplicatedWeights`): the rest. Scalars stay here, since their optimizer state looks like a step count.
 
-    A step calls `zero_gradients`; `forward` and `backward` inside each `micro_batch`; then `reduce_gradients`,
-    `gradient_norm` and `unscale_and_clip`; and `sync` after the optimizer.
+    A step calls `zero_gradients`; `forward` and `backward` inside each `micro_batch`; then `reduce_gradients` and
+    `gradient_squares`. Around the optimizer come `unscale_and_clip` and `cast`, unless it does their work in its own
+    sweep, and last `distribute`.
     """
 
     def __init__(
@@ -88,6 +89,8 @@ class Weights:
         """The parameters of whose master weights, or frozen weights, this rank has only a shard."""
         self.copy_dtypes = zero.copy_dtypes | ddp.copy_dtypes
         """The dtypes of the model's parameters that are working copies of their master weights."""
+        self.casts = zero.casts | ddp.casts
+        """The master weights' copies in the precision of the computation, where those have their shape and device."""
 
     @property
     def communicates(self) -> bool:
@@ -129,26 +132,35 @@ class Weights:
         for name in self.masters.keys() - used_anywhere:
             self.masters[name].grad = None
 
-    def gradient_norm(self) -> float:
-        """The global L2 norm, of which rank 0 alone computes the replicated part.
+    def gradient_squares(self) -> list[Tensor]:
+        """Scalars whose total over all ranks is the squared L2 norm. Rank 0 alone computes the replicated part.
 
         A sum's rounding depends on the thread count, and ranks that clipped differently would drift apart.
         """
-        own = sum(group.sum_of_squares() for group in self._groups if group.sharded or self._world.rank == 0)
-        return sum(self._world.all_gather_object(own)) ** 0.5
+        own = [group for group in self._groups if group.sharded or self._world.rank == 0]
+        return [squares for group in own for squares in group.sums_of_squares()]
 
     def unscale_and_clip(self, factor: float) -> None:
-        """Multiply the gradients by the clipping factor over the loss scale, and give them to the optimizer."""
+        """Multiply the gradients by the clipping factor over the loss scale."""
         for group in self._groups:
             group.unscale_and_clip(factor)
 
     def sync(self, values: Mapping[str, Tensor] | None = None) -> None:
-        """Set the model's parameters from the master weights, or from `values` in their place. Every rank calls it.
+        """Set the model's parameters from the master weights, or from `values` in their place. Every rank calls it."""
+        values = self.masters if values is None else values
+        self.cast(values)
+        self.distribute(values)
 
-        FSDP's need nothing here: it gathers the master weights themselves in every forward.
-        """
+    @torch.no_grad()
+    def cast(self, values: Mapping[str, Tensor]) -> None:
+        """The first half of `sync`, which fills the `casts`."""
+        for name, cast in self.casts.items():
+            cast.copy_(values[name])
+
+    def distribute(self, values: Mapping[str, Tensor]) -> None:
+        """The second half of `sync`, for what other ranks or the host hold. FSDP does that in every forward instead."""
         for group in self._replicated:
-            group.sync(self.masters if values is None else values)
+            group.distribute(values)
         self.outdated = False
 
     def local_weights(self, *, frozen: bool) -> dict[str, Tensor]:
@@ -169,12 +181,12 @@ class Weights:
         """Wrap a value that belongs to a parameter, such as its optimizer state, in a `Shard` if it is one."""
         if not (name in self.sharded and isinstance(value, Tensor) and value.dim()):
             return value
-        if name in self.masters and value.shape != self.masters[name].shape:
+        if name in self.masters and not _has_the_rows_of(self.masters[name], value):
             raise InputError(
                 f"The optimizer's state for {name} is not shaped like it, so the ranks' shards of it can't be joined. "
                 'Use strategy="replicate" with this optimizer.'
             )
-        return Shard(value, self.shapes[name])
+        return Shard(value, (self.shapes[name][0], *value.shape[1:]))
 
     def mark_shards(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self.mark_shard(name, value) for name, value in values.items()}
@@ -199,6 +211,11 @@ class Weights:
         if self._world.size > 1:
             for tensor in tensors:
                 self._world.broadcast(tensor.detach())
+
+
+def _has_the_rows_of(weight: Tensor, value: Tensor) -> bool:
+    """Whether a value is shaped like a weight, but for the length of a matrix's rows."""
+    return value.shape[:-1] == weight.shape[:-1] if weight.dim() > 1 else value.shape == weight.shape
 
 
 def check_strategy(strategy: str, model: nn.Module, blocks: Sequence[nn.Module], world: World) -> None:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Generic, Literal, TypeVar
 
 import numpy as np
-import torch
 from torch import nn
 
 from instep.data.chat.render import RowFormat
@@ -14,6 +13,7 @@ from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.prepare import Prepared
 from instep.devices.contract import DTYPES
 from instep.distributed.world import World
+from instep.engine.optim.adamw import OPTIMIZERS, AdamW
 from instep.engine.precision import choose_precision
 from instep.lm.building import ModelSpec, build_model
 from instep.lm.memory.layout import Layout
@@ -103,11 +103,10 @@ class Algorithm(Generic[Config]):
     """All models that the recipe will hold, the policy first, for the memory planner."""
 
 
-def _adamw(config: RecipeConfig, world: World, lr: float, parameters: list[nn.Parameter]) -> torch.optim.AdamW:
+def _adamw(config: RecipeConfig, world: World, lr: float, parameters: list[nn.Parameter]) -> AdamW:
     """AdamW with weight decay on matrices only, and not on biases and norms."""
     groups = [
         {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
     ]
-    fused = True if world.accelerator.has_fused_optimizer() else None  # False would also turn `foreach` off
-    return torch.optim.AdamW(groups, lr=lr, betas=(config.betas[0], config.betas[1]), fused=fused)
+    return OPTIMIZERS[config.optimizer](groups, world.accelerator, lr=lr, betas=(config.betas[0], config.betas[1]))

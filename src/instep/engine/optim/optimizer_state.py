@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from instep.engine.optim.adamw import AdamW
 from instep.engine.parallel.weights import Weights
 from instep.errors import InputError
 from instep.notices import notice
@@ -22,7 +23,10 @@ def reserve(optimizer: Optimizer) -> Tensor | None:
     A step on zero gradients would create the state too, but would advance counters and decay weights.
     """
     groups = [group for group in optimizer.param_groups if group["params"]]
-    size = sum(_copies_of_each_weight(optimizer, group) * sum(p.nbytes for p in group["params"]) for group in groups)
+    if isinstance(optimizer, AdamW):
+        size = optimizer.state_bytes()
+    else:
+        size = sum(_copies_of_each_weight(optimizer, each) * sum(p.nbytes for p in each["params"]) for each in groups)
     # One block, because an aligned tensor may not fit the gap that a freed one of the same size leaves.
     return torch.zeros(size, dtype=torch.uint8, device=groups[0]["params"][0].device) if size else None
 
@@ -60,6 +64,8 @@ def require_known_parameters(optimizer: Optimizer, weights: Weights) -> None:
 
 def require_elementwise(optimizer: Optimizer) -> None:
     """Refuse an optimizer that updates shards differently from whole weights. It is tried on a dummy."""
+    if isinstance(optimizer, AdamW):
+        return
     name = type(optimizer).__name__
     for group in (group for group in optimizer.param_groups if group["params"]):
         try:

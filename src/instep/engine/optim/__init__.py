@@ -1,0 +1,1 @@
+"""The optimizers of the recipes, and the state of any optimizer."""
