@@ -1,4 +1,4 @@
-"""The calculated tables of docs/scaling.md, from the memory model that `instep plan` prints. Nothing is measured."""
+"""The calculated tables of docs/scaling.md and docs/memory.md, from `instep plan`. Nothing is measured."""
 
 import tempfile
 from dataclasses import replace
@@ -23,8 +23,18 @@ LAYOUTS = (
     Layout("shard"),
     Layout("shard", activation_checkpointing=True),
 )
-# Assumed: what a device sustains in bf16, and what it can send inside a host of eight and between hosts.
-FLOPS, BYTES_A_SECOND_INSIDE, BYTES_A_SECOND_BETWEEN = 400e12, 300e9, 50e9
+QLORA = {"lora_rank": 16, "quantize": "nf4"}
+ON_ONE_CARD = (
+    ("8B", 2048, 1, 8),
+    ("8B", 2048, 1, 12),
+    ("8B", 80_000, 1, 24),
+    ("8B", 350_000, 1, 80),
+    ("70B", 2048, 1, 48),
+    ("70B", 2048, 2, 24),
+)
+"""The model, the tokens of a row, and the cards with the GB of each."""
+# Assumed: what a device sustains in bf16.
+FLOPS = 400e12
 
 
 def table() -> list[str]:
@@ -43,8 +53,9 @@ def table() -> list[str]:
                 totals = [estimate_layout(made.needs, layout, machine).estimate.total for layout in LAYOUTS]
                 chosen = estimate_layout(made.needs, fastest_fitting(made.needs, machine)[0], machine)
                 sent = chosen.estimate.moved
-                seconds = sent / (BYTES_A_SECOND_INSIDE if devices <= 8 else BYTES_A_SECOND_BETWEEN)
-                flops_a_token = (8 if chosen.layout.activation_checkpointing else 6) * made.needs[0].whole.trained
+                seconds = replace(chosen.estimate, copied=0).transfer_seconds(machine)
+                again = chosen.layout.expected.checkpointed / made.layers
+                flops_a_token = (6 + 2 * again) * made.needs[0].whole.trained
                 tokens = seconds * FLOPS / flops_a_token
                 choice = "" if chosen.fits == "no" else chosen.layout.describe()
                 cells = [name, devices, *(f"{total / 1e9:,.0f}" for total in totals), choice]
@@ -53,5 +64,26 @@ def table() -> list[str]:
     return lines
 
 
+def one_card_table() -> list[str]:
+    lines = [
+        "| QLoRA job | cards | `auto` takes | on a card | on the host | copied in a micro-batch | fits |",
+        "|---|---|---|--:|--:|--:|---|",
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, row, devices, memory in ON_ONE_CARD:
+            config = Path(folder) / f"{name}.json"
+            transformers.LlamaConfig(**COMMON, **MODELS[name]).to_json_file(config)
+            job = {"model": str(config), "max_length": row, "devices": devices, "device_memory": f"{memory}GB"}
+            made = plan("sft", plan_config_class("sft")(**job, **QLORA))
+            size = made.taken.estimate
+            choice = ", ".join(
+                [made.chosen.strategy + " with offload" * made.chosen.offload, *made.chosen.expected.names(made.layers)]
+            )
+            cells = [f"{name}, rows of {row:,}", f"{devices} x {memory} GB", choice]
+            cells += [f"{each / 1e9:.1f}" for each in (size.total, size.host, size.copied)]
+            lines.append(f"| {' | '.join(cells)} | {'yes' if made.fits else 'no'} |")
+    return lines
+
+
 if __name__ == "__main__":
-    print("\n".join(table()))
+    print("\n".join([*table(), "", *one_card_table()]))

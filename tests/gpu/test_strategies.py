@@ -56,3 +56,9 @@ def test_sharded_ppo_agrees_with_replicated(ranks, tmp_path, lora_rank, offload)
     faults = [Fault("oom", phase="backward", step=2)]
     found = traced(runs, "sharded", 1, "cuda", faults, strategy="shard", offload=offload)
     assert_agree(found, traced(runs, "whole", 1, "cuda"))
+
+
+@pytest.mark.parametrize("strategy", ["replicate", "shard"])
+def test_activations_offloaded_on_a_side_stream_agree_with_the_cpu(ranks, strategy, settings, on_cpu, tmp_path):
+    settings = settings | {"strategy": strategy, "offload_activations": True}
+    assert_same_run(ranks(1, "cuda").run(checks.train, settings, tmp_path / "run")[0], read_metrics(on_cpu))

@@ -11,6 +11,7 @@ import transformers
 
 from instep.data.tokenized.sequence import TokenSequence
 from instep.devices import host_memory
+from instep.engine.microbatch.budget import Savings
 from instep.errors import InputError
 from instep.lm.memory.estimate import estimate
 from instep.lm.memory.layout import Layout
@@ -19,7 +20,7 @@ from instep.lm.memory.planner import fastest_fitting
 from instep.lm.memory.sizes import ModelSizes, ParameterCount
 from instep.lm.model import make_language_model
 from instep.testing.sim import simulate
-from tests.tiny import tiny_model
+from tests.tiny import gemma4_config, tiny_model
 
 GB = 10**9
 LLAMA_8B = ModelSizes(
@@ -30,6 +31,9 @@ LLAMA_8B = ModelSizes(
     layers=32,
     hidden_size=4096,
     intermediate_size=14336,
+    heads=32,
+    key_heads=8,
+    head_size=128,
     logits=128256,
 )
 
@@ -50,6 +54,12 @@ def test_parameters_are_counted_once_and_by_their_place():
     outer = 260 * 32 + 32
     assert (need.whole, need.outer) == (ParameterCount(2 * block + outer - mlp, mlp), ParameterCount(outer))
     assert ModelSizes.of_model(model, trains=False).whole == ParameterCount(0, 2 * block + outer)
+
+
+def test_layers_of_unequal_sizes_count_as_the_largest():
+    config = gemma4_config()
+    config.per_layer_config = {1: {"head_dim": 16}}
+    assert ModelSizes.of_model(tiny_model(config=config), trains=True).head_size == 16
 
 
 def test_the_estimate_is_near_a_devices_peak_and_loading_never_holds_the_whole_model(ranks):
@@ -83,7 +93,7 @@ def test_the_estimate_is_near_a_devices_peak_and_loading_never_holds_the_whole_m
         (8, 192, Layout("replicate")),
         (8, 96, Layout("shard-optimizer")),
         (8, 48, Layout("shard")),
-        (8, 36, Layout("shard", activation_checkpointing=True)),
+        (8, 36, Layout("shard", expected=Savings(20))),
         (1, 80, Layout("replicate", offload=True)),
         (1, 40, Layout("shard", offload=True)),
     ],

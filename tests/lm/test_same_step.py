@@ -69,7 +69,7 @@ def test_activation_checkpointing_gives_the_same_step(ranks, architecture):
         return tiny_model(architecture)
 
     results = ranks(1).run(tuned_steps, make, 60, Fault("oom", phase="backward"))
-    assert results[0][2].recompute
+    assert results[0][2].shortfalls[0][1].checkpointed
     assert_agrees(results, make)
 
 

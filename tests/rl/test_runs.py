@@ -95,7 +95,7 @@ def test_a_stop_signal_within_a_rollouts_updates_waits_for_their_end(grpo):
 
 
 def test_a_group_that_runs_out_of_memory_is_divided(grpo):
-    faults = [Fault("oom", step=1, times=4)]
+    faults = [Fault("oom", step=1, times=6)]
     lines, calm = grpo.finish("run", 1, faults, steps=1, minibatches=3), grpo.finish("calm", steps=1, minibatches=3)
     assert [lines[0][key] for key in ("loss", "grad_norm")] == pytest.approx(
         [calm[0][key] for key in ("loss", "grad_norm")], rel=1e-4

@@ -15,6 +15,7 @@ from tests.tiny import conversations, write_rows
 
 # Meta's published counts.
 LLAMA_8B = 8_030_261_248
+QLORA = ["--lora-rank", 16, "--quantize", "nf4"]
 ELSEWHERE = ["--devices", 8, "--device-memory", "80GB"]
 
 
@@ -129,5 +130,38 @@ def test_an_unknown_recipe_is_refused():
         run(["plan", "org/model"])
 
 
-def test_the_docs_table_is_what_the_code_calculates():
-    assert "\n".join(scaling.table()) in (Path(__file__).parents[2] / "docs" / "scaling.md").read_text()
+def test_a_long_row_takes_the_cheapest_savings_and_their_share_of_the_host(plan, llama):
+    def taken(tokens, *words):
+        made = plan("--model", llama, *QLORA, "--device-memory", "24GB", "--max-length", tokens, *words)
+        chosen = made["chosen"]
+        settings = {key: value for key, value in chosen.items() if key not in ("fits", "reason")}
+        option = next(option for option in made["options"] if settings.items() <= option.items())
+        return (chosen["checkpointed_layers"], chosen["offload_activations"], chosen["tiles"], chosen["fits"]), option
+
+    layers, *others = taken(4096)[0]
+    assert 0 < layers < 32 and others == [False, False, True]
+    assert taken(4096, "--activation-checkpointing")[0] == (32, False, False, True)
+    savings, option = taken(80_000)
+    assert savings == (32, True, True, True)
+    assert option["host"] == 32 * 80_000 * 4096 * 2 == option["copied"] / 2
+    assert option["transfer_seconds"] == pytest.approx(option["copied"] / 25e9)
+    assert taken(80_000, "--no-offload-activations")[0][1:] == (False, True, False)
+
+
+def test_a_rollouts_kv_cache_is_counted(plan, llama):
+    made = plan("grpo", "--model", llama, *QLORA, "--device-memory", "24GB", "--max-length", 4096, "--batch-size", 64)
+    a_row = 4096 * 32 * 2 * 8 * 128 * 2  # tokens, layers, keys and values, heads, their size, bf16
+    assert made["options"][0]["kv_cache"] == a_row and made["kv_cache"]["size"] == 64 * a_row
+    assert 20 < made["kv_cache"]["at_once"] < 32
+
+
+def test_only_what_is_not_yet_set_is_advised(llama, capsys):
+    run(["plan", "--model", str(llama), *map(str, QLORA), "--device-memory", "2GB", "--no-offload"])
+    said = capsys.readouterr().out
+    assert "Add devices, or try leaving out --no-offload, or a lower --max-length." in said
+    assert "none with a real card's" in said
+
+
+@pytest.mark.parametrize(("page", "table"), [("scaling.md", scaling.table), ("memory.md", scaling.one_card_table)])
+def test_the_docs_tables_are_what_the_code_calculates(page, table):
+    assert "\n".join(table()) in (Path(__file__).parents[2] / "docs" / page).read_text()

@@ -1,6 +1,7 @@
 """`instep plan`: a job's memory under each strategy, as a table or as JSON."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +19,13 @@ _COLUMNS = ("strategy", "known as", "weights", "gradients", "optimizer", "micro-
 _KNOWN_AS = {"replicate": "DDP", "shard-optimizer": "ZeRO-1", "shard": "FSDP"}
 _LEGEND = """\
 For each process. Weights include their kept copies, and the total includes {runtime} for the runtime.
-+checkpointing is activation checkpointing. "micro-batch" is its activations and the weights gathered for it.
-"host" is offloaded, and "sent" goes to the other ranks in a step of one micro-batch."""
++checkpointing is activation checkpointing, +to-host offloads what it keeps, and +tiles runs MLPs and norms in tiles.
+"micro-batch" is its activations and the weights gathered for it. "host" is offloaded, and "sent" goes to the other
+ranks in a step of one micro-batch."""
+_CHECKS = (
+    "These sizes are calculated. They have been compared with peaks on the CPU and on a simulated device, and none "
+    "with a real card's."
+)
 
 
 def main(argv: list[str]) -> int:
@@ -46,17 +52,28 @@ def _as_json(recipe: str, plan: "Plan") -> dict[str, Any]:
         "precision": machine.precision,
         "longest_row": machine.longest_row,
         "options": [
-            _settings(option.layout)
+            _settings(option.layout, plan.layers)
             | {name: round(size) for name, size in asdict(option.estimate).items()}
+            | {"transfer_seconds": None if machine.on_host else option.estimate.transfer_seconds(machine)}
             | {"total": round(option.estimate.total), "fits": option.fits != "no"}
             for option in plan.options
         ],
-        "chosen": _settings(plan.chosen) | {"fits": plan.fits, "reason": plan.reason},
+        "chosen": _settings(plan.chosen, plan.layers) | {"fits": plan.fits, "reason": plan.reason},
+        "kv_cache": plan.kv_cache and asdict(plan.kv_cache),
+        "checked_on_a_card": [],
     }
 
 
-def _settings(layout: "Layout") -> dict[str, Any]:
-    return asdict(layout) | {"activation_checkpointing": bool(layout.activation_checkpointing)}
+def _settings(layout: "Layout", layers: int) -> dict[str, Any]:
+    savings = layout.savings(layers)
+    return {
+        "strategy": layout.strategy,
+        "offload": layout.offload,
+        "activation_checkpointing": bool(savings.checkpointed),
+        "checkpointed_layers": savings.checkpointed,
+        "offload_activations": savings.offloaded,
+        "tiles": savings.tiled,
+    }
 
 
 def _as_text(model: str, plan: "Plan") -> str:
@@ -77,12 +94,26 @@ def _as_text(model: str, plan: "Plan") -> str:
     lines = [f"{name:12} {value}" for name, value in facts.items()]
     lines += ["", *_table(plan), "", _LEGEND.format(runtime=format_bytes(plan.options[0].estimate.runtime)), ""]
     lines.append(f"It would take {plan.chosen.describe()}: {plan.reason}.")
-    if plan.chosen.offload and machine.host_memory is None:
-        offloaded = next(option.estimate.host for option in plan.options if option.layout == plan.chosen)
-        lines.append(f"That takes {format_bytes(offloaded)} of the host's memory for each device.")
+    return "\n".join([*lines, *_remarks(plan), _CHECKS])
+
+
+def _remarks(plan: "Plan") -> Iterator[str]:
+    """What the chosen layout takes beside the device's memory, and what to do if it does not fit."""
+    machine, size = plan.machine, plan.taken.estimate
+    if size.host and machine.host_memory is None:
+        yield f"That takes {format_bytes(size.host)} of the host's memory for each device."
+    if (size.moved or size.copied) and not machine.on_host:
+        amounts = {"to and from the host": size.copied, "to the other ranks": size.moved}
+        moves = " and ".join(f"{format_bytes(amount)} {where}" for where, amount in amounts.items() if amount)
+        seconds = size.transfer_seconds(machine)
+        yield f"A step of one micro-batch moves {moves}: about {seconds:,.2f} s on usual links, if nothing hides it."
+    if cache := plan.kv_cache:
+        yield (
+            f"The KV cache takes up to {format_bytes(cache.size)} for a device's "
+            f"{counted(cache.replies, 'reply', 'replies')}, and there is room for {cache.at_once:,} at a time."
+        )
     if not plan.fits:
-        lines.append("Add devices, or try --lora-rank, --quantize nf4 or a lower --max-length.")
-    return "\n".join(lines)
+        yield f"Add devices, or try {', or '.join(plan.advice)}."
 
 
 def _table(plan: "Plan") -> list[str]:
@@ -90,8 +121,10 @@ def _table(plan: "Plan") -> list[str]:
     for option in plan.options:
         size, layout = option.estimate, option.layout
         name = layout.strategy + (" +offload" if layout.offload else "")
-        if layout.activation_checkpointing:
-            name += " +checkpointing"
+        savings = layout.savings(plan.layers)
+        some = f" {savings.checkpointed}/{plan.layers}" if savings.checkpointed < plan.layers else ""
+        marks = (f" +checkpointing{some}", " +to-host", " +tiles")
+        name += "".join(mark for mark, is_on in zip(marks, savings, strict=True) if is_on)
         sizes = [size.weights + size.copies, size.gradients, size.optimizer, size.gathered + size.activations]
         cells = [format_bytes(each) if each else "-" for each in (*sizes, size.total, size.host, size.moved)]
         fits = f"{option.fits}  <- chosen" if layout == plan.chosen else option.fits

@@ -17,6 +17,7 @@ import torch
 from instep.devices.ops.adamw import AdamWKernels
 from instep.devices.ops.attention import Attention, MaskedAttention, Packing, SegmentAttention
 from instep.devices.ops.decoding import Decoding
+from instep.devices.ops.host_link import HostLink
 from instep.devices.ops.layers import LayerKernels
 from instep.errors import InputError
 from instep.text import counted
@@ -161,6 +162,10 @@ class Accelerator:
     def send(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         """Copy a host tensor to the device, without waiting for the device where that is possible."""
         return tensor.to(device)
+
+    def host_link(self, device: torch.device) -> HostLink:
+        """The way in which offloaded activations travel to the host and back."""
+        return HostLink(device)
 
     def memory(self) -> Memory:
         memory = self.read_memory()

@@ -19,13 +19,15 @@ _STACK = "_instep_transforms"
 class Stage(IntEnum):
     """A transform's place around a module's own forward, innermost first.
 
-    Compiling belongs directly outside CHECKPOINTING, and offloaded activations between that and SHARD.
+    Compiling belongs directly outside CHECKPOINTING.
     """
 
     KERNELS = auto()
     """The device's kernels in place of a layer's own code."""
+    TILES = auto()
+    """Runs an MLP or a norm on a part of the row at a time."""
     CHECKPOINTING = auto()
-    """Activation checkpointing. It is inside SHARD, so that running a block again in backward calls no collective."""
+    """Activation checkpointing, with any offloading. Inside SHARD, so that a block's second run calls no collective."""
     SHARD = auto()
     """FSDP: gathers a block's weights around the call."""
 

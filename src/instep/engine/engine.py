@@ -18,6 +18,7 @@ from instep.engine.microbatch.budget import MemoryPlan
 from instep.engine.microbatch.loss_sums import LOSS, ItemWeight, LossResult, Totals, trained_names
 from instep.engine.microbatch.partition import item_costs
 from instep.engine.microbatch.retry import MicroBatchRunner
+from instep.engine.microbatch.savings import MemorySaver
 from instep.engine.microbatch.tasks import Accumulation, Function, Inference, Load, Task, evaluating
 from instep.engine.optim import optimizer_state
 from instep.engine.optim.adamw import AdamW
@@ -101,7 +102,9 @@ class Engine:
         # Autocast's cache would hold every sharded weight whole until the micro-batch ends.
         autocast = partial(torch.autocast, world.device.type, dtype, cache_enabled=strategy != "shard")
         self._casting: Callable[[], Any] = nullcontext if working_copies or dtype == torch.float32 else autocast
-        self._runner = MicroBatchRunner(world, MemoryPlan(micro_cost, micro_cost), blocks)
+        self.saver = MemorySaver(world, blocks)
+        """Chooses each micro-batch's activation checkpointing, offloading and tiles."""
+        self._runner = MicroBatchRunner(world, MemoryPlan(micro_cost, micro_cost), self.saver)
         self._loss_communicates = lockstep
         self._norms = [module for module in model.modules() if isinstance(module, SyncBatchNorm)]
         for norm in self._norms:

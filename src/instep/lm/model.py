@@ -1,7 +1,7 @@
 """`LanguageModel`: a transformers model with the engine that runs it, ready to train or to evaluate."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import nn
 from torch.optim import Optimizer
@@ -14,14 +14,17 @@ from instep.engine.microbatch.budget import MemoryPlan
 from instep.engine.precision import choose_precision
 from instep.errors import InputError
 from instep.lm.arithmetic import Arithmetic
+from instep.lm.forward.layerwise import layerwise
 from instep.lm.forward.logprobs import Forward
 from instep.lm.forward.probe import choose_fast_paths
+from instep.lm.forward.tileable import finding_tileable
 from instep.lm.hf.loading import freeze_other_towers, repeated_blocks, report_randomness
 from instep.lm.hf.mapped_files import require_unchanged_files
-from instep.lm.memory.activations import MicroBatchSize, bytes_per_token
+from instep.lm.memory.activations import Activations
 from instep.lm.memory.estimate import estimate
 from instep.lm.memory.layout import REPLICATED, Layout
 from instep.lm.memory.machine import Machine
+from instep.lm.memory.micro_batch import MicroBatchSize, bytes_kept_per_token
 from instep.lm.memory.sizes import ModelSizes
 from instep.notices import notice
 from instep.units import format_bytes
@@ -68,19 +71,19 @@ def make_language_model(
     if not trains and machine.can_shard:
         layout = layout.for_frozen_model()
     expected = estimate([need], layout, machine)
-    if not machine.host_holds(expected.host):
+    on_host = expected.host - expected.host_activations  # activations that find no room stay on the device
+    if not machine.host_holds(on_host):
         raise InputError(
-            f"Offloading needs {format_bytes(expected.host)} of the host's memory for each process, and each has "
+            f"Offloading needs {format_bytes(on_host)} of the host's memory for each process, and each has "
             f"{format_bytes(machine.host_memory or 0)}. Use more machines, or train adapters (--lora-rank)."
         )
     if layout.strategy == "shard" and need.whole.quantized:
         notice("Under --strategy shard, 4-bit weights are neither sharded nor offloaded. Each device holds them all.")
 
-    checkpointing = bool(layout.activation_checkpointing)
     try:
         forward = choose_fast_paths(model, world)
-        dtype = DTYPES[precision]
-        per_token = bytes_per_token(model, forward, world, dtype, trains=trains, activation_checkpointing=checkpointing)
+        with layerwise(model, world, DTYPES[precision]), finding_tileable(model) as tileable:
+            kept = bytes_kept_per_token(model, forward, world)
         world.accelerator.release_memory()
         # Asked beforehand, because a CPU process that takes too much is killed instead of told.
         present = sum(p.nbytes for p in model.parameters() if p.device.type == world.device.type)
@@ -105,8 +108,14 @@ def make_language_model(
         raise _shortage(world, layout, expected.held) from None
     require_unchanged_files(model)
     world.accelerator.release_memory()
-    engine.memory_plan = MemoryPlan(recompute=checkpointing, may_recompute=layout.activation_checkpointing is not False)
-    lm = LanguageModel(model, engine, forward, MicroBatchSize(int(expected.gathered), per_token), arithmetic)
+    engine.memory_plan = MemoryPlan(
+        recompute=bool(layout.activation_checkpointing),
+        may_recompute=layout.activation_checkpointing is not False,
+        offload=layout.offload_activations,
+    )
+    engine.saver.tileable = tileable
+    activations = Activations(need, machine, measured_layer=kept / need.layers)
+    lm = LanguageModel(model, engine, forward, MicroBatchSize(expected.gathered, activations, layout), arithmetic)
     size_micro_batches([lm], micro_tokens)
     return lm
 
@@ -114,8 +123,7 @@ def make_language_model(
 def size_micro_batches(models: Iterable[LanguageModel], micro_tokens: int | None) -> None:
     """Size micro-batches by the memory that is free now. Call it again once a run's other models and copies exist."""
     for lm in models:
-        tokens = micro_tokens or lm.micro_batch_size.fitting_tokens(lm.engine.world)
-        lm.engine.memory_plan = replace(lm.engine.memory_plan, step_cost=tokens, map_cost=tokens)
+        lm.micro_batch_size.configure(lm.engine, micro_tokens)
 
 
 def _shortage(world: World, layout: Layout, needed: float) -> InputError:

@@ -16,7 +16,7 @@ from instep.units import parse_bytes
 FREE = {"role": "may change when the run resumes"}
 ENDING = {"role": "may change when the run resumes; a finished run then redoes its stopping and export"}
 SHAPING = {"role": "decides which tensors a checkpoint holds, so not even a branch can change it"}
-MEMORY_SETTINGS = ("offload", "activation_checkpointing", "micro_tokens", "max_memory")
+MEMORY_SETTINGS = ("offload", "activation_checkpointing", "offload_activations", "micro_tokens", "max_memory")
 """The hardware settings that decide how large a micro-batch can be."""
 
 
@@ -111,9 +111,12 @@ class HardwareConfig:
     """Offload the optimizer's state and the master weights to CPU memory. By default only if they don't fit."""
     activation_checkpointing: bool | None = _not_inherited(None)
     """Activation checkpointing (gradient checkpointing): recompute each layer in backward, which saves memory. By
-    default only if a single row does not fit."""
+    default only for a row that does not fit otherwise, and only in as many layers as it needs."""
+    offload_activations: bool | None = _not_inherited(None)
+    """Checkpoint every layer, and keep its input in CPU memory until backward, for very long rows. By default only for
+    a row that does not fit with activation checkpointing."""
     micro_tokens: int | None = _not_inherited(None)
-    """The most tokens in one micro-batch. By default from the free memory. It shrinks if memory runs out."""
+    """The most tokens in one micro-batch. By default what fills the memory. It shrinks for a while if that runs out."""
     max_memory: str | None = _not_inherited(None)
     """The device memory that one process may use, as in 3GB."""
     max_restarts: int = _not_inherited(0)
@@ -127,6 +130,11 @@ class HardwareConfig:
         at_least(self, 1, "processes", "micro_tokens")
         at_least(self, 0, "max_restarts")
         above_zero(self, "timeout")
+        if self.offload_activations and self.activation_checkpointing is False:
+            raise InputError(
+                "--offload-activations moves what activation checkpointing keeps, so it can't go with "
+                "--no-activation-checkpointing. Leave one of them out."
+            )
         if self.max_memory is not None:
             parse_bytes(self.max_memory)
 

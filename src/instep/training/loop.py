@@ -166,7 +166,8 @@ class Loop:
     def shrink_micro_batches(self) -> None:
         """Halve the recorded micro-batch size, to leave the update more memory when this run is next started."""
         for engine in self._recipe.engines.values():
-            engine.memory_plan = engine.memory_plan.halved("step", engine.memory_plan.step_cost or 2)
+            plan = engine.memory_plan
+            engine.memory_plan = plan.resized((plan.step_cost or 2) / 2, plan.map_cost)
         self._exchange_status(StopRequest())
 
     def _train(self, request: StopRequest, observer: Observer | None) -> None:

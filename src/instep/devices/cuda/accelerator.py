@@ -12,6 +12,7 @@ from instep.devices.cuda.graphs import GraphDecoding
 from instep.devices.ops.adamw import AdamWKernels
 from instep.devices.ops.attention import Attention, Packing
 from instep.devices.ops.decoding import Decoding
+from instep.devices.ops.host_link import HostLink, StreamedHostLink
 from instep.devices.ops.triton_adamw import TritonAdamW
 from instep.notices import notice
 
@@ -58,6 +59,9 @@ class Cuda(Accelerator):
     def send(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         """Copy through pinned memory, which torch keeps until it is read. A pageable copy would wait for the GPU."""
         return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
+
+    def host_link(self, device: torch.device) -> HostLink:
+        return StreamedHostLink(device, self.module)
 
     def out_of_memory_error(self) -> BaseException:
         return torch.OutOfMemoryError("CUDA out of memory (injected)")

@@ -3,17 +3,15 @@
 import gc
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
-
-from torch import nn
 
 from instep.distributed.errors import MismatchError, MissingRankError, PeerDiedError, WorkFailedError
 from instep.distributed.world import World
-from instep.engine.blocks import Stage, add_transform
 from instep.engine.events import ErrorEvent
 from instep.engine.microbatch import partition
-from instep.engine.microbatch.budget import MemoryPlan, checkpointed
+from instep.engine.microbatch.budget import MemoryPlan, Savings
+from instep.engine.microbatch.savings import MemorySaver
 from instep.engine.microbatch.tasks import Task
 from instep.engine.report import ItemTooLargeError, RankFailedError, WorkDroppedError
 from instep.errors import InputError
@@ -45,14 +43,17 @@ class MicroBatchRunner:
 
     world: World
     plan: MemoryPlan
-    blocks: Sequence[nn.Module]
+    saver: MemorySaver
+    _runs: int = 0
 
     def run(self, task: Task, costs: Sequence[float], *, step: int, coupled: bool) -> tuple[list[Any], int]:
         """Each rank's result, and the retries of all ranks. What raises here raises on every rank.
 
         Micro-batches run in lockstep if the ranks' items are `coupled`, or if getting at the weights takes collectives.
         """
-        attempts = _Attempts(self, task, costs, step=step, coupled=coupled)
+        self._runs += 1
+        now = step if task.weights.masters else self._runs  # a frozen model takes no steps
+        attempts = _Attempts(self, task, costs, step=step, now=now, coupled=coupled)
         while True:
             outcomes = attempts.attempt_and_agree()
             for outcome in outcomes:
@@ -60,14 +61,18 @@ class MicroBatchRunner:
                     notice(text)
             _raise_failures(outcomes, costs, attempts.error)
             if all(outcome.done for outcome in outcomes):
+                self.plan = self.plan.after(now)
                 return [outcome.result for outcome in outcomes], sum(outcome.retries for outcome in outcomes)
 
 
 class _Attempts:
     """One rank's attempts at its local batch."""
 
-    def __init__(self, owner: MicroBatchRunner, task: Task, costs: Sequence[float], step: int, coupled: bool) -> None:
+    def __init__(
+        self, owner: MicroBatchRunner, task: Task, costs: Sequence[float], step: int, now: int, coupled: bool
+    ) -> None:
         self._owner, self._task, self._costs, self._step, self._coupled = owner, task, costs, step, coupled
+        self._now = now
         self._world = world = owner.world
         self._lockstep = (coupled or task.weights.communicates) and world.size > 1
         self._local_batch = partition.balance(range(len(costs)), costs, world.size)[world.rank]
@@ -100,16 +105,13 @@ class _Attempts:
         micro_batches = partition.split(self._local_batch, self._costs, self._owner.plan.budget(self._task.verb))
         if self._lockstep:  # each empty one becomes a dummy micro-batch of the cheapest item
             micro_batches += [[]] * (max(self._world.all_gather_object(len(micro_batches))) - len(micro_batches))
-        if self._owner.plan.recompute:
-            for block in self._owner.blocks:
-                add_transform(block, Stage.CHECKPOINTING, checkpointed)
         self._current = ()
         try:
             self._task.begin()
             with accelerator.guard_memory():
                 for indices in micro_batches:
                     self._current = indices or [min(range(len(self._costs)), key=self._costs.__getitem__)]
-                    with nullcontext() if indices else self._world.filler():
+                    with self._owner.saver.applied(self._savings()), nullcontext() if indices else self._world.filler():
                         self._task.run(self._current, dummy=not indices)
                     accelerator.end_step()
                 outcome.result = self._task.result()
@@ -130,9 +132,14 @@ class _Attempts:
             accelerator.release_memory()
             self._use_less_memory()
 
+    def _savings(self) -> Savings:
+        cost = partition.cost_of(self._current, self._costs)
+        return self._owner.saver.choose(self._owner.plan, self._task.verb, cost, len(self._current))
+
     def _use_less_memory(self) -> None:
-        """Choose the next remedy: smaller micro-batches, then activation checkpointing, then one last try."""
-        plan, verb, outcome = self._owner.plan, self._task.verb, self._outcome
+        """Choose the next remedy: smaller micro-batches, then each of the savings, then one last try."""
+        plan, saver = self._owner.plan.set_back(self._now), self._owner.saver
+        verb, outcome = self._task.verb, self._outcome
         cost = partition.cost_of(self._current, self._costs)
         can_split = len(self._current) > 1 and cost > 0
         # Splitting changes the result where items are coupled, so there the same size gets a second chance first.
@@ -141,11 +148,12 @@ class _Attempts:
             remedy = f"Its micro-batches now hold a cost of at most {self._owner.plan.budget(verb):,.0f}."
             if self._coupled:
                 remedy += " Batch statistics and gathered rows now cover a micro-batch, not the whole batch."
-        elif not can_split and verb == "step" and self._owner.blocks and plan.may_recompute and not plan.recompute:
-            self._owner.plan = replace(plan, recompute=True)
-            remedy = "That was a single row, so activation checkpointing is now on, which is slower."
+        elif not can_split and (savings := saver.next_after(self._savings(), plan, verb)) is not None:
+            self._owner.plan = plan.saving(savings, cost)
+            names = " and ".join(savings.names(len(saver.blocks)))
+            remedy = f"That was a single row, so such rows now run with {names}, which is slower."
         elif not self._tried_unchanged:
-            self._tried_unchanged = True
+            self._owner.plan, self._tried_unchanged = plan, True
             remedy = "It tries once more with its memory freed."
         else:
             outcome.too_large = self._current[0] if self._current else 0

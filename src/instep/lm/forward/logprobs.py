@@ -19,7 +19,17 @@ from instep.lm.lora.trainable_tokens import head_parts
 
 # Logits held at a time, for each token of the device's fastest micro-batch.
 _LOGITS_PER_FASTEST_TOKEN = 2**15
+# Of a small card's memory. A logit takes about ten bytes while its chunk is worked on.
+_BYTES_FOR_EACH_LOGIT = 128
 _WORTH_KEEPING_TOGETHER = 0.75
+
+
+def head_chunk_length(vocabulary: int, fastest_tokens: int, card_memory: float | None) -> int:
+    """The tokens that have logits at a time: a power of two."""
+    logits = fastest_tokens * _LOGITS_PER_FASTEST_TOKEN
+    if card_memory is not None:
+        logits = min(logits, int(card_memory) // _BYTES_FOR_EACH_LOGIT)
+    return 1 << max(6, (logits // vocabulary).bit_length() - 1)
 
 
 @dataclass(frozen=True)
@@ -86,8 +96,12 @@ class Forward:
         config = model.config.get_text_config()
         self._transform = LogitTransform.of(config)
         self._rotary = RopeSwitch.of(config)
-        logits = world.accelerator.fastest_micro_tokens * _LOGITS_PER_FASTEST_TOKEN
-        self._chunk = 1 << max(6, (logits // model.get_input_embeddings().num_embeddings).bit_length() - 1)
+        memory = None if world.device.type == "cpu" else world.accelerator.memory()
+        self._chunk = head_chunk_length(
+            model.get_input_embeddings().num_embeddings,
+            world.accelerator.fastest_micro_tokens,
+            memory.used + memory.available if memory else None,
+        )
 
     def cost(self, sequences: Sequence[np.ndarray]) -> int:
         """The tokens that a micro-batch computes for these sequences of ids."""

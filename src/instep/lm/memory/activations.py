@@ -1,79 +1,119 @@
-"""The micro-batch size in tokens, from the measured activations of a token and the memory that is free."""
+"""The activation memory of a micro-batch under each of the savings, for a decoder with gated MLPs.
 
+It follows what transformers' own layers keep and make on the way, with an attention kernel that keeps no scores.
+"""
+
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
-import numpy as np
-import torch
-from torch import Tensor
-from transformers import PreTrainedModel
+from instep.devices.contract import DTYPES
+from instep.engine.microbatch.budget import Savings
+from instep.engine.microbatch.recompute import tile_length
+from instep.lm.forward.logprobs import head_chunk_length
+from instep.lm.memory.machine import Machine
+from instep.lm.memory.sizes import ModelSizes
 
-from instep.data.tokenized.sequence import TokenSequence
-from instep.distributed.world import World
-from instep.lm.forward.layerwise import layerwise
-from instep.lm.forward.logprobs import Forward
-from instep.lm.hf.loading import repeated_blocks
-from instep.lm.hf.score_head import is_scorer
-
-_TRIAL_TOKENS = 16
-_FEWEST_TOKENS = 32
-_MARGIN = 1.3
-"""Backward's temporaries and the allocator's gaps come on top of what forward keeps."""
+_FP32 = 4
 
 
 @dataclass(frozen=True)
-class MicroBatchSize:
-    """The bytes that a micro-batch takes: a fixed part, and a part for each token."""
+class Activations:
+    """The activations of one model on one machine. Private sizes are in bytes for one token."""
 
-    fixed: int
-    per_token: float
+    need: ModelSizes
+    machine: Machine
+    measured_layer: float | None = None
+    """What a layer was found to keep of a token for backward. Fused layers keep less than is calculated."""
+    room_on_host: float = math.inf
 
-    def fitting_tokens(self, world: World) -> int:
-        """The tokens that a micro-batch should hold. Ask once the optimizer's memory is reserved.
+    def in_step(self, tokens: int, savings: Savings) -> float:
+        """The peak on the device through forward and backward."""
+        checkpointed = min(savings.checkpointed, self.need.layers)
+        offloaded = self.offloaded(tokens, savings)
+        kept = tokens * (checkpointed * self._hidden + (self.need.layers - checkpointed) * self._layer(savings))
+        final_norm = self._hidden if savings.tiled else self._norm
+        # The head's gradient by the hidden states is made in fp32, a chunk at a time, and then joined.
+        by_hidden = tokens * _FP32 * self.need.hidden_size
+        in_head = tokens * (final_norm + self._hidden) + by_hidden + max(by_hidden, self.logits(tokens))
+        in_layer = self._layer_backward(tokens, savings)
+        if checkpointed == self.need.layers:  # otherwise the kept layers have made room for the one that runs again
+            in_layer += tokens * self._layer(savings)
+            if savings.tiled or self._compute == _FP32:  # its norm keeps the input itself, and no copy
+                in_layer -= tokens * self._hidden
+        if offloaded:  # the layer's own input, and the one that is being prefetched
+            in_layer += min(offloaded, 2 * tokens * self._hidden)
+        return kept - offloaded + max(in_head, in_layer) + tokens * self._rope
 
-        It is an estimate: the engine shrinks it if it must.
-        """
-        fitting = int((world.accelerator.memory().available - self.fixed) / (_MARGIN * self.per_token))
-        # A coarse size keeps small differences in free memory from changing how a step is split and rounded.
-        fitting = max(_FEWEST_TOKENS, fitting - fitting % _FEWEST_TOKENS)
-        return min(world.accelerator.fastest_micro_tokens, fitting)
+    def in_map(self, tokens: int, savings: Savings) -> float:
+        """The peak on the device without gradients."""
+        at_once = self._at_once(tokens, savings)
+        in_attention = tokens * (5 * self._queries + 2 * self._keys)
+        in_mlp = tokens * 2 * self._hidden + at_once * 4 * self._intermediate
+        return tokens * (3 * self._hidden + self._rope) + max(in_attention, in_mlp, self.logits(tokens))
 
+    def offloaded(self, tokens: int, savings: Savings) -> float:
+        """The layers' inputs that wait on the host."""
+        if not savings.offloaded or self.machine.on_host or not self.need.whole.trained:
+            return 0
+        each = tokens * self._hidden
+        return each * math.floor(min(savings.checkpointed, self.need.layers, max(0, self.room_on_host) / each))
 
-def bytes_per_token(
-    model: PreTrainedModel,
-    forward: Forward,
-    world: World,
-    dtype: torch.dtype,
-    *,
-    trains: bool,
-    activation_checkpointing: bool,
-) -> float:
-    """The activation memory of one token.
+    def logits(self, tokens: int) -> float:
+        """A chunk of logits, their log-softmax, and their gradients where those need another dtype."""
+        rows = min(tokens, self._chunk)
+        return rows * self.need.logits * (2 * _FP32 + (0 if self._compute == _FP32 else self._compute))
 
-    A frozen model holds one layer's activations at a time. Under activation checkpointing, a trained one holds about
-    two layers' and each layer's input.
-    """
-    layers = max(1, len(repeated_blocks(model)))
-    hidden_size = model.config.get_text_config().hidden_size
-    if not trains:
-        return 32 * hidden_size * dtype.itemsize
-    with layerwise(model, world, dtype):
-        kept = _bytes_kept_per_token(model, forward, world)
-    return 2 * kept / layers + layers * hidden_size * dtype.itemsize if activation_checkpointing else kept
+    def _layer(self, savings: Savings) -> float:
+        """What a layer keeps for backward."""
+        # A norm's output, queries, keys and values, and the kernel's output beside its copy in the row's order.
+        attention = self._hidden + 3 * self._queries + 2 * self._keys
+        mlp = self._hidden + 4 * self._intermediate
+        if savings.tiled:
+            return 2 * self._hidden + attention + (self._hidden if self.need.tiles_mlp else mlp)
+        return self.measured_layer or 2 * self._norm + attention + mlp
 
+    def _layer_backward(self, tokens: int, savings: Savings) -> float:
+        """The gradients that a layer's backward holds beside what the layer has kept."""
+        if not (savings.tiled and self.need.tiles_mlp):
+            return tokens * (2 * self._intermediate + 2 * self._hidden)
+        return tokens * 3 * self._hidden + self._at_once(tokens, savings) * 6 * self._intermediate
 
-def _bytes_kept_per_token(model: PreTrainedModel, forward: Forward, world: World) -> float:
-    """What autograd saves for backward, other than weights, measured on a short row."""
-    weight_shapes = {tuple(sorted(parameter.shape)) for parameter in model.parameters()}
-    kept: dict[tuple[int, int], Tensor] = {}
+    def _at_once(self, tokens: int, savings: Savings) -> int:
+        """The tokens that an MLP has at a time."""
+        is_tiled = savings.tiled and self.need.tiles_mlp
+        return min(tokens, tile_length(tokens, self.need.hidden_size)) if is_tiled else tokens
 
-    def note(tensor: Tensor) -> None:
-        if tuple(sorted(tensor.shape)) not in weight_shapes:
-            kept[tensor.data_ptr(), tensor.numel()] = tensor.detach()
+    @cached_property
+    def _chunk(self) -> int:
+        machine = self.machine
+        return head_chunk_length(self.need.logits, machine.fastest_tokens, None if machine.on_host else machine.memory)
 
-    ids = np.ones(_TRIAL_TOKENS + 1, np.int64)
-    micro = forward.load([TokenSequence(ids, (np.arange(len(ids)) == _TRIAL_TOKENS).astype(np.float32))])
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
-        (forward.values if is_scorer(model) else forward.loss)(model, micro)
-    total = sum(tensor.numel() * tensor.element_size() for tensor in kept.values())
-    kept.clear()  # the graph holds the hook, and the hook these
-    return max(1.0, total / world.accelerator.round_size(_TRIAL_TOKENS))
+    @property
+    def _norm(self) -> int:
+        """Its input in fp32, and if its weight trains, the normalised values."""
+        return _FP32 * self.need.hidden_size + (0 if self.need.block.frozen else self._hidden)
+
+    @property
+    def _compute(self) -> int:
+        return DTYPES[self.machine.precision].itemsize
+
+    @property
+    def _hidden(self) -> int:
+        return self._compute * self.need.hidden_size
+
+    @property
+    def _intermediate(self) -> int:
+        return self._compute * self.need.intermediate_size
+
+    @property
+    def _queries(self) -> int:
+        return self._compute * self.need.heads * self.need.head_size
+
+    @property
+    def _keys(self) -> int:
+        return self._compute * self.need.key_heads * self.need.head_size
+
+    @property
+    def _rope(self) -> int:
+        return 2 * self._compute * self.need.head_size

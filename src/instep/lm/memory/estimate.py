@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from instep.devices.contract import DTYPES
 from instep.engine.parallel.shards import STAGING_BYTES
+from instep.lm.memory.activations import Activations
 from instep.lm.memory.layout import Layout
 from instep.lm.memory.machine import Machine
 from instep.lm.memory.sizes import ModelSizes
@@ -15,6 +16,9 @@ _RUNTIME_ON_HOST = 480_000_000
 """Python with torch and transformers."""
 _RUNTIME_ON_DEVICE = 1_000_000_000
 """The driver's context and the libraries' workspaces."""
+# Assumed, for one device: PCIe 4 to its host, NVLink within it, and 400 Gbit/s beyond.
+_BYTES_A_SECOND_TO_HOST, _BYTES_A_SECOND_IN_A_HOST, _BYTES_A_SECOND_BETWEEN_HOSTS = 25e9, 300e9, 50e9
+_DEVICES_IN_A_HOST = 8
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,17 @@ class MemoryEstimate:
     gathered: float
     """All-gathered weights, unreduced gradients and communication buffers that a micro-batch holds for a moment."""
     activations: float
+    kv_cache: float
+    """The least that a sampler needs, which is the longest row's. It is free again before training."""
     runtime: float
     host: float
     """Offloaded, and so no part of the total."""
+    host_activations: float
+    """The part of `host` that is offloaded activations."""
     moved: float
     """Sent to other processes in a step of one micro-batch."""
+    copied: float
+    """Copied to and from the host in such a step."""
 
     @property
     def held(self) -> float:
@@ -42,7 +52,14 @@ class MemoryEstimate:
 
     @property
     def total(self) -> float:
-        return self.held + self.gathered + self.activations + self.runtime
+        return self.held + self.gathered + max(self.activations, self.kv_cache) + self.runtime
+
+    def transfer_seconds(self, machine: Machine) -> float:
+        """How long `moved` and `copied` take on usual links between accelerators, if no computation hides them."""
+        to_others = (
+            _BYTES_A_SECOND_IN_A_HOST if machine.processes <= _DEVICES_IN_A_HOST else _BYTES_A_SECOND_BETWEEN_HOSTS
+        )
+        return self.moved / to_others + self.copied / _BYTES_A_SECOND_TO_HOST
 
     def fits(self, machine: Machine) -> bool:
         return machine.holds(self.total) and machine.host_holds(self.host)
@@ -52,8 +69,11 @@ def estimate(needs: Sequence[ModelSizes], layout: Layout, machine: Machine) -> M
     """The peak memory of a run's models, with AdamW. They take turns, so only the largest micro-batch counts."""
     each = [_estimate_one(need, layout, machine) for need in needs]
     busiest = max(each, key=lambda one: one.gathered + one.activations)
-    additive = ("weights", "gradients", "optimizer", "copies", "host", "moved")
-    return replace(busiest, **{name: sum(getattr(one, name) for one in each) for name in additive})
+    additive = ("weights", "gradients", "optimizer", "copies", "host", "moved", "copied")
+    sums = {name: sum(getattr(one, name) for one in each) for name in additive}
+    offloaded = max(one.host_activations for one in each)
+    sums["host"] += offloaded
+    return replace(busiest, **sums, host_activations=offloaded, kv_cache=max(one.kv_cache for one in each))
 
 
 def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryEstimate:
@@ -71,6 +91,8 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
     copies = ((_FP32 if fsdp else compute) * need.snapshots + (_FP32 if need.average else 0)) * owned
     # The LM head's gradient, the embedding's and their sum.
     gathered = (_FP32 + 2.0 * compute) * need.largest_trained
+    if need.whole.quantized:  # the largest matrix, while it is dequantized
+        gathered += compute * need.hidden_size * need.intermediate_size
     others = (size - 1) / size
     if fsdp:
         weights = gradients = 0.0 if offload else _FP32 * owned
@@ -89,6 +111,12 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
         moved = others * trained * (_FP32 + (_FP32 if layout.strategy == "replicate" else compute))
         if owned < trained:  # ZeRO-1
             gathered += min(STAGING_BYTES, _FP32 * trained)
+    host = frozen_on_host + (2 * _FP32 * owned + optimizer + copies if offload else 0)
+    # Gradients go to the host, and weights come back: under FSDP, for forward and again for backward.
+    copied = (frozen_on_host + _FP32 * owned) * (2 if fsdp and trained else 1) + _FP32 * owned if offload else 0
+    activations = Activations(need, machine, room_on_host=machine.room_on_host - host)
+    savings = layout.savings(need.layers)
+    offloaded = activations.offloaded(machine.tokens, savings)
     usual = _RUNTIME_ON_HOST if machine.on_host else _RUNTIME_ON_DEVICE
     return MemoryEstimate(
         weights=weights + frozen_on_device,
@@ -96,21 +124,15 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
         optimizer=0 if offload else optimizer,
         copies=0 if offload else copies,
         gathered=gathered,
-        activations=_activations(need, machine, checkpointing=bool(layout.activation_checkpointing)),
+        activations=(activations.in_step if trained else activations.in_map)(machine.tokens, savings),
+        kv_cache=kv_cache_bytes(need, machine, machine.longest_row or machine.tokens) if need.samples else 0,
         runtime=usual if machine.runtime is None else machine.runtime,
-        host=frozen_on_host + (2 * _FP32 * owned + optimizer + copies if offload else 0),
+        host=host,
+        host_activations=offloaded,
         moved=moved,
+        copied=copied + 2 * offloaded,
     )
 
 
-def _activations(need: ModelSizes, machine: Machine, *, checkpointing: bool) -> float:
-    """The activation memory of a micro-batch, with a chunk of logits."""
-    compute = DTYPES[machine.precision].itemsize
-    # What a gated block keeps for a token: each norm's values in fp32, and the inputs of its matmuls.
-    layer = need.hidden_size * (2 * _FP32 + 8 * compute) + 4 * compute * need.intermediate_size
-    if not need.whole.trained:
-        per_token = layer
-    else:
-        per_token = 2 * layer + need.layers * (compute * need.hidden_size if checkpointing else layer)
-    chunk = min(machine.tokens * need.logits, 2**24 if machine.on_host else 2**29)
-    return machine.tokens * per_token + 2 * _FP32 * chunk
+def kv_cache_bytes(need: ModelSizes, machine: Machine, tokens: int) -> float:
+    return tokens * need.layers * 2 * need.key_heads * need.head_size * DTYPES[machine.precision].itemsize

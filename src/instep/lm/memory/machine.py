@@ -1,8 +1,10 @@
 """`Machine`: the hardware that a run is planned for."""
 
+import math
 from dataclasses import dataclass
 
 from instep.devices import host_memory
+from instep.devices.contract import Accelerator
 from instep.distributed.world import World
 from instep.engine.parallel.placement import can_shard
 
@@ -32,12 +34,18 @@ class Machine:
     """Whether FSDP2 runs on the device."""
     host_memory: float | None = None
     """Bytes that each process may offload, where that is known."""
+    fastest_tokens: int = Accelerator.fastest_micro_tokens
+    """In the micro-batch beyond which the device gets no faster."""
 
     def holds(self, size: float) -> bool:
         return size <= USABLE * self.memory
 
     def host_holds(self, size: float) -> bool:
-        return self.host_memory is None or size <= USABLE * self.host_memory
+        return size <= self.room_on_host
+
+    @property
+    def room_on_host(self) -> float:
+        return math.inf if self.host_memory is None else USABLE * self.host_memory
 
     @classmethod
     def of(cls, world: World, precision: str) -> "Machine":
@@ -53,4 +61,5 @@ class Machine:
             runtime=memory.used,
             can_shard=can_shard(world),
             host_memory=min(host for _, host in found),
+            fastest_tokens=world.accelerator.fastest_micro_tokens,
         )

@@ -1,7 +1,7 @@
 """The memory planner: what a run needs under each parallel layout, and the fastest layout that fits.
 
 The strategies are `replicate` (DDP), `shard-optimizer` (ZeRO-1) and `shard` (FSDP, or ZeRO-3). Each can be combined
-with offloading to the host and with activation checkpointing.
+with offloading to the host, and for long rows with activation checkpointing, offloaded activations and tiles.
 """
 
 from collections.abc import Sequence
@@ -20,17 +20,33 @@ from instep.units import format_bytes
 
 
 def candidates(
-    machine: Machine, strategy: str = "auto", offload: bool | None = None, activation_checkpointing: bool | None = None
+    needs: Sequence[ModelSizes],
+    machine: Machine,
+    strategy: str = "auto",
+    offload: bool | None = None,
+    activation_checkpointing: bool | None = None,
+    offload_activations: bool | None = None,
 ) -> list[Layout]:
-    """The layouts that differ on this machine and have the settings that are given, the fastest first."""
+    """The layouts that differ on this machine and have the settings that are given, the fastest first.
+
+    They checkpoint all layers or none.
+    """
+    asked_for = Layout(activation_checkpointing=activation_checkpointing, offload_activations=offload_activations)
+    layers = trained_layers(needs)
     offloads = [False, True] if offload is None else [offload]
     return [
-        Layout(name, offloaded, checkpointing)
+        replace(asked_for, strategy=name, offload=offloaded, expected=savings)
         for offloaded in ([False] if machine.on_host else offloads)
-        for checkpointing in ([None, True] if activation_checkpointing is None else [activation_checkpointing])
+        for savings in asked_for.ladder(layers, on_host=machine.on_host)
+        if savings.checkpointed in (0, layers)
         for name in STRATEGIES
         if name == strategy or (strategy == "auto" and _is_useful(name, offloaded, machine))
     ]
+
+
+def trained_layers(needs: Sequence[ModelSizes]) -> int:
+    """The layers of the deepest model that trains."""
+    return max((need.layers for need in needs if need.whole.trained), default=0)
 
 
 def _is_useful(strategy: Strategy, offload: bool, machine: Machine) -> bool:
@@ -48,12 +64,13 @@ def fastest_fitting(
     strategy: str = "auto",
     offload: bool | None = None,
     activation_checkpointing: bool | None = None,
+    offload_activations: bool | None = None,
 ) -> tuple[Layout, str]:
     """The fastest layout that fits, and the reason. Settings that are given are kept.
 
     If nothing fits, it is the layout that comes closest.
     """
-    layouts = candidates(machine, strategy, offload, activation_checkpointing)
+    layouts = candidates(needs, machine, strategy, offload, activation_checkpointing, offload_activations)
     longest = machine.longest_row or machine.tokens
     # Small micro-batches cost less than activation checkpointing or offloading does.
     plain = [layout for layout in layouts if replace(layouts[0], strategy=layout.strategy) == layout]
@@ -67,7 +84,12 @@ def fastest_fitting(
         layout = min(tried, key=lambda each: (not machine.host_holds(tried[each].host), tried[each].total))
         use = _describe_use(tried[layout], machine)
         return layout, f"nothing is expected to fit, and this comes closest, with {use}"
-    use = _describe_use(tried.pop(layout), machine)
+    del tried[layout]
+    fitted = replace(machine, tokens=tokens)
+    layout = _with_fewest_savings(needs, layout, fitted)
+    use = _describe_use(estimate(needs, layout, fitted), machine)
+    if 0 < layout.expected.checkpointed < trained_layers(needs):
+        use += f", when the longest row checkpoints {layout.expected.checkpointed} of {trained_layers(needs)} layers"
     if layout == layouts[0]:
         return layout, f"{'the fastest, and it' if strategy == 'auto' else 'as asked; it'} needs {use}"
     refused = []
@@ -75,6 +97,12 @@ def fastest_fitting(
         amount = format_bytes(size.total) if machine.host_holds(size.host) else f"{format_bytes(size.host)} on the host"
         refused.append(f"{other.describe()} would need {amount}")
     return layout, f"the fastest that fits, with {use}; {', '.join(refused[-3:])}"
+
+
+def _with_fewest_savings(needs: Sequence[ModelSizes], fitting: Layout, machine: Machine) -> Layout:
+    ladder = fitting.ladder(trained_layers(needs), on_host=machine.on_host)
+    layouts = (replace(fitting, expected=savings) for savings in ladder)
+    return next(layout for layout in layouts if estimate(needs, layout, machine).fits(machine))
 
 
 def _describe_use(size: MemoryEstimate, machine: Machine) -> str:
@@ -94,6 +122,8 @@ class LayoutSettings(Protocol):
     @property
     def activation_checkpointing(self) -> bool | None: ...
     @property
+    def offload_activations(self) -> bool | None: ...
+    @property
     def micro_tokens(self) -> int | None: ...
 
 
@@ -104,6 +134,13 @@ def choose_layout(
     machine = Machine.of(world, choose_precision(world, config.precision))
     if config.offload and machine.on_host:
         notice("--offload changes nothing here: on the CPU, everything is in the host's memory already.")
+    if config.offload_activations and machine.on_host:
+        notice("On the CPU, --offload-activations only checkpoints them: they are in the host's memory already.")
     machine = replace(machine, tokens=config.micro_tokens or machine.tokens, longest_row=longest_row)
-    choice = fastest_fitting(needs, machine, config.strategy, config.offload, config.activation_checkpointing)
-    return world.broadcast_object(choice)
+    return world.broadcast_object(layout_for(needs, machine, config))
+
+
+def layout_for(needs: Sequence[ModelSizes], machine: Machine, config: LayoutSettings) -> tuple[Layout, str]:
+    """`fastest_fitting`, with a config's settings."""
+    settings = config.strategy, config.offload, config.activation_checkpointing, config.offload_activations
+    return fastest_fitting(needs, machine, *settings)

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from instep.engine.parallel.placement import Holders, is_quantized
 from instep.lm import building
+from instep.lm.forward.tileable import candidates, is_mlp
 from instep.lm.hf.loading import repeated_blocks
 from instep.lm.hf.score_head import is_scorer
 
@@ -44,10 +45,17 @@ class ModelSizes:
     hidden_size: int
     intermediate_size: int
     """Of a block's MLP, summed over the experts that a token uses."""
+    heads: int
+    key_heads: int
+    head_size: int
     logits: int
     """Outputs for each token: the vocabulary size, or 1 for a scorer."""
+    tiles_mlp: bool = True
+    """Whether a block's MLP is a module of its own, and so can run in tiles."""
     snapshots: int = 0
     average: bool = False
+    samples: bool = False
+    """Whether it writes replies, and so needs a KV cache."""
 
     @classmethod
     def of(
@@ -74,6 +82,7 @@ class ModelSizes:
 
         blocks = [count(names, in_block=True) for names in inner]
         rest = count(outer, in_block=False)
+        heads = _largest(config, "num_attention_heads") or 1
         return cls(
             whole=sum(blocks, rest),
             block=max(blocks, key=lambda block: block.trained + block.frozen, default=ParameterCount()),
@@ -82,12 +91,21 @@ class ModelSizes:
             layers=max(1, len(blocks)),
             hidden_size=config.hidden_size,
             intermediate_size=_intermediate_size(config),
+            heads=heads,
+            key_heads=_largest(config, "num_key_value_heads") or heads,
+            head_size=_largest(config, "head_dim") or config.hidden_size // heads,
+            tiles_mlp=any(map(is_mlp, candidates(model.get_decoder()))),
             logits=1 if is_scorer(model) else model.get_input_embeddings().weight.shape[0],
         )
 
 
 def _intermediate_size(config: Any) -> int:
-    sizes = (getattr(config, name, None) for name in ("moe_intermediate_size", "intermediate_size", "ffn_dim"))
-    size = next(filter(None, sizes), 4 * config.hidden_size)
-    experts = getattr(config, "num_experts_per_tok", None) or 1
-    return (max(size) if isinstance(size, list | tuple) else size) * experts
+    sizes = (_largest(config, name) for name in ("moe_intermediate_size", "intermediate_size", "ffn_dim"))
+    return next(filter(None, sizes), 4 * config.hidden_size) * (_largest(config, "num_experts_per_tok") or 1)
+
+
+def _largest(config: Any, name: str) -> int:
+    """A size's largest value among the layers, or 0. Where they differ, a config has a list, or a config for each."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    sizes = [getattr(layer, name, None) or 0 for layer in layers]
+    return max(max(size) if isinstance(size, list | tuple) else size for size in sizes)

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -318,7 +318,7 @@ def rollout_needs(config: PpoConfig | GrpoConfig, spec: ModelSpec, *, average: b
     """The models that a rollout holds in memory: the policy with its reference, and the reward models."""
     scorers = [ModelSpec(source, head="score") for source in reward_models(config)]
     policy = ModelSizes.of(spec, snapshots=int(_keeps_reference(config)), average=average)
-    return [policy, *(ModelSizes.of(scorer, trains=False) for scorer in scorers)]
+    return [replace(policy, samples=True), *(ModelSizes.of(scorer, trains=False) for scorer in scorers)]
 
 
 def _keeps_reference(config: PpoConfig | GrpoConfig) -> bool:

@@ -1,5 +1,6 @@
 """What a run would take on each device under each layout, from the models' configs alone."""
 
+import math
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -14,14 +15,16 @@ from instep.devices.contract import Accelerator
 from instep.devices.cpu.accelerator import Cpu
 from instep.devices.registry import find_accelerator
 from instep.distributed.world import World
+from instep.engine.microbatch.budget import Savings
+from instep.engine.parallel.strategy import STRATEGIES
 from instep.engine.precision import choose_precision
 from instep.errors import InputError
 from instep.lm.building import ModelSpec
 from instep.lm.hf.loading import load_config
 from instep.lm.memory import planner
-from instep.lm.memory.estimate import MemoryEstimate, estimate
+from instep.lm.memory.estimate import MemoryEstimate, estimate, kv_cache_bytes
 from instep.lm.memory.layout import Layout
-from instep.lm.memory.machine import WORTHWHILE_TOKENS, Machine
+from instep.lm.memory.machine import USABLE, WORTHWHILE_TOKENS, Machine
 from instep.lm.memory.sizes import ModelSizes
 from instep.model_source import ModelSource, find_model
 from instep.recipes.harness.algorithm import Algorithm
@@ -43,6 +46,17 @@ class LayoutEstimate:
 
 
 @dataclass(frozen=True)
+class KvCachePlan:
+    """One process's KV cache in a rollout, if every reply were as long as the longest row."""
+
+    replies: int
+    size: float
+    """Bytes for all of them."""
+    at_once: int
+    """How many fit beside what the chosen layout holds. The others wait their turn."""
+
+
+@dataclass(frozen=True)
 class Plan:
     """A job's memory under each layout on one kind of machine, and the layout that a run would choose."""
 
@@ -54,10 +68,21 @@ class Plan:
     """The layouts, the fastest first."""
     chosen: Layout
     reason: str
+    kv_cache: KvCachePlan | None
+    advice: Sequence[str]
+    """The settings that would lower the need, of those that are not yet set."""
+
+    @property
+    def taken(self) -> LayoutEstimate:
+        return next(option for option in self.options if option.layout == self.chosen)
 
     @property
     def fits(self) -> bool:
-        return any(option.layout == self.chosen and option.fits != "no" for option in self.options)
+        return self.taken.fits != "no"
+
+    @property
+    def layers(self) -> int:
+        return planner.trained_layers(self.needs)
 
 
 def plan(recipe: str, config: Any) -> Plan:
@@ -71,11 +96,48 @@ def plan(recipe: str, config: Any) -> Plan:
         if assumes_reward_model:
             needs.append(ModelSizes.of(ModelSpec(source, head="score"), trains=False))
         device, machine = _machine(config, _longest_row(algorithm, config, source))
-    asked_for = config.strategy, config.offload, config.activation_checkpointing
-    chosen, reason = planner.fastest_fitting(needs, machine, *asked_for)
-    layouts = dict.fromkeys([*planner.candidates(machine), chosen])
-    options = [estimate_layout(needs, layout, machine) for layout in layouts]
-    return Plan(needs, device, machine, options, chosen, reason)
+    chosen, reason = planner.layout_for(needs, machine, config)
+    kv_cache = _kv_cache(needs, chosen, machine, config.batch_size) if needs[0].samples else None
+    return Plan(needs, device, machine, _options(needs, chosen, machine), chosen, reason, kv_cache, _advice(config))
+
+
+def _options(needs: Sequence[ModelSizes], chosen: Layout, machine: Machine) -> list[LayoutEstimate]:
+    """The layouts to show. Savings beyond checkpointing are left out where a strategy fits without them."""
+    layers = planner.trained_layers(needs)
+
+    def place(layout: Layout) -> tuple[bool, Savings, int]:
+        return layout.offload, layout.savings(layers), STRATEGIES.index(layout.strategy)
+
+    layouts = {place(layout): layout for layout in (*planner.candidates(needs, machine), chosen)}
+    options, fitting = [], set()
+    for (offload, savings, strategy), layout in sorted(layouts.items()):
+        if layout == chosen or not (savings.offloaded or savings.tiled) or (offload, strategy) not in fitting:
+            options.append(estimate_layout(needs, layout, machine))
+            if options[-1].fits != "no":
+                fitting.add((offload, strategy))
+    return options
+
+
+def _kv_cache(needs: Sequence[ModelSizes], chosen: Layout, machine: Machine, batch_size: int) -> KvCachePlan:
+    replies = math.ceil(batch_size / machine.processes)
+    each = kv_cache_bytes(needs[0], machine, machine.longest_row or machine.tokens)
+    size = estimate(needs, chosen, machine)
+    free = USABLE * machine.memory - size.held - size.gathered - size.runtime
+    return KvCachePlan(replies, replies * each, min(replies, max(0, int(free // each))))
+
+
+def _advice(config: Any) -> list[str]:
+    is_open = {
+        "--lora-rank": not config.lora_rank,
+        "--quantize nf4": not config.quantize,
+        "--strategy auto": config.strategy != "auto",
+        "leaving out --no-offload": config.offload is False,
+        "leaving out --no-activation-checkpointing": config.activation_checkpointing is False,
+        "leaving out --no-offload-activations": config.offload_activations is False,
+        "a higher --max-memory": config.max_memory is not None,
+        "a lower --max-length": True,
+    }
+    return [words for words, applies in is_open.items() if applies]
 
 
 def estimate_layout(needs: Sequence[ModelSizes], layout: Layout, machine: Machine) -> LayoutEstimate:
@@ -134,9 +196,10 @@ def _described_machine(config: Any) -> tuple[str, Machine]:
     precision = config.precision
     if precision == "auto":
         precision = "fp32" if on_host else "bf16"
-    tokens = min((Cpu if on_host else Accelerator).fastest_micro_tokens, WORTHWHILE_TOKENS)
+    fastest = (Cpu if on_host else Accelerator).fastest_micro_tokens
+    tokens = min(fastest, WORTHWHILE_TOKENS)
     processes = config.devices or config.processes or 1
-    machine = Machine(processes, parse_bytes(config.device_memory), precision, on_host, tokens)
+    machine = Machine(processes, parse_bytes(config.device_memory), precision, on_host, tokens, fastest_tokens=fastest)
     return "cpu" if on_host else "accelerator", machine
 
 
