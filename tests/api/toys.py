@@ -13,7 +13,7 @@ from instep.testing.faults import inject
 from tests.hearing import notices
 
 ROWS, BATCH = 22, 8  # three steps an epoch, the last of six rows
-VARYING = ("seconds", "peak_memory")
+VARYING = ("seconds", "peak_memory", "tokens_per_second", "mfu")
 
 
 class Points:
