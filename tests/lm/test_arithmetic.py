@@ -6,8 +6,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from instep.lm.arithmetic import Arithmetic
+from instep.lm.building import Lora, ModelSpec, build_model
 from instep.lm.lora.inject import add_adapters
-from tests.tiny import ARCHITECTURES, VOCABULARY, gemma4_config, tiny_model
+from instep.model_source import find_model
+from tests.tiny import ARCHITECTURES, VOCABULARY, gemma4_config, save_tiny_model, tiny_model
 
 IDS = np.random.RandomState(0).randint(4, VOCABULARY, 40)
 HIDDEN, MLP, KEYS_AND_VALUES = 32, 48, 2 * 16
@@ -59,6 +61,14 @@ def test_frozen_weights_get_no_gradient():
     assert Arithmetic(model).flops([everywhere(IDS)], trains=True) == pytest.approx(
         counted_by_torch(model, trains=True)
     )
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2_moe"])
+def test_4_bit_weights_count_as_the_frozen_ones_that_they_stand_for(tmp_path, architecture):
+    source = find_model(save_tiny_model(tmp_path, architecture))
+    models = (build_model(ModelSpec(source, lora=Lora(4, 8), quantize=kind)) for kind in (None, "nf4"))
+    plain, packed = (Arithmetic(model).flops([everywhere(IDS)], trains=True) for model in models)
+    assert packed == plain
 
 
 def test_a_shared_prefix_counts_once():

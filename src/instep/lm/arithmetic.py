@@ -89,11 +89,12 @@ def _matrices(module: nn.Module) -> Iterator[tuple[int, bool]]:
     """The elements of each of the module's own weights that a token is multiplied by, and whether it trains."""
     if isinstance(module, nn.Embedding):
         return
+    if packed := [weight.nbytes for weight in module.parameters(recurse=False) if is_quantized(weight)]:
+        size = getattr(module, "in_features", 0) * getattr(module, "out_features", 0)
+        yield size or 2 * max(packed), False  # two to a byte; the smaller tensors are scales
+        return
     for name, weight in module.named_parameters(recurse=False):
-        if is_quantized(weight):  # two to a byte, where the module does not say
-            size = module.in_features * module.out_features if isinstance(module, nn.Linear) else 2 * weight.nbytes
-            yield size, False
-        elif weight.dim() > 1 and not name.endswith("bias"):
+        if weight.dim() > 1 and not name.endswith("bias"):
             yield weight.numel(), weight.requires_grad
 
 
