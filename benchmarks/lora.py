@@ -1,11 +1,12 @@
 """What LoRA and QLoRA save, and how an exported adapter does when peft loads it.
 
-python -m benchmarks.lora memory [--model M] [--kinds all lora nf4]
+python -m benchmarks.lora memory [--model M] [--kinds all lora nf4 nf4-double] [-- FLAGS OF SFT]
 python -m benchmarks.lora check RUN --data HELD_OUT.jsonl
 """
 
 import argparse
 import json
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,21 +14,43 @@ from pathlib import Path
 from benchmarks.measure import measure
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "questions.jsonl"
-KINDS = {"all": [], "lora": ["--lora-rank", 16], "nf4": ["--lora-rank", 16, "--quantize", "nf4"]}
+LORA = ["--lora-rank", 16]
+KINDS = {
+    "all": [],
+    "lora": LORA,
+    "nf4": [*LORA, "--quantize", "nf4"],
+    "nf4-double": [*LORA, "--quantize", "nf4", "--double-quant", "--merge-into", "quantized"],
+}
+QUESTION = "What is the capital of France?"
 
 
 def memory(arguments: argparse.Namespace) -> None:
-    """Peak memory of the whole command, with its checkpoint and export."""
-    print("| trained | peak GB | seconds a step | checkpoint MB |\n|---|---|---|---|")
+    """Peak memory and time of the whole command, with its checkpoint and export, and what the export answers."""
+    print("| trained | peak GB | seconds | checkpoint MB | held-out loss | gap of model/ | answer |")
     for kind in arguments.kinds:
         with tempfile.TemporaryDirectory() as folder:
             run = Path(folder) / "run"
-            flags = ["--model", arguments.model, "--data", EXAMPLES, "--out", run, "--steps", 3, "--batch-size", 8]
-            flags += ["--eval-share", 0, "--precision", arguments.precision, "--device", "cpu", *KINDS[kind]]
-            peak = measure([sys.executable, "-m", "instep", "sft", *flags]).peak_bytes
-            seconds = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["seconds"]
+            flags = ["--model", arguments.model, "--data", arguments.data, "--out", run, "--device", "cpu"]
+            flags += ["--precision", arguments.precision, *KINDS[kind]]
+            flags += arguments.flags or ["--steps", 3, "--batch-size", 8, "--eval-share", 0.05]
+            cost = measure([sys.executable, "-m", "instep", "sft", *flags])
+            lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
             saved = sum(path.stat().st_size for path in run.glob("checkpoints/*/*"))
-        print(f"| {kind} | {peak / 1e9:.2f} | {seconds:.1f} | {saved / 1e6:,.0f} |", flush=True)
+            gap = json.loads((run / "model/export_gap.json").read_text())["gap"]
+            chat = [
+                sys.executable,
+                "-m",
+                "instep",
+                "chat",
+                run / "model",
+            ]
+            chat += ["--temperature", "0", "--max-new-tokens", "16", "--precision", arguments.precision]
+            answer = subprocess.run(chat, input=QUESTION, capture_output=True, text=True, check=True).stdout.strip()
+        print(
+            f"| {kind} | {cost.peak_bytes / 1e9:.2f} | {cost.seconds:.0f} | {saved / 1e6:,.0f} | "
+            f"{lines[0]['eval_start_loss']:.3f} to {lines[-1]['eval_loss']:.3f} | {gap:.2g} | {answer} |",
+            flush=True,
+        )
 
 
 def check(arguments: argparse.Namespace) -> None:
@@ -89,6 +112,8 @@ def main() -> None:
     measuring.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     measuring.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     measuring.add_argument("--precision", default="fp32")
+    measuring.add_argument("--data", default=EXAMPLES)
+    measuring.add_argument("flags", nargs="*", help="in place of three steps of eight rows")
     measuring.set_defaults(function=memory)
     checking = commands.add_parser("check")
     checking.add_argument("run", help="a finished LoRA run of instep sft")

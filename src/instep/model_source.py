@@ -1,12 +1,13 @@
 """What `--model` names: a hub model, a transformers folder, a peft adapter or a run folder. Needs no torch."""
 
 import hashlib
+import importlib.util
 import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from instep.errors import InputError
 from instep.notices import notice
@@ -42,8 +43,13 @@ class ModelSource:
     """If this is an adapter, the model that it adapts."""
     adapter: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """If this is an adapter, peft's config."""
-    trained_in_4_bits: bool = False
-    """Whether this is an adapter that instep trained with QLoRA."""
+    origin: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """If this is an adapter that instep trained, what it noted about the base."""
+
+    @property
+    def trained_in_4_bits(self) -> bool:
+        """Whether this is an adapter that instep trained with QLoRA."""
+        return bool(self.origin.get("quantize"))
 
     @property
     def whole(self) -> "ModelSource":
@@ -58,6 +64,69 @@ class ModelSource:
         """Whether replacing the folder would take this model away, or its base."""
         local = [Path(part.location) for part in (self, self.whole) if part.revision is None]
         return any(path.resolve().is_relative_to(folder.resolve()) for path in local)
+
+
+@dataclass(frozen=True)
+class StoredQuantization:
+    """How a model's files hold its weights, if not as plain numbers."""
+
+    format: Literal["bitsandbytes", "MXFP4", "FP8"]
+    settings: Mapping[str, Any]
+    """The `quantization_config` in its config.json."""
+    block: tuple[int, ...] = ()
+    """The rows and columns that share a scale in FP8, if the config says."""
+
+
+def stored_quantization(source: ModelSource) -> StoredQuantization | None:
+    """How the model, or an adapter's base, is stored. Refuses a format that instep can't read."""
+    whole = source.whole
+    path = hub_file(whole.location, "config.json", whole.revision) if whole.revision else None
+    try:
+        config = _json_object(path or Path(whole.location, "config.json"))
+    except InputError:  # loading the config says what is wrong with it
+        return None
+    settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    if not settings:
+        return None
+    settings = settings if isinstance(settings, dict) else {}
+    method = str(settings.get("quant_method") or "a method that it does not name")
+    if settings.get("load_in_4bit"):
+        return StoredQuantization("bitsandbytes", settings)
+    if method == "mxfp4":
+        return StoredQuantization("MXFP4", settings)
+    if method in ("fp8", "fbgemm_fp8"):
+        return StoredQuantization("FP8", settings, tuple(settings.get("weight_block_size") or ()))
+    if method == "compressed-tensors":
+        groups = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
+        kinds = {f"{each.get('type')}{each.get('num_bits')}" for each in groups}
+        # Zero points and rotations change what the codes stand for.
+        if (
+            kinds == {"float8"}
+            and all(each.get("symmetric", True) for each in groups)
+            and not settings.get("transform_config")
+        ):
+            block = next((each["block_structure"] for each in groups if each.get("block_structure")), ())
+            return StoredQuantization(
+                "FP8", settings, tuple(map(int, block.split("x") if isinstance(block, str) else block))
+            )
+        method += f" ({', '.join(sorted(kinds))})"
+    if settings.get("load_in_8bit"):
+        method = "bitsandbytes in 8 bits"
+    raise InputError(
+        f"{whole.name} is quantized with {printable(method)}, "
+        "which instep can't load. Use its unquantized release, or one in bitsandbytes' 4 bits, FP8 or MXFP4."
+    )
+
+
+def is_stored_in_4_bits(source: ModelSource) -> bool:
+    """Whether the model, or an adapter's base, is a bitsandbytes release, which QLoRA takes as it is."""
+    stored = stored_quantization(source)
+    return stored is not None and stored.format == "bitsandbytes"
+
+
+def require_bitsandbytes(what: str) -> None:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise InputError(f"{what} needs bitsandbytes. Install it with: pip install bitsandbytes")
 
 
 class _LostBaseError(InputError):
@@ -153,7 +222,7 @@ def _with_base(source: ModelSource, folder: Path) -> ModelSource:
     if not named or not isinstance(named, str):
         raise InputError(f"The adapter {source.name} names no base. Set base_model_name_or_path in {ADAPTER_CONFIG}.")
     base = _find_base(source, folder, named, config.get("revision"), origin)
-    return ModelSource(source.name, source.location, source.revision, base, config, bool(origin.get("quantize")))
+    return ModelSource(source.name, source.location, source.revision, base, config, origin)
 
 
 def _find_base(

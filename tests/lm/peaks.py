@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from instep.data.tokenized.sequence import TokenSequence
-from instep.lm.hf.nf4 import quantize
+from instep.lm.hf.nf4 import Quantizer
 from instep.lm.lora.inject import add_adapters
 from instep.lm.lora.targets import linear_layers
 from instep.lm.memory.estimate import estimate
@@ -29,7 +29,7 @@ def scaled_llama(method="full"):
     if method != "full":
         add_adapters(model, 1, 2, (), seed=0)
     if method == "qlora":
-        quantize(model, layers)
+        Quantizer(dict.fromkeys(layers, ("weight",)), double=False).pack(model)
     return model
 
 

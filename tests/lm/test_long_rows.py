@@ -5,7 +5,7 @@ import torch
 
 import instep
 from instep.engine.microbatch.budget import Savings
-from instep.lm.hf.nf4 import quantize
+from instep.lm.hf.nf4 import Quantizer
 from instep.lm.lora.inject import add_adapters
 from instep.lm.lora.targets import linear_layers
 from instep.lm.memory.layout import Layout
@@ -33,7 +33,7 @@ def adapted(method, architecture="llama"):
         for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
             parameter.data.normal_(0, 0.2)
     if method == "qlora":
-        quantize(model, layers)
+        Quantizer(dict.fromkeys(layers, ("weight",)), double=False).pack(model)
     return model
 
 

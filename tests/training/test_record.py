@@ -50,13 +50,21 @@ def test_a_setting_says_itself_whether_it_defines_a_run():
     assert free_settings(Config) - free_settings(LoopConfig) == {"cosmetic", "local"}
     assert free_settings(PpoConfig) - free_settings(LoopConfig) == {
         "merge",
+        "merge_into",
         "reward_workers",
         "reward_timeout",
         "reward_retries",
         "accept_reward_edit",
         "log_kl",
     }
-    assert settings_marked(PpoConfig, SHAPING) == ["lora_rank", "lora_alpha", "lora_targets", "quantize"]
+    assert settings_marked(PpoConfig, SHAPING) == [
+        "lora_rank",
+        "lora_alpha",
+        "lora_targets",
+        "quantize",
+        "double_quant",
+        "quantize_experts",
+    ]
 
 
 def test_a_file_with_aliases_or_endless_nesting_is_no_record(tmp_path):

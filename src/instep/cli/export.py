@@ -22,6 +22,9 @@ class ExportConfig:
     """The model that the run began with, if its folder has moved."""
     merge: bool = True
     """For a LoRA run, write the merged model with the adapter in its `adapter` folder; otherwise the adapter alone."""
+    merge_into: Literal["original", "quantized"] | None = None
+    """For a QLoRA run, merge into the base's own weights, or into the dequantized 4-bit ones, which gives exactly the
+    model that trained. By default as the run says."""
     average: bool = False
     """Write the moving average of the weights, if the run keeps one."""
     dtype: Literal["fp32", "bf16", "fp16"] | None = None
@@ -43,6 +46,7 @@ def main(argv: list[str]) -> int:
         average=config.average,
         dtype=config.dtype,
         check=config.check,
+        merge_into=config.merge_into,
         measured=show_gaps,
     )
     print(printable(f"Wrote the {'model' if config.merge else 'adapter'} of step {step} to {folder}"))

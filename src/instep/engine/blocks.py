@@ -24,6 +24,8 @@ class Stage(IntEnum):
 
     KERNELS = auto()
     """The device's kernels in place of a layer's own code."""
+    WEIGHTS = auto()
+    """Gets at weights that a layer does not hold as its code expects: in 4 bits, or on the host."""
     TILES = auto()
     """Runs an MLP or a norm on a part of the row at a time."""
     CHECKPOINTING = auto()

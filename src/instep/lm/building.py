@@ -8,17 +8,20 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
+from instep.engine.parallel.placement import HOST
 from instep.errors import InputError
+from instep.lm.hf.deferred import fill, source_of
 from instep.lm.hf.loading import freeze_other_towers, load_config, load_model, load_skeleton
-from instep.lm.hf.nf4 import quantize
+from instep.lm.hf.nf4 import Quantizer
 from instep.lm.hf.score_head import draw_head, has_trained_head
 from instep.lm.hf.stochastic_rounding import rounded
 from instep.lm.hf.vocabulary import grow_vocabulary
 from instep.lm.lora.targets import expert_weights, linear_layers
 from instep.lm.lora.trainable_tokens import add_rows, other_embeddings
-from instep.model_source import ModelSource
+from instep.model_source import ModelSource, is_stored_in_4_bits, require_bitsandbytes, stored_quantization
 from instep.notices import notice
 
 
@@ -42,10 +45,21 @@ class ModelSpec:
     """The smallest vocabulary size. Smaller embeddings are grown to it."""
     seed: int = 0
     lora: Lora | None = None
-    """Train adapters. A source that is an adapter keeps its own shape; without `lora`, it is merged into its base."""
+    """Train adapters. A source that is an adapter keeps its own shape. Without `lora` it is merged into its base,
+    unless that is quantized."""
     quantize: str | None = None
+    double_quant: bool = False
+    quantize_experts: bool = False
     trained_tokens: tuple[int, ...] = ()
     """Under LoRA, the tokens whose rows of the embedding and the LM head train too."""
+
+    @classmethod
+    def of_saved(cls, source: ModelSource, head: Literal["lm", "score"] = "lm") -> "ModelSpec":
+        """A model to be run as it is: in 4 bits if it was trained or is stored so."""
+        if not (source.trained_in_4_bits or is_stored_in_4_bits(source)):
+            return cls(source, head)
+        double, experts = bool(source.origin.get("double_quant")), bool(source.origin.get("quantize_experts"))
+        return cls(source, head, quantize="nf4", double_quant=double, quantize_experts=experts)
 
     @property
     def has_adapters(self) -> bool:
@@ -53,40 +67,74 @@ class ModelSpec:
 
 
 def build_model(
-    spec: ModelSpec, dtype: torch.dtype | str = torch.float32, *, merged: torch.dtype = torch.float32
+    spec: ModelSpec,
+    dtype: torch.dtype | str = torch.float32,
+    *,
+    merged: torch.dtype = torch.float32,
+    device: torch.device = HOST,
+    deferred: bool = False,
 ) -> PreTrainedModel:
     """The model on the host, in evaluation mode. `requires_grad` marks what trains.
 
     Adapters are fp32 whatever the `dtype`. With "auto" nothing is rounded or widened: weights keep their files' dtypes
     and what is new is fp32, so the model must be cast before it runs. Weights that an adapter is merged into are new
     too, and they are most of the model: one that will be frozen should name its compute dtype as `merged`.
+
+    Weights are quantized, on `device`, or dequantized one at a time as they are read. With `deferred` and "auto", the
+    blocks' matrices are left unread and all layers plain: one that would be 4-bit reads as its dequantized values.
     """
     _check_head(spec)
+    if spec.quantize:
+        require_bitsandbytes(f"Running {spec.source.name} in 4 bits")
+    stored = stored_quantization(spec.source)
+    is_gradual = bool(deferred or spec.quantize or stored)
     # What is worked out from the weights must not depend on the precision that they will have.
-    is_derived = spec.has_adapters or spec.quantize or spec.vocabulary
-    model = load_model(spec.source.whole, "auto" if is_derived else dtype, scorer=spec.head == "score")
-    to_quantize = linear_layers(model).values() if spec.quantize else ()  # before adapters wrap them
+    is_derived = is_gradual or spec.has_adapters or spec.vocabulary
+    whole, is_scorer = spec.source.whole, spec.head == "score"
+    model = load_model(whole, "auto" if is_derived else dtype, scorer=is_scorer, deferred=is_gradual)
+    if stored and not deferred and not (spec.quantize and is_stored_in_4_bits(whole)):
+        notice(f"{whole.name} is stored in {stored.format}. Its weights are dequantized, and exports hold them so.")
+    quantizer = Quantizer(weights_to_quantize(model, spec), spec.double_quant, device)  # before adapters wrap them
     _complete(model, spec)
-    if spec.source.base and not spec.lora:
+    if spec.source.base and not spec.lora and not spec.quantize:
         from instep.lm.lora.inject import merge_gradually
 
         for name, parameter in merge_gradually(model):
             parameter.requires_grad_()
             if parameter.dtype == torch.float32:
                 parameter.data = rounded(parameter.data, dtype if isinstance(dtype, torch.dtype) else merged, name)
-        if spec.source.trained_in_4_bits and not spec.quantize:
+        if spec.source.trained_in_4_bits and not is_stored_in_4_bits(whole):
             notice(f"{spec.source.name} was trained on 4-bit weights. Unquantized, its numbers are not the run's.")
-    if spec.quantize:
-        quantize(model, to_quantize)
-        if expert_weights(model):
-            notice("The experts' weights are not quantized: bitsandbytes takes only linear layers.")
-    if isinstance(dtype, torch.dtype) and (is_derived or spec.head == "score"):
+    if deferred:
+        quantizer.defer()
+    else:
+        quantizer.pack(model)
+        fill(*model.parameters())
+    if isinstance(dtype, torch.dtype) and (is_derived or is_scorer):
         for parameter in model.parameters():
             if parameter.is_floating_point() and not (spec.lora and parameter.requires_grad):
                 parameter.data = parameter.data.to(dtype)
     if spec.lora:
         freeze_other_towers(model)
     return model
+
+
+def weights_to_quantize(model: PreTrainedModel, spec: ModelSpec) -> dict[nn.Module, list[str]]:
+    """The layers of a model without adapters that are to hold 4 bits, each with the names of those weights.
+
+    Of a bitsandbytes release, they are the ones that it stores so, and its other experts only if the spec asks.
+    """
+    if not spec.quantize:
+        return {}
+    is_release = is_stored_in_4_bits(spec.source)
+    experts = expert_weights(model)
+    weights: dict[nn.Module, list[str]] = {}
+    for name in [*(f"{layer}.weight" for layer in linear_layers(model)), *experts]:
+        is_asked_for = spec.quantize_experts if name in experts else not is_release
+        if is_asked_for or source_of(model.get_parameter(name)).is_4_bit:
+            owner, _, attribute = name.rpartition(".")
+            weights.setdefault(model.get_submodule(owner), []).append(attribute)
+    return weights
 
 
 def build_skeleton(spec: ModelSpec) -> PreTrainedModel:

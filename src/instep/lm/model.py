@@ -11,6 +11,7 @@ from instep.devices.contract import DTYPES
 from instep.distributed.world import World
 from instep.engine.engine import Engine
 from instep.engine.microbatch.budget import MemoryPlan
+from instep.engine.parallel.placement import SHARDS_QUANTIZED
 from instep.engine.precision import choose_precision
 from instep.errors import InputError
 from instep.lm.arithmetic import Arithmetic
@@ -77,8 +78,8 @@ def make_language_model(
             f"Offloading needs {format_bytes(on_host)} of the host's memory for each process, and each has "
             f"{format_bytes(machine.host_memory or 0)}. Use more machines, or train adapters (--lora-rank)."
         )
-    if layout.strategy == "shard" and need.whole.quantized:
-        notice("Under --strategy shard, 4-bit weights are neither sharded nor offloaded. Each device holds them all.")
+    if layout.strategy == "shard" and need.whole.quantized and not SHARDS_QUANTIZED:
+        notice("Each device holds all 4-bit weights: sharding or offloading them needs torch 2.13.")
 
     try:
         forward = choose_fast_paths(model, world)

@@ -17,12 +17,14 @@ from instep.engine.precision import choose_precision
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, build_model
 from instep.lm.memory.layout import Layout
+from instep.lm.memory.planner import choose_layout
 from instep.lm.memory.sizes import ModelSizes
 from instep.lm.model import make_language_model
 from instep.lm.record import Prompting
 from instep.lm.sampling import Sampler, make_sampler
 from instep.model_source import find_model
 from instep.text import printable
+from instep.training.config import HardwareConfig
 
 
 class ChatModel:
@@ -34,7 +36,7 @@ class ChatModel:
     def __init__(
         self, model: str, system_prompt: str | None = None, template_args: Mapping[str, Any] | None = None
     ) -> None:
-        self.spec = ModelSpec(find_model(model))
+        self.spec = ModelSpec.of_saved(find_model(model))
         self.need = ModelSizes.of(self.spec, trains=False)
         self.tokenizer = Prompting.of(self.spec.source).changed(system_prompt, template_args).open(self.spec.source)
         self.parser = ReplyParser(self.tokenizer)
@@ -51,11 +53,13 @@ class ChatModel:
         return self.tokenizer.encode([text.encode(errors="replace").decode()])[0].ids.tolist()
 
     def load_sampler(self, world: World, precision: str, layout: Layout | None = None) -> Sampler:
-        """Load the weights, and return a sampler that holds them."""
+        """Load the weights, and return a sampler that holds them. By default their layout is the fastest that fits."""
+        layout = layout or choose_layout([self.need], world, HardwareConfig(precision=precision))[0]
         chosen = choose_precision(world, precision)
         # Below fp32 the files' own dtypes are kept, so that the probe sees weights that were not rounded twice.
-        model = build_model(self.spec, torch.float32 if chosen == "fp32" else "auto", merged=DTYPES[chosen])
-        return make_sampler(make_language_model(model, None, world, precision=chosen, layout=layout or Layout()))
+        dtype = torch.float32 if chosen == "fp32" else "auto"
+        model = build_model(self.spec, dtype, merged=DTYPES[chosen], device=world.device)
+        return make_sampler(make_language_model(model, None, world, precision=chosen, layout=layout))
 
     def text(self, ids: Sequence[int]) -> str:
         """A reply's text, without the token that ends it."""

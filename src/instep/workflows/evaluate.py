@@ -11,12 +11,13 @@ from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, is_reward_model
-from instep.lm.memory.layout import Layout
+from instep.lm.memory.planner import choose_layout
+from instep.lm.memory.sizes import ModelSizes
 from instep.lm.record import Prompting
 from instep.model_source import find_model
 from instep.notices import notice
 from instep.recipes.harness.algorithm import Algorithm, Setup
-from instep.recipes.harness.model_spec import unchanged_source
+from instep.recipes.harness.model_spec import unchanged_source, with_lora
 from instep.recipes.harness.run import open_recipe
 from instep.recipes.lora_config import LoraConfig
 from instep.recipes.registry import find_recipe
@@ -65,7 +66,10 @@ def evaluate(
         notice(text)
 
     config = replace(config, max_length=tokenizer.max_length)
-    setup = Setup(config, world, tokenizer, data, ModelSpec(source, head=algorithm.head), Layout())
+    spec = ModelSpec.of_saved(source, algorithm.head)
+    needs = [ModelSizes.of(each, trains=False) for each in (spec, reference_spec) if each]
+    layout, _ = choose_layout(needs, world, config, int(data.held_out.lengths.max()))
+    setup = Setup(config, world, tokenizer, data, spec, layout)
     vocabulary = setup.add_model(setup.spec).model.get_input_embeddings().num_embeddings
     if reference_spec:
         setup.reference = setup.add_model(replace(reference_spec, vocabulary=vocabulary))
@@ -112,10 +116,11 @@ def _reference(
             raise InputError(f"The metrics of {name} compare with no other model. Leave --reference out.")
         return None
     if given:
-        return ModelSpec(on_rank_zero(world, partial(find_model, given)))
+        return ModelSpec.of_saved(on_rank_zero(world, partial(find_model, given)))
     if record:
         source = on_rank_zero(world, partial(unchanged_source, record, flag="--reference"))
-        return ModelSpec(source, seed=record.settings_as(TrainingConfig).seed)
+        spec = ModelSpec(source, seed=record.settings_as(TrainingConfig).seed)
+        return replace(with_lora(spec, record.settings_as(LoraConfig)), lora=None)
     if algorithm.reference == "required":
         raise InputError(
             f"The metrics of {name} compare a model with the one that it began as. Name that with --reference."

@@ -24,6 +24,7 @@ def export(
     average: bool = False,
     dtype: str | None = None,
     check: bool = True,
+    merge_into: str | None = None,
     measured: Callable[[Mapping[str, Gap]], object] = lambda gaps: None,
 ) -> tuple[int, Path]:
     """Export a checkpoint, and return its step and the folder that was written. `measured` is given its gaps."""
@@ -42,6 +43,6 @@ def export(
         raise InputError(f"Can't export to {target}: {error.strerror}. Name another folder with --out.") from error
     if not out and not run.ledger.knows(f"exports/{name}") and (earlier := run.files_of(f"exports/{name}")):
         run.ledger.adopt(f"exports/{name}", earlier)
-    options = ExportOptions(dtype=DTYPES[dtype] if dtype else None, check=check)
+    options = ExportOptions(dtype=DTYPES[dtype] if dtype else None, check=check, merge_into=merge_into)
     measured(export_checkpoint(run, step, target, options, model=model, merge=merge, average=average))
     return step, target

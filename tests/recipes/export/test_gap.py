@@ -169,7 +169,7 @@ def test_a_template_with_a_date_and_arguments_is_held_against_the_runs_own(runs)
 
 
 def test_an_export_that_cant_be_measured_says_so(runs, tmp_path, monkeypatch):
-    def run_out(*arguments):
+    def run_out(*arguments, **options):
         raise MemoryError
 
     monkeypatch.setattr(measurement.Loader, "load", run_out)

@@ -17,7 +17,15 @@ from instep.distributed.world import World
 from instep.engine.parallel import fsdp_internals
 from instep.engine.parallel.fsdp_schedule import BlockSchedule, FsdpUnit
 from instep.engine.parallel.grad_buffer import GradBuffer, scale, sums_of_squares
-from instep.engine.parallel.placement import HOST, Holders, compute_dtype, is_quantized, master_dtype, move_buffers
+from instep.engine.parallel.placement import (
+    HOST,
+    SHARDS_QUANTIZED,
+    Holders,
+    compute_dtype,
+    is_quantized,
+    master_dtype,
+    move_buffers,
+)
 from instep.engine.parallel.shards import Shard, unshard
 
 # Whole weights may take this much of the free memory. The rest is for activations, and for a sampler's KV cache.
@@ -99,7 +107,12 @@ class FsdpWeights:
         own = self._holders.get(name)
         trained = self._trains and own.requires_grad
         dtype = master_dtype(own) if trained else compute_dtype(own, self._working_dtype)
-        is_plain = own.is_floating_point() and not is_quantized(own) and dtype != torch.float64
+        # Packed bytes are sharded too, but not another library's class of them, which carries state of its own.
+        is_plain = (
+            SHARDS_QUANTIZED and type(own) is nn.Parameter
+            if is_quantized(own)
+            else dtype != torch.float64 and not own.is_complex()
+        )
         if not (is_plain and own.dim() and own.numel()):
             self._holders.move(name, self._world)
             return False
@@ -110,7 +123,7 @@ class FsdpWeights:
         self._holders.set(name, nn.Parameter(whole.to(dtype), trained))
         self._emptied[name] = own
         own.data, own.grad = own.new_empty(0), None
-        self._whole_bytes += whole.numel() * (self._working_dtype or dtype).itemsize
+        self._whole_bytes += whole.numel() * compute_dtype(whole, self._working_dtype).itemsize
         return True
 
     def local_shards(self) -> dict[str, Tensor]:

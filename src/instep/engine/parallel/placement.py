@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from instep.distributed.world import World
 
 HOST = torch.device("cpu")
+SHARDS_QUANTIZED = torch.__version__ >= "2.13"
+"""Whether FSDP2 takes parameters of integers. In torch 2.11 it raises."""
 _OUTSIDE = -1  # in place of a block's index
 
 
@@ -75,7 +77,7 @@ def can_shard(world: World) -> bool:
 
 
 def is_quantized(parameter: Tensor) -> bool:
-    """Whether a weight is packed in a way that only its module knows. Then it is neither cast nor sharded."""
+    """Whether a weight is packed in a way that only its module knows. Then it is never cast."""
     return not (parameter.is_floating_point() or parameter.is_complex())
 
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from instep.distributed.world import World
 from instep.engine.parallel.placement import HOST, Holders, compute_dtype, is_quantized, move_buffers
+from instep.lm.hf.deferred import source_of
 from instep.lm.hf.loading import repeated_blocks
 
 
@@ -21,7 +22,7 @@ def layerwise(
     dtype: torch.dtype,
     read: Callable[[str, Tensor], Tensor] = lambda name, own: own,
 ) -> Iterator[None]:
-    """Inside, the model runs layer-wise, forward only. Buffers and quantized weights stay on the device afterwards.
+    """Inside, the model runs layer-wise, forward only. Buffers stay on the device afterwards.
 
     Without a world it runs on the host. `read` gives the values that a parameter has while its block runs.
     """
@@ -30,16 +31,13 @@ def layerwise(
     inner, outer = holders.by_block(blocks)
     if world:
         move_buffers(model, world)
-        for name in [name for name, parameter in model.named_parameters() if is_quantized(parameter)]:
-            holders.move(name, world)
     originals: dict[str, nn.Parameter] = {}
 
     def bring(names: Sequence[str], *_: Any) -> None:
         for name in names:
             own = holders.get(name)
-            if is_quantized(own):
-                continue
-            copy = read(name, own.detach()).to(world.device if world else HOST).to(compute_dtype(own, dtype))
+            values = own.detach() if is_quantized(own) else read(name, source_of(own).read())
+            copy = values.to(world.device if world else HOST).to(compute_dtype(own, dtype))
             originals[name] = own
             holders.set(name, nn.Parameter(copy, own.requires_grad))
 

@@ -1,72 +1,87 @@
 """Load a transformers model without running its code or unpickling it."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.utils.hub import cached_files
 
 from instep.errors import InputError
+from instep.lm.hf.deferred import from_stored
 from instep.lm.hf.download import fetch
-from instep.lm.hf.mapped_files import open_files, watch
+from instep.lm.hf.mapped_files import OpenFile, open_files, watch
+from instep.lm.hf.quantized_files import dequantized
 from instep.lm.hf.score_head import HEAD, has_trained_head, is_scorer, scorer_class
+from instep.lm.hf.stored_tensors import StoredTensor, most_common_dtype, tensors_in
 from instep.lm.hf.vocabulary import correct_tie
-from instep.model_source import WEIGHTS, WEIGHTS_INDEX, ModelSource, shard_names
+from instep.model_source import WEIGHTS, WEIGHTS_INDEX, ModelSource, shard_names, stored_quantization
 from instep.notices import notice
 from instep.text import counted
 
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+SAFELY = {"trust_remote_code": False, "use_kernels": False, "use_safetensors": True}
+"""For `from_pretrained`. By default, transformers fetches compiled layers from the Hub and runs them."""
 _RANDOMNESS = ("dropout", "pdrop", "layerdrop", "jitter_noise", "aux_loss_coef")
 
 
 def load_config(source: ModelSource) -> Any:
-    """The transformers config. An adapter has its base's, made a scorer's if the adapter brings a score head."""
+    """The transformers config, as of an unquantized model.
+
+    An adapter has its base's, made a scorer's if the adapter brings a score head.
+    """
     whole = source.whole
     with _load_errors(whole):
         config = AutoConfig.from_pretrained(whole.location, revision=whole.revision, trust_remote_code=False)
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"{whole.name} is quantized, which instep can't load. Use its unquantized release.")
+    stored_quantization(whole)  # refuses the formats that instep can't read
+    forget_quantization(config)
     _model_class(whole, config)
     if source.is_reward_adapter and not has_trained_head(config):
         config.architectures, config.num_labels = [scorer_class(config).__name__], 1
     return config
 
 
+def forget_quantization(config: Any) -> None:
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+
+
 def load_model(
-    source: ModelSource, dtype: torch.dtype | str = torch.float32, *, scorer: bool = False
+    source: ModelSource, dtype: torch.dtype | str = torch.float32, *, scorer: bool = False, deferred: bool = False
 ) -> PreTrainedModel:
     """A whole model on the host, in evaluation mode, as the class that its publisher saved or as a `scorer`.
 
     With "auto" each weight has the dtype of its file, and stays mapped to it unless transformers rearranges it.
+    `deferred` implies "auto", and leaves the blocks' matrices unread. A model that is stored quantized needs it.
     A scorer made from a language model has a head that is yet to be drawn.
     """
     config = _config_for(source, scorer)
     is_new_head = scorer and not has_trained_head(config)
     has_soft_cap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    arguments = {
+        "config": config,
+        "attn_implementation": "eager" if has_soft_cap else None,  # only it applies a soft cap on every device
+        "ignore_mismatched_sizes": True,  # refused below, in one sentence
+    }
     with _load_errors(source), quietly():
         files = open_files(_weight_paths(source))
-        stored = read_headers(source) if dtype == "auto" else {}
+        stored = read_headers(source) if deferred or dtype == "auto" else {}
         model_class = scorer_class(config) if scorer else _model_class(source, config)
-        model, found = model_class.from_pretrained(
-            source.location,
-            revision=source.revision,
-            config=config,
-            dtype=_most_common_dtype(stored) if stored else dtype,
-            attn_implementation="eager" if has_soft_cap else None,  # only it applies a soft cap on every device
-            trust_remote_code=False,
-            use_kernels=False,  # by default, transformers fetches compiled layers from the Hub and runs them
-            use_safetensors=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # refused below, in one sentence
-        )
+        if deferred:
+            model, found = load_deferred(model_class, source, files, **arguments)
+        else:
+            model, found = model_class.from_pretrained(
+                source.location,
+                revision=source.revision,
+                dtype=most_common_dtype(stored) if stored else dtype,
+                output_loading_info=True,
+                **SAFELY,
+                **arguments,
+            )
     if scorer and not is_scorer(model):
         raise InputError(f"{source.name} can't be a reward model: {type(model).__name__} has no plain `score` layer.")
     if missing := sorted(set(found["missing_keys"]) - ({HEAD} if is_new_head else set())):
@@ -92,6 +107,21 @@ def load_model(
     return model.eval()
 
 
+def load_deferred(
+    model_class: Any, source: ModelSource, files: list[OpenFile] | None = None, *, config: Any, **arguments: Any
+) -> tuple[PreTrainedModel, dict[str, Any]]:
+    """What `from_pretrained` gives, with its loading info, but dequantized and with the blocks' matrices deferred."""
+    files = files or open_files(_weight_paths(source))
+    stored = _as_unquantized(source, tensors_in(file.alias for file in files))
+    if not issubclass(model_class, PreTrainedModel):  # an auto class finds the real one only from a path or like this
+        with torch.device("meta"):
+            skeleton = model_class.from_config(config)
+        model_class, config = type(skeleton), skeleton.config
+    return from_stored(
+        model_class, stored, files, config=config, dtype=most_common_dtype(stored), **SAFELY, **arguments
+    )
+
+
 def load_skeleton(source: ModelSource, *, scorer: bool = False) -> PreTrainedModel:
     """The model's shapes, on the meta device. Only its config is read."""
     config = _config_for(source, scorer)
@@ -111,7 +141,7 @@ def _config_for(source: ModelSource, scorer: bool) -> Any:
 
 
 @torch.no_grad()
-def undo_rounding(model: PreTrainedModel, source: ModelSource, stored: Mapping[str, "StoredTensor"]) -> None:
+def undo_rounding(model: PreTrainedModel, source: ModelSource, stored: Mapping[str, StoredTensor]) -> None:
     """Restore the values that loading in one dtype has rounded.
 
     transformers gives that dtype to all weights, and to constants that the model computes, such as Gemma's scale.
@@ -198,21 +228,6 @@ def model_folder(source: ModelSource) -> Path:
     return Path(hf_hub_download(source.location, "config.json", revision=source.revision)).parent
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    """A tensor in a model's files."""
-
-    path: str
-    name: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype | None
-    """None if it holds no ordinary floating-point numbers."""
-
-    def read(self) -> Tensor:
-        with safe_open(self.path, "pt") as file:
-            return file.get_tensor(self.name)
-
-
 def _weight_paths(source: ModelSource) -> list[str]:
     """The model's safetensors files. A hub model's are downloaded."""
     try:
@@ -226,25 +241,20 @@ def _weight_paths(source: ModelSource) -> list[str]:
 
 
 def read_headers(source: ModelSource) -> dict[str, StoredTensor]:
-    """The tensors in the model's files, by name."""
-    found = {}
-    for path in _weight_paths(source):
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                header = file.get_slice(name)
-                found[name] = StoredTensor(path, name, tuple(header.get_shape()), _DTYPES.get(header.get_dtype()))
-    return found
+    """The tensors in the model's files, by name. Quantized ones stand as the plain tensors that they are read as."""
+    return _as_unquantized(source, tensors_in(_weight_paths(source)))
 
 
-def _most_common_dtype(stored: Mapping[str, StoredTensor]) -> torch.dtype:
-    counts = Counter(tensor.dtype for tensor in stored.values() if tensor.dtype)
-    return max(counts, key=counts.__getitem__, default=torch.float32)
+def _as_unquantized(source: ModelSource, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    quantization = stored_quantization(source)
+    with _load_errors(source):
+        return dequantized(stored, quantization) if quantization else stored
 
 
 def stored_dtypes(source: ModelSource) -> Callable[[str], torch.dtype]:
     """A look-up of a parameter's dtype in the source's files. A new or renamed one gets the most common dtype."""
     stored = read_headers(source)
-    usual = _most_common_dtype(stored)
+    usual = most_common_dtype(stored)
     return lambda name: (stored[name].dtype if name in stored else None) or usual
 
 

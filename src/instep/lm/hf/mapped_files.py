@@ -36,6 +36,8 @@ class OpenFile:
         self.path = path
         self._descriptor = os.open(path, os.O_RDONLY)
         finalize(self, os.close, self._descriptor)
+        self.alias = f"/dev/fd/{self._descriptor}"
+        """A path that leads to this file whatever has become of its name."""
         self._status = os.fstat(self._descriptor)
         self._samples = hash(file_samples(self._descriptor))
 
@@ -77,10 +79,14 @@ def require_unchanged_files(model: nn.Module) -> None:
     """Refuse a model whose files were written to while it read from them. Once it has let them go, they are free."""
     if (mapping := _mappings.get(model)) is None:
         return
-    if changed := next((file for file in mapping.files if file.has_changed()), None):
-        raise InputError(_explanation(changed))
+    require_unchanged(mapping.files)
     if not mapping.storages:
         _mappings.pop(model, None)
+
+
+def require_unchanged(files: Iterable[OpenFile]) -> None:
+    if changed := next((file for file in files if file.has_changed()), None):
+        raise InputError(_explanation(changed))
 
 
 def _explanation(file: OpenFile) -> str:

@@ -15,10 +15,18 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from instep.data.chat.model_files import read_settings
-from instep.lm.hf.loading import WEIGHTS, WEIGHTS_INDEX, model_folder, set_sub_config_dtypes, stored_dtypes
+from instep.lm.hf.loading import (
+    load_config,
+    load_skeleton,
+    model_folder,
+    read_headers,
+    set_sub_config_dtypes,
+    stored_dtypes,
+)
+from instep.lm.hf.score_head import has_trained_head
 from instep.lm.hf.stochastic_rounding import rounded
-from instep.lm.hf.tensor_names import as_stored, match_names, unloaded_tensors
-from instep.model_source import ModelSource
+from instep.lm.hf.tensor_names import as_stored, conversions
+from instep.model_source import WEIGHTS, WEIGHTS_INDEX, ModelSource
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _FILE_BYTES = 2 * 10**9
@@ -69,12 +77,28 @@ def rehearse_saving(
     model.config.save_pretrained(folder)
     with torch.device("meta"):
         loaded = type(model)(AutoConfig.from_pretrained(folder, trust_remote_code=False))
-    if lost := tensors.keys() - match_names(loaded, names)[0]:
+    if lost := tensors.keys() - conversions(loaded, names)[0].keys():
         raise ValueError(f"transformers would save {min(lost)} under a name that it does not load")
     _copy_processor_files(model, source, folder)
     dtype_of = stored_dtypes(source)
     copied = sum(tensor.nbytes for _, tensor in unloaded_tensors(source))
     return copied + sum(tensor.numel() * dtype_of(name).itemsize for name, tensor in tensors.items())
+
+
+def unloaded_tensors(source: ModelSource, vocabulary: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """The source's tensors that transformers does not load, such as the layers for multi-token prediction.
+
+    The config still describes them, and other runtimes need them. Those layers may have an embedding and an LM head of
+    their own, which grow to `vocabulary` by mean rows.
+    """
+    config, stored = load_config(source), read_headers(source)
+    size = config.get_text_config().vocab_size
+    _, names = conversions(load_skeleton(source, scorer=has_trained_head(config)), stored)
+    for name in sorted(names):
+        tensor = stored[name].read()
+        if tensor.dim() == 2 and len(tensor) == size < vocabulary and ("embed" in name or "head" in name):
+            tensor = torch.cat([tensor, tensor.mean(0).expand(vocabulary - size, -1)])
+        yield name, tensor
 
 
 def _with_buffers(model: PreTrainedModel, parameters: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

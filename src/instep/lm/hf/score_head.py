@@ -5,7 +5,7 @@ The head gives one number. To transformers, a scorer is a sequence classifier wi
 
 import math
 from collections.abc import Collection
-from functools import cache
+from functools import cache, partialmethod
 from typing import Any
 
 import torch
@@ -36,9 +36,16 @@ def _made_class(config_class: type) -> type:
     family = next(parent for parent in causal.__mro__ if parent.__name__.endswith("PreTrainedModel"))
     # transformers reads a class's module to learn which attention kernels it takes.
     settings = {"base_model_prefix": causal.base_model_prefix, "__module__": causal.__module__}
-    settings["forward"] = _score_last_token
+    settings |= {"forward": _score_last_token, "post_init": partialmethod(_drop_lm_head, family)}
     name = config_class.__name__.removesuffix("Config") + _CLASS_ENDING
     return type(name, (GenericForSequenceClassification, family), settings)
+
+
+def _drop_lm_head(model: Any, family: Any) -> None:
+    """`post_init`. Llama 4's base model has an LM head. Without that, its logits are the hidden states."""
+    if model.base_model.get_output_embeddings() is not None:
+        model.base_model.set_output_embeddings(nn.Identity())
+    family.post_init(model)
 
 
 def _score_last_token(model: Any, input_ids: Tensor, **inputs: Any) -> SequenceClassifierOutput:

@@ -1,16 +1,45 @@
 """How the tensors in a model's files relate to its parameters. transformers renames, joins and splits them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
-from instep.lm.hf.loading import load_config, load_skeleton, read_headers
-from instep.lm.hf.score_head import has_trained_head
-from instep.model_source import ModelSource
+
+@dataclass(frozen=True)
+class Conversion:
+    """The stored tensors that one or a few of a model's are made from, and how."""
+
+    target: str
+    """The first of the model's."""
+    converter: WeightConverter | None
+    """None if the one stored tensor is at most renamed."""
+    model: PreTrainedModel
+    """The model, or one of its shapes. Some converters look those up."""
+    names: list[str] = field(default_factory=list)
+    patterns: list[str] = field(default_factory=list)
+    """For each name, the converter's pattern that it matches."""
+
+    def apply(self, target: str, read: Callable[[str], Tensor]) -> Tensor:
+        """The model's tensor `target`, from what `read` gives for the stored names."""
+        if self.converter is None:
+            return read(self.names[0])
+        converter = copy.deepcopy(self.converter)
+        for name, pattern in zip(self.names, self.patterns, strict=True):
+            converter.add_tensor(self.target, name, pattern, partial(read, name))
+        made = converter.convert(self.target, model=self.model, config=self.model.config)[target]
+        return made[0] if isinstance(made, list) else made
 
 
 def as_stored(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -18,37 +47,26 @@ def as_stored(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str
     return revert_weight_conversion(model, dict(tensors))
 
 
-def match_names(model: PreTrainedModel, stored: Iterable[str]) -> tuple[set[str], list[str]]:
+def conversions(model: PreTrainedModel, stored: Iterable[str]) -> tuple[dict[str, Conversion], list[str]]:
     """The model's tensors that files with these names would fill, and the names that it would not load."""
     transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    targets = {pattern: each.target_patterns for each in converters for pattern in each.source_patterns}
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     own = model.state_dict()
-    filled, unloaded = set(), []
-    for name in stored:
+    filled: dict[str, Conversion] = {}
+    unloaded = []
+    for name in sorted(stored, key=dot_natural_key):  # the order in which experts are stacked
         renamed, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, own)
-        if renamed in own:  # one that is split is renamed to the first of its parts
-            parts = targets.get(pattern, [""])
-            filled |= {renamed.replace(parts[0], part) for part in parts}
-        elif name in own:
-            filled.add(name)
-        else:
+        if renamed not in own:
+            renamed, pattern = name, None
+        if renamed not in own:
             unloaded.append(name)
+            continue
+        conversion = filled.setdefault(renamed, Conversion(renamed, by_pattern.get(pattern), model))
+        conversion.names.append(name)
+        conversion.patterns.append(pattern)
+        parts = conversion.converter.target_patterns if conversion.converter else []
+        # One that is split is renamed to the first of its parts.
+        filled |= {renamed.replace(parts[0], part): conversion for part in parts[1:]}
     return filled, unloaded
-
-
-def unloaded_tensors(source: ModelSource, vocabulary: int = 0) -> Iterator[tuple[str, Tensor]]:
-    """The source's tensors that transformers does not load, such as the layers for multi-token prediction.
-
-    The config still describes them, and other runtimes need them. Those layers may have an embedding and an LM head of
-    their own, which grow to `vocabulary` by mean rows.
-    """
-    config, stored = load_config(source), read_headers(source)
-    size = config.get_text_config().vocab_size
-    _, names = match_names(load_skeleton(source, scorer=has_trained_head(config)), stored)
-    for name in sorted(names):
-        tensor = stored[name].read()
-        if tensor.dim() == 2 and len(tensor) == size < vocabulary and ("embed" in name or "head" in name):
-            tensor = torch.cat([tensor, tensor.mean(0).expand(vocabulary - size, -1)])
-        yield name, tensor

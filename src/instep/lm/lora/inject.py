@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from instep.errors import InputError
+from instep.lm.hf.deferred import fill
 from instep.lm.hf.mapped_files import require_unchanged_files
 from instep.lm.hf.vocabulary import correct_tie
 from instep.lm.lora.targets import choose_targets
@@ -55,6 +56,7 @@ def inject(model: PreTrainedModel, config: Any, failure: str) -> None:
     What peft draws has a fixed seed, because PiSSA's fast SVD changes the base's weights with it.
     """
     embedding = model.get_input_embeddings()
+    fill_for_peft(model, config)
     with peft_errors(failure), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         inject_adapter_in_model(config, model, ADAPTER_NAME)
@@ -64,6 +66,12 @@ def inject(model: PreTrainedModel, config: Any, failure: str) -> None:
         if parameter.requires_grad:  # a copy, since the base's biases may be among them
             parameter.data = parameter.data.to(torch.float32, copy=True)
     model.eval()
+
+
+def fill_for_peft(model: PreTrainedModel, config: Any) -> None:
+    """Read the base's deferred weights, unless this is plain LoRA. peft's other ways may start from them."""
+    if not (isinstance(config, LoraConfig) and config.init_lora_weights in (True, False, "gaussian")):
+        fill(*model.parameters())
 
 
 @contextmanager
@@ -121,6 +129,7 @@ def merge_gradually(model: PreTrainedModel) -> Iterator[tuple[str, nn.Parameter]
     del model.peft_config
     seen: set[int] = set()
     for module_name, module in model.named_modules():
+        fill(*module.parameters(recurse=module in adapters))
         if module in adapters:
             for parameter in module.parameters():
                 parameter.data = parameter.data.to(torch.float32, copy=True)

@@ -64,7 +64,7 @@ class Gap:
             found.append(
                 f"has unquantized weights under an adapter that was trained on 4-bit ones, which puts it "
                 f"{self.gap:.2g} from the trained model in {self.quantity} a token. Apart from that, the gap is "
-                f"{self._error:.2g}."
+                f"{self._error:.2g}. `instep export --merge-into quantized` writes the model as it was trained."
             )
         if self._exceeds(_SUSPECT):
             found.append(

@@ -9,16 +9,24 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from instep.lm.hf.loading import load_config, quietly, read_headers, undo_rounding
+from instep.lm.hf.loading import (
+    SAFELY,
+    forget_quantization,
+    load_config,
+    load_deferred,
+    quietly,
+    read_headers,
+    undo_rounding,
+)
 from instep.lm.hf.score_head import is_scorer
 from instep.lm.lora.trainable_tokens import token_layers
-from instep.model_source import ModelSource
+from instep.model_source import ModelSource, StoredQuantization, stored_quantization
 
 _OWN_SCORER = """\
 class RewardModel(GenericForSequenceClassification, {family}):  # transformers has none for this family
     base_model_prefix = "{prefix}"
 
-    def forward(self, input_ids, **inputs):  # for rows without padding
+{more}    def forward(self, input_ids, **inputs):  # for rows without padding
         return SequenceClassifierOutput(logits=self.score(self.base_model(input_ids)[0][:, -1]))
 
 """
@@ -26,7 +34,18 @@ _OWN_SCORER_IMPORTS = [
     "from transformers.modeling_layers import GenericForSequenceClassification",
     "from transformers.modeling_outputs import SequenceClassifierOutput",
 ]
-_NF4 = 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
+_WITHOUT_LM_HEAD = """\
+    def post_init(self):  # the base model is a whole language model, which then gives hidden states for logits
+        self.base_model.set_output_embeddings(torch.nn.Identity())
+        super().post_init()
+
+"""
+_DEQUANTIZING = {
+    "mxfp4": "Mxfp4Config(dequantize=True)",
+    "fp8": "FineGrainedFP8Config(dequantize=True)",
+    "compressed-tensors": "CompressedTensorsConfig(run_compressed=False)",
+}
+"""By `quant_method`, what makes transformers load plain weights."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +63,14 @@ class Loader:
     """Of a reward model's adapter, which has no config to hold it."""
     needs_seed: bool = False
     """Whether peft changes the base's weights by a random SVD as it loads the adapter. Training seeds that with 0."""
+    drops_lm_head: bool = False
+    """Whether a scorer's base model comes with an LM head, which must go."""
+    stored: StoredQuantization | None = None
+    """How the run's base is stored."""
+    as_trained: bool = True
+    """False if what is loaded has unquantized weights where the run had 4-bit ones."""
+    has_4_bit_experts: bool = False
+    """Whether the run quantized experts, which transformers can't."""
 
     @classmethod
     def of(cls, model: PreTrainedModel, base: ModelSource | None = None) -> Self:
@@ -53,8 +80,9 @@ class Loader:
         arguments: dict[str, Any] = (
             {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
         )
+        drops_lm_head = is_scorer(model) and model.base_model.get_output_embeddings() is not None
         if base is None:
-            return cls(_class_of(model), arguments)
+            return cls(_class_of(model), arguments, drops_lm_head=drops_lm_head)
         stored = load_config(base)
         has_grown = config.vocab_size != stored.get_text_config().vocab_size
         if getattr(stored, "tie_word_embeddings", False) and not getattr(model.config, "tie_word_embeddings", True):
@@ -63,6 +91,8 @@ class Loader:
             _class_of(model),
             arguments | ({"num_labels": 1} if is_scorer(model) else {}),
             is_adapter=True,
+            drops_lm_head=drops_lm_head,
+            stored=stored_quantization(base),
             vocabulary=config.vocab_size if has_grown else None,
             pad_token_id=config.pad_token_id if is_scorer(model) else None,
             needs_seed=any(
@@ -70,14 +100,21 @@ class Loader:
             ),
         )
 
-    def code(self, *, nf4: bool = False) -> str:
-        """Python that loads the export at PATH as `model` and `tokenizer`. `nf4` quantizes an adapter's base."""
+    def code(self, quantization: str | None = None) -> str:
+        """Python that loads the export at PATH as `model` and `tokenizer`.
+
+        `quantization` is a call of one of transformers' classes, for an adapter's base.
+        """
         name, imports, lines = self.model_class.__name__, [], []
-        imported = [name, "AutoTokenizer", *(["BitsAndBytesConfig"] if nf4 else [])]
+        if self.is_adapter and self.stored:
+            quantization = _DEQUANTIZING.get(str(self.stored.settings.get("quant_method")))
+        imported = [name, "AutoTokenizer", *([quantization.partition("(")[0]] if quantization else [])]
         if issubclass(self.model_class, PreTrainedModel):
             name, imported[0] = "RewardModel", self.model_class.__bases__[-1].__name__
             imports += _OWN_SCORER_IMPORTS
-            lines += ["", _OWN_SCORER.format(family=imported[0], prefix=self.model_class.base_model_prefix)]
+            imports += ["import torch"] * self.drops_lm_head
+            settings = {"prefix": self.model_class.base_model_prefix, "more": _WITHOUT_LM_HEAD * self.drops_lm_head}
+            lines += ["", _OWN_SCORER.format(family=imported[0], **settings)]
         imports.insert(0, f"from transformers import {', '.join(sorted(imported))}")
         arguments = [f"{key}={value!r}" for key, value in self.arguments.items()]
         lines.append('tokenizer = AutoTokenizer.from_pretrained("PATH")')
@@ -85,7 +122,7 @@ class Loader:
             lines.append(f"""model = {name}.from_pretrained({", ".join(['"PATH"', *arguments])})""")
             return "\n".join([*imports, "", *lines])
         arguments = ["adapter.base_model_name_or_path", "revision=adapter.revision", *arguments]
-        arguments += [f"quantization_config={_NF4}"] if nf4 else []
+        arguments += [f"quantization_config={quantization}"] if quantization else []
         lines.append('adapter = PeftConfig.from_pretrained("PATH")')
         lines += [f"base = {name}.from_pretrained(", *(f"    {argument}," for argument in arguments), ")"]
         if self.vocabulary:
@@ -96,29 +133,45 @@ class Loader:
             imports.append("import torch")
             lines.append("torch.manual_seed(0)  # for PiSSA's fast SVD")
         lines.append('model = PeftModel.from_pretrained(base, "PATH")')
-        return "\n".join(["from peft import PeftConfig, PeftModel", *imports, "", *lines])
+        return "\n".join(["from peft import PeftConfig, PeftModel", *dict.fromkeys(imports), "", *lines])
 
-    def load(self, folder: Path) -> PreTrainedModel:
-        """What `code` loads, with the values that `dtype=float32` would give it, but still in its files' dtypes."""
+    def load(self, folder: Path, *, deferred: bool = False) -> PreTrainedModel:
+        """What `code` loads, with the values that `dtype=float32` would give it, but still in its files' dtypes.
+
+        With `deferred` the blocks' matrices are left unread, and a quantized base is dequantized by instep.
+        """
         with quietly(), warnings.catch_warnings(action="ignore"):
-            return self._load_adapter(folder) if self.is_adapter else self._load_whole(str(folder), None)
+            if self.is_adapter:
+                return self._load_adapter(folder, deferred)
+            return self._load_whole(str(folder), None, deferred)
 
-    def _load_whole(self, location: str, revision: str | None) -> PreTrainedModel:
-        safely = {"trust_remote_code": False, "use_kernels": False, "use_safetensors": True}
-        model, found = self.model_class.from_pretrained(
-            location, revision=revision, output_loading_info=True, **safely, **self.arguments
-        )
+    def _load_whole(self, location: str, revision: str | None, deferred: bool) -> PreTrainedModel:
+        source = ModelSource(location, location, revision)
+        if deferred:
+            config = transformers.AutoConfig.from_pretrained(
+                location, revision=revision, trust_remote_code=False, **self.arguments
+            )
+            forget_quantization(config)
+            model, found = load_deferred(
+                self.model_class, source, config=config, attn_implementation=self.arguments.get("attn_implementation")
+            )
+        else:
+            model, found = self.model_class.from_pretrained(
+                location, revision=revision, output_loading_info=True, **SAFELY, **self.arguments
+            )
         if found["missing_keys"] and not self.is_adapter:
             raise ValueError(f"its files lack {min(found['missing_keys'])}")
-        source = ModelSource(location, location, revision)
         undo_rounding(model, source, read_headers(source))
         return model
 
-    def _load_adapter(self, folder: Path) -> PreTrainedModel:
+    def _load_adapter(self, folder: Path, deferred: bool) -> PreTrainedModel:
         from peft import PeftConfig, PeftModel
 
+        from instep.lm.lora.inject import fill_for_peft
+
         adapter = PeftConfig.from_pretrained(str(folder))
-        base = self._load_whole(str(adapter.base_model_name_or_path), adapter.revision)
+        base = self._load_whole(str(adapter.base_model_name_or_path), adapter.revision, deferred)
+        fill_for_peft(base, adapter)
         if self.vocabulary:
             base.resize_token_embeddings(self.vocabulary, mean_resizing=False)
         if self.pad_token_id is not None:

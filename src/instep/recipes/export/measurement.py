@@ -5,6 +5,7 @@ tensors and its adapter unmerged. The other is loaded from its folder as its car
 with one block in that dtype at a time.
 """
 
+import gc
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from instep.lm.forward.layerwise import layerwise
 from instep.lm.hf.loading import quietly
 from instep.lm.hf.score_head import is_scorer
 from instep.lm.record import ModelFindings, Prompting
+from instep.model_source import stored_quantization
 from instep.recipes.export.gap import Gap
 from instep.recipes.export.loader import Loader
 from instep.recipes.export.sample import Sample
@@ -46,48 +48,51 @@ class Measurement:
         self, record: RunRecord, spec: ModelSpec, trained: Mapping[str, Any], sample: Sample, dtype: torch.dtype
     ) -> None:
         self._record, self._sample, self._dtype = record, sample, dtype
-        self._is_qlora = bool(spec.quantize)
+        # What was trained without ever being whole and unquantized must be measured so.
+        self._deferred = bool(spec.quantize or stored_quantization(spec.source))
 
         def checkpoint(name: str, own: Tensor) -> Tensor:
             return trained[name].read() if name in trained else own
 
-        def outputs_after_training(model: PreTrainedModel) -> Tensor:
+        def before_and_after(model: PreTrainedModel) -> tuple[Tensor, Tensor]:
+            untrained = _outputs(model, sample)
             for name, buffer in model.named_buffers():
                 buffer.data = checkpoint(name, buffer.data)
-            return _outputs(model, sample, checkpoint)
+            return untrained, _outputs(model, sample, checkpoint)
 
-        in_4_bits = outputs_after_training(build_model(spec, "auto")) if spec.quantize else None
-        model = build_model(replace(spec, quantize=None), "auto", merged=dtype)
-        self._untrained = _outputs(model, sample)
-        self._unquantized = outputs_after_training(model)
-        self._trained = self._unquantized if in_4_bits is None else in_4_bits
+        in_4_bits = before_and_after(build_model(spec, "auto")) if spec.quantize else None
+        gc.collect()
+        model = build_model(replace(spec, quantize=None), "auto", merged=dtype, deferred=self._deferred)
+        self._unquantized = before_and_after(model)
+        self._as_trained = in_4_bits or self._unquantized
         self._rounding = 0.0
         if dtype != torch.float32:
-            self._rounding = _distance(
-                _outputs(model, sample, _with_rounding_noise(checkpoint, dtype)), self._unquantized
-            )
+            noisy = _outputs(model, sample, _with_rounding_noise(checkpoint, dtype))
+            self._rounding = _distance(noisy, self._unquantized[1])
 
     def gap(self, folder: Path, loader: Loader) -> Gap:
         """The gap of the export in `folder`. Raises `WrongExportError` if it can't pass for the trained model."""
         try:
-            model = loader.load(folder)
+            model = loader.load(folder, deferred=self._deferred)
             fault = tokens_fault(folder, self._record, self._sample) or self._pad_token_fault(model)
             outputs = _outputs(model, self._sample)
         except Exception as error:  # whatever transformers and peft make of a bad folder
             if Cpu().is_out_of_memory(error):
                 raise
             raise WrongExportError(f"it does not load and run ({describe_error(error)})") from error
+        trained = self._as_trained[1]
+        untrained, expected = self._as_trained if loader.as_trained else self._unquantized
         gap = Gap(
             quantity="score" if is_scorer(model) else "log-probability",
             rows=self._sample.origin,
             tokens=len(outputs),
             dtype=_DTYPE_NAMES[torch.float32 if loader.is_adapter else self._dtype],
-            gap=_distance(outputs, self._trained),
-            largest=float((outputs - self._trained).abs().max()),
-            unquantized_gap=_distance(outputs, self._unquantized) if self._is_qlora else None,
+            gap=_distance(outputs, trained),
+            largest=float((outputs - trained).abs().max()),
+            unquantized_gap=None if loader.as_trained else _distance(outputs, expected),
             rounding=0.0 if loader.is_adapter else self._rounding,
-            training=_distance(self._unquantized, self._untrained),
-            from_untrained=_distance(outputs, self._untrained),
+            training=_distance(expected, untrained),
+            from_untrained=_distance(outputs, untrained),
         )
         if fault := fault or gap.fault():
             raise WrongExportError(fault)

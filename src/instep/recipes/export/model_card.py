@@ -64,10 +64,26 @@ def _usage(record: RunRecord, loader: Loader) -> str:
     options = f", **{prompting.template_args!r}" if prompting.template_args else ""
     call = (_SCORE if found.head == "score" else _GENERATE).format(options=options, stops=list(found.stop_ids))
     usage = f"## Use\n\n```python\n{loader.code()}\n\nturns = {turns!r}\n{call}\n```"
-    if loader.is_adapter and record.settings_as(LoraConfig).quantize:
-        usage += "\n\nIt was trained on 4-bit weights. For the run's own numbers, load it on those:"
-        usage += f"\n\n```python\n{loader.code(nf4=True)}\n```"
-    return usage
+    return "\n\n".join([usage, *_quantization_notes(record.settings_as(LoraConfig), loader)])
+
+
+def _quantization_notes(lora: LoraConfig, loader: Loader) -> list[str]:
+    """What the export's weights have to do with a base that was stored or trained quantized."""
+    notes = []
+    if loader.stored and not loader.is_adapter:
+        notes.append(f"The base is stored in {loader.stored.format}. This model's weights are dequantized.")
+    elif lora.quantize and loader.as_trained and not loader.is_adapter:
+        notes.append("The adapter was trained on 4-bit weights, and is merged into their dequantized values.")
+    if loader.as_trained or not loader.is_adapter:
+        return notes
+    if loader.stored or loader.has_4_bit_experts:
+        return [
+            "It was trained on 4-bit weights that transformers can't make from this base. For the run's own numbers, "
+            "use it with instep, or merge it with `instep export --merge-into quantized`."
+        ]
+    double = ", bnb_4bit_use_double_quant=True" if lora.double_quant else ""
+    code = loader.code(f'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"{double})')
+    return ["It was trained on 4-bit weights. For the run's own numbers, load it on those:", f"```python\n{code}\n```"]
 
 
 def _gap(gap: Gap | None) -> str:
@@ -114,6 +130,8 @@ def _settings(record: RunRecord, base: str) -> dict[str, Any]:
         if name not in {*free, *settings, "from", "chat_template"}:  # the template lies beside the card
             settings[name] = _file_name(value) if name in record.contents else value
     settings["precision"] = record.precision
+    if not settings.get("quantize"):
+        settings.pop("double_quant", None)
     return {name: value for name, value in settings.items() if value not in (None, [], {})}
 
 

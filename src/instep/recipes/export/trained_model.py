@@ -12,26 +12,31 @@ from transformers import PreTrainedModel
 
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, build_model
+from instep.lm.hf.deferred import fill
 from instep.lm.hf.loading import stored_dtypes
 from instep.lm.hf.mapped_files import require_unchanged_files
 from instep.lm.hf.saving import save_model, write_generation_config
+from instep.lm.lora.targets import expert_weights
 from instep.lm.record import ModelFindings
-from instep.model_source import ADAPTER_ORIGIN, describe_base
+from instep.model_source import ADAPTER_ORIGIN, describe_base, is_stored_in_4_bits, stored_quantization
 from instep.recipes.export.loader import Loader
 
 
 class TrainedModel:
     """One export: the source model with the trained tensors put in.
 
-    Buffers and adapters are small and are read at once; fully trained weights are read one by one as they are written.
-    A QLoRA adapter goes on the unquantized weights, as it does when peft loads it.
+    Buffers and adapters are small and are read at once; all other weights are read one by one as they are written.
+    A QLoRA adapter goes on the base's own weights, as it does when peft loads it, unless `into_4_bits`.
     """
 
-    def __init__(self, spec: ModelSpec, found: ModelFindings, trained: Mapping[str, Any]) -> None:
-        self._spec, self._found, self._trained = spec, found, trained
-        self._model = model = build_model(
-            replace(spec, quantize=None), "auto", merged=stored_dtypes(spec.source.whole)("")
-        )
+    def __init__(
+        self, spec: ModelSpec, found: ModelFindings, trained: Mapping[str, Any], *, into_4_bits: bool = False
+    ) -> None:
+        self._spec, self._found, self._trained, self._into_4_bits = spec, found, trained, into_4_bits
+        built = spec if into_4_bits else replace(spec, quantize=None)
+        is_deferred = bool(spec.lora or stored_quantization(spec.source))
+        merged = stored_dtypes(spec.source.whole)("")
+        self._model = model = build_model(built, "auto", merged=merged, deferred=is_deferred)
         parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
         if unknown := trained.keys() - parameters.keys() - buffers.keys():
             raise InputError(
@@ -49,9 +54,13 @@ class TrainedModel:
         write_adapter(folder, self._model, source)
         require_unchanged_files(self._model)
         origin = describe_base(source.whole, folder) | {"quantize": self._spec.quantize}
+        if self._spec.quantize:
+            origin |= {"double_quant": self._spec.double_quant, "quantize_experts": self._spec.quantize_experts}
         (folder / ADAPTER_ORIGIN).write_text(json.dumps(origin, indent=2) + "\n")
         self._write_generation_config(folder)
-        return Loader.of(self._model, source.whole)
+        has_4_bit_experts = self._spec.quantize_experts and bool(expert_weights(self._model))
+        as_trained = not self._spec.quantize or (is_stored_in_4_bits(source) and not has_4_bit_experts)
+        return replace(Loader.of(self._model, source.whole), as_trained=as_trained, has_4_bit_experts=has_4_bit_experts)
 
     def write_model(self, folder: Path, dtype: torch.dtype | None) -> Loader:
         """Write the whole model, with any adapter merged. That uses the model up, so this comes last."""
@@ -59,7 +68,8 @@ class TrainedModel:
         save_model(folder, self._model, parameters, self._spec.source.whole, dtype)
         require_unchanged_files(self._model)
         self._write_generation_config(folder)
-        return Loader.of(self._model)
+        stored = stored_quantization(self._spec.source)
+        return replace(Loader.of(self._model), stored=stored, as_trained=self._into_4_bits or not self._spec.quantize)
 
     def _write_generation_config(self, folder: Path) -> None:
         if self._found.head == "lm":
@@ -86,4 +96,5 @@ def plain_parameters(
     for name, parameter in model.named_parameters():
         if name in trained:
             parameter.data = trained[name].read()
+        fill(parameter)
         yield name, parameter

@@ -14,6 +14,7 @@ from instep.errors import InstepError
 from instep.lm.building import ModelSpec
 from instep.lm.hf.loading import stored_dtypes
 from instep.lm.record import ModelFindings
+from instep.model_source import is_stored_in_4_bits
 from instep.notices import notice
 from instep.recipes.export.gap import Gap
 from instep.recipes.export.loader import Loader
@@ -21,6 +22,7 @@ from instep.recipes.export.measurement import Measurement, WrongExportError
 from instep.recipes.export.model_card import write_model_card
 from instep.recipes.export.sample import Sample
 from instep.recipes.export.trained_model import TrainedModel
+from instep.recipes.lora_config import LoraConfig
 from instep.text import describe_error, printable
 from instep.training.run import metrics
 from instep.training.run.folder import RunFolder
@@ -35,6 +37,8 @@ class ExportOptions:
     dtype: torch.dtype | None = None
     """Of the whole model. By default its source's."""
     check: bool = True
+    merge_into: str | None = None
+    """After QLoRA, "original" or "quantized" weights. By default as the run's settings say."""
 
 
 def write_export(
@@ -52,8 +56,12 @@ def write_export(
     record = run.require_record()
     for folder in folders.values():
         _copy_tokenizer(run, folder)
-    loaders = _write_weights(TrainedModel(spec, record.findings_as(ModelFindings), trained), folders, options)
-    gc.collect()  # a mixture of experts is in memory whole
+    into_4_bits = (options.merge_into or record.settings_as(LoraConfig).merge_into) == "quantized"
+    into_4_bits |= bool(spec.quantize) and is_stored_in_4_bits(spec.source)  # it has no other weights
+    model = TrainedModel(spec, record.findings_as(ModelFindings), trained, into_4_bits=into_4_bits)
+    loaders = _write_weights(model, folders, options)
+    del model
+    gc.collect()  # a fully trained mixture of experts is in memory whole
     gaps = _measure(run, step, spec, trained, folders, loaders, options) if options.check else {}
     for kind, folder in folders.items():
         write_model_card(folder, record, metrics.read(run.metrics), step, loaders[kind], gaps.get(kind))

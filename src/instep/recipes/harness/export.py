@@ -57,6 +57,8 @@ def export_checkpoint(
     has_adapter = bool(record.settings_as(LoraConfig).lora_rank)
     if not merge and not has_adapter:
         raise InputError(f"--no-merge leaves only the adapter, but the run in {run.path} trained all weights.")
+    if options.merge_into == "quantized" and not record.settings_as(LoraConfig).quantize:
+        raise InputError(f"--merge-into quantized is for QLoRA, but the run in {run.path} had no 4-bit weights.")
     if problem := run.tokenizer_damage():
         raise InputError(f"Can't export without the run's tokenizer: {problem}. Its training command writes it again.")
     with _open_weights(run, step) as saved:

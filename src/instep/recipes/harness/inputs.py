@@ -19,10 +19,10 @@ from instep.lm.fingerprint import Fingerprints, fingerprint
 from instep.lm.hf.loading import load_config
 from instep.lm.hf.score_head import choose_pad_token
 from instep.lm.record import ModelFindings
-from instep.model_source import ModelSource, find_model
+from instep.model_source import ModelSource, find_model, require_bitsandbytes
 from instep.recipes.config import RecipeConfig
 from instep.recipes.harness.algorithm import Algorithm
-from instep.recipes.harness.model_spec import added_token_ids, lora_of, tokens_to_train
+from instep.recipes.harness.model_spec import added_token_ids, tokens_to_train, with_lora
 from instep.recipes.harness.restated import restated_settings, with_recorded_texts
 from instep.recipes.lora_config import resolve_lora
 from instep.training.order import Order
@@ -66,7 +66,9 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
     source = on_rank_zero(world, partial(find_model, config.model, revision))
     if source.lies_in(run.path):
         raise InputError(f"--model {config.model} lies in --out, where the run would replace it. Name another --out.")
-    config = resolve_lora(config, source)
+    config = resolve_lora(config, source, earlier.settings if earlier else None)
+    if config.quantize:
+        require_bitsandbytes("QLoRA")
     shape = load_config(source).get_text_config()
     tokenizer = load_tokenizer(source, config, date=world.broadcast_object(date))
     data = prepare(config, tokenizer, seed=config.seed, kind=algorithm.row_format)
@@ -119,7 +121,7 @@ def check_settings(algorithm: Algorithm[Any], config: RecipeConfig, source: Mode
     """Refuse what is wrong with the settings of a run that can't start yet. `source` has the shapes of its model."""
     require_trackers(config.log_to)
     _watched_metric(config.keep_best, algorithm.evaluation_metrics, data)
-    build_skeleton(ModelSpec(source, head=algorithm.head, lora=lora_of(resolve_lora(config, source))))
+    build_skeleton(with_lora(ModelSpec(source, head=algorithm.head), resolve_lora(config, source)))
 
 
 def _default_lr(algorithm: Algorithm[Any], config: RecipeConfig, hidden_size: int) -> float:

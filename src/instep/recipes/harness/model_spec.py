@@ -1,5 +1,7 @@
 """The model that a run's record describes, so that its start, a resume and an export all build the same one."""
 
+from dataclasses import replace
+
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.errors import InputError
 from instep.lm.building import Lora, ModelSpec
@@ -19,20 +21,20 @@ _TOKENS_SHOWN = 6
 
 def spec_of(record: RunRecord, source: ModelSource) -> ModelSpec:
     found, lora = record.findings_as(ModelFindings), record.settings_as(LoraConfig)
-    return ModelSpec(
-        source,
-        head=found.head,
-        vocabulary=found.vocabulary,
-        seed=record.settings_as(TrainingConfig).seed,
-        lora=lora_of(lora),
-        quantize=lora.quantize,
-        trained_tokens=found.trained_tokens,
+    seed = record.settings_as(TrainingConfig).seed
+    spec = ModelSpec(source, found.head, found.vocabulary, seed, trained_tokens=found.trained_tokens)
+    return with_lora(spec, lora)
+
+
+def with_lora(spec: ModelSpec, config: LoraConfig) -> ModelSpec:
+    """The spec with the adapters and the quantization of a config that `resolve_lora` has completed."""
+    return replace(
+        spec,
+        lora=Lora(config.lora_rank, config.lora_alpha or 0.0, config.lora_targets) if config.lora_rank else None,
+        quantize=config.quantize,
+        double_quant=config.double_quant,
+        quantize_experts=bool(config.quantize_experts),
     )
-
-
-def lora_of(config: LoraConfig) -> Lora | None:
-    """The adapters to train, if any, from a config that `resolve_lora` has completed."""
-    return Lora(config.lora_rank, config.lora_alpha or 0.0, config.lora_targets) if config.lora_rank else None
 
 
 def unchanged_source(record: RunRecord, moved_to: str | None = None, *, flag: str) -> ModelSource:

@@ -316,7 +316,7 @@ class _Prompts(Sequence[Prompt]):
 
 def rollout_needs(config: PpoConfig | GrpoConfig, spec: ModelSpec, *, average: bool = False) -> list[ModelSizes]:
     """The models that a rollout holds in memory: the policy with its reference, and the reward models."""
-    scorers = [ModelSpec(source, head="score") for source in reward_models(config)]
+    scorers = [ModelSpec.of_saved(source, "score") for source in reward_models(config)]
     policy = ModelSizes.of(spec, snapshots=int(_keeps_reference(config)), average=average)
     return [replace(policy, samples=True), *(ModelSizes.of(scorer, trains=False) for scorer in scorers)]
 

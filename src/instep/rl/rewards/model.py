@@ -23,12 +23,15 @@ from instep.engine.precision import choose_precision
 from instep.engine.report import ItemTooLargeError
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, build_model, is_reward_model
-from instep.lm.memory.layout import REPLICATED, Layout
+from instep.lm.memory.layout import Layout
+from instep.lm.memory.planner import choose_layout
+from instep.lm.memory.sizes import ModelSizes
 from instep.lm.model import LanguageModel, make_language_model
 from instep.lm.record import Prompting
 from instep.model_source import ModelSource, find_model
 from instep.notices import notice
 from instep.text import counted, printable
+from instep.training.config import HardwareConfig
 
 
 def require_trained_head(source: ModelSource) -> None:
@@ -58,14 +61,17 @@ class RewardModel:
         *,
         precision: str = "fp32",
         micro_tokens: int | None = None,
-        layout: Layout = REPLICATED,
+        layout: Layout | None = None,
     ) -> "RewardModel":
-        """Load the model that `name` stands for. Every rank calls it."""
+        """Load the model that `name` stands for, by default in the fastest layout that fits. Every rank calls it."""
         source = on_rank_zero(world, lambda: find_model(name))
         require_trained_head(source)
         prompting = on_rank_zero(world, lambda: Prompting.of(source))
         tokenizer = prompting.open(source)
-        model = build_model(ModelSpec(source, head="score"), "auto", merged=DTYPES[choose_precision(world, precision)])
+        spec = ModelSpec.of_saved(source, "score")
+        hardware = HardwareConfig(precision=precision, micro_tokens=micro_tokens)
+        layout = layout or choose_layout([ModelSizes.of(spec, trains=False)], world, hardware)[0]
+        model = build_model(spec, "auto", merged=DTYPES[choose_precision(world, precision)], device=world.device)
         lm = make_language_model(model, None, world, precision=precision, micro_tokens=micro_tokens, layout=layout)
         return cls(source, lm, tokenizer, prompting)
 

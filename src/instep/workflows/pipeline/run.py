@@ -162,7 +162,7 @@ def _check_weights(out: Path, stages: Mapping[str, RecipeConfig], discarded: lis
         needed += [stage.model, *(term.target for term in terms if term.kind == "model")]
     own = {stage.out for stage in stages.values()}
     for source in (find_model(name) for name in dict.fromkeys(needed) if name not in own):
-        build_model(ModelSpec(source, head="score" if is_reward_model(source) else "lm"), "auto")
+        build_model(ModelSpec(source, head="score" if is_reward_model(source) else "lm"), "auto", deferred=True)
 
 
 def _finished_before(name: str, stages: Mapping[str, RecipeConfig], world: World) -> Finished | None:

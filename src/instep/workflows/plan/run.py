@@ -28,7 +28,7 @@ from instep.lm.memory.machine import USABLE, WORTHWHILE_TOKENS, Machine
 from instep.lm.memory.sizes import ModelSizes
 from instep.model_source import ModelSource, find_model
 from instep.recipes.harness.algorithm import Algorithm
-from instep.recipes.harness.model_spec import lora_of
+from instep.recipes.harness.model_spec import with_lora
 from instep.recipes.lora_config import resolve_lora
 from instep.recipes.registry import RECIPES
 from instep.units import parse_bytes
@@ -91,7 +91,7 @@ def plan(recipe: str, config: Any) -> Plan:
     assumes_reward_model = getattr(config, "assumes_reward_model", False)
     with _open_model(config.model) as source:
         config = resolve_lora(config, source)
-        spec = ModelSpec(source, head=algorithm.head, lora=lora_of(config), quantize=config.quantize)
+        spec = with_lora(ModelSpec(source, head=algorithm.head), config)
         needs = list(algorithm.needs(config, spec))
         if assumes_reward_model:
             needs.append(ModelSizes.of(ModelSpec(source, head="score"), trains=False))
