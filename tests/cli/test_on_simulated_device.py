@@ -133,7 +133,7 @@ def test_decoding_adds_no_shape_for_each_token(ranks, on_cpu):
 
     sim = ranks(1, "sim")
     short, long = (sim.run(shapes, Limits(fixed_shapes=True), tokens)[0] for tokens in (6, 20))
-    assert short == long <= 4 and sim.run(shapes, Limits(), 20)[0] > 12
+    assert short == long <= 4 and sim.run(shapes, Limits(), 20)[0] > 8
 
 
 @LIMITS

@@ -18,9 +18,10 @@ from instep.devices.cpu.decoding import CompiledDecoding
 from instep.devices.cpu.layers import CompiledLayers
 from instep.devices.ops import grad_accumulation
 from instep.devices.ops.attention import Packing, SegmentAttention
-from instep.devices.ops.decoding import CachedAttention, CachePositions
 from instep.devices.ops.layers import LayerKernels
+from instep.devices.ops.paged_attention import PagedLayer, PageTable
 from instep.errors import InputError
+from tests.devices.paged import check_layer
 
 pytestmark = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="the kernels are for Linux on x86-64"
@@ -178,8 +179,12 @@ def test_what_the_kernels_cannot_read_is_left_to_torch(variant):
     assert layers.rotate(x[None, None], x[None, :, :16], x[None, :, :16]) is None
     with pytest.raises(ValueError, match="can't be added"):
         layers.add_matmul(torch.zeros(2, 31), x, weight)
-    with pytest.raises(ValueError, match="outside the KV cache"):
-        CompiledDecoding(variant.native).attention(CachePositions(torch.tensor([8]), 8, np.zeros((1, 2), np.int64)))
+    heads = [x[None, None, :1]] * 3
+    layer = CompiledDecoding(variant.native).cache_layer(*heads)
+    layer.resize(2)
+    for entry in ([16, 16, 1], [0, 32, 1], [0, 16, 2], [0, 16, -1]):
+        with pytest.raises(ValueError, match="lies outside"):
+            layer.attend(PageTable(torch.tensor([entry])), *heads, scale=1.0, window=None, soft_cap=None)
     with pytest.raises(ValueError, match="outside the row"):
         CompiledAttention(variant.native, Packing((2,), (np.array([0, 2]),)), None)
 
@@ -292,28 +297,8 @@ def test_threads_change_no_bit_of_attentions_gradients(variant, monkeypatch):
 
 @pytest.mark.parametrize(("head_dim", "group"), [(32, 1), (96, 5)])
 @pytest.mark.parametrize(("window", "soft_cap"), [(None, None), (7, None), (20, 1.5)])
-def test_cached_attention_is_that_of_separate_rows(variant, head_dim, group, window, soft_cap):
-    """Rows 2 and 3 begin with the 13 tokens of row 1. The scores spread far enough for some weights to vanish."""
-    positions, origins = [0, 37, 13, 22, 16], np.array([(0, 0), (1, 13), (1, 13), (1, 13), (4, 16)])
-    query, (key, value) = (
-        9 * variant.random(1, 5, 2 * group, head_dim).transpose(1, 2),
-        variant.random(2, 1, 2, 5, head_dim),
-    )
-    cache = variant.random(2, 6, 2, 40, head_dim)
-    cache[:, 2:4, :, :13] = cache[:, 1:2, :, :13]
-    stored, expected = cache.clone(), []
-    for row, position in enumerate(positions):
-        stored[0, row, :, position], stored[1, row, :, position] = key[0, :, row], value[0, :, row]
-        seen = stored[:, row, :, max(0, position + 1 - (window or 99)) : position + 1]
-        keys, values = seen.double().repeat_interleave(group, 1)
-        scores = query[0, :, row, None].double() @ keys.transpose(1, 2) * 0.3
-        scores = (scores / soft_cap).tanh() * soft_cap if soft_cap else scores
-        expected.append((scores.softmax(2) @ values)[:, 0])
-
-    places = CachePositions(torch.tensor(positions), 38, origins)
-    compiled = CompiledDecoding(variant.native).attention(places)
-    for attend, own in ((compiled, cache.clone()), (CachedAttention(places), cache.float().clone())):
-        found = attend(query, key, value, *own, scale=0.3, window=window, soft_cap=soft_cap)
-        tolerance = 3e-5 if variant.dtype == torch.float32 else 2e-2
-        torch.testing.assert_close(found[0].double(), torch.stack(expected), atol=tolerance, rtol=0)
-        assert torch.equal(own.float(), stored.float())
+def test_cached_attention_is_that_of_separate_rows(variant, head_dim, group, window, soft_cap, monkeypatch):
+    monkeypatch.delattr(PagedLayer, "attend")
+    sizes, tolerance = (2, group, head_dim, head_dim), 3e-5 if variant.dtype == torch.float32 else 2e-2
+    make_layer = CompiledDecoding(variant.native).cache_layer
+    check_layer(make_layer, variant.dtype, "cpu", sizes, tolerance, window=window, soft_cap=soft_cap)

@@ -46,5 +46,8 @@ def test_graphs_follow_a_growing_kv_cache_a_shrinking_batch_and_new_weights(rank
             sampler.sample(asked, settings)
             reserved.append(torch.cuda.memory_reserved())
         assert reserved[-1] == reserved[2]
+        passes.clear()
+        sampler.sample(asked, settings)
+        assert len(passes) == 1  # the prefill: the graphs are those of earlier rollouts
 
     ranks(1, "cuda").run(body)

@@ -32,6 +32,13 @@ def ids_of(groups):
     return [[reply.ids for reply in group] for group in groups]
 
 
+def count_forward_passes(model):
+    """A list that gets the number of tokens in each forward pass."""
+    sizes = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
+    return sizes
+
+
 @torch.no_grad()
 def assert_log_probs(model, asked, groups, temperature, tolerance=2e-5):
     for request, group in zip(asked, groups, strict=True):

@@ -23,7 +23,7 @@ from instep.testing.faults import Fault, inject
 from instep.testing.sim.hardware import ALL_LIMITS, simulate
 from instep.training.signals import stop_requests
 from tests.hearing import notices
-from tests.lm.sampled import WARM, assert_log_probs, ids_of, prompts, requests, sampler_for
+from tests.lm.sampled import WARM, assert_log_probs, count_forward_passes, ids_of, prompts, requests, sampler_for
 from tests.tiny import ARCHITECTURES, VOCABULARY, save_tiny_model, tiny_model
 
 
@@ -42,13 +42,6 @@ def alone():
 def generated(model, prompt, tokens):
     settings = transformers.GenerationConfig(max_new_tokens=tokens, pad_token_id=0, eos_token_id=[VOCABULARY])
     return model.generate(torch.tensor([prompt]), settings)[0, len(prompt) :].tolist()
-
-
-def count_forward_passes(model):
-    """A list that gets the number of tokens in each forward pass."""
-    sizes = []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
-    return sizes
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -197,7 +190,7 @@ def test_sampling_leaves_a_model_as_it_was_and_able_to_train(world):
     assert first == second and not any(buffer.is_inference() for buffer in policy.model.buffers())
 
 
-def test_with_fixed_shapes_there_are_few_and_the_host_waits_once_a_forward_pass(ranks, alone):
+def test_with_fixed_shapes_there_are_few_and_the_host_seldom_waits(ranks, alone):
     def body(world):
         with simulate(ALL_LIMITS) as device:
             policy = make_language_model(tiny_model(), None, world)
@@ -208,13 +201,15 @@ def test_with_fixed_shapes_there_are_few_and_the_host_waits_once_a_forward_pass(
             sizes = count_forward_passes(policy.model)
             replies = ids_of(sampler.sample(requests(), WARM))
             sampler.sample(requests((7, 21, 30, 12, 41), (2, 2, 3, 1, 2)), WARM)
-            waits = sum(count for place, count in device.synchronizations.items() if "/lm/" in place)
+            waits = sum(
+                count for place, count in device.synchronizations.items() if "/lm/" in place or "/ops/" in place
+            )
             return replies, hybrid, {name: len(shapes) for name, shapes in device.shapes.items()}, waits, len(sizes)
 
     [(replies, hybrid, shapes, waits, passes)] = ranks(1, "sim").run(body)
     assert (replies, hybrid) == (alone["llama"], alone["qwen3_5"])
-    assert shapes["silu"] == 2 and shapes["scatter_"] == 1 and max(shapes.values()) < passes
-    assert waits == passes
+    assert shapes["silu"] == 2 and max(shapes.values()) < passes
+    assert 0 < waits <= passes / 5
 
 
 def test_the_kv_cache_is_sized_by_the_memory_that_is_free(ranks):
@@ -276,11 +271,15 @@ def test_half_precision_stays_on_the_fast_path_and_near_fp32(world):
     assert_log_probs(tiny_model(), requests(), groups, WARM.temperature, tolerance=0.3)
 
 
-def chosen(world, logits, settings, count, said=()):
+def chosen(world, logits, settings, count, said=(), times=1):
     states = initial_states([Request([1], count)], settings)
     for state in states:
         state.ids += said
-    TokenSampler(settings, world).extend(states, logits.expand(count, -1))
+    tokens = TokenSampler(world, world.accelerator.decoding())
+    slots = tokens.join(states)
+    for _ in range(times):
+        tokens.draw(slots, logits.expand(count, -1))
+    tokens.read(everything=True)
     return states
 
 
@@ -314,8 +313,7 @@ def test_sampled_frequencies_fit_the_distribution(world, settings, kept):
 
 
 def test_successive_tokens_are_independent(world):
-    states = chosen(world, torch.zeros(4), Sampling(), 3200)
-    TokenSampler(Sampling(), world).extend(states, torch.zeros(3200, 4))
+    states = chosen(world, torch.zeros(4), Sampling(), 3200, times=2)
     pairs = np.array(list(Counter(tuple(state.ids) for state in states).values()))
     assert len(pairs) == 16 and ((pairs - 200) ** 2 / 200).sum() < 37.7  # 15 degrees of freedom
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from instep.devices.contract import Accelerator, Finding, Limits, Precision, is_installed
-from instep.devices.cuda.graphs import GraphDecoding
+from instep.devices.cuda.decoding import CudaDecoding
 from instep.devices.ops.adamw import AdamWKernels
 from instep.devices.ops.attention import Attention, Packing
 from instep.devices.ops.decoding import Decoding
@@ -105,7 +105,7 @@ class Cuda(Accelerator):
         return VarlenAttention(packing, partial(self.send, device=device), fallback)
 
     def decoding(self) -> Decoding:
-        return GraphDecoding()
+        return CudaDecoding()
 
 
 class Rocm(Cuda):

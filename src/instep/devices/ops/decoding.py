@@ -1,83 +1,62 @@
-"""Portable kernels for decode steps, which hold one new token for each of many rows."""
+"""What a device does for decode steps, which hold one new token for each of many rows."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from instep.devices.ops.attention import additive_mask, attend, visible_keys
+from instep.devices.ops.attention import Send
+from instep.devices.ops.drawing import draw
+from instep.devices.ops.paged_attention import PagedLayer
 
-DecodeStep = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class CachePositions:
-    """The rows' positions in the KV cache at one decode step. Row i has slot i."""
-
-    positions: Tensor
-    """The position of each row's new token, on the device."""
-    span: int
-    """The length of the KV cache that is read, which is more than any position."""
-    origins: np.ndarray
-    """(rows, 2): a slot that begins with the same tokens as this row, and how many those are."""
+_RESULTS_PER_WAIT = 8
 
 
-class CachedAttention:
-    """Attention over the KV cache, as one masked call for all rows. Made once a decode step; every layer calls it."""
+class Readback:
+    """A queue of results on their way to the host, which reads several at once so that it seldom waits."""
 
-    def __init__(self, places: CachePositions) -> None:
-        self._span = places.span
-        self._positions = places.positions
-        self._masks: dict[int | None, Tensor] = {}
+    def __init__(self) -> None:
+        self._queued: list[Tensor] = []
 
-    def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        *,
-        scale: float,
-        window: int | None,
-        soft_cap: float | None,
-    ) -> Tensor:
-        """Store the new key and value, and attend. From (1, heads, rows, head_dim) to (1, rows, heads, head_dim).
+    def put(self, result: Tensor) -> None:
+        self._queued.append(result)
 
-        keys, values: the KV cache, as (slots, heads, length, head_dim).
-        """
-        _, heads, rows, head_dim = query.shape
-        keys, values = self._store(keys, key), self._store(values, value)
-        # The heads that share keys stand where a row's queries would, so each key is read once.
-        queries = query.transpose(0, 2).reshape(rows, key.shape[1], -1, head_dim).to(keys.dtype)
-        output = attend(queries, keys, values, mask=self._mask(window, keys.dtype), scale=scale, soft_cap=soft_cap)
-        return output.transpose(1, 2).reshape(1, rows, heads, -1).to(value.dtype)
-
-    def _store(self, stored: Tensor, new: Tensor) -> Tensor:
-        new = new.transpose(0, 2).to(stored.dtype)
-        return stored[: len(new), :, : self._span].scatter_(2, self._positions.view(-1, 1, 1, 1).expand(new.shape), new)
-
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        if window not in self._masks:
-            visible = visible_keys(self._positions, torch.arange(self._span, device=self._positions.device), window)
-            self._masks[window] = additive_mask(visible, dtype)[:, None, None]
-        return self._masks[window]
+    def take(self, *, everything: bool) -> list[Tensor]:
+        """The oldest results, on the host: those that are due, or all."""
+        queued = self._queued
+        if not queued or not (everything or queued[0].is_cpu or len(queued) >= _RESULTS_PER_WAIT):
+            return []
+        self._queued = []
+        # Always as many, since a device may compile each new shape.
+        whole = torch.cat(queued + queued[-1:] * (_RESULTS_PER_WAIT - len(queued))).cpu()
+        sizes = [len(result) for result in queued]
+        return list(whole[: sum(sizes)].split(sizes))
 
 
 class Decoding:
     """A device's kernels for decode steps. These defaults work on any device."""
 
     replays = False
-    """Whether `repeatable` gains anything, so that decode steps should keep their shapes."""
+    """Whether `replay` gains anything, so that decode steps should keep their shapes."""
 
-    def cache_dtype(self, value: Tensor) -> torch.dtype:
-        return value.dtype
+    def cache_layer(self, query: Tensor, key: Tensor, value: Tensor) -> PagedLayer:
+        """An empty layer of the KV cache, for heads like these."""
+        return PagedLayer(key, value)
 
-    def attention(self, places: CachePositions) -> CachedAttention:
-        return CachedAttention(places)
+    def draw(self, logits: Tensor, scores: Tensor, draws: np.ndarray, send: Send) -> Tensor:
+        """See `drawing.draw`."""
+        return draw(logits, scores, draws, send)
 
-    def repeatable(self, run: DecodeStep) -> DecodeStep:
-        """A faster form of `run`, whose calls must differ only in their input's values. A result lasts one call."""
-        return run
+    def readback(self) -> Readback:
+        return Readback()
+
+    def replay(self, run: Callable[..., Tensor], depends_on: Hashable, *inputs: Tensor) -> Tensor:
+        """`run(*inputs)`, perhaps from a recording for inputs of these shapes. The result lasts until the next call.
+
+        Besides its inputs, `run` may depend only on what `depends_on` describes, such as the addresses of weights.
+        """
+        return run(*inputs)
+
+    def rest(self) -> None:
+        """Decoding is over for now, and its memory is wanted for other work."""

@@ -1,75 +1,97 @@
-"""The KV cache, and the attention wrappers that fill it in prefill and read it in decode."""
+"""The paged KV cache, and the attention wrappers that fill it in prefill and read it in decode."""
 
+import heapq
+from collections import Counter
+from collections.abc import Iterable
 from itertools import count
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from instep.devices.ops.attention import Attention
-from instep.devices.ops.decoding import CachedAttention, Decoding
+from instep.devices.ops.decoding import Decoding
+from instep.devices.ops.paged_attention import PAGE, PagedLayer, PageTable
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
 
 
 class KVCache:
-    """The keys and values of the running replies, with one slot for each.
+    """A pool of pages, each with the keys and values of `PAGE` tokens in every layer. Replies may share full pages.
 
-    Layers are identified by the order of their calls, and allocated when they are first seen.
+    Layers are identified by the order of their calls, and made when they are first seen. Page 0 is for padding.
     """
 
-    def __init__(self, slots: int, kernels: Decoding) -> None:
-        self.slots, self.length = slots, 0
+    def __init__(self, kernels: Decoding) -> None:
         self._kernels = kernels
-        self._layers: list[list[Tensor]] = []
-        """For each layer its keys and its values, as (slots, heads, length, head size)."""
+        self.layers: list[PagedLayer] = []
+        self.size = 0
+        """In pages."""
+        self._holders: Counter[int] = Counter()
+        self._free: list[int] = []
+        """A heap, so that a prompt's pages tend to lie side by side."""
 
-    def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
-        """That layer's keys and values. The new `key` and `value` give only their shape, dtype and device.
+    @property
+    def used(self) -> int:
+        return 1 + len(self._holders)
 
-        A layer starts as zeros, because a mask does not hide a NaN.
-        """
-        if index == len(self._layers):
-            shapes = [(self.slots, new.shape[1], self.length, new.shape[3]) for new in (key, value)]
-            self._layers.append([value.new_zeros(shape, dtype=self._kernels.cache_dtype(value)) for shape in shapes])
-        return self._layers[index]
+    def layer(self, index: int, query: Tensor, key: Tensor, value: Tensor) -> PagedLayer:
+        """That layer. The heads give only their shape, dtype and device."""
+        if index == len(self.layers):
+            self.layers.append(self._kernels.cache_layer(query, key, value))
+            self.layers[index].resize(self.size)
+        return self.layers[index]
 
-    def grow(self, length: int) -> None:
-        for pair in self._layers:
-            pair[:] = [F.pad(stored, (0, 0, 0, length - self.length)) for stored in pair]
-        self.length = length
+    def grow(self, size: int) -> None:
+        for layer in self.layers:
+            layer.resize(size)
+        self._free += range(max(1, self.size), size)
+        self.size = size
 
-    def move(self, source: int, target: int, length: int) -> None:
-        """Copy the first `length` tokens of one slot to another."""
-        for pair in self._layers:
-            for stored in pair:
-                stored[target, :, :length] = stored[source, :, :length]
+    def release(self) -> None:
+        """Forget all pages, and give their memory back."""
+        self._holders.clear()
+        self._free.clear()
+        self.grow(0)
 
-    def bytes_per_token(self) -> int:
-        return sum(stored.nbytes for pair in self._layers for stored in pair) // (self.slots * self.length)
+    def take(self) -> int:
+        """A free page, which then has one holder."""
+        page = heapq.heappop(self._free)
+        self._holders[page] = 1
+        return page
+
+    def share(self, pages: Iterable[int]) -> None:
+        self._holders.update(pages)
+
+    def free(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]
+                heapq.heappush(self._free, page)
 
 
 class PrefillAttention:
     """Attention for a prefill: training's kernel on a packed row of prompts, which also fills the KV cache."""
 
-    def __init__(self, kernel: Attention, cache: KVCache, places: Tensor, slots: Tensor, positions: Tensor) -> None:
-        """The token at `places[i]` of the packed row is stored at `positions[i]` of slot `slots[i]`."""
+    def __init__(self, kernel: Attention, cache: KVCache, places: Tensor, cells: Tensor) -> None:
+        """The token at `places[i]` of the packed row is stored in `cells[i]`."""
         self._kernel, self._cache = kernel, cache
         self._layer_numbers = count()
-        self._places, self._slots, self._positions = places, slots, positions
+        self._places, self._cells = places, cells
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        for stored, new in zip(self._cache.layer(next(self._layer_numbers), key, value), (key, value), strict=True):
-            tokens = new[0].transpose(0, 1).index_select(0, self._places).to(stored.dtype)
-            stored.transpose(1, 2).index_put_((self._slots, self._positions), tokens)
+        layer = self._cache.layer(next(self._layer_numbers), query, key, value)
+        layer.store(self._cells, key.index_select(2, self._places), value.index_select(2, self._places))
         return self._kernel(query, key, value, **options)
 
 
 class DecodeAttention:
-    """Attention for a decode step, whose packed row holds one new token for each of the first slots."""
+    """Attention for a decode step, whose packed row holds one new token for each row of the page table."""
 
-    def __init__(self, kernel: CachedAttention, cache: KVCache) -> None:
-        self._kernel, self._cache = kernel, cache
-        self._layer_numbers = count()
+    def __init__(self, table: PageTable, cache: KVCache) -> None:
+        self._table, self._layers = table, iter(cache.layers)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        keys, values = self._cache.layer(next(self._layer_numbers), key, value)
-        return self._kernel(query, key, value, keys, values, **options)
+        return next(self._layers).attend(self._table, query, key, value, **options)

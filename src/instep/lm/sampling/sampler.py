@@ -5,10 +5,10 @@ It picks a decoder, partitions the replies among the ranks, sizes the batch, and
 
 import gc
 import math
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -22,13 +22,14 @@ from instep.lm.model import LanguageModel
 from instep.lm.sampling.decoding import CachedDecoder
 from instep.lm.sampling.hf_generate import GenerateDecoder
 from instep.lm.sampling.interface import Reply, Request, Sampler, Sampling
-from instep.lm.sampling.next_token import TokenSampler
-from instep.lm.sampling.state import BatchLimits, ReplyState, initial_states
+from instep.lm.sampling.state import BatchLimits, Decoder, ReplyState, initial_states
 from instep.notices import notice
 from instep.text import counted
 
-_KV_CACHE_FRACTION = 0.7
-"""Of the free memory. The rest is for prefill, and for the copy of a layer's KV cache while it grows."""
+_MEMORY_FRACTION = 0.7
+"""Of what is free, for the KV cache and the logits. The rest is for prefill, and for the copy of a layer that grows."""
+_SHORT_REPLY = 256
+"""A batch has room for no more logits than the KV cache has for replies of this many tokens, prompts included."""
 _BYTES_PER_LOGIT = 20
 """Sampling a token holds about five fp32 copies of its logits."""
 _BATCH_SIZE_DIVISOR = 4
@@ -41,18 +42,6 @@ _PROBE_LENGTHS = (9, 6)
 _PROBE_TOKENS = 3
 _PROBE_TOLERANCES = {"fp32": 2e-4, "fp16": 0.03, "bf16": 0.2}
 """For the mean difference, relative to the log-probabilities' standard deviation where that is above 1."""
-
-
-class Decoder(Protocol):
-    """One rank's prefill and decode loop."""
-
-    bytes_per_token: int
-    """The size of its KV cache."""
-
-    def decode(
-        self, states: Sequence[ReplyState], token_sampler: TokenSampler, limits: BatchLimits, *, gathered: bool
-    ) -> None:
-        """Continue the replies until all are done. `gathered`: a forward pass needs no all-gather of weights."""
 
 
 def make_sampler(policy: LanguageModel) -> Sampler:
@@ -86,7 +75,7 @@ class InProcessSampler:
         self._decoder = decoder
         self._logit_bytes = policy.model.get_input_embeddings().num_embeddings * _BYTES_PER_LOGIT
         fastest = self._world.accelerator.fastest_micro_tokens
-        self._ceiling = BatchLimits(fastest // _BATCH_SIZE_DIVISOR, fastest)
+        self._ceiling = BatchLimits(fastest // _BATCH_SIZE_DIVISOR, fastest, sys.maxsize)
         """Lowered for good when memory runs out."""
         self._latest = self._ceiling
         """The limits of the latest batch, which free memory may have kept below the ceiling."""
@@ -95,18 +84,16 @@ class InProcessSampler:
         self, requests: Sequence[Request], settings: Sampling, on_token: Callable[[int], None] | None = None
     ) -> list[list[Reply]]:
         """See `Sampler`. To the engine this is one micro-batch, so each step emits an event that a stop can act on."""
-        announce = partial(self._world.hooks.emit, EngineEvent("map", self._engine.steps, self._engine))
-        token_sampler = TokenSampler(settings, self._world, on_token, announce)
-        replies = iter(self._run(initial_states(requests, settings), token_sampler))
+        replies = iter(self._run(initial_states(requests, settings, on_token)))
         return [list(islice(replies, request.count)) for request in requests]
 
-    def _run(self, states: Sequence[ReplyState], token_sampler: TokenSampler) -> list[Reply]:
+    def _run(self, states: Sequence[ReplyState]) -> list[Reply]:
         """Each rank takes an equal, consecutive slice, so few prompts are prefilled on two ranks."""
         world, engine = self._world, self._engine
         start, stop = (math.ceil(len(states) * rank / world.size) for rank in (world.rank, world.rank + 1))
         local = states[start:stop]
         notices: list[str] = []
-        work = partial(self._decode_local, local, token_sampler, notices)
+        work = partial(self._decode_local, local, notices)
         with engine.gathered() as gathered:
             while True:
                 try:
@@ -128,7 +115,7 @@ class InProcessSampler:
         return [reply for replies, _ in results for reply in replies]
 
     def _decode_local(
-        self, states: Sequence[ReplyState], token_sampler: TokenSampler, notices: list[str], gathered: bool, *_: object
+        self, states: Sequence[ReplyState], notices: list[str], gathered: bool, *_: object
     ) -> list[tuple[list[Reply], list[str]]]:
         """Finish this rank's replies. After running out of memory they go on where they were, in a smaller batch.
 
@@ -136,9 +123,10 @@ class InProcessSampler:
         which releases them.
         """
         accelerator = self._world.accelerator
+        announce = partial(self._world.hooks.emit, EngineEvent("map", self._engine.steps, self._engine))
         while unfinished := [state for state in states if not state.done]:
             try:
-                self._decoder.decode(unfinished, token_sampler, self._fitting_limits(unfinished), gathered=gathered)
+                _decode(self._decoder, unfinished, self._fitting_limits(unfinished), gathered, announce)
                 break
             except Exception as error:
                 if not (gathered and accelerator.is_out_of_memory(error) and self._shrink(unfinished, notices)):
@@ -152,7 +140,8 @@ class InProcessSampler:
         at_once = min(self._latest.batch_size, len(states))
         if at_once <= 1:
             return False
-        self._ceiling = self._latest = BatchLimits(at_once // 2, max(1, self._latest.prefill_tokens // 2))
+        tokens = (max(1, limit // 2) for limit in (self._latest.prefill_tokens, self._latest.cache_tokens))
+        self._ceiling = self._latest = BatchLimits(at_once // 2, *tokens)
         notices.append(
             f"Rank {self._world.rank} ran out of memory while sampling {at_once} replies at a time. "
             f"It goes on with {counted(self._ceiling.batch_size, 'reply', 'replies')} at a time."
@@ -160,14 +149,25 @@ class InProcessSampler:
         return True
 
     def _fitting_limits(self, states: Sequence[ReplyState]) -> BatchLimits:
-        """The largest batch whose KV cache and logits fit in the free memory, with every reply at its longest."""
-        accelerator = self._world.accelerator
-        tokens = accelerator.round_size(max(state.max_length for state in states))
-        reply_bytes = tokens * self._decoder.bytes_per_token + self._logit_bytes
-        fitting = int(_KV_CACHE_FRACTION * accelerator.memory().available / reply_bytes)
+        """Share the free memory between the logits and the KV cache."""
+        memory = _MEMORY_FRACTION * self._world.accelerator.memory().available
+        wanted = min(self._ceiling.batch_size, 1 << (len(states) - 1).bit_length())
+        token_bytes = self._decoder.bytes_per_token
+        reply_bytes = self._logit_bytes + token_bytes * min(_SHORT_REPLY, *(state.max_length for state in states))
+        batch_size = max(1, min(wanted, int(memory / reply_bytes)))
+        cache_tokens = min(self._ceiling.cache_tokens, (memory - batch_size * self._logit_bytes) / token_bytes)
         prefill_tokens = min(self._ceiling.prefill_tokens, self._engine.memory_plan.map_cost or math.inf)
-        self._latest = BatchLimits(max(1, min(fitting, self._ceiling.batch_size)), int(prefill_tokens))
+        self._latest = BatchLimits(batch_size, int(prefill_tokens), max(1, int(cache_tokens)))
         return self._latest
+
+
+def _decode(
+    decoder: Decoder, states: Sequence[ReplyState], limits: BatchLimits, gathered: bool, after_pass: Callable[[], None]
+) -> None:
+    with decoder.batch(limits, gathered=gathered, after_pass=after_pass) as batch:
+        batch.add(states)
+        while batch:
+            batch.step()
 
 
 def _probe_all_ranks(decoder: Decoder, policy: LanguageModel) -> str | None:
@@ -190,7 +190,7 @@ def _probe(decoder: Decoder, policy: LanguageModel, gathered: bool) -> str | Non
     requests = [Request(prompt[:n], key=(n,)) for prompt, n in zip(ids, _PROBE_LENGTHS, strict=True)]
     states = initial_states(requests, settings)
     try:
-        decoder.decode(states, TokenSampler(settings, world), BatchLimits(len(states), ids.size), gathered=gathered)
+        _decode(decoder, states, BatchLimits(len(states), ids.size, sys.maxsize), gathered, lambda: None)
     except NonFiniteError:
         return "the faster way gave logits that are not finite"
     except Exception as error:  # whatever a model makes of a call that it was not written for

@@ -1,10 +1,12 @@
-"""The state of unfinished replies, and the limits on a batch of them.
+"""The state of unfinished replies, and what a decoder does with a batch of them.
 
 The state is all on the host, so a forward pass that runs out of memory loses no token.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -15,11 +17,19 @@ from instep.seeds import derive_seed
 
 @dataclass(eq=False)
 class ReplyState:
-    """One reply while it is being sampled: its prompt, its seed and its tokens so far."""
+    """One reply while it is being sampled: its prompt, its seed, its settings and its tokens so far."""
 
     prompt: tuple[int, ...]
+    """Replies that hold the same tuple object are a group."""
     seed: int
+    settings: Sampling
     max_new_tokens: int
+    on_token: Callable[[int], None] | None = None
+    """Called with each new token, once it is in `ids`."""
+    keeps_cache: bool = False
+    """Whether its KV cache stays when it is done, for a next turn, for as long as no other reply needs the room."""
+    previous: "ReplyState | None" = None
+    """The turn before, whose KV cache serves for the tokens that both begin with."""
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     ended: bool = False
@@ -49,9 +59,44 @@ class BatchLimits:
     """Replies in one decode step."""
     prefill_tokens: int
     """Tokens in one prefill. A longer prompt goes alone."""
+    cache_tokens: int
+    """Tokens in the KV cache. A longer reply goes alone."""
 
 
-def initial_states(requests: Sequence[Request], settings: Sampling) -> list[ReplyState]:
+class Batch(Protocol):
+    """Replies that one rank is decoding. They may join and leave between any two steps."""
+
+    def __len__(self) -> int:
+        """The replies that were added, and are neither done nor aborted."""
+
+    def add(self, states: Sequence[ReplyState]) -> None:
+        """Queue replies that are not done. Each goes on from the tokens that it has."""
+
+    def step(self) -> list[ReplyState]:
+        """Advance the replies, and give those that are newly done. Tokens may reach a reply some steps late."""
+
+    def abort(self, state: ReplyState) -> None:
+        """Give the reply no more tokens, and free its KV cache."""
+
+
+class Decoder(Protocol):
+    """One rank's way to prefill and decode."""
+
+    bytes_per_token: int
+    """The size of its KV cache."""
+
+    def batch(
+        self, limits: BatchLimits, *, gathered: bool, after_pass: Callable[[], None]
+    ) -> AbstractContextManager[Batch]:
+        """An empty batch, whose memory is freed on leaving. After an error, its replies can join another.
+
+        `gathered`: a forward pass needs no all-gather of weights. `after_pass` is called after each.
+        """
+
+
+def initial_states(
+    requests: Sequence[Request], settings: Sampling, on_token: Callable[[int], None] | None = None
+) -> list[ReplyState]:
     """Check the settings and requests, and give an empty state for each reply, in order."""
     for name, holds, wanted in (
         ("temperature", 0 <= settings.temperature < float("inf"), "at least 0"),
@@ -71,5 +116,6 @@ def initial_states(requests: Sequence[Request], settings: Sampling) -> list[Repl
         if own_limit < 1:
             raise InputError(f"Request {index} has no room for a reply.")
         limit = min(own_limit, settings.max_new_tokens)
-        states += [ReplyState(prompt, derive_seed(0, *request.key, "sample", n), limit) for n in range(request.count)]
+        seeds = (derive_seed(0, *request.key, "sample", number) for number in range(request.count))
+        states += [ReplyState(prompt, seed, settings, limit, on_token) for seed in seeds]
     return states

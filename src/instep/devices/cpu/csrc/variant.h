@@ -49,6 +49,7 @@ const Kernel VARIANT[] = {
     {"rotate", sizeof(Rotation), rotate},
     {"attend", sizeof(PackedAttention), attend, attention_scratch},
     {"attend_backward", sizeof(AttentionBackward), attend_backward, attention_scratch},
-    {"attend_cached", sizeof(CachedAttention), attend_cached, cached_attention_scratch},
+    {"store_paged", sizeof(CachedAttention), store_paged},
+    {"attend_paged", sizeof(CachedAttention), attend_paged, paged_attention_scratch},
     {0},
 };

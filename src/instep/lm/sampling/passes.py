@@ -1,0 +1,146 @@
+"""The fast decoder's forward passes: a prefill, a decode step, and more tokens after cached ones."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from instep.devices.ops.attention import Attention
+from instep.devices.ops.decoding import Decoding
+from instep.devices.ops.paged_attention import PAGE, PageTable
+from instep.distributed.world import World
+from instep.lm.forward.packing import pack
+from instep.lm.forward.rope import RopeSwitch
+from instep.lm.sampling.kv_cache import DecodeAttention, KVCache, PrefillAttention, pages_for
+
+_SMALLEST_COMPILED_BATCH = 64
+"""Where each new shape is compiled, a decode step is padded to at least this. Fewer would be hardly faster."""
+
+
+class Passes:
+    """Runs the model over the KV cache, padded as the device needs. Each pass gives the logits of next tokens."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        world: World,
+        kernels: Decoding,
+        cache: KVCache,
+        batch_size: int,
+        *,
+        sharing: bool,
+        gathered: bool,
+    ) -> None:
+        self.model, self.accelerator, self._device = model, world.accelerator, world.device
+        self.rotary = RopeSwitch.of(model.config.get_text_config())
+        self._kernels, self._cache, self._batch_size = kernels, cache, batch_size
+        self._sharing, self._gathered = sharing, gathered
+        self._fixed_shapes = world.accelerator.limits.fixed_shapes
+
+    @property
+    def _replays(self) -> bool:
+        return self._gathered and self._kernels.replays
+
+    def padded_size(self, rows: int) -> int:
+        """The rows of a decode step, with its padding. Graphs come in sizes of 1, 2, 4, 8, 16, 24, 32, 48, 64, 96…"""
+        size = 1 << (rows - 1).bit_length()
+        if self._fixed_shapes:
+            return min(self._batch_size, max(_SMALLEST_COMPILED_BATCH, size))
+        if self._replays:
+            return size * 3 // 4 if 16 < rows <= size * 3 // 4 else size
+        return rows
+
+    def prefill(self, sequences: Sequence[tuple[int, ...]], pages: Sequence[list[int]]) -> Tensor:
+        """Run whole sequences as one packed row. Each list holds any pages that are filled already, and gets the rest.
+
+        Sequences that hold the same tokens of the row share the pages that those fill.
+        """
+        round_size, cache = self.accelerator.round_size, self._cache
+        distinct = list(dict.fromkeys(sequences))
+        packed = pack(list(map(np.array, distinct)), share=self._sharing, round_size=round_size)
+        places_of = dict(zip(distinct, packed.places, strict=True))
+        places = [places_of[sequence] for sequence in sequences]
+        full_pages: dict[int, int] = {}  # by the place of their last token
+        sources, cells = [np.zeros(1, np.int64)], [np.zeros(1, np.int64)]  # the padding's
+        for own_places, own_pages in zip(places, pages, strict=True):
+            for start in range(len(own_pages) * PAGE, len(own_places), PAGE):
+                tokens = own_places[start : start + PAGE]
+                if len(tokens) == PAGE and tokens[-1] in full_pages:
+                    own_pages.append(full_pages[tokens[-1]])
+                    cache.share(own_pages[-1:])
+                    continue
+                own_pages.append(cache.take())
+                if len(tokens) == PAGE:
+                    full_pages[tokens[-1]] = own_pages[-1]
+                sources.append(tokens)
+                cells.append(own_pages[-1] * PAGE + np.arange(len(tokens)))
+        stores = np.stack([np.concatenate(sources), np.concatenate(cells)])
+        stored = self._send(np.pad(stores, ((0, 0), (0, round_size(stores.shape[1]) - stores.shape[1]))))
+        kernel = PrefillAttention(self.accelerator.attention(packed.packing, self._device), cache, *stored)
+        ids, positions = self._send(np.stack([packed.ids, packed.positions]))
+        return self._logits_at([own[-1] for own in places], ids, positions, kernel)
+
+    def extend(self, sequence: tuple[int, ...], pages: list[int]) -> Tensor:
+        """Run a sequence's tokens after its filled pages, each as a row of a decode step. `pages` gets their pages."""
+        first = len(pages) * PAGE
+        pages += [self._cache.take() for _ in range(len(pages), pages_for(len(sequence)))]
+        for start in range(first, len(sequence), self._batch_size):
+            ids = sequence[start : start + self._batch_size]
+            positions = start + np.arange(len(ids))
+            table = self._table(positions, np.tile(pages, (len(ids), 1)))
+            padded = self._send(np.pad(ids, (0, len(table.entries) - len(ids))))
+            logits = self._logits_at([len(ids) - 1], padded, table.positions, DecodeAttention(table, self._cache))
+        return logits
+
+    def decode(self, ids: Tensor, positions: np.ndarray, pages: np.ndarray) -> Tensor:
+        """Run one token of each row. ids: (padded size,), on the device. pages: (rows, enough for the longest)."""
+        table = self._table(positions, pages)
+        if not self._replays:
+            return self._logits(ids, table.positions, DecodeAttention(table, self._cache))
+        depends_on = self._model_state, tuple(layer.addresses() for layer in self._cache.layers)
+        return self._kernels.replay(self._replayable_step, depends_on, ids, table.entries)
+
+    def _replayable_step(self, ids: Tensor, entries: Tensor) -> Tensor:
+        table = PageTable(entries)
+        return self._logits(ids, table.positions, DecodeAttention(table, self._cache))
+
+    @cached_property
+    def _model_state(self) -> tuple[object, ...]:
+        """What a recorded step holds of the model. The probe shortens the window."""
+        tensors = [*self.model.parameters(), *(tensor for _, _, tensor in held_tensors(self.model))]
+        window = getattr(self.model.config.get_text_config(), "sliding_window", None)
+        return window, *(tensor.data_ptr() for tensor in tensors)
+
+    def _table(self, positions: np.ndarray, pages: np.ndarray) -> PageTable:
+        """Padding is at position 0 of page 0."""
+        rows, width = len(positions), pages_for(int(positions.max()) + 1)
+        entries = PageTable.entries_of(positions, pages[:, :width])
+        if not (self._fixed_shapes or self._replays):
+            return PageTable(self._send(entries), positions + 1)
+        wider = max(1 << (width - 1).bit_length(), min(layer.least_width for layer in self._cache.layers))
+        return PageTable(self._send(np.pad(entries, ((0, self.padded_size(rows) - rows), (0, wider - width)))))
+
+    def _logits_at(self, places: Sequence[int], ids: Tensor, positions: Tensor, kernel: Attention) -> Tensor:
+        padding = self.padded_size(len(places)) - len(places) if self._fixed_shapes else 0
+        wanted = self._send(np.pad(places, (0, padding), mode="edge"))
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: (inputs[0].index_select(1, wanted),)):
+            return self._logits(ids, positions, kernel)
+
+    def _logits(self, ids: Tensor, positions: Tensor, kernel: Attention) -> Tensor:
+        output = self.model(input_ids=ids[None], position_ids=positions[None], packed_attention=kernel, use_cache=False)
+        return output.logits[0]
+
+    def _send(self, array: np.ndarray) -> Tensor:
+        return self.accelerator.send(torch.from_numpy(array), self._device)
+
+
+def held_tensors(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """The model's tensors that are no parameters, each with its module and its name there."""
+    for module in model.modules():
+        for name, value in [*module.named_buffers(recurse=False, remove_duplicate=False), *vars(module).items()]:
+            if isinstance(value, Tensor):
+                yield module, name, value
