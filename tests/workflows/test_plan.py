@@ -51,6 +51,15 @@ def test_a_bare_config_gives_the_bytes_that_adam_in_mixed_precision_takes(plan, 
     assert (made["chosen"]["strategy"], made["chosen"]["fits"]) == ("shard", True)
 
 
+def test_8_bit_adamw_takes_two_bytes_a_weight_instead_of_eight(plan, llama):
+    def per_parameter(*words):
+        made = plan(*words, "--model", llama, *ELSEWHERE, "--optimizer", "adamw-8bit")
+        return plain(made, "replicate")["optimizer"] / sum(model["trained"] for model in made["parameters"])
+
+    assert per_parameter() == pytest.approx(2.03, abs=0.01) and per_parameter("ppo") == pytest.approx(2.03, abs=0.01)
+    assert 4.5 < per_parameter("--lora-rank", 16) < 5.5  # the rows of each adapter's second matrix are too short
+
+
 def test_the_recipes_own_flags_count(plan, llama):
     def weights(*words):
         return plain(plan(*words, "--model", llama, *ELSEWHERE), "replicate")["weights"]

@@ -53,6 +53,7 @@ def make_language_model(
     micro_tokens: int | None = None,
     max_grad_norm: float | None = None,
     layout: Layout = REPLICATED,
+    moments_in_8_bits: bool = False,
 ) -> LanguageModel:
     """Check that the model fits, choose its fast paths and give it to a new engine. Every rank calls it.
 
@@ -68,6 +69,7 @@ def make_language_model(
             notice("Only the language model is trained. The model's other towers stay as they are.")
         report_randomness(model)
     need, arithmetic = ModelSizes.of_model(model, trains=trains), Arithmetic(model)
+    need = replace(need, moments_in_8_bits=moments_in_8_bits)
     machine = Machine.of(world, precision)
     if not trains and machine.can_shard:
         layout = layout.for_frozen_model()

@@ -25,6 +25,7 @@ BLOCK = 128
 DROPPED_BITS = 20
 FIRST_LEVELS, SECOND_LEVELS = 127, 255
 KEYS = ("exp_avg", "exp_avg_sq", "exp_avg_base", "exp_avg_sq_base")
+BYTES_AN_ELEMENT = 2 + 4 / BLOCK
 _SHORTEST_ROW = 32
 
 

@@ -66,7 +66,7 @@ class MemoryEstimate:
 
 
 def estimate(needs: Sequence[ModelSizes], layout: Layout, machine: Machine) -> MemoryEstimate:
-    """The peak memory of a run's models, with AdamW. They take turns, so only the largest micro-batch counts."""
+    """The peak memory of a run's models. They take turns, so only the largest micro-batch counts."""
     each = [_estimate_one(need, layout, machine) for need in needs]
     busiest = max(each, key=lambda one: one.gathered + one.activations)
     additive = ("weights", "gradients", "optimizer", "copies", "host", "moved", "copied")

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from instep.devices.ops.quantized_moments import is_quantizable
 from instep.engine.parallel.placement import Holders, is_quantized
 from instep.lm import building
 from instep.lm.forward.tileable import candidates, is_mlp
@@ -52,6 +53,9 @@ class ModelSizes:
     """Outputs for each token: the vocabulary size, or 1 for a scorer."""
     tiles_mlp: bool = True
     """Whether a block's MLP is a module of its own, and so can run in tiles."""
+    in_long_rows: int = 0
+    """The trained elements of the matrices whose moments 8-bit AdamW quantizes."""
+    moments_in_8_bits: bool = False
     snapshots: int = 0
     average: bool = False
     samples: bool = False
@@ -88,6 +92,7 @@ class ModelSizes:
             block=max(blocks, key=lambda block: block.trained + block.frozen, default=ParameterCount()),
             outer=rest,
             largest_trained=max(trained.values(), default=0),
+            in_long_rows=sum(size for name, size in trained.items() if is_quantizable(holders.get(name).shape)),
             layers=max(1, len(blocks)),
             hidden_size=config.hidden_size,
             intermediate_size=_intermediate_size(config),

@@ -1,6 +1,7 @@
 """The bytes of a model's frozen weights and of its optimizer's state. No other file knows how they are stored."""
 
 from instep.devices.contract import DTYPES
+from instep.devices.ops.quantized_moments import BYTES_AN_ELEMENT
 from instep.lm.memory.layout import Layout
 from instep.lm.memory.machine import Machine
 from instep.lm.memory.sizes import QUANTIZED_BYTES, ModelSizes
@@ -21,4 +22,5 @@ def frozen_weight_bytes(need: ModelSizes, layout: Layout, machine: Machine) -> t
 
 def optimizer_state_bytes(need: ModelSizes) -> float:
     """The optimizer's state for the whole model, without the master weights."""
-    return _ADAM_BYTES * need.whole.trained
+    quantized = need.in_long_rows if need.moments_in_8_bits else 0
+    return _ADAM_BYTES * (need.whole.trained - quantized) + BYTES_AN_ELEMENT * quantized

@@ -21,8 +21,8 @@ from instep.training.run.folder import RunFolder
 from instep.training.run.resume import Start
 from instep.units import format_bytes
 
-_CHECKPOINT_BYTES = 12
-"""For each trained parameter: its fp32 value and AdamW's two moments."""
+_CHECKPOINT_BYTES = {"adamw": 12, "adamw-8bit": 6}
+"""For each trained parameter: its fp32 value and the optimizer's two moments."""
 
 
 def rehearse_export(run: RunFolder, start: Start, spec: ModelSpec, tokenizer: ChatTokenizer, sample: Sample) -> None:
@@ -38,7 +38,8 @@ def rehearse_export(run: RunFolder, start: Start, spec: ModelSpec, tokenizer: Ch
     if fault:
         raise _refusal(spec, f"in a trial, {fault}")
     average = bool(start.record.settings.get("average_decay"))
-    _require_room(run, start, trained * (_CHECKPOINT_BYTES + 4 * average), export_bytes * (1 + average))
+    each = _CHECKPOINT_BYTES[start.record.settings.get("optimizer", "adamw")]
+    _require_room(run, start, trained * (each + 4 * average), export_bytes * (1 + average))
 
 
 def _export_skeleton(folder: Path, start: Start, spec: ModelSpec, tokenizer: ChatTokenizer) -> tuple[int, int]:

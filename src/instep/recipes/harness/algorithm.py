@@ -1,7 +1,7 @@
 """The interface between a recipe and the harness: `Algorithm` describes the recipe, and `Setup` is what it is given."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Generic, Literal, TypeVar
 
@@ -73,6 +73,7 @@ class Setup(Generic[Config]):
             micro_tokens=config.micro_tokens,
             max_grad_norm=config.max_grad_norm,
             layout=self.layout,
+            moments_in_8_bits=config.optimizer == "adamw-8bit",
         )
         self.models.append(language_model)
         return language_model
@@ -101,6 +102,10 @@ class Algorithm(Generic[Config]):
     """A digest for each further setting that names files. It is asked before any model loads, so it may refuse them."""
     needs: Callable[[Config, ModelSpec], Sequence[ModelSizes]] = lambda config, spec: [ModelSizes.of(spec)]
     """All models that the recipe will hold, the policy first, for the memory planner."""
+
+    def sizes(self, config: Config, spec: ModelSpec) -> list[ModelSizes]:
+        """Its `needs`, with the run's optimizer."""
+        return [replace(need, moments_in_8_bits=config.optimizer == "adamw-8bit") for need in self.needs(config, spec)]
 
 
 def _adamw(config: RecipeConfig, world: World, lr: float, parameters: list[nn.Parameter]) -> AdamW:

@@ -113,7 +113,7 @@ def _train(
     config, start, order = inputs.config, inputs.start, inputs.order
     spec = spec_of(start.record, inputs.source)
     longest_row = int(inputs.data.train.lengths.max()) + config.reply_budget(inputs.tokenizer.max_length)
-    layout, reason = choose_layout(algorithm.needs(config, spec), world, config, longest_row)
+    layout, reason = choose_layout(algorithm.sizes(config, spec), world, config, longest_row)
     identity = resume.identity(start.record, config)
     planned = partial(_planned_rows, order, start)
     open_folder = cache(partial(on_rank_zero, world, partial(_begin, run, inputs)))

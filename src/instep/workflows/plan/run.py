@@ -92,7 +92,7 @@ def plan(recipe: str, config: Any) -> Plan:
     with _open_model(config.model) as source:
         config = resolve_lora(config, source)
         spec = with_lora(ModelSpec(source, head=algorithm.head), config)
-        needs = list(algorithm.needs(config, spec))
+        needs = algorithm.sizes(config, spec)
         if assumes_reward_model:
             needs.append(ModelSizes.of(ModelSpec(source, head="score"), trains=False))
         device, machine = _machine(config, _longest_row(algorithm, config, source))
