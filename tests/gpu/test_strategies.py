@@ -25,9 +25,14 @@ def test_fp32_agrees_with_the_cpu(ranks, processes, strategy, offload, settings,
     assert_same_run(ranks(processes, "cuda").run(checks.train, settings, tmp_path / "run")[0], read_metrics(on_cpu))
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_sharded_half_precision_stays_near_fp32(ranks, precision, settings, on_cpu, tmp_path):
-    sharded = settings | {"strategy": "shard"}
+def test_8_bit_adamw_agrees_with_the_cpu(ranks, settings, tmp_path):
+    settings = settings | {"optimizer": "adamw-8bit"}
+    assert_same_run(*(ranks(1, kind).run(checks.train, settings, tmp_path / kind)[0] for kind in ("cuda", "cpu")))
+
+
+@pytest.mark.parametrize(("precision", "offload"), [("bf16", False), ("fp16", False), ("bf16", True)])
+def test_sharded_half_precision_stays_near_fp32(ranks, precision, offload, settings, on_cpu, tmp_path):
+    sharded = settings | {"strategy": "shard", "offload": offload}
     ranks(1, "cuda").run(checks.half_precision_stays_near_fp32, sharded, tmp_path / "run", on_cpu, precision)
 
 

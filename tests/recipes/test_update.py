@@ -61,9 +61,12 @@ def test_every_trained_model_of_a_recipe_gets_8_bit_moments(ranks, tmp_path, com
     [
         *[(command, {"lora_rank": rank}, 1) for command in ("sft", "reward", "dpo") for rank in (None, 2)],
         ("sft", {"strategy": "shard", "optimizer": "adamw-8bit"}, 1),
+        # Offloaded gradients must have arrived before the host reads them, so that wait comes just before the other.
+        ("sft", {"strategy": "replicate", "offload": True}, 2),
+        ("sft", {"strategy": "shard", "offload": True}, 2),
     ],
 )
-def test_a_step_waits_for_the_device_once(ranks, tmp_path, command, changes, waits):
+def test_a_step_waits_for_the_device_only_at_its_end(ranks, tmp_path, command, changes, waits):
     def between_updates(world, settings):
         counts = []
         with simulate() as device:

@@ -164,7 +164,7 @@ class Accelerator:
         return tensor.to(device)
 
     def host_link(self, device: torch.device) -> HostLink:
-        """The way in which offloaded activations travel to the host and back."""
+        """The way in which offloaded tensors travel to the host and back."""
         return HostLink(device)
 
     def memory(self) -> Memory:

@@ -1,4 +1,4 @@
-"""Copies of contiguous tensors to the host and back, for activations that wait there."""
+"""Copies of contiguous tensors to the host and back, for the activations and weights that wait there."""
 
 from typing import Any, NamedTuple
 
@@ -19,8 +19,19 @@ class HostCopy(NamedTuple):
 class HostLink:
     """Plain copies, which work on any device. Until `wait`, keep the tensors of a copy alive and read no result."""
 
+    non_blocking = False
+    """Whether copies from and to `empty_on_host` may be queued in a stream, with `non_blocking=True`."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
+
+    def empty_on_host(self, count: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(count, dtype=dtype, device="cpu")
+
+    def copy(self, sources: list[Tensor], targets: list[Tensor]) -> None:
+        """Copy in either direction. The host may read a target only after `wait` and a synchronisation."""
+        for source, target in zip(sources, targets, strict=True):
+            target.copy_(source)
 
     def to_host(self, tensor: Tensor) -> HostCopy:
         return HostCopy([tensor.to("cpu")], tensor.shape)
@@ -35,28 +46,33 @@ class HostLink:
 class StreamedHostLink(HostLink):
     """Copies through pinned memory on a side stream, beside the computation. The host never waits for them."""
 
+    non_blocking = True
+
     def __init__(self, device: torch.device, module: Any) -> None:
         """`module` is the device's, such as `torch.cuda`."""
         super().__init__(device)
         self._module = module
         self._stream = module.Stream(device)
 
+    def empty_on_host(self, count: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
+
     def to_host(self, tensor: Tensor) -> HostCopy:
         sources = _pieces(tensor)
-        pieces = [torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True) for source in sources]
-        self._copy(sources, pieces)
+        pieces = [self.empty_on_host(len(source), source.dtype) for source in sources]
+        self.copy(sources, pieces)
         return HostCopy(pieces, tensor.shape)
 
     def to_device(self, copy: HostCopy) -> Tensor:
         # Allocated for the computing stream, which uses and frees it.
         tensor = torch.empty(copy.shape, dtype=copy.pieces[0].dtype, device=self._device)
-        self._copy(copy.pieces, _pieces(tensor))
+        self.copy(copy.pieces, _pieces(tensor))
         return tensor
 
     def wait(self) -> None:
         self._module.current_stream(self._device).wait_stream(self._stream)
 
-    def _copy(self, sources: list[Tensor], targets: list[Tensor]) -> None:
+    def copy(self, sources: list[Tensor], targets: list[Tensor]) -> None:
         # Queued work may still write the source, or use the memory that the target has been given.
         self._stream.wait_stream(self._module.current_stream(self._device))
         with self._module.stream(self._stream):

@@ -15,6 +15,7 @@ from instep.distributed.errors import WorkFailedError
 from instep.distributed.registration import register_backend
 from instep.distributed.world import World
 from instep.engine.parallel import fsdp_internals
+from instep.engine.parallel.fsdp_offload import HostShards
 from instep.engine.parallel.fsdp_schedule import BlockSchedule, FsdpUnit
 from instep.engine.parallel.grad_buffer import GradBuffer, scale, sums_of_squares
 from instep.engine.parallel.placement import (
@@ -68,13 +69,21 @@ class FsdpWeights:
         self._units: list[Any] = [self._root, *units]
         self.schedule = BlockSchedule(world, self._root, units)
 
-        trained = {name: p for name, p in self.parameters.items() if trains and p.requires_grad}
-        self.masters = {name: nn.Parameter(fsdp_internals.local_shard(p)) for name, p in trained.items()}
-        self._grads = GradBuffer(self.masters, HOST if offload else world.device)
-        for name, parameter in trained.items():  # FSDP2 adds to a gradient that is there
-            parameter.grad = fsdp_internals.sharded_like(parameter, self._grads.views[name])
+        self._on_host: HostShards | None = None
         with self.micro_batch():
             self.schedule.warm_up()
+        if offload:
+            self._on_host = HostShards(self._units, self.parameters, self.schedule.following, working_dtype, world)
+        self.casts = self._on_host.casts if self._on_host else {}
+        self.copy_dtypes = {name: cast.dtype for name, cast in self.casts.items()}
+
+        trained = {name: p for name, p in self.parameters.items() if trains and p.requires_grad}
+        self.masters = {name: nn.Parameter(fsdp_internals.local_shard(p)) for name, p in trained.items()}
+        self._grads = GradBuffer({} if offload else self.masters, world.device)
+        for name, total in self._grads.views.items():  # FSDP2 adds to a gradient that is there
+            trained[name].grad = fsdp_internals.sharded_like(trained[name], total)
+        self._gradients = self._on_host.gradients if self._on_host else self._grads.views
+        self._gradient_memory = list(self._gradients.values()) if offload else self._grads.flats
 
     def _shard(
         self, module: nn.Module, names: list[str], mesh: DeviceMesh, offload: bool, inner: Sequence[FsdpUnit] = ()
@@ -90,7 +99,7 @@ class FsdpWeights:
             unit,
             mesh=mesh,
             mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False),
-            # Pinned blocks are rounded up to powers of two, which can double what the host needs.
+            # `HostShards` pins them later, without rounding each up to a power of two.
             offload_policy=CPUOffloadPolicy(pin_memory=False) if offload else OffloadPolicy(),
             ignored_params=set(module.parameters()) - {holders.get(name) for name in taken},
         )
@@ -143,14 +152,21 @@ class FsdpWeights:
 
     def zero_gradients(self) -> None:
         self._grads.zero()
+        if self._on_host:
+            self._on_host.zero_gradients()
         for name, master in self.masters.items():
-            master.grad = self._grads.views[name]
+            master.grad = self._gradients[name]
+
+    def settle_gradients(self) -> None:
+        """Make offloaded gradients ready for the host to read. The device must be idle."""
+        if self._on_host:
+            self._on_host.settle_gradients()
 
     def sums_of_squares(self) -> list[Tensor]:
-        return sums_of_squares(self._grads.flats)
+        return sums_of_squares(self._gradient_memory)
 
     def unscale_and_clip(self, factor: float) -> None:
-        scale(self._grads.flats, factor)
+        scale(self._gradient_memory, factor)
 
     @contextmanager
     def micro_batch(self) -> Iterator[None]:
@@ -200,6 +216,8 @@ class FsdpWeights:
 
     def _reset(self) -> None:
         self.schedule.end_micro_batch()
+        if self._on_host:
+            self._on_host.prefetcher.drop()
         fsdp_internals.reset(self._root)
 
 

@@ -1,10 +1,11 @@
 """Every private name of FSDP2 and DTensor that the engine needs. They are those of torch 2.11 to 2.13."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
-from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ShardedState
 from torch.distributed.tensor import DTensor
 
 
@@ -15,6 +16,46 @@ def local_shard(parameter: Any) -> Tensor:
 def sharded_like(parameter: Any, shard: Tensor) -> Tensor:
     """A DTensor over this rank's shard. `DTensor.from_local` would move an offloaded one to the device."""
     return DTensor(shard, parameter._spec, requires_grad=False)
+
+
+class OffloadedParameter:
+    """FSDP2's record of a parameter that it has offloaded. Use it only after the first forward has set FSDP2 up."""
+
+    def __init__(self, record: Any) -> None:
+        self._record = record
+        self.parameter = record.sharded_param
+
+    @classmethod
+    def of_unit(cls, unit: Any) -> list["OffloadedParameter"]:
+        group = unit._get_fsdp_state()._fsdp_param_group
+        return [cls(record) for record in group.fsdp_params] if group else []
+
+    @property
+    def padded_shard(self) -> Tensor:
+        """The flat shard, as long as rank 0's. It is what FSDP2 sends to the device, until `fetch_by`."""
+        return self._record._sharded_param_data
+
+    def keep_shard_in(self, shard: Tensor) -> None:
+        self.parameter._local_tensor = shard
+
+    def fetch_by(self, fetch: Callable[[], Tensor]) -> None:
+        """From now on FSDP2 moves nothing itself: `fetch` gives it the padded shard on the device."""
+        record = self._record
+        del record._sharded_param_data
+        record.__class__, record.fetch, record.offload_to_cpu = _Fetching, fetch, False
+
+    def add_gradients_to(self, total: Any) -> None:
+        """FSDP2 will hand over each reduced gradient, on the device, by `total += gradient`."""
+        self.parameter.grad = sharded_like(self.parameter, local_shard(self.parameter))
+        self.parameter.grad._local_tensor = total
+
+
+class _Fetching(FSDPParam):
+    fetch: Callable[[], Tensor]
+
+    @property
+    def _sharded_param_data(self) -> Tensor:  # type: ignore[override]
+        return self.fetch()
 
 
 def remove_hooks(root: Any) -> None:

@@ -46,7 +46,7 @@ class BlockSchedule:
         self.gathered = False
         """Whether all weights are whole, so that calls need no unit."""
         self._token: Tensor | None = None
-        self._in_forward = False
+        self._in_forward = self._in_backward = self._backward_follows = False
         for index, unit in enumerate(units):
             add_transform(unit.held, Stage.SHARD, partial(self._call_block, index))
 
@@ -62,7 +62,7 @@ class BlockSchedule:
             self._serve_others(None)
             return _Tie.apply(self._token)
 
-        self._in_forward = True
+        self._in_forward, self._backward_follows = True, torch.is_grad_enabled()
         try:
             first = torch.zeros((), device=self._world.device, requires_grad=torch.is_grad_enabled())
             self._token = self._root(first, run)
@@ -73,7 +73,16 @@ class BlockSchedule:
     def backward(self, objective: Tensor | float) -> None:
         """Run backward. Even an objective without a gradient must take this rank through the others' collectives."""
         assert self._token is not None
+        self._in_backward = True
         _Join.apply(self._token, objective).backward()
+
+    def following(self, unit: int) -> int | None:
+        """The unit that comes next if each block runs once and in order. The root is 0, and the blocks count from 1."""
+        if self._in_backward:
+            return unit - 1 if unit > 1 else None
+        if unit < len(self._units):
+            return unit + 1
+        return unit if unit and self._backward_follows else None
 
     def warm_up(self) -> None:
         """Gather every unit once. FSDP2 makes its lasting tensors then, which must not be in inference mode."""
@@ -88,6 +97,7 @@ class BlockSchedule:
 
     def end_micro_batch(self) -> None:
         self._token = None
+        self._in_backward = self._backward_follows = False
         for unit in (self._root, *self._units):
             for parameter in unit.whole:
                 parameter.grad = None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from instep.devices.ops.grad_accumulation import GradientSum
 from instep.distributed.world import World
 from instep.engine.parallel.grad_buffer import GradBuffer, scale, sums_of_squares
+from instep.engine.parallel.pinned import pinned_copies, pinned_like
 from instep.engine.parallel.placement import HOST, compute_dtype, is_borrowed, master_dtype
 from instep.engine.parallel.shards import ShardExchange, local_shard
 
@@ -19,7 +20,8 @@ class ReplicatedWeights:
 
     As in DDP, the gradients are all-reduced once a step, and every rank updates all master weights. If `sharded`, as
     in ZeRO-1, they are reduce-scattered, each rank updates its shards, and `distribute` all-gathers those. With
-    `offload`, the master weights and the gradients that the optimizer reads are on the host.
+    `offload`, the master weights and the gradients that the optimizer reads are on the host, and the weights are cast
+    there before they travel.
     """
 
     def __init__(
@@ -33,7 +35,8 @@ class ReplicatedWeights:
         offload: bool,
     ) -> None:
         """The parameters must be on the device. `used` gets the name of each that gets a gradient."""
-        self._world, self.sharded, self._offload = world, sharded, offload
+        self._world, self.sharded = world, sharded
+        self._link = link = world.accelerator.host_link(world.device) if offload and parameters else None
         self._working = dict(parameters)
         self.masters: dict[str, nn.Parameter] = {}
         self.copy_dtypes: dict[str, torch.dtype] = {}
@@ -52,10 +55,19 @@ class ReplicatedWeights:
                 own = own.to(HOST if offload else own.device, copy=sharded or offload)
             self.masters[name] = nn.Parameter(own) if sharded or name in self.copy_dtypes else parameter
 
-        self.casts: dict[str, Tensor] = {} if sharded or offload else {n: parameters[n] for n in self.copy_dtypes}
+        self.casts: dict[str, Tensor] = {}
+        if link:
+            for name, pinned in pinned_copies(self.masters, self.copy_dtypes, link):
+                if pinned.dtype == self.masters[name].dtype:
+                    self.masters[name].data = pinned
+                else:
+                    self.casts[name] = pinned
+        elif not sharded:
+            self.casts = {name: parameters[name] for name in self.copy_dtypes}
+
         self._grads = GradBuffer(layouts, world.device)
         self._local_grads = {name: local_shard(v, world) if sharded else v for name, v in self._grads.views.items()}
-        self._for_optimizer = GradBuffer(self.masters, HOST).views if offload else self._local_grads
+        self._for_optimizer = dict(pinned_like(self.masters, link)) if link else self._local_grads
         message = sum(flat.nbytes for flat in self._grads.flats)
         self._exchange = ShardExchange(world, message) if sharded and parameters else None
         self.offers: dict[int, GradientSum] = {}
@@ -81,25 +93,26 @@ class ReplicatedWeights:
         else:
             for flat in self._grads.flats:
                 self._world.all_reduce(flat, check=False)
-        if self._offload:
-            for name, gradient in self._for_optimizer.items():
-                gradient.copy_(self._local_grads[name])
+        if self._link:
+            self._link.copy([self._local_grads[name] for name in self._for_optimizer], [*self._for_optimizer.values()])
+            self._link.wait()
 
     def sums_of_squares(self) -> list[Tensor]:
         """Scalars that add up to the squared L2 norm of the gradients of this rank's master weights."""
         return sums_of_squares(self._local_grads.values() if self.sharded else self._grads.flats)
 
     def unscale_and_clip(self, factor: float) -> None:
-        scale(self._for_optimizer.values() if self._offload else self._grads.flats, factor)
+        scale(self._for_optimizer.values() if self._link else self._grads.flats, factor)
 
     @torch.no_grad()
     def distribute(self, values: Mapping[str, Tensor]) -> None:
-        """Set the parameters that are not among the `casts` from tensors that are sharded like the masters."""
+        """Send the `casts` on to the model's parameters, or for a weight without one, its value."""
+        sources, targets = [self.casts.get(name, values[name]) for name in self._working], [*self._working.values()]
         if self._exchange is not None:
-            self._exchange.all_gather([values[name] for name in self._working], list(self._working.values()))
-        elif self._offload:
-            for name in self.copy_dtypes:
-                self._working[name].copy_(values[name])
+            self._exchange.all_gather(sources, targets, non_blocking=bool(self._link and self._link.non_blocking))
+        elif self._link:
+            self._link.copy(sources, targets)
+            self._link.wait()
 
 
 def _as_master(weight: Tensor) -> Tensor:

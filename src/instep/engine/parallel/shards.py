@@ -70,12 +70,12 @@ class ShardExchange:
                 inside = _stretch(local_shard(wholes[segment.tensor], self._world), segment)
                 inside.copy_(own[segment.place : segment.place + len(inside)])
 
-    def all_gather(self, shards: Sequence[Tensor], wholes: Sequence[Tensor]) -> None:
+    def all_gather(self, shards: Sequence[Tensor], wholes: Sequence[Tensor], *, non_blocking: bool = False) -> None:
         """Fill contiguous tensors from the ranks' shards, which may have another dtype and be on the host."""
         for segments, own, message in self._messages(wholes):
             for segment in segments:
                 inside = _stretch(shards[segment.tensor], segment)
-                own[segment.place : segment.place + len(inside)].copy_(inside)
+                own[segment.place : segment.place + len(inside)].copy_(inside, non_blocking=non_blocking)
             self._world.all_gather(own, out=message)
             for segment in segments:
                 for inside, staged in self._pairs(wholes[segment.tensor], segment, message):

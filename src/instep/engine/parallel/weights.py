@@ -46,7 +46,7 @@ class Weights:
         offload: bool,
     ) -> None:
         """With a `working_dtype` the model's own parameters become copies in it, and the master weights live here."""
-        self._model, self._world = model, world
+        self._model, self._world, self._offload = model, world, offload
         self.shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
         self.used: set[str] = set()
         """The parameters that got a gradient on this rank since `zero_gradients`."""
@@ -87,9 +87,9 @@ class Weights:
         """What the optimizer updates, in the model's order."""
         self.sharded = {*in_zero, *in_fsdp} if world.size > 1 else set()
         """The parameters of whose master weights, or frozen weights, this rank has only a shard."""
-        self.copy_dtypes = zero.copy_dtypes | ddp.copy_dtypes
+        self.copy_dtypes = {name: dtype for group in self._groups for name, dtype in group.copy_dtypes.items()}
         """The dtypes of the model's parameters that are working copies of their master weights."""
-        self.casts = zero.casts | ddp.casts
+        self.casts = {name: cast for group in self._groups for name, cast in group.casts.items()}
         """The master weights' copies in the precision of the computation, where those have their shape and device."""
 
     @property
@@ -129,6 +129,10 @@ class Weights:
         """Add up the ranks' gradients. FSDP's need nothing here: it reduce-scatters them in every backward."""
         for group in self._replicated:
             group.reduce_gradients()
+        if self._offload:  # the host is about to read them
+            self._world.accelerator.synchronize()
+            if self._fsdp:
+                self._fsdp.settle_gradients()
         for name in self.masters.keys() - used_anywhere:
             self.masters[name].grad = None
 

@@ -88,7 +88,7 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
     owned = trained / owners
     optimizer = optimizer_state_bytes(need) / owners
     frozen_on_device, frozen_on_host = frozen_weight_bytes(need, layout, machine)
-    copies = ((_FP32 if fsdp else compute) * need.snapshots + (_FP32 if need.average else 0)) * owned
+    copies = ((_FP32 if fsdp and not offload else compute) * need.snapshots + (_FP32 if need.average else 0)) * owned
     # The LM head's gradient, the embedding's and their sum.
     gathered = (_FP32 + 2.0 * compute) * need.largest_trained
     if need.whole.quantized:  # the largest matrix, while it is dequantized
@@ -111,9 +111,10 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
         moved = others * trained * (_FP32 + (_FP32 if layout.strategy == "replicate" else compute))
         if owned < trained:  # ZeRO-1
             gathered += min(STAGING_BYTES, _FP32 * trained)
-    host = frozen_on_host + (2 * _FP32 * owned + optimizer + copies if offload else 0)
+    casts = 0 if compute == _FP32 else compute * owned
+    host = frozen_on_host + (2 * _FP32 * owned + casts + optimizer + copies if offload else 0)
     # Gradients go to the host, and weights come back: under FSDP, for forward and again for backward.
-    copied = (frozen_on_host + _FP32 * owned) * (2 if fsdp and trained else 1) + _FP32 * owned if offload else 0
+    copied = (frozen_on_host + compute * owned) * (2 if fsdp and trained else 1) + _FP32 * owned if offload else 0
     activations = Activations(need, machine, room_on_host=machine.room_on_host - host)
     savings = layout.savings(need.layers)
     offloaded = activations.offloaded(machine.tokens, savings)

@@ -3,9 +3,28 @@
 import torch
 
 from instep.devices.contract import Accelerator, Finding, Limits, Memory, Precision
+from instep.devices.ops.host_link import HostLink
 from instep.testing.sim.hardware import SimulatedOutOfMemory, hardware
 
 BACKEND = "simccl"
+
+
+class _LateLink(HostLink):
+    """A side stream at its slowest: nothing is copied before `wait`, so code that forgets to wait reads old values."""
+
+    non_blocking = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._queued: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def copy(self, sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
+        self._queued += zip(sources, targets, strict=True)
+
+    def wait(self) -> None:
+        queued, self._queued = self._queued, []
+        for source, target in queued:
+            target.copy_(source, non_blocking=True)
 
 
 class Simulated(Accelerator):
@@ -48,6 +67,9 @@ class Simulated(Accelerator):
 
     def send(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.to(device, non_blocking=True)
+
+    def host_link(self, device: torch.device) -> HostLink:
+        return _LateLink(device)
 
     def memory(self) -> Memory:
         device = hardware()
