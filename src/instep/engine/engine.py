@@ -349,8 +349,10 @@ class Engine:
             # Guarded too: after a failed allocation, glibc would take new memory before the reserve just freed.
             with self.world.accelerator.guard_memory():
                 if isinstance(optimizer, AdamW):
-                    working = {weights.masters[name]: cast for name, cast in weights.casts.items()}
-                    optimizer.step(grad_factor=grad_factor, working=working)
+                    optimizer.step(
+                        grad_factor=grad_factor,
+                        working={weights.masters[name]: cast for name, cast in weights.casts.items()},
+                    )
                 else:
                     optimizer.step()
                     weights.cast(weights.masters)

@@ -1,7 +1,7 @@
 """`LanguageModel`: a transformers model with the engine that runs it, ready to train or to evaluate."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 from torch.optim import Optimizer

@@ -9,11 +9,11 @@ import torch
 
 from instep.devices.contract import Accelerator, Finding, Limits, Precision, is_installed
 from instep.devices.cuda.decoding import CudaDecoding
+from instep.devices.gpu_adamw import TritonAdamW
 from instep.devices.ops.adamw import AdamWKernels
 from instep.devices.ops.attention import Attention, Packing
 from instep.devices.ops.decoding import Decoding
 from instep.devices.ops.host_link import HostLink, StreamedHostLink
-from instep.devices.ops.triton_adamw import TritonAdamW
 from instep.notices import notice
 
 DEVICE_FILES = Path("/dev")

@@ -11,6 +11,8 @@ from torch.optim.adamw import adamw
 from instep.devices.ops import quantized_moments
 from instep.devices.ops.quantized_moments import in_blocks, in_rows
 
+VECTOR = 8
+"""A device's own kernel may leave to the plain path what is not a multiple of this many elements long."""
 # The elements whose moments are in fp32 at once. On the host they then stay in the cache; a device wants few launches.
 _PIECE_ON_HOST, _PIECE_ON_DEVICE = 1 << 17, 1 << 21
 

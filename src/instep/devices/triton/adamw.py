@@ -4,6 +4,7 @@ The weights are the lines of a table, whose columns are below. Addresses are mul
 `VECTOR` elements, so that every access is as wide as the hardware allows.
 """
 
+# mypy: allow-untyped-defs
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,8 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from instep.devices.ops import quantized_moments
-from instep.devices.ops.adamw import AdamWStep, Swept
-from instep.devices.ops.triton_adamw import VECTOR
+from instep.devices.ops.adamw import VECTOR, AdamWStep, Swept
 
 _FIRST_TILE, _ROWS, _VECTORS_IN_ROW, _WORKING, _MASTER, _GRADIENT = map(tl.constexpr, range(6))
 _EXP_AVG, _EXP_AVG_SQ, _EXP_AVG_BASE, _EXP_AVG_SQ_BASE, _COLUMNS = map(tl.constexpr, range(6, 11))
@@ -27,7 +27,7 @@ _WORKING_TYPES = {None: None, torch.bfloat16: tl.bfloat16, torch.float16: tl.flo
 
 
 def sweep(weights: Sequence[Swept], step: AdamWStep, send: Callable[[Tensor], Tensor], *, quantized: bool) -> None:
-    """Update weights that `triton_adamw` admits, and whose working copies have one dtype."""
+    """Update weights that `TritonAdamW` admits, and whose working copies have one dtype."""
     lines, tiles = [], 0
     for master, gradient, moments, working in weights:
         length = master.shape[-1] if quantized else master.numel()

@@ -107,7 +107,8 @@ class ReplicatedWeights:
     @torch.no_grad()
     def distribute(self, values: Mapping[str, Tensor]) -> None:
         """Send the `casts` on to the model's parameters, or for a weight without one, its value."""
-        sources, targets = [self.casts.get(name, values[name]) for name in self._working], [*self._working.values()]
+        sources = [self.casts.get(name, values[name]) for name in self._working]
+        targets: list[Tensor] = list(self._working.values())
         if self._exchange is not None:
             self._exchange.all_gather(sources, targets, non_blocking=bool(self._link and self._link.non_blocking))
         elif self._link:

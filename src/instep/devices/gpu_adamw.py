@@ -7,11 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from instep.devices.ops.adamw import AdamWKernels, AdamWStep, Swept, zero_moments
+from instep.devices.ops.adamw import VECTOR, AdamWKernels, AdamWStep, Swept, zero_moments
 from instep.devices.trial import passes_trial, relative_error
 
-VECTOR = 8
-"""The kernel takes lengths that are multiples of this."""
 _TRIAL_SHAPES = [(3, 40), (37, 328), (2, 5, 128)]
 
 
