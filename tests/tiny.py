@@ -86,6 +86,39 @@ ARCHITECTURES = {
     ),
 }
 
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+# Sinks, chunks with a temperature that rises with the position, and latent attention.
+OTHER_ATTENTION = {
+    "gpt_oss": lambda: transformers.GptOssConfig(
+        **_GROUPED, **_MIXED, **_EXPERTS, head_dim=8, rope_parameters={"rope_type": "default", "rope_theta": 10000.0}
+    ),
+    "llama4": lambda: transformers.Llama4TextConfig(
+        **_GROUPED,
+        **_EXPERTS,
+        head_dim=8,
+        intermediate_size_mlp=48,
+        no_rope_layers=[1, 0],
+        attention_chunk_size=16,
+        floor_scale=7,
+        attn_scale=0.5,
+    ),
+    "deepseek_v3": lambda: transformers.DeepseekV3Config(
+        **_SMALL,
+        num_key_value_heads=4,
+        q_lora_rank=16,
+        kv_lora_rank=12,
+        qk_nope_head_dim=8,
+        qk_rope_head_dim=4,
+        v_head_dim=8,
+        first_k_dense_replace=1,
+        moe_intermediate_size=16,
+        n_routed_experts=4,
+        num_experts_per_tok=2,
+        n_group=1,
+        topk_group=1,
+    ),
+}
+
 
 def gemma4_config():
     """The shape of Gemma 4 E2B's language model, which has a second embedding for its layers."""

@@ -17,9 +17,10 @@ from instep.devices.cpu.attention import CompiledAttention
 from instep.devices.cpu.decoding import CompiledDecoding
 from instep.devices.cpu.layers import CompiledLayers
 from instep.devices.ops import grad_accumulation
-from instep.devices.ops.attention import Packing, SegmentAttention
+from instep.devices.ops.attention import Packing
 from instep.devices.ops.layers import LayerKernels
 from instep.devices.ops.paged_attention import PagedLayer, PageTable
+from instep.devices.ops.portable_attention import SegmentAttention
 from instep.errors import InputError
 from tests.devices.paged import check_layer
 

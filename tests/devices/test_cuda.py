@@ -1,83 +1,110 @@
-"""The CUDA entry's own logic, with a stand-in for the flash kernel. tests/gpu has the same checks for a real one."""
+"""The CUDA entry's own logic, with stand-ins for the flash kernels. tests/gpu has the same checks for real ones."""
 
-import numpy as np
 import pytest
 import torch
-from torch.nn.attention import varlen as torch_varlen
 
-from instep.devices.cuda import varlen_attention
+from instep.devices.cuda import attention as choosing
 from instep.devices.cuda.accelerator import Cuda
-from instep.devices.ops.attention import SegmentAttention
+from instep.devices.cuda.attention import Call, candidates
 from tests import hearing
-from tests.gpu import checks
+from tests.devices import flash_standins
+from tests.devices.attention_kit import BRANCHING, LAYERS, PLAIN, Layer, assert_agrees, bytes_kept, row_of
 
 CPU = torch.device("cpu")
-
-
-def flash_kernel(query, key, value, query_bounds, key_bounds, max_q, max_k, *, scale, window_size, enable_gqa=False):
-    """What the kernel's documentation promises: each query is aligned with the end of its keys."""
-    assert query.dtype == key.dtype == value.dtype != torch.float32
-    assert query_bounds.dtype == key_bounds.dtype == torch.int32
-    assert (max_q, max_k) == (query_bounds.diff().max(), key_bounds.diff().max())
-    assert enable_gqa or query.shape[1] == key.shape[1]
-    left, right = (np.inf if side < 0 else side for side in window_size)
-    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
-    lengths, contexts, outputs = query_bounds.diff().tolist(), key_bounds.diff().tolist(), []
-    for q, k, v in zip(query.float().split(lengths), key.float().split(contexts), value.split(contexts), strict=True):
-        ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
-        scores = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill((ahead > right) | (ahead < -left), -np.inf)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.float()))
-    return torch.cat(outputs).to(query.dtype)
-
-
-def flash_kernel_of_torch_2_11(query, key, value, query_bounds, key_bounds, max_q, max_k, *, scale, window_size):
-    return flash_kernel(query, key, value, query_bounds, key_bounds, max_q, max_k, scale=scale, window_size=window_size)
-
-
-def kernel_that_ignores_windows(*args, scale, window_size, enable_gqa):
-    return flash_kernel(*args, scale=scale, window_size=(-1, 0), enable_gqa=enable_gqa)
+FA2, FA3, FA4 = (f"FlashAttention {version}" for version in (2, 3, 4))
+TORCH, TRITON = "variable-length attention", "Triton attention"
+DISTRIBUTIONS = {FA2: "flash-attn", FA3: "flash-attn-3", FA4: "flash-attn-4", TORCH: None}
 
 
 @pytest.fixture
-def notices(monkeypatch):
-    caches = (varlen_attention.varlen_works, varlen_attention._takes_grouped_heads, varlen_attention._note_unfit)
+def hopper(monkeypatch):
+    """Gives the set of installed distributions, which starts empty. Any library can be imported."""
+    installed = set()
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    with hearing.notices() as given:
-        yield given
-    for cached in caches:
-        cached.cache_clear()
-
-
-@pytest.mark.parametrize("kernel", [flash_kernel, flash_kernel_of_torch_2_11])
-@pytest.mark.parametrize("window", [None, 6])
-def test_variable_length_attention_agrees_with_separate_rows(kernel, window, notices, monkeypatch):
-    monkeypatch.setattr(torch_varlen, "varlen_attn", kernel)
-    assert isinstance(Cuda().attention(checks.PACKING, CPU), varlen_attention.VarlenAttention)
-    checks.attention_agrees_with_separate_rows(Cuda(), CPU, torch.bfloat16, window=window)
-    assert notices == []
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(choosing, "_has", installed.__contains__)
+    monkeypatch.setattr(choosing, "_has_triton", lambda: "triton" in installed)
+    with flash_standins.libraries():
+        yield installed
+    choosing.works.cache_clear()
+    choosing._note_fallback.cache_clear()
 
 
 @pytest.mark.parametrize(
-    ("dtype", "options", "noted"),
-    [(torch.float32, {}, 0), (torch.bfloat16, {"soft_cap": 2.0}, 1), (torch.bfloat16, {"head_dim": 12}, 1)],
+    ("library", "layer"),
+    [(name, layer) for name in DISTRIBUTIONS for layer in ("plain", "sinks")]
+    + [(FA2, "soft cap"), (FA3, "everything"), (FA4, "everything")],
 )
-def test_what_the_kernel_cannot_do_goes_a_segment_at_a_time(dtype, options, noted, notices, monkeypatch):
-    monkeypatch.setattr(torch_varlen, "varlen_attn", flash_kernel)
-    assert varlen_attention.varlen_works(CPU)
-    monkeypatch.setattr(torch_varlen, "varlen_attn", None)
-    checks.attention_agrees_with_separate_rows(Cuda(), CPU, dtype, **options)
-    assert len(notices) == noted
+def test_each_library_agrees_with_separate_rows_and_keeps_no_gathered_prefix(hopper, library, layer):
+    hopper.add(DISTRIBUTIONS[library])
+    with hearing.notices() as said:
+        for packing in (PLAIN, BRANCHING):
+            attention = Cuda().attention(packing, CPU)
+            assert_agrees(attention, packing, LAYERS[layer], torch.bfloat16)
+            assert list(attention._kernels) == [library]
+    assert said == [] and not torch.are_deterministic_algorithms_enabled()
+    assert bytes_kept(attention, BRANCHING, LAYERS[layer], torch.bfloat16) < 1.1
 
 
 @pytest.mark.parametrize(
-    ("kernel", "reason"),
-    [(torch_varlen.varlen_attn, "'CPU' backend"), (kernel_that_ignores_windows, "off the reference")],
-    ids=["raises", "is wrong"],
+    ("changes", "packing", "generation", "expected"),
+    [
+        ({}, BRANCHING, 9, [FA3, FA4, FA2, TORCH, TRITON]),
+        ({}, PLAIN, 8, [FA2, TORCH, TRITON]),
+        ({}, PLAIN, 10, [FA4, FA2, TORCH, TRITON]),
+        ({}, PLAIN, 7, []),
+        ({"capped": True, "head_dim": 256, "value_dim": 256}, PLAIN, 9, [FA4, FA2, TRITON]),
+        ({"head_dim": 192}, PLAIN, 9, [FA3, FA4, TRITON]),
+        ({"head_dim": 36, "value_dim": 36}, PLAIN, 9, [TRITON]),
+        ({"head_dim": 512, "value_dim": 512}, PLAIN, 9, []),
+        ({"dtype": torch.float32}, PLAIN, 9, [TRITON]),
+        ({}, row_of(350_000), 9, [FA3, FA4, TRITON]),
+        ({}, row_of(1000, *[(10, 0, 1000)] * 8), 9, [TRITON]),
+    ],
 )
-def test_a_kernel_that_fails_its_trial_is_not_used(kernel, reason, notices, monkeypatch):
-    monkeypatch.setattr(torch_varlen, "varlen_attn", kernel)
-    assert [type(Cuda().attention(checks.PACKING, CPU)) for _ in range(2)] == [SegmentAttention] * 2
-    assert len(notices) == 1 and reason in notices[0]
+def test_the_order_of_kernels(hopper, changes, packing, generation, expected):
+    hopper.update(DISTRIBUTIONS.values(), ["triton"])
+    llama = {"dtype": torch.bfloat16, "group": 4, "head_dim": 128, "value_dim": 128, "windowed": False, "capped": False}
+    assert list(candidates(Call(**llama | changes), packing, generation)) == expected
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (lambda settings: settings | {"cap": 0.0}, "off the reference"),
+        (lambda settings: settings | {"left": settings["left"] + 1}, "off the reference"),
+        (lambda settings: settings["no such kernel"], "no such kernel"),
+    ],
+    ids=["ignores the soft cap", "sees one key more", "raises"],
+)
+def test_a_kernel_whose_backward_fails_its_trial_gives_way(hopper, fault, reason, monkeypatch):
+    hopper.add(DISTRIBUTIONS[FA3])
+    backward = flash_standins.backward
+    monkeypatch.setattr(flash_standins, "backward", lambda *tensors, **settings: backward(*tensors, **fault(settings)))
+    with hearing.notices() as said:
+        for _ in range(2):
+            assert_agrees(Cuda().attention(PLAIN, CPU), PLAIN, Layer(window=9, soft_cap=2.0), torch.bfloat16)
+    assert len(said) == 2 and FA3 in said[0] and reason in said[0] and "a segment at a time" in said[1]
+
+
+def test_a_trial_may_fall_inside_a_checkpointed_layer(hopper):
+    attention = Cuda().attention(BRANCHING, CPU)
+
+    def checkpointed(*heads, **options):
+        return torch.utils.checkpoint.checkpoint(attention, *heads, **options, use_reentrant=False)
+
+    assert_agrees(checkpointed, BRANCHING, LAYERS["window"], torch.float16)
+    assert list(attention._kernels) == [TORCH]
+
+
+def test_index_tensors_are_sent_once_for_all_layers(hopper, monkeypatch):
+    sent = []
+    monkeypatch.setattr(Cuda, "send", lambda self, tensor, device: sent.append(tensor) or tensor)
+    attention, counts = Cuda().attention(BRANCHING, CPU), []
+    for layer in ("plain", "window", "plain"):
+        assert_agrees(attention, BRANCHING, LAYERS[layer], torch.float16)
+        counts.append(len(sent))
+    assert counts == [5, 5, 5]
 
 
 @pytest.mark.parametrize(("precision", "tf32"), [("fp32", False), ("bf16", True), ("fp16", True)])

@@ -7,15 +7,12 @@ import pytest
 import torch
 
 import instep
-from instep.devices.ops.attention import Packing
+from instep.devices import trial
 from instep.engine.events import EngineEvent
 from instep.recipes.config import SftConfig
 from instep.recipes.harness.run import run_recipe
 from instep.workflows.doctor.run import run_checks
 from tests.tiny import read_metrics
-
-# A prompt, two answers that share it, and a row of its own.
-PACKING = Packing((11, 8, 5, 20), (np.r_[0:11], np.r_[0:19], np.r_[0:11, 19:24], np.r_[24:44]))
 
 
 def relative_error(actual, expected):
@@ -23,33 +20,6 @@ def relative_error(actual, expected):
         torch.cat([each.detach().cpu().float().flatten() for each in side]) for side in (actual, expected)
     )
     return float((actual - expected).norm() / expected.norm())
-
-
-def attention_agrees_with_separate_rows(accelerator, device, dtype, *, window=None, soft_cap=None, head_dim=32):
-    generator = torch.Generator().manual_seed(0)
-    query, key, value, cotangent = (torch.randn(1, heads, 44, head_dim, generator=generator) for heads in (4, 2, 2, 4))
-
-    def written_out(query, key, value):
-        outputs = []
-        for length, context in zip(PACKING.lengths, PACKING.contexts, strict=True):
-            keys, values = (tensor[:, :, context].repeat_interleave(2, dim=1) for tensor in (key, value))
-            scores = query[:, :, context] @ keys.mT * 0.2
-            scores = scores if soft_cap is None else soft_cap * torch.tanh(scores / soft_cap)
-            visible = torch.ones(len(context), len(context)).tril().triu(1 - (window or len(context))).bool()
-            outputs.append((scores.masked_fill(~visible, -torch.inf).softmax(-1) @ values)[:, :, -length:])
-        return torch.cat(outputs, dim=2)
-
-    def packed(*tensors):
-        kernel = accelerator.attention(PACKING, device)
-        return kernel(*tensors, scale=0.2, window=window, soft_cap=soft_cap).transpose(1, 2)
-
-    def with_gradients(attend, device, dtype):
-        leaves = [tensor.to(device, dtype, copy=True).requires_grad_() for tensor in (query, key, value)]
-        output = attend(*leaves)
-        return [output, *torch.autograd.grad(output, leaves, cotangent.to(device, dtype))]
-
-    error = relative_error(with_gradients(packed, device, dtype), with_gradients(written_out, "cpu", torch.float32))
-    assert error < (1e-5 if dtype == torch.float32 else 2e-2)
 
 
 def train(world, settings, run, **changes):
@@ -88,7 +58,9 @@ def micro_batches_never_wait_for_the_device(world, settings, run, waits_so_far):
         return [place for place in waits if place.startswith(str(Path(instep.__file__).parent))]
 
     assert ours(waits_so_far()), "reading the loss must count, or nothing does"
-    assert [place for step in before for place in ours(after[step] - before[step])] == []
+    found = [place for step in before for place in ours(after[step] - before[step])]
+    # An attention kernel is tried at its first call, which falls in step 1.
+    assert [place for place in found if not place.startswith(trial.__file__)] == []
 
 
 def running_out_of_memory_changes_nothing(world):

@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 import torch
 
-from instep.devices.cuda.varlen_attention import varlen_works
+from tests import hearing
 from tests.agreement import assert_same_run
+from tests.devices.attention_kit import BRANCHING, LAYERS, Layer, assert_agrees, results, row_of
 from tests.gpu import checks
 from tests.ranks import Pool
 from tests.tiny import read_metrics
@@ -28,11 +29,18 @@ def test_doctor_passes_and_fp32_agrees_with_the_cpu(ranks, processes, settings, 
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("window", [None, 6])
-def test_variable_length_attention_agrees_with_separate_rows(gpu, dtype, window):
+def test_the_fastest_attention_agrees_with_separate_rows_and_repeats_itself(gpu, dtype):
     def body(world):
-        assert varlen_works(world.device)
-        checks.attention_agrees_with_separate_rows(world.accelerator, world.device, dtype, window=window)
+        with hearing.notices() as said:
+            for layer in LAYERS.values():
+                assert_agrees(
+                    world.accelerator.attention(BRANCHING, world.device), BRANCHING, layer, dtype, world.device
+                )
+        assert said == []
+        packing, layer = row_of(3000, (900, 0, 2000)), Layer(group=4, head_dim=128)
+        inputs = [tensor.to(world.device) for tensor in layer.inputs(packing, dtype)]
+        first, second = (results(world.accelerator.attention(packing, world.device), layer, inputs) for _ in range(2))
+        assert all(map(torch.equal, first, second))
 
     gpu.run(body)
 

@@ -15,10 +15,11 @@ from typing import Any, Literal
 import torch
 
 from instep.devices.ops.adamw import AdamWKernels
-from instep.devices.ops.attention import Attention, MaskedAttention, Packing, SegmentAttention
+from instep.devices.ops.attention import Attention, Packing
 from instep.devices.ops.decoding import Decoding
 from instep.devices.ops.host_link import HostLink
 from instep.devices.ops.layers import LayerKernels
+from instep.devices.ops.portable_attention import MaskedAttention, SegmentAttention
 from instep.errors import InputError
 from instep.text import counted
 

@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from instep.devices.cpu.native import Native, first_order_only, heads_fields, readable
 from instep.devices.ops.attention import Attention, Packing
+from instep.devices.ops.flash_attention import add_sinks, sinks_gradient
 
 # A long segment goes to the threads in pieces, since it may have fewer key heads than there are threads.
 _LONGEST_PIECE = 256
@@ -17,7 +19,7 @@ class CompiledAttention:
     """The compiled `Attention` kernel for one packed row."""
 
     def __init__(self, native: Native, packing: Packing, fallback: Attention) -> None:
-        """`fallback` takes what the kernel can't: a soft cap, or values of another head dim than the keys."""
+        """`fallback` takes what the kernel can't: a soft cap, or values that are wider than the keys."""
         self.native, self._fallback = native, fallback
         self._tokens = sum(packing.lengths)
         pieces = []
@@ -38,9 +40,20 @@ class CompiledAttention:
         self._layout = self._pieces.ctypes.data, self._contexts.ctypes.data, len(pieces), longest
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None, soft_cap: float | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        heads, head_dim = key.shape[1], query.shape[3]
+        heads, head_dim, value_dim = key.shape[1], query.shape[3], value.shape[3]
+        if value_dim < head_dim:  # as in latent attention
+            padded = F.pad(value, (0, head_dim - value_dim))
+            return self(query, key, padded, scale=scale, window=window, soft_cap=soft_cap, sinks=sinks)[..., :value_dim]
         inputs = query, key, value
         if query.dtype in (torch.float16, torch.bfloat16) and not self.native.takes(*inputs):
             inputs = query.float(), key.float(), value.float()
@@ -51,8 +64,8 @@ class CompiledAttention:
             and key.shape == value.shape == (1, heads, self._tokens, head_dim)
             and query.shape == (1, query.shape[1] // heads * heads, self._tokens, head_dim)
         ):
-            return self._fallback(query, key, value, scale=scale, window=window, soft_cap=soft_cap)
-        return _Attend.apply(self, *map(readable, inputs), max(0, window or 0), float(scale)).to(query.dtype)
+            return self._fallback(query, key, value, scale=scale, window=window, soft_cap=soft_cap, sinks=sinks)
+        return _Attend.apply(self, *map(readable, inputs), sinks, max(0, window or 0), float(scale)).to(query.dtype)
 
     def fields(
         self, out: Tensor, log_sums: Tensor, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float
@@ -65,22 +78,33 @@ class CompiledAttention:
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, row: CompiledAttention, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+    def forward(
+        ctx: Any,
+        row: CompiledAttention,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        *settings: Any,
+    ) -> Tensor:
         _, heads, tokens, head_dim = query.shape
         out = query.new_empty(1, tokens, heads, head_dim)
         log_sums = query.new_empty(tokens, heads, dtype=torch.float32)
         fields = row.fields(out, log_sums, query, key, value, *settings)
         row.native.run("attend", query.dtype, row.native.parts(4 * query.numel()), *fields)
+        if sinks is not None:
+            add_sinks(out[0], log_sums.T, sinks)
         ctx.row, ctx.settings = row, settings
-        ctx.save_for_backward(out, log_sums, query, key, value)
+        ctx.save_for_backward(out, log_sums, query, key, value, sinks)
         return out
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         native = ctx.row.native
+        out, log_sums, query, key, value, sinks = ctx.saved_tensors
+        by_sinks = sinks_gradient(upstream[0], out[0], log_sums.T, sinks) if ctx.needs_input_grad[4] else None
         upstream = readable(upstream.transpose(1, 2))
-        out, log_sums, query, key, value = ctx.saved_tensors
         _, heads, tokens, head_dim = key.shape
         turns = out.new_zeros(heads, dtype=torch.int64)
         by_query = torch.empty_like(out)
@@ -88,4 +112,4 @@ class _Attend(torch.autograd.Function):
         results = (tensor.data_ptr() for tensor in (by_query, by_key, by_value, turns))
         fields = *ctx.row.fields(out, log_sums, query, key, value, *ctx.settings), *heads_fields(upstream), *results
         native.run("attend_backward", out.dtype, native.parts(4 * out.numel()), *fields)
-        return None, by_query.transpose(1, 2), by_key.transpose(1, 2), by_value.transpose(1, 2), None, None
+        return None, by_query.transpose(1, 2), by_key.transpose(1, 2), by_value.transpose(1, 2), by_sinks, None, None

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from instep.devices.contract import Accelerator, Finding, Limits, Precision, is_installed
+from instep.devices.cuda.attention import FastestAttention
 from instep.devices.cuda.decoding import CudaDecoding
 from instep.devices.gpu_adamw import TritonAdamW
 from instep.devices.ops.adamw import AdamWKernels
@@ -97,12 +98,7 @@ class Cuda(Accelerator):
                 cudnn.allow_tf32 = before[1]
 
     def attention(self, packing: Packing, device: torch.device) -> Attention:
-        from instep.devices.cuda.varlen_attention import VarlenAttention, varlen_works
-
-        fallback = super().attention(packing, device)
-        if not varlen_works(device):
-            return fallback
-        return VarlenAttention(packing, partial(self.send, device=device), fallback)
+        return FastestAttention(packing, device, partial(self.send, device=device), super().attention(packing, device))
 
     def decoding(self) -> Decoding:
         return CudaDecoding()

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -34,83 +33,60 @@ class Packing:
     def shares_tokens(self) -> bool:
         return sum(map(len, self.contexts)) > sum(self.lengths)
 
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """Where in the row each segment starts, and where the last one ends."""
+        return np.cumsum([0, *self.lengths])
+
+    @cached_property
+    def links(self) -> np.ndarray:
+        """The contexts as ranges of the row: one line for each segment and each run of keys that it continues or holds.
+
+        A line is (first query, end of queries, first key, end of keys, shift), and its keys lie within one segment.
+        The row's token i comes `i - j + shift` positions after its token j.
+        """
+        keys = np.concatenate(self.contexts)
+        context_bounds = np.cumsum([0, *map(len, self.contexts)])
+        starts_segment = np.zeros(self.bounds[-1] + 1, bool)
+        starts_segment[self.bounds] = True
+        starts_run = starts_segment[keys] | (np.diff(keys, prepend=-2) != 1)
+        starts_run[context_bounds[:-1]] = True
+        runs = np.flatnonzero(starts_run)
+        segments = np.searchsorted(context_bounds, runs, side="right") - 1
+        first, end = self.bounds[segments], self.bounds[segments + 1]
+        shift = (context_bounds[segments + 1] - end) - (runs - keys[runs])
+        return np.column_stack([first, end, keys[runs], keys[runs] + np.diff(runs, append=len(keys)), shift])
+
+    def chunked(self, size: int) -> "Packing":
+        """The same row for chunked attention, under which a sequence starts afresh every `size` positions."""
+        lengths, contexts = [], []
+        for length, context in zip(self.lengths, self.contexts, strict=True):
+            first = len(context) - length
+            for start in range(first - first % size, len(context), size):
+                contexts.append(context[start : start + size])
+                lengths.append(len(contexts[-1]) - max(0, first - start))
+        return Packing(tuple(lengths), tuple(contexts))
+
 
 class Attention(Protocol):
     """An attention kernel for one packed row. It is made once a micro-batch, and called by every layer."""
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None, soft_cap: float | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """From (1, heads, tokens, head_dim) to (1, tokens, heads, head_dim). Keys and values may have fewer heads.
+        """From (1, heads, tokens, head_dim) to (1, tokens, heads, value_dim). Keys and values may have fewer heads.
 
-        A token sees the last `window` positions, its own among them.
+        A token sees the last `window` positions, its own among them. `sinks` has a score for each head, which takes
+        its share of the softmax and has no value.
         """
-
-
-class SegmentAttention:
-    """Attention with one SDPA call a segment, so no work is spent between segments."""
-
-    def __init__(self, packing: Packing, device: torch.device, send: Send | None = None) -> None:
-        self._packing = packing
-        self._send = send or (lambda tensor: tensor.to(device))
-        self._device = device
-        self._context_lengths = [len(context) for context in packing.contexts]
-        self._gather = self._send(torch.from_numpy(np.concatenate(packing.contexts))) if packing.shares_tokens else None
-        self._masks: dict[tuple[int, int, int | None, torch.dtype], Tensor] = {}
-
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None, soft_cap: float | None
-    ) -> Tensor:
-        dtype = query.dtype
-        query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-        if self._device.type == "cpu":  # its half-precision attention is slower than converting, above all backward
-            query, key, value = query.float(), key.float(), value.float()
-        if self._gather is not None:
-            key, value = key.index_select(1, self._gather), value.index_select(1, self._gather)
-        # One split, not many slices: the backward of each slice would fill a tensor as long as the row.
-        segments = zip(
-            query.split(list(self._packing.lengths), dim=1),
-            key.split(self._context_lengths, dim=1),
-            value.split(self._context_lengths, dim=1),
-            strict=True,
-        )
-        outputs = []
-        for queries, keys, values in segments:
-            length, context = queries.shape[1], keys.shape[1]
-            plain = length == context and soft_cap is None and (window is None or context <= window)
-            mask = None if plain else self._mask(length, context, window, queries.dtype)
-            heads = (tensor.transpose(1, 2) for tensor in (queries, keys, values))
-            outputs.append(attend(*heads, mask=mask, scale=scale, soft_cap=soft_cap))
-        return torch.cat(outputs, dim=1).to(dtype)
-
-    def _mask(self, length: int, context: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        key = (length, context, window, dtype)
-        if key not in self._masks:
-            positions = torch.arange(context, device=self._device)
-            self._masks[key] = additive_mask(visible_keys(positions[context - length :], positions, window), dtype)
-        return self._masks[key]
-
-
-class MaskedAttention:
-    """Attention with one masked SDPA call for the whole row, whose shapes depend on nothing but the row's length."""
-
-    def __init__(self, packing: Packing, device: torch.device, send: Send | None = None) -> None:
-        send = send or (lambda tensor: tensor.to(device))
-        bounds = np.cumsum([0, *packing.lengths])
-        same_sequence = np.zeros((bounds[-1], bounds[-1]), dtype=bool)
-        for (start, end), context in zip(pairwise(bounds), packing.contexts, strict=True):
-            same_sequence[start:end, context] = True
-        self._same_sequence = send(torch.from_numpy(same_sequence))
-        self._positions = send(torch.from_numpy(packing.positions))
-        self._masks: dict[tuple[int | None, torch.dtype], Tensor] = {}
-
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None, soft_cap: float | None
-    ) -> Tensor:
-        if (window, query.dtype) not in self._masks:
-            visible = self._same_sequence & visible_keys(self._positions, self._positions, window)
-            self._masks[window, query.dtype] = additive_mask(visible, query.dtype)
-        return attend(query, key, value, mask=self._masks[window, query.dtype], scale=scale, soft_cap=soft_cap)
 
 
 def visible_keys(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
@@ -124,18 +100,10 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, float("-inf"))
 
 
-def attend(
-    query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None, scale: float, soft_cap: float | None
-) -> Tensor:
-    """Attention under a mask. No mask means plain causal attention, so a soft cap needs one."""
-    repeats = query.shape[1] // key.shape[1]
-    # Accelerators' masked kernels take no grouped heads, and would leave the call to one that builds all scores.
-    if repeats > 1 and (soft_cap is not None or (mask is not None and query.device.type != "cpu")):
-        key, value = (tensor[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for tensor in (key, value))
-    if soft_cap is None or mask is None:
-        output = F.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=key.shape[1] != query.shape[1]
-        )
+def attend(query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor, scale: float, soft_cap: float | None) -> Tensor:
+    """Attention under a mask, for the few queries of a decode step: a soft cap builds all their scores."""
+    if soft_cap is None:
+        output = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
     else:
         scores = torch.tanh(query @ key.transpose(2, 3) * (scale / soft_cap)) * soft_cap + mask
         output = scores.softmax(dim=-1, dtype=torch.float32).to(value.dtype) @ value

@@ -26,6 +26,7 @@ class PageTable:
         self.entries, self._lengths = entries, lengths
         self.positions, self.cells, self.pages = entries[:, 0], entries[:, 1], entries[:, 2:]
         self._blocks: dict[tuple[int | None, torch.dtype], list[tuple[slice, Tensor, Tensor]]] = {}
+        self._chunked: dict[int, PageTable] = {}
 
     @staticmethod
     def entries_of(positions: np.ndarray, pages: np.ndarray) -> np.ndarray:
@@ -40,6 +41,17 @@ class PageTable:
         if entries.min() < 0 or entries[:, 0].max() >= self.pages.shape[1] * PAGE:
             raise ValueError("A row's position lies outside its pages.")
         return max(entries[:, 1].max() + 1, (entries[:, 2:].max() + 1) * PAGE)
+
+    def chunked(self, size: int) -> "PageTable":
+        """The table for chunked attention, in which a row begins with its latest chunk. A chunk is whole pages."""
+        if size not in self._chunked:
+            positions, width = self.entries[:, :1], self.pages.shape[1]
+            within = torch.arange(min(width, size // PAGE), device=positions.device)
+            columns = positions // size * (size // PAGE) + within
+            pages = self.pages.gather(1, columns.clamp(max=width - 1))
+            lengths = None if self._lengths is None else (self._lengths - 1) % size + 1
+            self._chunked[size] = PageTable(torch.cat([positions % size, self.cells[:, None], pages], 1), lengths)
+        return self._chunked[size]
 
     def blocks(self, window: int | None, dtype: torch.dtype) -> list[tuple[slice, Tensor, Tensor]]:
         """Runs of rows of like length, each with the pages that its rows see and the mask over their tokens."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from transformers import PreTrainedModel
 
 from instep.data.tokenized.sequence import TokenSequence
 from instep.distributed.world import World
+from instep.lm.forward.attention import RowAttention, packed_arguments
 from instep.lm.forward.chunked_head import ChunkedHead, LogitTransform
 from instep.lm.forward.packing import pack, packed_length
 from instep.lm.forward.rope import RopeSwitch
@@ -172,10 +174,11 @@ class Forward:
         inputs = [s.ids if len(s.ids) > self._rotary.length else s.ids[: s.positions[-1] + 1] for s in sequences]
         row = pack(inputs, share=self.fast_paths.sharing, round_size=self._accelerator.round_size)
         arguments: dict[str, Any] = {"input_ids": self._send(row.ids[None]), "use_cache": False}
-        if self.fast_paths.packing or len(row.ids) > len(inputs[0]):
-            arguments["position_ids"] = self._send(row.positions[None])
         if self.fast_paths.packing:
-            arguments["packed_attention"] = self._accelerator.attention(row.packing, self._device)
+            attention = RowAttention(row.packing, partial(self._accelerator.attention, device=self._device))
+            arguments |= packed_arguments(self._send(row.positions[None]), attention)
+        elif len(row.ids) > len(inputs[0]):
+            arguments["position_ids"] = self._send(row.positions[None])
 
         def joined(arrays: Sequence[np.ndarray], dtype: type) -> Tensor:
             values: np.ndarray = np.concatenate(arrays).astype(dtype)

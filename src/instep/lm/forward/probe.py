@@ -1,7 +1,5 @@
 """The probe, which finds the fast paths that leave a model's outputs as they are by trying each against the model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +10,7 @@ from transformers import PreTrainedModel
 
 from instep.data.tokenized.sequence import TokenSequence
 from instep.distributed.world import World
-from instep.lm.forward.attention import PACKED, current_attention, unpackable_layers
+from instep.lm.forward.attention import PACKED, current_attention, short_spans, unpackable_layers
 from instep.lm.forward.layerwise import layerwise
 from instep.lm.forward.logprobs import FastPaths, Forward
 from instep.lm.forward.patch_layers import fuse, unfuse
@@ -23,7 +21,6 @@ from instep.notices import notice
 
 _LENGTHS = (14, 9, 12)
 _SHARED = 9
-_WINDOW = 4
 # Relative to the spread of the log-probabilities, which in an untrained model is tiny. Rounding gives about 1e-5.
 _TOLERANCE = 5e-4
 _FALLBACKS = {
@@ -37,7 +34,7 @@ def choose_fast_paths(model: PreTrainedModel, world: World) -> Forward:
     """Probe the model in fp32, a block at a time. It is left with the attention and the fused layers that passed."""
     kernels = world.accelerator.layer_kernels()
     unfuse(model)
-    with torch.no_grad(), layerwise(model, world, torch.float32), short_window(model.config.get_text_config()):
+    with torch.no_grad(), layerwise(model, world, torch.float32), short_spans(model):
         probe = _Probe(model, world)
         fast_paths = FastPaths(packing=True, sharing=True, chunked_head=not is_scorer(model))
         fuse(model, kernels)
@@ -130,17 +127,3 @@ def _scores_everywhere(model: PreTrainedModel, inputs: dict[str, Any]) -> Tensor
     finally:
         config.pad_token_id = pad
     return outputs[0].cpu().float()
-
-
-@contextmanager
-def short_window(config: Any) -> Iterator[None]:
-    """Inside, the sliding window is short. A real one is longer than the probe, and would go untested."""
-    window = getattr(config, "sliding_window", None)
-    if not window:
-        yield
-        return
-    config.sliding_window = min(window, _WINDOW)
-    try:
-        yield
-    finally:
-        config.sliding_window = window

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from instep.devices.ops.attention import Attention
 from instep.devices.ops.decoding import Decoding
 from instep.devices.ops.paged_attention import PAGE, PagedLayer, PageTable
+from instep.lm.forward.attention import ModelAttention
 
 
 def pages_for(tokens: int) -> int:
@@ -75,7 +75,7 @@ class KVCache:
 class PrefillAttention:
     """Attention for a prefill: training's kernel on a packed row of prompts, which also fills the KV cache."""
 
-    def __init__(self, kernel: Attention, cache: KVCache, places: Tensor, cells: Tensor) -> None:
+    def __init__(self, kernel: ModelAttention, cache: KVCache, places: Tensor, cells: Tensor) -> None:
         """The token at `places[i]` of the packed row is stored in `cells[i]`."""
         self._kernel, self._cache = kernel, cache
         self._layer_numbers = count()
@@ -93,5 +93,6 @@ class DecodeAttention:
     def __init__(self, table: PageTable, cache: KVCache) -> None:
         self._table, self._layers = table, iter(cache.layers)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        return next(self._layers).attend(self._table, query, key, value, **options)
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, *, chunk: int | None, **options: Any) -> Tensor:
+        table = self._table if chunk is None else self._table.chunked(chunk)
+        return next(self._layers).attend(table, query, key, value, **options)

@@ -1,17 +1,17 @@
 """The fast decoder's forward passes: a prefill, a decode step, and more tokens after cached ones."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from instep.devices.ops.attention import Attention
 from instep.devices.ops.decoding import Decoding
 from instep.devices.ops.paged_attention import PAGE, PageTable
 from instep.distributed.world import World
+from instep.lm.forward.attention import ModelAttention, RowAttention, packed_arguments, spans
 from instep.lm.forward.packing import pack
 from instep.lm.forward.rope import RopeSwitch
 from instep.lm.sampling.kv_cache import DecodeAttention, KVCache, PrefillAttention, pages_for
@@ -79,7 +79,8 @@ class Passes:
                 cells.append(own_pages[-1] * PAGE + np.arange(len(tokens)))
         stores = np.stack([np.concatenate(sources), np.concatenate(cells)])
         stored = self._send(np.pad(stores, ((0, 0), (0, round_size(stores.shape[1]) - stores.shape[1]))))
-        kernel = PrefillAttention(self.accelerator.attention(packed.packing, self._device), cache, *stored)
+        attention = RowAttention(packed.packing, partial(self.accelerator.attention, device=self._device))
+        kernel = PrefillAttention(attention, cache, *stored)
         ids, positions = self._send(np.stack([packed.ids, packed.positions]))
         return self._logits_at([own[-1] for own in places], ids, positions, kernel)
 
@@ -109,10 +110,9 @@ class Passes:
 
     @cached_property
     def _model_state(self) -> tuple[object, ...]:
-        """What a recorded step holds of the model. The probe shortens the window."""
+        """What a recorded step holds of the model. The probe shortens its spans."""
         tensors = [*self.model.parameters(), *(tensor for _, _, tensor in held_tensors(self.model))]
-        window = getattr(self.model.config.get_text_config(), "sliding_window", None)
-        return window, *(tensor.data_ptr() for tensor in tensors)
+        return *(length for _, _, length in spans(self.model)), *(tensor.data_ptr() for tensor in tensors)
 
     def _table(self, positions: np.ndarray, pages: np.ndarray) -> PageTable:
         """Padding is at position 0 of page 0."""
@@ -123,15 +123,15 @@ class Passes:
         wider = max(1 << (width - 1).bit_length(), min(layer.least_width for layer in self._cache.layers))
         return PageTable(self._send(np.pad(entries, ((0, self.padded_size(rows) - rows), (0, wider - width)))))
 
-    def _logits_at(self, places: Sequence[int], ids: Tensor, positions: Tensor, kernel: Attention) -> Tensor:
+    def _logits_at(self, places: Sequence[int], ids: Tensor, positions: Tensor, kernel: ModelAttention) -> Tensor:
         padding = self.padded_size(len(places)) - len(places) if self._fixed_shapes else 0
         wanted = self._send(np.pad(places, (0, padding), mode="edge"))
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, inputs: (inputs[0].index_select(1, wanted),)):
             return self._logits(ids, positions, kernel)
 
-    def _logits(self, ids: Tensor, positions: Tensor, kernel: Attention) -> Tensor:
-        output = self.model(input_ids=ids[None], position_ids=positions[None], packed_attention=kernel, use_cache=False)
+    def _logits(self, ids: Tensor, positions: Tensor, kernel: ModelAttention) -> Tensor:
+        output = self.model(input_ids=ids[None], use_cache=False, **packed_arguments(positions[None], kernel))
         return output.logits[0]
 
     def _send(self, array: np.ndarray) -> Tensor:

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 
 from instep.data.tokenized.sequence import TokenSequence
+from instep.devices.ops.paged_attention import PAGE
 from instep.engine.events import EngineEvent
 from instep.engine.report import ItemTooLargeError, NonFiniteError
 from instep.errors import InputError, InstepError
-from instep.lm.forward.probe import short_window
+from instep.lm.forward.attention import short_spans
 from instep.lm.model import LanguageModel
 from instep.lm.sampling.decoding import CachedDecoder
 from instep.lm.sampling.hf_generate import GenerateDecoder
@@ -38,7 +39,7 @@ _BATCH_SIZE_DIVISOR = 4
 Beyond that batch size decoding gets no faster, and replies of uneven length waste more.
 """
 
-_PROBE_LENGTHS = (9, 6)
+_PROBE_LENGTHS = (PAGE - 1, 6)
 _PROBE_TOKENS = 3
 _PROBE_TOLERANCES = {"fp32": 2e-4, "fp16": 0.03, "bf16": 0.2}
 """For the mean difference, relative to the log-probabilities' standard deviation where that is above 1."""
@@ -62,8 +63,10 @@ def cached_sampler(policy: LanguageModel) -> Sampler | str:
     fast_paths = policy.forward.fast_paths
     if not fast_paths.packing:
         return "it can't run packed rows"
+    if (getattr(policy.model.config.get_text_config(), "attention_chunk_size", None) or 0) % PAGE:
+        return f"its attention's chunks are no multiple of the KV cache's pages of {PAGE} tokens"
     decoder = CachedDecoder(policy.model, policy.engine.world, sharing=fast_paths.sharing)
-    with short_window(policy.model.config.get_text_config()):
+    with short_spans(policy.model, chunk=PAGE):
         return _probe_all_ranks(decoder, policy) or InProcessSampler(policy, decoder)
 
 
