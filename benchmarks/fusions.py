@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, apply_rotary_pos_emb
 
 import instep
 from benchmarks.savings import trainable
@@ -24,10 +24,12 @@ from instep.data.tokenized.sequence import TokenSequence
 from instep.devices.contract import DTYPES
 from instep.devices.ops.grad_accumulation import GradientSum, accumulating_into
 from instep.devices.ops.layers import LayerKernels
+from instep.devices.ops.projections import Projection, gated_mlp, project
 from instep.lm.sampling import Request, Sampling, make_sampler
 
 ROWS, ROW_TOKENS, TRAINED_TOKENS = 6, 128, 43
 DECODED_ROWS, DECODED_TOKENS = 16, 24
+LORA_RANK = 16
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,14 @@ def fastest(functions: list[Callable[[], Any]], repeats: int) -> list[float]:
     return seconds.min(0).tolist()
 
 
+def linear_layers(config: Any) -> int:
+    """The model's linear layers, counted in ones of the MLP's size."""
+    attention_columns = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
+    return round(config.num_hidden_layers * (3 + attention_columns / config.intermediate_size))
+
+
 def layer_fusions(config: Any, kernels: LayerKernels, tokens: int, dtype: torch.dtype) -> dict[str, Fusion]:
-    """The fusions that training and decoding both use. With gradients on, each runs forward and backward."""
+    """The fusions of the layers. With gradients on, each runs forward and backward."""
     random = partial(torch.randn, dtype=dtype, requires_grad=True)
     layers = config.num_hidden_layers
     norm = LlamaRMSNorm(config.hidden_size).to(dtype)
@@ -58,6 +66,11 @@ def layer_fusions(config: Any, kernels: LayerKernels, tokens: int, dtype: torch.
     query = random(1, tokens, config.num_attention_heads, config.head_dim).transpose(1, 2)
     key = random(1, tokens, config.num_key_value_heads, config.head_dim).transpose(1, 2)
     angles = torch.randn(2, 1, tokens, config.head_dim, dtype=dtype).unbind()
+    mlp = LlamaMLP(config).to(dtype)
+    gate, up, down = weights = [mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight]
+    linear = partial(kernels.linear, bias=None)
+    frozen = gate.detach()
+    lora_a, lora_b = random(LORA_RANK, config.hidden_size), random(config.intermediate_size, LORA_RANK)
 
     def fusion(calls: int, inputs: list[Tensor], *forms: Callable[[], list[Tensor]]) -> Fusion:
         def run(form: Callable[[], list[Tensor]]) -> None:
@@ -67,7 +80,7 @@ def layer_fusions(config: Any, kernels: LayerKernels, tokens: int, dtype: torch.
 
         return Fusion(calls, *(partial(run, form) for form in forms))
 
-    return {
+    elementwise = {
         "RMS norm": fusion(
             2 * layers + 1,
             [hidden, norm.weight],
@@ -81,6 +94,21 @@ def layer_fusions(config: Any, kernels: LayerKernels, tokens: int, dtype: torch.
             lambda: [kernels.rotate(query, *angles), kernels.rotate(key, *angles)],
         ),
     }
+    projections = {
+        "the gated MLP as one function": fusion(
+            layers,
+            [hidden, *weights],
+            lambda: [linear(mlp.act_fn(linear(hidden, gate)) * linear(hidden, up), down)],
+            lambda: [gated_mlp(kernels, hidden, [Projection(weight) for weight in weights], "silu")],
+        ),
+        "LoRA with its base, if all layers had adapters": fusion(
+            linear_layers(config),
+            [hidden, lora_a, lora_b],
+            lambda: [linear(hidden, frozen) + linear(linear(hidden, lora_a), lora_b) * 2],
+            lambda: [project(kernels, hidden, Projection(frozen, None, lora_a, lora_b, 2))],
+        ),
+    }
+    return elementwise | projections if kernels.fuses_projections() else elementwise
 
 
 def training_fusions(config: Any, kernels: LayerKernels, dtype: torch.dtype) -> dict[str, Fusion]:
@@ -98,9 +126,7 @@ def training_fusions(config: Any, kernels: LayerKernels, dtype: torch.dtype) -> 
         with accumulating_into({id(weight): GradientSum(total, lambda: None)}):
             output.backward(output.detach())
 
-    attention_columns = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
-    linears = round(config.num_hidden_layers * (3 + attention_columns / config.intermediate_size))  # of the MLP's size
-    accumulation = Fusion(linears, through_autograd, straight_to_the_sum)
+    accumulation = Fusion(linear_layers(config), through_autograd, straight_to_the_sum)
     return layer_fusions(config, kernels, tokens, dtype) | {"linear layers' gradients into their sums": accumulation}
 
 

@@ -14,6 +14,7 @@ from tests.ranks import Pool
 from tests.tiny import read_metrics
 
 GPUS = torch.cuda.device_count()
+LAYER_KERNELS = ("matmul", "loss", "gate", "norm", "rope")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="there is no GPU")]
 
 
@@ -41,6 +42,13 @@ def test_the_fastest_attention_agrees_with_separate_rows_and_repeats_itself(gpu,
         inputs = [tensor.to(world.device) for tensor in layer.inputs(packing, dtype)]
         first, second = (results(world.accelerator.attention(packing, world.device), layer, inputs) for _ in range(2))
         assert all(map(torch.equal, first, second))
+
+    gpu.run(body)
+
+
+def test_every_layer_kernel_passes_its_trial(gpu):
+    def body(world):
+        assert all(vars(world.accelerator.layer_kernels()).get(f"has_{name}") for name in LAYER_KERNELS)
 
     gpu.run(body)
 

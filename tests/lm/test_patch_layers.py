@@ -57,21 +57,19 @@ def test_other_models_keep_their_own_rope_while_a_patched_layer_runs_and_after_i
     assert modeling_llama.apply_rotary_pos_emb is own_rope
 
 
-def test_no_linear_layer_gets_a_gradient_of_its_own_in_a_step(world):
+def test_no_matrix_gets_a_gradient_of_its_own_in_a_step(world):
     language_model, seen = make_language_model(tiny_model(), lambda p: torch.optim.SGD(p, lr=0), world), set()
     for name, parameter in language_model.model.named_parameters():
         if parameter.dim() == 2:
             parameter.register_hook(lambda gradient, name=name: None if gradient is None else seen.add(name))
     language_model.engine.step(BATCHES[1], language_model.forward.loss, load=language_model.forward.load)
-    assert seen == {"model.embed_tokens.weight"}
+    assert not seen
     assert all(gradient.any() for gradient in language_model.engine.gradients().values())
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.05)])
 @pytest.mark.parametrize("micro_tokens", [30, 400])
 def test_a_tied_weight_sums_the_gradients_of_the_embedding_and_the_lm_head(world, precision, tolerance, micro_tokens):
-    """The LM head adds its part straight to the sum, and the embedding's goes through autograd."""
-
     def make():
         config = ARCHITECTURES["llama"]()
         config.tie_word_embeddings = True

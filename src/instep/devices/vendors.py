@@ -7,6 +7,8 @@ import torch
 
 from instep.devices import host_memory
 from instep.devices.contract import Accelerator, Limits, Memory, Precision
+from instep.devices.gpu_layers import gpu_layers
+from instep.devices.ops.layers import LayerKernels
 
 _CAUTIOUS = Limits(no_float64=True, no_average_collective=True)
 
@@ -21,6 +23,9 @@ class IntelGpu(Accelerator):
 
     def evidence(self) -> str | None:
         return "this torch is built for Intel GPUs" if torch.version.xpu else None
+
+    def layer_kernels(self) -> LayerKernels:
+        return gpu_layers(self)
 
 
 class Ascend(Accelerator):

@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from instep.devices.cpu import matmul
-from instep.devices.cpu.native import Native, address, first_order_only, heads_fields, readable
+from instep.devices.cpu.native import Native, address, heads_fields, readable
 from instep.devices.ops import grad_accumulation
-from instep.devices.ops.layers import LayerKernels
+from instep.devices.ops.first_order import first_order_only
+from instep.devices.ops.layers import LayerKernels, fits_rope
 
 
 class CompiledLayers(LayerKernels):
@@ -19,23 +21,34 @@ class CompiledLayers(LayerKernels):
     def __init__(self, native: Native) -> None:
         self._native = native
 
-    def matmul(self, left: Tensor, right: Tensor, bias: Tensor | None = None, *, in_fp32: bool = False) -> Tensor:
-        if not matmul.suits(self._native, left, right):
-            return super().matmul(left, right, bias, in_fp32=in_fp32)
-        return matmul.multiply(self._native, left, right, bias, in_fp32=in_fp32)
+    def matmul(
+        self, left: Tensor, right: Tensor, bias: Tensor | None = None, *, in_fp32: bool = False, scale: float = 1.0
+    ) -> Tensor:
+        if not matmul.suits(self._native, left, right) or (scale != 1 and bias is not None):
+            return super().matmul(left, right, bias, in_fp32=in_fp32, scale=scale)
+        product = matmul.multiply(self._native, left, right, bias, in_fp32=in_fp32)
+        return product if scale == 1 else product.mul_(scale)
 
     def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        if matmul.suits(self._native, left, right):
+        if not matmul.suits(self._native, left, right):
+            super().add_matmul(total, left, right)
+        elif total.dtype == torch.float32:
             matmul.add_matmul(self._native, total, left, right)
         else:
-            super().add_matmul(total, left, right)
+            total.add_(matmul.multiply(self._native, left, right, None, in_fp32=False))
+
+    def fuses_projections(self) -> bool:
+        return torch.is_grad_enabled()  # a decode step is faster through `linear`, which makes no views
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, in_fp32: bool = False) -> Tensor:
         if not (self._native.takes(x, weight) and x.shape[-1:] == weight.shape[1:] and weight.dim() == 2):
-            return super().linear(x, weight, bias)
+            return F.linear(x, weight, bias)
         if torch.is_grad_enabled():
-            return _Linear.apply(self, self._native, x, weight, bias, in_fp32)
+            return super().linear(x, weight, bias, in_fp32=in_fp32)
         return matmul.linear(self._native, x, weight, bias, in_fp32=in_fp32)
+
+    def embed(self, ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor | None:
+        return _Embedding.apply(ids, weight, padding_id) if weight.requires_grad and torch.is_grad_enabled() else None
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor | None:
         if not (self._native.takes(x, weight) and x.shape[-1:] == weight.shape and weight.is_contiguous()):
@@ -44,38 +57,33 @@ class CompiledLayers(LayerKernels):
         return run(self._native, x.contiguous(), weight, float(epsilon), float(offset))
 
     def rotate(self, x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor | None:
-        if not (self._native.takes(x, cosines, sines) and x.dim() == 4) or cosines.requires_grad or sines.requires_grad:
-            return None
-        batch, _, rows, head_dim = x.shape
-        if batch != 1 or head_dim % 2 or not cosines.shape == sines.shape == (1, rows, head_dim):
+        if not (self._native.takes(x, cosines, sines) and fits_rope(x, cosines, sines)):
             return None
         run = _Rotation.apply if torch.is_grad_enabled() else _rotate
         return run(self._native, x, cosines.contiguous(), sines.contiguous())
 
 
-class _Linear(torch.autograd.Function):
+class _Embedding(torch.autograd.Function):
+    """An embedding whose gradient is added to its sum row by row. torch's makes a whole matrix of it first."""
+
     @staticmethod
-    def forward(
-        ctx: Any, kernels: LayerKernels, native: Native, x: Tensor, weight: Tensor, bias: Tensor | None, in_fp32: bool
-    ) -> Tensor:
-        ctx.kernels, ctx.weight_id, ctx.shape = kernels, id(weight), x.shape
-        ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, weight)
-        return matmul.linear(native, x, weight, bias, in_fp32=in_fp32)
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
+        ctx.weight_id, ctx.shape, ctx.padding_id = id(weight), weight.shape, padding_id
+        ctx.save_for_backward(ids)
+        return F.embedding(ids, weight).detach()  # a view that a function returns could not be changed in place
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[2:5]
-        rows = upstream.reshape(-1, len(weight)).to(weight.dtype)
-        by_x = ctx.kernels.matmul(rows, weight).view(ctx.shape) if wants_x else None
-        by_weight = None
-        total = grad_accumulation.take(ctx.weight_id) if wants_weight else None
-        if total is not None:
-            ctx.kernels.add_matmul(total, rows.T, x.reshape(len(rows), -1))
-        elif wants_weight:
-            by_weight = ctx.kernels.matmul(rows.T, x.reshape(len(rows), -1))
-        return None, None, by_x, by_weight, rows.sum(0) if wants_bias else None, None
+        ids = ctx.saved_tensors[0].flatten()
+        rows = upstream.reshape(len(ids), ctx.shape[1]).to(torch.promote_types(upstream.dtype, torch.float32))
+        if ctx.padding_id is not None:
+            rows = rows.masked_fill(ids[:, None] == ctx.padding_id, 0)
+        total = grad_accumulation.take(ctx.weight_id)
+        if total is None:
+            return None, rows.new_zeros(ctx.shape).index_add_(0, ids, rows), None
+        total.index_add_(0, ids, rows)
+        return None, None, None
 
 
 def _norm_fields(out: Tensor, x: Tensor, weight: Tensor, epsilon: float, offset: float) -> tuple[float, ...]:

@@ -2,17 +2,16 @@
 
 import ctypes
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from instep.errors import InputError
 from instep.notices import notice
 
 try:
@@ -92,21 +91,6 @@ def _torch_parallel() -> int | None:
         library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
         return ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value
     return None
-
-
-def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a backward refuse second derivatives.
-
-    torch's `once_differentiable` stays silent if the incoming gradient is a constant, and terms go missing.
-    """
-
-    @wraps(backward)
-    def checked(*args: Any) -> Any:
-        if torch.is_grad_enabled():
-            raise InputError("The CPU's compiled layers have no second derivatives, which create_graph=True asks for.")
-        return backward(*args)
-
-    return checked
 
 
 def address(tensor: Tensor | None) -> int:

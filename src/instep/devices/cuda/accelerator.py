@@ -11,10 +11,12 @@ from instep.devices.contract import Accelerator, Finding, Limits, Precision, is_
 from instep.devices.cuda.attention import FastestAttention
 from instep.devices.cuda.decoding import CudaDecoding
 from instep.devices.gpu_adamw import TritonAdamW
+from instep.devices.gpu_layers import gpu_layers
 from instep.devices.ops.adamw import AdamWKernels
 from instep.devices.ops.attention import Attention, Packing
 from instep.devices.ops.decoding import Decoding
 from instep.devices.ops.host_link import HostLink, StreamedHostLink
+from instep.devices.ops.layers import LayerKernels
 from instep.notices import notice
 
 DEVICE_FILES = Path("/dev")
@@ -99,6 +101,9 @@ class Cuda(Accelerator):
 
     def attention(self, packing: Packing, device: torch.device) -> Attention:
         return FastestAttention(packing, device, partial(self.send, device=device), super().attention(packing, device))
+
+    def layer_kernels(self) -> LayerKernels:
+        return gpu_layers(self)
 
     def decoding(self) -> Decoding:
         return CudaDecoding()

@@ -40,3 +40,12 @@ def take(parameter_id: int) -> Tensor | None:
         return None
     offer.note_use()
     return offer.total
+
+
+def hand_over(parameter_id: int, gradient: Tensor) -> Tensor | None:
+    """Add a gradient to the parameter's sum if that is on offer, unrounded. Otherwise return it, for autograd."""
+    total = take(parameter_id)
+    if total is None:
+        return gradient
+    total.add_(gradient)
+    return None

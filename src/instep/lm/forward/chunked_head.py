@@ -53,8 +53,11 @@ class ChunkedHead:
     def weighted_loss(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The sum of -weight * log p(target), and each log p(target), which carries no gradient."""
         inputs = self._inputs(hidden)
-        # If nothing would be computed twice, waiting for backward spares a gradient as large as the weight.
-        if _needs_gradient(inputs) and not (self.kernels.fuses and len(targets) <= self._kept_chunks() * self.chunk):
+        # If nothing would be computed twice, waiting for backward spares a gradient as large as the weight. Where
+        # logits are read in half precision, micro-batches are long, and their logits would be the larger.
+        kernels = self.kernels
+        waits = kernels.fuses and not kernels.reads_half_logits and len(targets) <= self._kept_chunks() * self.chunk
+        if _needs_gradient(inputs) and not waits:
             return _LossWithGradients.apply(*inputs, self, targets, weights)
         log_probs, _ = self._log_probs(inputs, targets, entropy=False)
         return -(log_probs * weights).sum(), log_probs.detach()
@@ -100,25 +103,20 @@ class _Chunk:
         *,
         grads: bool = True,
         entropy: bool = False,
+        in_fp32: bool = True,
     ) -> None:
         self.span = slice(start, start + head.chunk)
-        scale, cap = head.transform.scale, head.transform.soft_cap
-        logits = head.kernels.matmul(inputs.hidden[self.span], inputs.weight.T, inputs.bias, in_fp32=True)
+        logits = head.kernels.matmul(inputs.hidden[self.span], inputs.weight.T, inputs.bias, in_fp32=in_fp32)
         if inputs.changes is not None and head.parts.row_ids is not None:
             logits.index_add_(1, head.parts.row_ids, inputs.changes[self.span])
-        cap_derivative = None
-        grad_dtype = inputs.weight.dtype if grads else None
-        if cap is not None:
-            logits.mul_(scale / cap).tanh_()
-            scale = cap
-            if grads:
-                cap_derivative = logits.square().neg_().add_(1)
-                grad_dtype = torch.float32
         self.log_probs, self.entropy, logit_grads = head.kernels.read_logits(
-            logits, targets[self.span], scale, entropy=entropy, grad_dtype=grad_dtype
+            logits,
+            targets[self.span],
+            head.transform.scale,
+            head.transform.soft_cap,
+            entropy=entropy,
+            grad_dtype=inputs.weight.dtype if grads else None,
         )
-        if logit_grads is not None and cap_derivative is not None:
-            logit_grads = logit_grads.mul_(cap_derivative).to(inputs.weight.dtype)
         self.logit_grads = logit_grads
         """The gradient of -log p(target) by each scaled logit, in the weight's dtype."""
 
@@ -150,11 +148,11 @@ class _Gradients:
         logit_grads, factors = chunk.logit_grads, self._factors[chunk.span]
         assert logit_grads is not None
         if self._wants_bias:
-            part = (factors.T @ logit_grads.float())[0]
+            part = self._kernels.matmul(factors.T.to(weight.dtype), logit_grads, in_fp32=True)[0]
             self._bias = part if self._bias is None else self._bias.add_(part)
         if self._wants_changes and self._row_ids is not None:
             self._changes.append(logit_grads.index_select(1, self._row_ids) * factors)
-        self._hidden.append(self._kernels.matmul(logit_grads, weight, in_fp32=True) * factors)
+        self._hidden.append(self._kernels.matmul(logit_grads, weight, in_fp32=True).mul_(factors))
         if self._wants_weight:
             rows = (self._inputs.hidden[chunk.span] * factors).to(weight.dtype)
             if self._weight is None:
@@ -173,6 +171,9 @@ class _LossWithGradients(torch.autograd.Function):
 
     The loss is linear in each log-probability, so a chunk's gradients can be taken while its logits are there. Backward
     then only scales them, and no logit is kept or computed twice.
+
+    Nothing here takes a difference of log-probabilities, as DPO and RL do. So the logits may be rounded to half
+    precision, as the model's own are, unless trained rows add small changes to them.
     """
 
     @staticmethod
@@ -180,20 +181,24 @@ class _LossWithGradients(torch.autograd.Function):
         inputs = _Inputs(*arguments[:4])
         head, targets, weights = arguments[4:]
         gradients = _Gradients(head, inputs, ctx.needs_input_grad, weights)
+        in_fp32 = not head.kernels.reads_half_logits or inputs.changes is not None
         log_probs = []
         for start in range(0, len(targets), head.chunk):
-            chunk = _Chunk(head, inputs, targets, start)
+            chunk = _Chunk(head, inputs, targets, start, in_fp32=in_fp32)
             log_probs.append(chunk.log_probs)
             gradients.add(chunk)
             del chunk
-        ctx.gradients = gradients.result()
+        ctx.gradients, ctx.weight_id = gradients.result(), id(inputs.weight)
         chosen = torch.cat(log_probs)
         ctx.mark_non_differentiable(chosen)
         return -(chosen * weights).sum(), chosen
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
+        gradients, ctx.gradients = list(ctx.gradients), None
+        if gradients[1] is not None and (total := grad_accumulation.take(ctx.weight_id)) is not None:
+            total.addcmul_(gradients[1], upstream)
+            gradients[1] = None
         return (*(None if grad is None else grad.mul_(upstream) for grad in gradients), None, None, None)
 
 

@@ -1,10 +1,9 @@
-"""Runs a model's linear layers, RMS norms and RoPE on the device's kernels.
+"""Runs a model's linear layers, LoRA adapters, MLPs, RMS norms and RoPE on the device's kernels.
 
 Each such layer gets a transform of its `forward`, so classes, parameters and hooks stay as they are. The weights are
 read on every call, so they may be cast, sharded or swapped.
 """
 
-import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -13,12 +12,15 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from instep.devices.ops.layers import LayerKernels
-from instep.engine.blocks import Stage, add_transform, remove_transform
+from instep.devices.ops.layers import LayerKernels, plain_rope
+from instep.devices.ops.projections import can_project, project
+from instep.engine.blocks import Stage, Transform, add_transform, remove_transform
+from instep.lm.forward.patch_mlp import mlp_transform
+from instep.lm.forward.patch_norms import block_transform, norm_transform
+from instep.lm.lora.fused import adapted_projection, is_lora_linear
 
 _ROPE = "apply_rotary_pos_emb"
 _ROPE_LOCK = threading.RLock()
@@ -29,17 +31,26 @@ def fuse(model: PreTrainedModel, kernels: LayerKernels) -> None:
     if not kernels.fuses:
         return
     lm_head = model.get_output_embeddings()
-    has_usual_rope = cache(partial(_has_usual_rope, kernels))
-    for layer in model.modules():
-        if "forward" in vars(layer):  # it has been replaced, and may do anything
-            continue
+    has_usual_rope = cache(_has_usual_rope)
+    replaced = {layer for layer in model.modules() if "forward" in vars(layer)}  # these may do anything
+
+    def transform_of(layer: nn.Module) -> Transform | None:
         model_file = type(layer).forward.__module__
+        if "Attention" in type(layer).__name__ and has_usual_rope(model_file):
+            return partial(_attention, kernels, model_file)
+        if not replaced.isdisjoint(layer.modules()):  # the others don't call the layers inside them
+            return None
         if type(layer) is nn.Linear:
-            add_transform(layer, Stage.KERNELS, partial(_linear, kernels, layer, layer is lm_head))
-        elif settings := _norm_settings(layer):
-            add_transform(layer, Stage.KERNELS, partial(_rms_norm, kernels, layer, *settings))
-        elif "Attention" in type(layer).__name__ and has_usual_rope(model_file):
-            add_transform(layer, Stage.KERNELS, partial(_attention, kernels, model_file))
+            return partial(_linear, kernels, layer, layer is lm_head)
+        if type(layer) is nn.Embedding and not (layer.max_norm or layer.scale_grad_by_freq or layer.sparse):
+            return partial(_embedding, kernels, layer)
+        if is_lora_linear(layer):
+            return partial(_lora, kernels, layer)
+        return norm_transform(kernels, layer) or mlp_transform(kernels, layer) or block_transform(kernels, layer)
+
+    for layer in model.modules():
+        if layer not in replaced and (transform := transform_of(layer)):
+            add_transform(layer, Stage.KERNELS, transform)
 
 
 def unfuse(model: nn.Module) -> None:
@@ -52,34 +63,18 @@ def _linear(kernels: LayerKernels, layer: nn.Linear, is_lm_head: bool, _: Callab
     return kernels.linear(input, layer.weight, layer.bias, in_fp32=is_lm_head)
 
 
-def _rms_norm(
-    kernels: LayerKernels,
-    layer: Any,
-    epsilon: float,
-    offset: int,
-    forward: Callable[..., Any],
-    *args: Any,
-    **kwargs: Any,
+def _embedding(kernels: LayerKernels, layer: nn.Embedding, forward: Callable[..., Any], input: Tensor) -> Tensor:
+    output = kernels.embed(input, layer.weight, layer.padding_idx)
+    return forward(input) if output is None else output
+
+
+def _lora(
+    kernels: LayerKernels, layer: nn.Module, forward: Callable[..., Any], /, x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    output = None if kwargs else kernels.rms_norm(args[0], layer.weight, epsilon, offset)
-    return forward(*args, **kwargs) if output is None else output
-
-
-def _norm_settings(layer: nn.Module) -> tuple[float, int] | None:
-    """The epsilon and offset of an RMS norm, found by trial: some models scale by weight, and some by 1 + weight."""
-    weight = getattr(layer, "weight", None)
-    epsilon = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
-    if not (type(layer).__name__.endswith("RMSNorm") and isinstance(weight, Tensor) and weight.dim() == 1 and epsilon):
-        return None
-    if len(inspect.signature(layer.forward).parameters) != 1:
-        return None
-    trial = torch.arange(len(weight), dtype=torch.float32)[None, None].sin() / 300  # small, so that epsilon shows
-    with suppress(Exception):  # it may need its input in the weight's dtype
-        output, normalized = layer.forward(trial), F.rms_norm(trial, weight.shape, eps=epsilon)
-        for offset in (0, 1):
-            if torch.allclose(output, normalized * (weight.float() + offset), rtol=1e-5, atol=1e-7):
-                return epsilon, offset
-    return None
+    projection = adapted_projection(layer) if kernels.fuses_projections() and not (args or kwargs) else None
+    if projection is None or not can_project(x, projection):
+        return forward(x, *args, **kwargs)
+    return project(kernels, x, projection)
 
 
 def _attention(
@@ -102,19 +97,16 @@ def _attention(
 
 def _rope(kernels: LayerKernels, own_rope: Callable[..., Any], thread: int, *args: Any, **kwargs: Any) -> Any:
     """RoPE of (query, key, cosines, sines). A call from another thread is another model's, and gets `own_rope`."""
-    if threading.get_ident() == thread and len(args) == 4 and not kwargs:
-        query, key = kernels.rotate(args[0], *args[2:]), kernels.rotate(args[1], *args[2:])
-        if query is not None and key is not None:
-            return query, key
-    return own_rope(*args, **kwargs)
+    is_usual = threading.get_ident() == thread and len(args) == 4 and not kwargs
+    return (kernels.rotate_both(*args) if is_usual else None) or own_rope(*args, **kwargs)
 
 
-def _has_usual_rope(kernels: LayerKernels, model_file: str) -> bool:
-    """Whether the file's RoPE gives the kernel's numbers. Some pair neighbouring elements instead."""
+def _has_usual_rope(model_file: str) -> bool:
+    """Whether the file's RoPE is the one that the kernels compute. Some pair neighbouring elements instead."""
     numbers = torch.arange(6 * 3 * 64, dtype=torch.float32).sin().view(1, 6, 3, 64)
-    trial = numbers[:, :2], numbers[:, 2:4], numbers[:, 4], numbers[:, 5]
+    query, key, cosines, sines = numbers[:, :2], numbers[:, 2:4], numbers[:, 4], numbers[:, 5]
     with suppress(Exception):  # the file may have none, or one that takes other arguments
-        own_rope = getattr(sys.modules[model_file], _ROPE)
-        fused = _rope(kernels, own_rope, threading.get_ident(), *trial)
-        return all(torch.allclose(a, b, atol=1e-6) for a, b in zip(fused, own_rope(*trial), strict=True))
+        own = getattr(sys.modules[model_file], _ROPE)(query, key, cosines, sines)
+        pairs = zip((query, key), own, strict=True)
+        return all(torch.allclose(plain_rope(x, cosines, sines), rotated, atol=1e-6) for x, rotated in pairs)
     return False
