@@ -8,6 +8,7 @@ import torch
 
 import instep
 from instep.devices.triton import cross_entropy, gated_activation, rms_norm, rope
+from instep.engine.microbatch.budget import Savings
 from instep.lm.forward import probe
 from instep.lm.memory.layout import Layout
 from instep.lm.model import make_language_model
@@ -77,6 +78,14 @@ def test_a_step_agrees_with_the_plain_loop(world, launches, caplog, architecture
     assert launches["_forward"] == passes * (norms - 1) + 1
     assert launches["_backward"] >= norms - 1  # under LoRA the first norm's input needs no gradient
     assert (launches["_rope"], launches["_gate"], launches["_read"]) == (2 * passes + 2, 2 * passes + 2, 1)
+
+
+def test_tiles_agree_and_no_norm_is_computed_early_for_them(world, launches):
+    language_model = load(world, tiny_model)
+    language_model.engine.saver.expected = lambda cost, items: Savings(tiled=True)
+    launches.clear()
+    assert_same_step(step(language_model), plain_steps(tiny_model, [BATCH])[0])
+    assert launches["_forward"] == 2 * launches["_backward"]  # each tile's runs again in backward
 
 
 def test_a_step_in_half_precision_is_as_near_as_the_plain_models_for_any_loss(world):
