@@ -13,7 +13,7 @@ from instep.devices.cpu.accelerator import Cpu
 from instep.devices.ops.layers import LayerKernels
 from instep.engine.blocks import Stage, has_transform
 from instep.lm.forward.patch_layers import fuse
-from instep.lm.hf.nf4 import quantize
+from instep.lm.hf.nf4 import Quantizer
 from tests.agreement import assert_same_step, gradients
 from tests.lm.with_adapters import adapted_model
 from tests.tiny import ARCHITECTURES, tiny_model
@@ -71,7 +71,8 @@ def test_adapters_are_fused_with_their_base(kernels, architecture, settings, mlp
 def test_a_quantized_base_is_fused_too(kernels):
     pytest.importorskip("bitsandbytes")
     model = adapted_model("qwen2_moe", target_modules=["q_proj", "v_proj"])
-    quantize(model, [layer for name, layer in model.model.named_modules() if is_base(name, layer)])
+    layers = [layer for name, layer in model.model.named_modules() if is_base(name, layer)]
+    Quantizer(dict.fromkeys(layers, ("weight",)), double=False).pack(model)
     assert assert_fusing_changes_nothing(model, kernels).count("_GatedMlpBackward") == 2
 
 
