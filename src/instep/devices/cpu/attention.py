@@ -9,8 +9,8 @@ from torch import Tensor
 
 from instep.devices.cpu.native import Native, heads_fields, readable
 from instep.devices.ops.attention import Attention, Packing
-from instep.devices.ops.flash_attention import add_sinks, sinks_gradient
 from instep.devices.ops.first_order import first_order_only
+from instep.devices.ops.flash_attention import add_sinks, sinks_gradient
 
 # A long segment goes to the threads in pieces, since it may have fewer key heads than there are threads.
 _LONGEST_PIECE = 256

@@ -19,7 +19,6 @@ from instep.engine.parallel.fsdp_offload import HostShards
 from instep.engine.parallel.fsdp_schedule import BlockSchedule, FsdpUnit
 from instep.engine.parallel.grad_buffer import GradBuffer, scale, sums_of_squares
 from instep.engine.parallel.placement import (
-    HOST,
     SHARDS_QUANTIZED,
     Holders,
     compute_dtype,
