@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from instep.devices.gpu_adamw import TritonAdamW
+from instep.devices.gpu.adamw import TritonAdamW
 from instep.devices.ops.adamw import AdamWKernels, AdamWStep, Swept, zero_moments
 from instep.devices.trial import relative_error
 from instep.devices.triton import adamw as kernel

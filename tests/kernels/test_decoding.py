@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from instep.devices.gpu import decoding
+from instep.devices.gpu.decoding import TritonDecoding
 from instep.devices.ops import drawing as plain
-from instep.devices.ops import triton_decoding
 from instep.devices.ops.paged_attention import PagedLayer, PageTable
-from instep.devices.ops.triton_decoding import TritonDecoding
 from instep.devices.triton import drawing, paged_attention
 from instep.devices.triton.paged_attention import TritonLayer
 from tests.devices.paged import check_layer
@@ -19,8 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 @pytest.fixture(autouse=True)
 def fresh_trials():
     yield
-    triton_decoding._attention_works.cache_clear()
-    triton_decoding._drawing_works.cache_clear()
+    decoding._attention_works.cache_clear()
+    decoding._drawing_works.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -74,8 +74,8 @@ def test_a_broken_kernel_is_dropped_at_load(device, monkeypatch):
         drawn = TritonDecoding().draw(logits, logits, draws, send)
     assert not said
 
-    triton_decoding._attention_works.cache_clear()
-    triton_decoding._drawing_works.cache_clear()
+    decoding._attention_works.cache_clear()
+    decoding._drawing_works.cache_clear()
     monkeypatch.setattr(paged_attention, "PAGE", 8)
     draw = drawing.draw
     monkeypatch.setattr(drawing, "draw", lambda a, b, draws, send: draw(a, b, draws[::-1], send))

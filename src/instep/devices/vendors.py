@@ -7,7 +7,7 @@ import torch
 
 from instep.devices import host_memory
 from instep.devices.contract import Accelerator, Limits, Memory, Precision
-from instep.devices.gpu_layers import gpu_layers
+from instep.devices.gpu.layers import gpu_layers
 from instep.devices.ops.layers import LayerKernels
 
 _CAUTIOUS = Limits(no_float64=True, no_average_collective=True)

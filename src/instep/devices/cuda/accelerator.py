@@ -10,8 +10,8 @@ import torch
 from instep.devices.contract import Accelerator, Finding, Limits, Precision, is_installed
 from instep.devices.cuda.attention import FastestAttention
 from instep.devices.cuda.decoding import CudaDecoding
-from instep.devices.gpu_adamw import TritonAdamW
-from instep.devices.gpu_layers import gpu_layers
+from instep.devices.gpu.adamw import TritonAdamW
+from instep.devices.gpu.layers import gpu_layers
 from instep.devices.ops.adamw import AdamWKernels
 from instep.devices.ops.attention import Attention, Packing
 from instep.devices.ops.decoding import Decoding

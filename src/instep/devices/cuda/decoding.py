@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from instep.devices.cuda.graphs import GraphDecoding
+from instep.devices.gpu.decoding import TritonDecoding
 from instep.devices.ops.decoding import Readback
-from instep.devices.ops.triton_decoding import TritonDecoding
 
 
 class _LateReadback(Readback):

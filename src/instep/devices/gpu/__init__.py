@@ -1,0 +1,1 @@
+"""What GPUs of any vendor share: the choice of a Triton kernel after its trial. These modules import without Triton."""
