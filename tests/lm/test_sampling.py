@@ -10,7 +10,7 @@ import transformers
 
 import instep
 from instep.data.tokenized.sequence import TokenSequence
-from instep.engine.parallel import fsdp
+from instep.engine.parallel.fsdp import weights as fsdp
 from instep.engine.report import NonFiniteError, WorkDroppedError
 from instep.lm.building import Lora, ModelSpec, build_model
 from instep.lm.memory.layout import Layout

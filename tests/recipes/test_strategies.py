@@ -31,7 +31,7 @@ def test_the_strategies_agree(ranks, tmp_path, command, lora_rank):
 
 def test_ppo_agrees_on_a_device_when_offloaded_and_decoding_in_lockstep(ranks, tmp_path):
     def without_room(world, fraction):
-        from instep.engine.parallel import fsdp
+        from instep.engine.parallel.fsdp import weights as fsdp
 
         before, fsdp._MEMORY_FRACTION_FOR_GATHERING = fsdp._MEMORY_FRACTION_FOR_GATHERING, fraction
         return before

@@ -17,7 +17,7 @@ from instep.errors import InputError
 from instep.notices import notice
 
 if TYPE_CHECKING:
-    from instep.engine.parallel.fsdp import FsdpWeights
+    from instep.engine.parallel.fsdp.weights import FsdpWeights
 
 
 class Weights:
@@ -57,7 +57,7 @@ class Weights:
         options: dict[str, Any] = {"working_dtype": working_dtype, "offload": offload}
         self._fsdp: FsdpWeights | None = None
         if strategy == "shard":
-            from instep.engine.parallel import fsdp
+            from instep.engine.parallel.fsdp import weights as fsdp
 
             self._fsdp = fsdp.FsdpWeights(model, blocks, world, self.used, trains=trains, **options)
         else:

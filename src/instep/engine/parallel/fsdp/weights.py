@@ -14,9 +14,9 @@ from instep.distributed.collectives import BACKEND
 from instep.distributed.errors import WorkFailedError
 from instep.distributed.registration import register_backend
 from instep.distributed.world import World
-from instep.engine.parallel import fsdp_internals
-from instep.engine.parallel.fsdp_offload import HostShards
-from instep.engine.parallel.fsdp_schedule import BlockSchedule, FsdpUnit
+from instep.engine.parallel.fsdp import internals
+from instep.engine.parallel.fsdp.offload import HostShards
+from instep.engine.parallel.fsdp.schedule import BlockSchedule, FsdpUnit
 from instep.engine.parallel.grad_buffer import GradBuffer, scale, sums_of_squares
 from instep.engine.parallel.placement import (
     SHARDS_QUANTIZED,
@@ -77,10 +77,10 @@ class FsdpWeights:
         self.copy_dtypes = {name: cast.dtype for name, cast in self.casts.items()}
 
         trained = {name: p for name, p in self.parameters.items() if trains and p.requires_grad}
-        self.masters = {name: nn.Parameter(fsdp_internals.local_shard(p)) for name, p in trained.items()}
+        self.masters = {name: nn.Parameter(internals.local_shard(p)) for name, p in trained.items()}
         self._grads = GradBuffer({} if offload else self.masters, world.device)
         for name, total in self._grads.views.items():  # FSDP2 adds to a gradient that is there
-            trained[name].grad = fsdp_internals.sharded_like(trained[name], total)
+            trained[name].grad = internals.sharded_like(trained[name], total)
         self._gradients = self._on_host.gradients if self._on_host else self._grads.views
         self._gradient_memory = list(self._gradients.values()) if offload else self._grads.flats
 
@@ -135,7 +135,7 @@ class FsdpWeights:
         return True
 
     def local_shards(self) -> dict[str, Tensor]:
-        return {name: fsdp_internals.local_shard(parameter) for name, parameter in self.parameters.items()}
+        return {name: internals.local_shard(parameter) for name, parameter in self.parameters.items()}
 
     def release(self) -> None:
         """Make the model a plain one again, with whole weights on the host."""
@@ -147,7 +147,7 @@ class FsdpWeights:
                 own.data = values
             self._holders.set(name, own if own.is_cpu else nn.Parameter(values, own.requires_grad))
         self.schedule.release()
-        fsdp_internals.remove_hooks(self._root)
+        internals.remove_hooks(self._root)
 
     def zero_gradients(self) -> None:
         self._grads.zero()
@@ -217,7 +217,7 @@ class FsdpWeights:
         self.schedule.end_micro_batch()
         if self._on_host:
             self._on_host.prefetcher.drop()
-        fsdp_internals.reset(self._root)
+        internals.reset(self._root)
 
 
 class _Collective:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from instep.devices.ops.host_link import HostLink
 from instep.distributed.world import World
-from instep.engine.parallel.fsdp_internals import OffloadedParameter, local_shard
+from instep.engine.parallel.fsdp.internals import OffloadedParameter, local_shard
 from instep.engine.parallel.pinned import pinned_copies, pinned_like
 from instep.engine.parallel.placement import compute_dtype
 
