@@ -23,7 +23,7 @@ LAYOUTS = (
     Layout("shard"),
     Layout("shard", activation_checkpointing=True),
 )
-QLORA = {"lora_rank": 16, "quantize": "nf4"}
+QLORA = {"lora_rank": 16, "quantize": "nf4", "double_quant": True}
 ON_ONE_CARD = (
     ("8B", 2048, 1, 8),
     ("8B", 2048, 1, 12),
@@ -76,9 +76,9 @@ def one_card_table() -> list[str]:
             job = {"model": str(config), "max_length": row, "devices": devices, "device_memory": f"{memory}GB"}
             made = plan("sft", plan_config_class("sft")(**job, **QLORA))
             size = made.taken.estimate
-            choice = ", ".join(
-                [made.chosen.strategy + " with offload" * made.chosen.offload, *made.chosen.expected.names(made.layers)]
-            )
+            strategy = made.chosen.strategy + " with offload" * made.chosen.offload
+            savings = made.chosen.expected.names(made.layers) + ["host embedding"] * made.chosen.host_embedding
+            choice = ", ".join([strategy, *savings])
             cells = [f"{name}, rows of {row:,}", f"{devices} x {memory} GB", choice]
             cells += [f"{each / 1e9:.1f}" for each in (size.total, size.host, size.copied)]
             lines.append(f"| {' | '.join(cells)} | {'yes' if made.fits else 'no'} |")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -14,6 +15,9 @@ from instep.lm.hf import four_bit
 from instep.lm.hf.deferred import fill
 from instep.lm.hf.nf4 import Nf4Linear, Nf4Weight
 from instep.lm.memory.layout import Layout
+from instep.lm.memory.machine import Machine
+from instep.lm.memory.sizes import ModelSizes
+from instep.lm.memory.state import frozen_weight_bytes
 from instep.lm.model import make_language_model
 from instep.model_source import find_model
 from tests.adapters import base_model, loaded_by_peft, logits, save_adapter
@@ -21,6 +25,7 @@ from tests.agreement import assert_same_step, gradient_error
 from tests.hearing import notices
 from tests.lm.steps import plain_steps, tuned_steps
 from tests.quantized import SKIPPED, declare, in_bitsandbytes, in_fp8, in_mxfp4, save_wide, store
+from tests.tiny import tiny_model
 
 functional = pytest.importorskip("bitsandbytes").functional
 CPU, LORA = torch.device("cpu"), Lora(4, 6)
@@ -106,6 +111,38 @@ def test_a_qlora_step_is_a_plain_one_on_the_dequantized_weights(ranks, plain, tm
         for steps, *_ in ranks(size, device).run(partial(tuned_steps, **layout), make, 128):
             for found, wanted in zip(steps, expected, strict=True):
                 assert_same_step(found, wanted)
+
+
+def embedding_device(world, make_model):
+    model = make_model()
+    make_language_model(model, None, world, layout=Layout(host_embedding=True))
+    return model.get_input_embeddings().weight.device.type
+
+
+def test_an_embedding_on_the_host_changes_no_step(ranks, plain, tmp_path):
+    adapter = save_adapter(tmp_path, plain("llama"), {"trainable_token_indices": list(range(4, 200, 9))})
+    make, sim = partial(built, adapter, lora=LORA, quantize="nf4"), ranks(1, "sim")
+    ((expected, *_),) = ranks(1).run(tuned_steps, make, 128)
+    for strategy in ("replicate", "shard"):
+        ((steps, *_),) = sim.run(partial(tuned_steps, strategy=strategy, host_embedding=True), make, 128)
+        for found, wanted in zip(steps, expected, strict=True):
+            assert_same_step(found, wanted)
+    assert sim.run(embedding_device, make) == ["cpu"]
+    assert sim.run(embedding_device, partial(tiny_model, "llama")) != ["cpu"]  # it is the LM head too
+
+
+@pytest.mark.parametrize(("double", "experts"), [(False, False), (True, True)])
+def test_the_plan_counts_what_the_model_holds(plain, double, experts):
+    settings = {"lora": LORA, "quantize": "nf4", "double_quant": double, "quantize_experts": experts}
+    spec = ModelSpec(find_model(plain("qwen3_moe")), **settings)
+    model, planned = build_model(spec), ModelSizes.of(spec)
+    assert replace(ModelSizes.of_model(model, trains=True), bytes_per_quantized=planned.bytes_per_quantized) == planned
+    held = sum(weight.nbytes for weight in model.parameters() if not weight.requires_grad)
+    one, two = (Machine(processes, 1e9, "fp32", False, 64) for processes in (1, 2))
+    assert frozen_weight_bytes(planned, Layout(), one) == pytest.approx((held, 0), rel=1e-3)
+    embedding = model.get_input_embeddings().weight.nbytes
+    apart = frozen_weight_bytes(planned, Layout("shard", host_embedding=True), two)
+    assert apart == pytest.approx(((held - embedding) / 2, embedding), rel=1e-3)
 
 
 def packed_bytes_held(world, make_model):

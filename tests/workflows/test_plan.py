@@ -157,6 +157,23 @@ def test_a_long_row_takes_the_cheapest_savings_and_their_share_of_the_host(plan,
     assert taken(80_000, "--no-offload-activations")[0][1:] == (False, True, False)
 
 
+@pytest.mark.parametrize(
+    ("size", "tokens", "devices", "memory", "offload", "host_embedding"),
+    [
+        ("8B", 2048, 1, "8GB", False, True),
+        ("8B", 80_000, 1, "24GB", False, False),
+        ("8B", 350_000, 1, "80GB", False, False),
+        ("70B", 2048, 1, "48GB", False, True),
+        ("70B", 2048, 2, "24GB", True, False),
+    ],
+)
+def test_qlora_of_llama_fits_small_cards(plan, tmp_path, size, tokens, devices, memory, offload, host_embedding):
+    transformers.LlamaConfig(**scaling.COMMON, **scaling.MODELS[size]).save_pretrained(tmp_path)
+    hardware = ["--devices", devices, "--device-memory", memory]
+    chosen = plan("--model", tmp_path, *QLORA, "--double-quant", "--max-length", tokens, *hardware)["chosen"]
+    assert (chosen["fits"], chosen["offload"], chosen["host_embedding"]) == (True, offload, host_embedding)
+
+
 def test_a_rollouts_kv_cache_is_counted(plan, llama):
     made = plan("grpo", "--model", llama, *QLORA, "--device-memory", "24GB", "--max-length", 4096, "--batch-size", 64)
     a_row = 4096 * 32 * 2 * 8 * 128 * 2  # tokens, layers, keys and values, heads, their size, bf16
@@ -167,7 +184,7 @@ def test_a_rollouts_kv_cache_is_counted(plan, llama):
 def test_only_what_is_not_yet_set_is_advised(llama, capsys):
     run(["plan", "--model", str(llama), *map(str, QLORA), "--device-memory", "2GB", "--no-offload"])
     said = capsys.readouterr().out
-    assert "Add devices, or try leaving out --no-offload, or a lower --max-length." in said
+    assert "Add devices, or try --double-quant, or leaving out --no-offload, or a lower --max-length." in said
     assert "none with a real card's" in said
 
 

@@ -73,6 +73,7 @@ def _settings(layout: "Layout", layers: int) -> dict[str, Any]:
         "checkpointed_layers": savings.checkpointed,
         "offload_activations": savings.offloaded,
         "tiles": savings.tiled,
+        "host_embedding": layout.host_embedding,
     }
 
 
@@ -125,6 +126,7 @@ def _table(plan: "Plan") -> list[str]:
         some = f" {savings.checkpointed}/{plan.layers}" if savings.checkpointed < plan.layers else ""
         marks = (f" +checkpointing{some}", " +to-host", " +tiles")
         name += "".join(mark for mark, is_on in zip(marks, savings, strict=True) if is_on)
+        name += " +host-embedding" * layout.host_embedding
         sizes = [size.weights + size.copies, size.gradients, size.optimizer, size.gathered + size.activations]
         cells = [format_bytes(each) if each else "-" for each in (*sizes, size.total, size.host, size.moved)]
         fits = f"{option.fits}  <- chosen" if layout == plan.chosen else option.fits

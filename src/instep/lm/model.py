@@ -19,6 +19,7 @@ from instep.lm.forward.layerwise import layerwise
 from instep.lm.forward.logprobs import Forward
 from instep.lm.forward.probe import choose_fast_paths
 from instep.lm.forward.tileable import finding_tileable
+from instep.lm.hf.host_embedding import keep_on_host, separable_embedding
 from instep.lm.hf.loading import freeze_other_towers, repeated_blocks, report_randomness
 from instep.lm.hf.mapped_files import require_unchanged_files
 from instep.lm.memory.activations import Activations
@@ -87,6 +88,8 @@ def make_language_model(
         forward = choose_fast_paths(model, world)
         with layerwise(model, world, DTYPES[precision]), finding_tileable(model) as tileable:
             kept = bytes_kept_per_token(model, forward, world)
+        if layout.host_embedding and (embedding := separable_embedding(model, trains=trains)):
+            keep_on_host(embedding, world, DTYPES[precision])
         world.accelerator.release_memory()
         # Asked beforehand, because a CPU process that takes too much is killed instead of told.
         present = sum(p.nbytes for p in model.parameters() if p.device.type == world.device.type)

@@ -23,6 +23,7 @@ class Nf4Weight(nn.Module):
 
     def __init__(self, weight: FourBit) -> None:
         super().__init__()
+        self.shape = weight.shape
         self._settings: dict[str, Any] = {}
         self._dtypes: dict[str, torch.dtype] = {}
         for name in (field.name for field in fields(weight)):

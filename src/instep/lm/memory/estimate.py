@@ -9,7 +9,7 @@ from instep.lm.memory.activations import Activations
 from instep.lm.memory.layout import Layout
 from instep.lm.memory.machine import Machine
 from instep.lm.memory.sizes import ModelSizes
-from instep.lm.memory.state import frozen_weight_bytes, optimizer_state_bytes
+from instep.lm.memory.state import dequantized_bytes, embedding_on_host, frozen_weight_bytes, optimizer_state_bytes
 
 _FP32 = 4
 _RUNTIME_ON_HOST = 480_000_000
@@ -91,19 +91,20 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
     copies = ((_FP32 if fsdp and not offload else compute) * need.snapshots + (_FP32 if need.average else 0)) * owned
     # The LM head's gradient, the embedding's and their sum.
     gathered = (_FP32 + 2.0 * compute) * need.largest_trained
-    if need.whole.quantized:  # the largest matrix, while it is dequantized
-        gathered += compute * need.hidden_size * need.intermediate_size
+    gathered += dequantized_bytes(need, machine)
     others = (size - 1) / size
     if fsdp:
         weights = gradients = 0.0 if offload else _FP32 * owned
         # Gathered at once: the outer weights, and the blocks that are prefetched, running and being reduced.
         gathered += compute * (need.outer.trained + need.outer.frozen + 3 * (need.block.trained + need.block.frozen))
         gathered += (compute + _FP32) * need.block.trained
+        gathered += 3 * need.bytes_per_quantized * need.block.quantized - compute * embedding_on_host(need, layout)
         if machine.on_host:  # the heap rarely finds freed room for the outer gradients' large message
             gathered += _FP32 * need.outer.trained * (1 + 1 / size)
         in_blocks = trained + frozen - need.outer.trained - need.outer.frozen
         gathered_again = in_blocks if trained else 0  # for backward
         moved = others * (compute * (trained + frozen + gathered_again) + _FP32 * trained)
+        moved += others * need.bytes_per_quantized * need.whole.quantized * (2 if trained else 1)
     else:
         masters = 0 if compute == _FP32 or offload else _FP32 * owned
         weights = compute * trained + masters

@@ -18,6 +18,8 @@ class Layout:
     """Likewise."""
     expected: Savings = field(default_factory=Savings)
     """What the longest row is expected to need. Only estimates read it: a run chooses for each micro-batch."""
+    host_embedding: bool = False
+    """Whether a frozen embedding stays on the host, unless it is also the LM head."""
 
     def for_frozen_model(self) -> "Layout":
         """The layout for a model with no optimizer. Only its weights can be offloaded, and that takes FSDP."""
@@ -38,7 +40,7 @@ class Layout:
         return [*rungs, rungs[-1]._replace(tiled=True)]
 
     def describe(self) -> str:
-        extras = ["offload"] * self.offload + self.savings(1).names(1)
+        extras = ["offload"] * self.offload + self.savings(1).names(1) + ["a host embedding"] * self.host_embedding
         return f"{self.strategy} with {' and '.join(extras)}" if extras else self.strategy
 
     def _asked_for(self, layers: int) -> Savings:

@@ -34,11 +34,15 @@ def candidates(
     asked_for = Layout(activation_checkpointing=activation_checkpointing, offload_activations=offload_activations)
     layers = trained_layers(needs)
     offloads = [False, True] if offload is None else [offload]
+    ladder = asked_for.ladder(layers, on_host=machine.on_host)
+    rungs = [(savings, False) for savings in ladder if savings.checkpointed in (0, layers)]
+    # A host embedding comes last: each pass then waits for its tokens, and no decode step replays as a graph.
+    if not machine.on_host and any(need.separable_embedding for need in needs):
+        rungs.append((rungs[-1][0], True))
     return [
-        replace(asked_for, strategy=name, offload=offloaded, expected=savings)
+        replace(asked_for, strategy=name, offload=offloaded, expected=savings, host_embedding=host_embedding)
         for offloaded in ([False] if machine.on_host else offloads)
-        for savings in asked_for.ladder(layers, on_host=machine.on_host)
-        if savings.checkpointed in (0, layers)
+        for savings, host_embedding in rungs
         for name in STRATEGIES
         if name == strategy or (strategy == "auto" and _is_useful(name, offloaded, machine))
     ]

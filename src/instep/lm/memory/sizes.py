@@ -1,5 +1,6 @@
 """`ModelSizes`: the numbers of a model that its memory depends on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from operator import add
@@ -11,11 +12,15 @@ from instep.devices.ops.quantized_moments import is_quantizable
 from instep.engine.parallel.placement import Holders, is_quantized
 from instep.lm import building
 from instep.lm.forward.tileable import candidates, is_mlp
+from instep.lm.hf.host_embedding import separable_embedding
 from instep.lm.hf.loading import repeated_blocks
+from instep.lm.hf.nf4 import Nf4Weight
 from instep.lm.hf.score_head import is_scorer
+from instep.lm.lora.targets import expert_weights, linear_layers
+from instep.model_source import stored_quantization
 
-QUANTIZED_BYTES = 0.5 + 4 / 64
-"""Of one NF4 weight: four bits, and an fp32 scale for every 64."""
+_NF4_BYTES, _DOUBLE_QUANTIZED_BYTES = 0.5 + 4 / 64, 0.5 + 1 / 64 + 4 / 64 / 256
+"""Of one weight: four bits, and a scale for every 64, in fp32 or in a byte with an fp32 scale for every 256."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,11 @@ class ModelSizes:
     in_long_rows: int = 0
     """The trained elements of the matrices whose moments 8-bit AdamW quantizes."""
     moments_in_8_bits: bool = False
+    bytes_per_quantized: float = _NF4_BYTES
+    quantized_experts: int = 0
+    """Those of one block, which are dequantized together."""
+    separable_embedding: int = 0
+    """The size of the embedding, if it could stay on the host."""
     snapshots: int = 0
     average: bool = False
     samples: bool = False
@@ -66,30 +76,35 @@ class ModelSizes:
         cls, spec: building.ModelSpec, *, trains: bool = True, snapshots: int = 0, average: bool = False
     ) -> "ModelSizes":
         """From the model's config alone. `snapshots` and `average` are the copies that its engine will keep."""
-        need = cls.of_model(building.build_skeleton(spec), trains=trains, will_quantize=spec.quantize is not None)
+        need = cls.of_model(building.build_skeleton(spec), trains=trains, spec=spec)
         return replace(need, snapshots=snapshots, average=average)
 
     @classmethod
-    def of_model(cls, model: PreTrainedModel, *, trains: bool, will_quantize: bool = False) -> "ModelSizes":
+    def of_model(cls, model: PreTrainedModel, *, trains: bool, spec: building.ModelSpec | None = None) -> "ModelSizes":
+        """Of a model as it is, or of a skeleton as its `spec` will quantize it."""
         holders = Holders(model)
         config = model.config.get_text_config()
         inner, outer = holders.by_block(repeated_blocks(model))
         trained = {name: p.numel() for name, p in model.named_parameters() if trains and p.requires_grad}
+        quantized, bytes_per_quantized = _to_be_quantized(model, spec) if spec and spec.quantize else _quantized(model)
 
-        def count(names: Sequence[str], *, in_block: bool) -> ParameterCount:
-            frozen = [holders.get(name) for name in names if name not in trained]
-            packed = round(sum(p.nbytes for p in frozen if is_quantized(p)) / QUANTIZED_BYTES)
-            plain = [p for p in frozen if not is_quantized(p)]
-            to_pack = sum(p.numel() for p in plain if will_quantize and in_block and p.dim() == 2)
-            unpacked = sum(p.numel() for p in plain) - to_pack
-            return ParameterCount(sum(trained.get(name, 0) for name in names), unpacked, packed + to_pack)
+        def count(names: Sequence[str]) -> ParameterCount:
+            plain = [holders.get(name) for name in names if name not in trained and name not in quantized]
+            return ParameterCount(
+                sum(trained.get(name, 0) for name in names),
+                sum(parameter.numel() for parameter in plain if not is_quantized(parameter)),
+                sum(math.prod(quantized[name]) for name in names if name in quantized),
+            )
 
-        blocks = [count(names, in_block=True) for names in inner]
-        rest = count(outer, in_block=False)
+        blocks, rest = [count(names) for names in inner], count(outer)
+        stacks = {name: math.prod(shape) for name, shape in quantized.items() if len(shape) == 3}
+        embedding = separable_embedding(model, trains=trains)
         heads = _largest(config, "num_attention_heads") or 1
         return cls(
             whole=sum(blocks, rest),
-            block=max(blocks, key=lambda block: block.trained + block.frozen, default=ParameterCount()),
+            block=max(
+                blocks, key=lambda block: block.trained + block.frozen + block.quantized, default=ParameterCount()
+            ),
             outer=rest,
             largest_trained=max(trained.values(), default=0),
             in_long_rows=sum(size for name, size in trained.items() if is_quantizable(holders.get(name).shape)),
@@ -99,9 +114,32 @@ class ModelSizes:
             heads=heads,
             key_heads=_largest(config, "num_key_value_heads") or heads,
             head_size=_largest(config, "head_dim") or config.hidden_size // heads,
+            bytes_per_quantized=bytes_per_quantized,
+            quantized_experts=max((sum(stacks.get(name, 0) for name in names) for names in inner), default=0),
+            separable_embedding=embedding.weight.numel() if embedding else 0,
             tiles_mlp=any(map(is_mlp, candidates(model.get_decoder()))),
             logits=1 if is_scorer(model) else model.get_input_embeddings().weight.shape[0],
         )
+
+
+def _quantized(model: PreTrainedModel) -> tuple[dict[str, Sequence[int]], float]:
+    """The shapes of the 4-bit weights, by the names of their packed bytes, and the bytes of one weight."""
+    weights = {f"{name}.packed": each for name, each in model.named_modules() if isinstance(each, Nf4Weight)}
+    size = sum(parameter.nbytes for parameter in model.parameters() if is_quantized(parameter))
+    count = sum(math.prod(weight.shape) for weight in weights.values())
+    return {name: weight.shape for name, weight in weights.items()}, size / max(1, count)
+
+
+def _to_be_quantized(model: PreTrainedModel, spec: building.ModelSpec) -> tuple[dict[str, Sequence[int]], float]:
+    """The same of a skeleton. What a bitsandbytes release holds in 4 bits is taken from its config."""
+    stored = stored_quantization(spec.source)
+    release = stored.settings if stored and stored.format == "bitsandbytes" else {}
+    skipped = [f".{name}." for name in release.get("llm_int8_skip_modules") or ()]
+    names = [f"{layer}.weight" for layer in linear_layers(model) if ".lora_" not in layer]
+    names = [name for name in names if not any(part in f".{name}" for part in skipped)]
+    names += expert_weights(model) if spec.quantize_experts else []
+    size = _DOUBLE_QUANTIZED_BYTES if release.get("bnb_4bit_use_double_quant", spec.double_quant) else _NF4_BYTES
+    return {name: model.get_parameter(name).shape for name in names}, size
 
 
 def _intermediate_size(config: Any) -> int:

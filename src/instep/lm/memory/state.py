@@ -2,9 +2,10 @@
 
 from instep.devices.contract import DTYPES
 from instep.devices.ops.quantized_moments import BYTES_AN_ELEMENT
+from instep.engine.parallel.placement import SHARDS_QUANTIZED
 from instep.lm.memory.layout import Layout
 from instep.lm.memory.machine import Machine
-from instep.lm.memory.sizes import QUANTIZED_BYTES, ModelSizes
+from instep.lm.memory.sizes import ModelSizes
 
 _ADAM_BYTES = 8
 """Two moments in fp32."""
@@ -12,12 +13,25 @@ _ADAM_BYTES = 8
 
 def frozen_weight_bytes(need: ModelSizes, layout: Layout, machine: Machine) -> tuple[float, float]:
     """What one process holds of the frozen weights: on its device, and on the host."""
-    plain: float = DTYPES[machine.precision].itemsize * need.whole.frozen
-    quantized = QUANTIZED_BYTES * need.whole.quantized
+    compute = DTYPES[machine.precision].itemsize
+    embedding = compute * embedding_on_host(need, layout)
+    plain, quantized = compute * need.whole.frozen - embedding, need.bytes_per_quantized * need.whole.quantized
     if layout.strategy != "shard":
-        return plain + quantized, 0
-    plain /= machine.processes
-    return (quantized, plain) if layout.offload and not machine.on_host else (plain + quantized, 0)
+        return plain + quantized, embedding
+    whole = 0 if SHARDS_QUANTIZED else quantized
+    shard = (plain + quantized - whole) / machine.processes
+    return (whole, shard + embedding) if layout.offload and not machine.on_host else (shard + whole, embedding)
+
+
+def embedding_on_host(need: ModelSizes, layout: Layout) -> int:
+    """The frozen parameters that never go to the device."""
+    return need.separable_embedding if layout.host_embedding else 0
+
+
+def dequantized_bytes(need: ModelSizes, machine: Machine) -> float:
+    """What a 4-bit layer takes while it runs. Experts also hold stacks with their adapters added, and gradients."""
+    largest = max(need.hidden_size * need.intermediate_size, (3 if need.whole.trained else 2) * need.quantized_experts)
+    return DTYPES[machine.precision].itemsize * largest if need.whole.quantized else 0
 
 
 def optimizer_state_bytes(need: ModelSizes) -> float:

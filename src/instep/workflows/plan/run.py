@@ -130,6 +130,7 @@ def _advice(config: Any) -> list[str]:
     is_open = {
         "--lora-rank": not config.lora_rank,
         "--quantize nf4": not config.quantize,
+        "--double-quant": bool(config.quantize) and not config.double_quant,
         "--strategy auto": config.strategy != "auto",
         "leaving out --no-offload": config.offload is False,
         "leaving out --no-activation-checkpointing": config.activation_checkpointing is False,
