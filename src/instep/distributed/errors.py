@@ -22,6 +22,8 @@ class WorkFailedError(InstepError):
 
     def __init__(self, reasons: Mapping[int, str]) -> None:
         self.reasons = dict(reasons)
+        self.passed_on = False
+        """Whether this rank has released the ranks that wait in the world's partitions."""
         super().__init__(self.reasons)
 
     def __str__(self) -> str:

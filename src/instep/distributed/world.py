@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from instep.devices.contract import Accelerator
-from instep.distributed.collectives import autograd
+from instep.distributed.collectives import autograd, linked
 from instep.distributed.collectives.adoption import adopt, backend_of
 from instep.distributed.collectives.api import Collectives
 from instep.distributed.errors import MismatchError
@@ -28,7 +28,7 @@ def live_world() -> "World | None":
 class World(Collectives):
     """A job's ranks as this process sees them: its rank, its device, and the collectives between them.
 
-    Made by `instep.start`, or by `subgroup`. Use it in a `with` block, or `close` it.
+    Made by `instep.start`, or by `subgroup` or `partition`. Use it in a `with` block, or `close` it.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class World(Collectives):
         self.hooks: Hooks = parent.hooks if parent else Hooks()
         self._owns_process_group, self._parent = owns_process_group, parent
         self._subgroups: list[World] = []
+        self._partitions: dict[tuple[tuple[int, ...], ...], World] = {}
         self._filling = False
         if parent is None:
             _open.append(self)
@@ -100,8 +101,28 @@ class World(Collectives):
             raise InputError(f"A subgroup needs distinct ranks from 0 to {self.size - 1}, and got {chosen}.")
         timeout = self._group.members.timeout if timeout is None else timeout
         group = dist.new_group(chosen, timeout=timedelta(seconds=timeout)) if self.process_group else None
-        if self.rank not in chosen:
-            return None
+        return self._world_of(group, timeout) if self.rank in chosen else None
+
+    def partition(self, parts: Iterable[Iterable[int]]) -> "World":
+        """This rank's subgroup, where each rank is in one of `parts`. The first time, all ranks call it.
+
+        The world and its partitions fail together: `mark_failed` on any of them releases the ranks that wait in all.
+        The world keeps its partitions and closes them.
+        """
+        key = tuple(sorted(tuple(sorted(part)) for part in parts))
+        if key == (tuple(range(self.size)),):
+            return self
+        if key not in self._partitions:
+            if sorted(rank for part in key for rank in part) != list(range(self.size)):
+                raise InputError(f"A partition needs each rank from 0 to {self.size - 1} once, and got {key}.")
+            if len(key) == self.size:  # Ranks that are all alone need no process groups.
+                self._partitions[key] = self._world_of(None, self._group.members.timeout)
+            else:
+                (self._partitions[key],) = filter(None, [self.subgroup(part) for part in key])
+                linked.link(self._partitions[key]._group, self._group)
+        return self._partitions[key]
+
+    def _world_of(self, group: dist.ProcessGroup | None, timeout: float) -> "World":
         local = {"local_rank": self.local_rank, "local_size": self.local_size}
         world = World(
             self.accelerator, self.device, group, **local, timeout=timeout, owns_process_group=True, parent=self

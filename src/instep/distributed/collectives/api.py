@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from instep.distributed.collectives import operations
+from instep.distributed.collectives import linked, operations
 from instep.distributed.collectives.buffers import Parts, is_plain_on_host
 from instep.distributed.collectives.group import Group
 from instep.distributed.transport.base import NATIVE_REDUCTIONS
@@ -43,7 +43,7 @@ class Collectives:
         try:
             group.host.all_reduce(signature_of("all_reduce", tensor.dtype, tensor.numel(), op), tensor, op)
         except SignatureMismatch as mismatch:
-            raise group.explain(CallReport(mismatch.call, call_site())) from None
+            raise linked.pass_on(group.explain(CallReport(mismatch.call, call_site())), group) from None
         return tensor
 
     def all_gather(self, tensor: Tensor, out: Parts | None = None, async_op: bool = False) -> Any:
@@ -61,7 +61,7 @@ class Collectives:
         try:
             group.host.all_gather(signature_of("all_gather", dtype, count), tensor, out)
         except SignatureMismatch as mismatch:
-            raise group.explain(CallReport(mismatch.call, call_site())) from None
+            raise linked.pass_on(group.explain(CallReport(mismatch.call, call_site())), group) from None
         return out
 
     def all_gather_uneven(self, tensor: Tensor, out: Sequence[Tensor] | None = None, async_op: bool = False) -> Any:

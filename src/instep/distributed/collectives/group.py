@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from instep.distributed.collectives import linked
 from instep.distributed.collectives.async_ops import AsyncQueue, Pending
 from instep.distributed.collectives.operations import Steps
 from instep.distributed.collectives.send_recv import SendRecv
@@ -46,6 +47,8 @@ class Group:
         self.device_transports: dict[str, Transport] = {}
         """By device type. Tensors of other types are staged through the host."""
         self.queue = AsyncQueue()
+        self.linked: list[Group] = []
+        """The groups that fail together, with this one among them. Empty if it fails alone."""
         self._send_recv = SendRecv(members, self.gloo) if self.gloo else None
         atexit.register(self.close)
 
@@ -71,11 +74,19 @@ class Group:
             self.close()
 
     def run(self, operation: Callable[..., Steps[T]], *args: Any) -> T:
-        if self.queue.in_use:
-            self.queue.flush()
-        return _finish(self._launch(operation, args, None))
+        try:
+            if self.queue.in_use:
+                self.queue.flush()
+            return _finish(self._launch(operation, args, None))
+        except WorkFailedError as error:
+            linked.pass_on(error, self)
+            raise
 
     def run_async(self, operation: Callable[..., Steps[T]], *args: Any) -> Pending[T]:
+        pending = self._submit(operation, args)
+        return Pending(pending.future, partial(linked.passing_on, self, pending.wait)) if self.linked else pending
+
+    def _submit(self, operation: Callable[..., Steps[T]], args: tuple[Any, ...]) -> Pending[T]:
         launch = partial(self._launch, operation, args, call_site())
         if _all_on_host(args):
             return self.queue.submit(lambda: _finish(launch()), inline=False, then=lambda result: result)
@@ -83,15 +94,21 @@ class Group:
         return self.queue.submit(launch, inline=True, then=_finish)
 
     def mark_failed(self, reason: str) -> dict[int, str]:
+        if self.linked:
+            return linked.fail_all(self.linked, reason)
         try:
             self.queue.flush()
         except WorkFailedError as earlier:
             return earlier.reasons  # An asynchronous call has already taken this rank's place in that round.
         except Exception:
             pass  # An asynchronous call failed on this rank, so the others are waiting in it. Its handle raises that.
+        return self.failure_round(reason).reasons
+
+    def failure_round(self, reason: str) -> WorkFailedError:
+        """Take the place of this rank's next collective, in this group alone."""
         error = self._report_instead(CallReport(signature_of("mark_failed"), call_site(), failure=str(reason)))
         assert isinstance(error, WorkFailedError)
-        return error.reasons
+        return error
 
     def explain(self, report: CallReport) -> WorkFailedError | MismatchError:
         """Exchange every rank's report after a signature mismatch, and give the error. All ranks call it."""
