@@ -36,11 +36,11 @@ def scaled_llama(method="full"):
 def flash_attention():
     """Inside, attention keeps no scores, as on a card. The simulated device's own is torch's plain one."""
 
-    def attend(query, key, value, mask, is_causal, scale, enable_gqa):
+    def attend(query, key, value, mask, is_causal, scale):
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         return kernel(query, key, value, is_causal=is_causal, attn_mask=mask, scale=scale)[0]
 
-    return mock.patch("instep.devices.ops.attention.F.scaled_dot_product_attention", attend)
+    return mock.patch("instep.devices.ops.portable_attention.F.scaled_dot_product_attention", attend)
 
 
 def row_of(tokens):
