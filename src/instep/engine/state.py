@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from instep.engine.optim import optimizer_state
-from instep.engine.parallel.shards import STAGING_BYTES
 from instep.engine.parallel.weights import Weights
 from instep.errors import InputError
+
+_SWAPPED_AT_ONCE = 1 << 25  # bytes
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def swapped_in(weights: Weights, snapshot: Snapshot) -> Iterator[None]:
 
 def _swap(masters: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> None:
     for name, master in masters.items():
-        count = 1 + master.nbytes // STAGING_BYTES
+        count = 1 + master.nbytes // _SWAPPED_AT_ONCE
         chunks = [torch.atleast_1d(tensor.detach()).chunk(count) for tensor in (master, others[name])]
         for own, other in zip(*chunks, strict=True):
             held = own.clone()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from instep.devices.ops.grad_accumulation import GradientSum
 from instep.distributed.world import World
 from instep.engine.parallel.grad_buffer import GradBuffer, scale, sums_of_squares
+from instep.engine.parallel.messages import message_bytes
 from instep.engine.parallel.pinned import pinned_copies, pinned_like
 from instep.engine.parallel.placement import HOST, compute_dtype, is_borrowed, master_dtype
 from instep.engine.parallel.shards import ShardExchange, local_shard
@@ -68,7 +69,7 @@ class ReplicatedWeights:
         self._grads = GradBuffer(layouts, world.device)
         self._local_grads = {name: local_shard(v, world) if sharded else v for name, v in self._grads.views.items()}
         self._for_optimizer = dict(pinned_like(self.masters, link)) if link else self._local_grads
-        message = sum(flat.nbytes for flat in self._grads.flats)
+        message = message_bytes(sum(flat.nbytes for flat in self._grads.flats))
         self._exchange = ShardExchange(world, message) if sharded and parameters else None
         self.offers: dict[int, GradientSum] = {}
         for name, parameter in parameters.items():

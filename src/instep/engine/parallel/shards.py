@@ -10,9 +10,6 @@ from torch import Tensor
 
 from instep.distributed.world import World
 
-STAGING_BYTES = 1 << 25
-"""Many tensors travel in one message of up to this size."""
-
 
 @dataclass(frozen=True)
 class Shard:
@@ -53,9 +50,10 @@ class ShardExchange:
     """ZeRO-1's reduce-scatter and all-gather. Their buffers are made once, so that they can't run out of memory."""
 
     def __init__(self, world: World, largest_message: int) -> None:
+        """A message holds parts of many tensors, and has up to `largest_message` bytes for all ranks together."""
         self._world = world
         # Whole numbers of the widest element, for each rank.
-        self._width = 16 * (min(largest_message, STAGING_BYTES) // world.size // 16 + 1)
+        self._width = 16 * (largest_message // world.size // 16 + 1)
         self._all = torch.zeros(world.size * self._width, dtype=torch.uint8, device=world.device)
         self._own = torch.zeros(self._width, dtype=torch.uint8, device=world.device)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from instep.devices.contract import DTYPES
-from instep.engine.parallel.shards import STAGING_BYTES
+from instep.engine.parallel.messages import message_bytes
 from instep.lm.memory.activations import Activations
 from instep.lm.memory.layout import Layout
 from instep.lm.memory.machine import Machine
@@ -111,7 +111,7 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
         gradients = _FP32 * trained
         moved = others * trained * (_FP32 + (_FP32 if layout.strategy == "replicate" else compute))
         if owned < trained:  # ZeRO-1
-            gathered += min(STAGING_BYTES, _FP32 * trained)
+            gathered += message_bytes(_FP32 * trained)
     casts = 0 if compute == _FP32 else compute * owned
     host = frozen_on_host + (2 * _FP32 * owned + casts + optimizer + copies if offload else 0)
     # Gradients go to the host, and weights come back: under FSDP, for forward and again for backward.
