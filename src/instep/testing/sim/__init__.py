@@ -5,5 +5,6 @@ Code that runs on it makes no assumption that holds only on a CPU or only for on
 
 from instep.testing.sim.entry import Simulated
 from instep.testing.sim.hardware import ALL_LIMITS, Hardware, SimulatedOutOfMemory, simulate
+from instep.testing.sim.interconnect import simulate_interconnect
 
-__all__ = ["ALL_LIMITS", "Hardware", "Simulated", "SimulatedOutOfMemory", "simulate"]
+__all__ = ["ALL_LIMITS", "Hardware", "Simulated", "SimulatedOutOfMemory", "simulate", "simulate_interconnect"]

@@ -63,7 +63,7 @@ class Simulated(Accelerator):
         return "simulated accelerator"
 
     def synchronize(self) -> None:
-        hardware().synchronize()
+        self.module.synchronize()
 
     def send(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.to(device, non_blocking=True)

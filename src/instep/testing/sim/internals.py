@@ -87,6 +87,10 @@ def find_operator(namespace: str, name: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
+def result_count(namespace: str, name: str) -> int:
+    return len(find_operator(namespace, name)._schema.returns)
+
+
 def is_for_device(keys: Any) -> bool:
     return keys.has(torch._C.DispatchKey.PrivateUse1)
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from instep.testing.sim import internals
+from instep.testing.sim import in_flight, internals
 from instep.testing.sim.collectives import register_backend
 from instep.testing.sim.hardware import hardware
 from instep.testing.sim.kernels import register_kernels
@@ -22,7 +22,7 @@ def install(device_type: str, backend: str) -> list[torch.library.Library]:
         current_device=lambda: 0,
         set_device=lambda device: None,
         device=lambda device: nullcontext(),
-        synchronize=lambda device=None: hardware().synchronize(),
+        synchronize=_synchronize,
         # Work is done when it is queued, so streams order nothing.
         Stream=torch.cpu.Stream,
         Event=torch.cpu.Event,
@@ -38,3 +38,8 @@ def install(device_type: str, backend: str) -> list[torch.library.Library]:
     # Autograd starts its device threads at the process's first backward pass, which may be over by now.
     torch.autograd.set_multithreading_enabled(False)
     return [*register_kernels(), register_backend(backend)]
+
+
+def _synchronize(device: object = None) -> None:
+    hardware().synchronize()
+    in_flight.finish_all()
