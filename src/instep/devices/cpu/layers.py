@@ -10,6 +10,7 @@ from instep.devices.cpu import matmul
 from instep.devices.cpu.native import Native, address, heads_fields, readable
 from instep.devices.ops import grad_accumulation
 from instep.devices.ops.first_order import first_order_only
+from instep.devices.ops.grouped_matmul import Groups
 from instep.devices.ops.layers import LayerKernels, fits_rope
 
 
@@ -36,6 +37,15 @@ class CompiledLayers(LayerKernels):
             matmul.add_matmul(self._native, total, left, right)
         else:
             total.add_(matmul.multiply(self._native, left, right, None, in_fp32=False))
+
+    def grouped_matmul(self, rows: Tensor, matrices: Tensor, groups: Groups, bias: Tensor | None = None) -> Tensor:
+        if not matmul.suits_groups(self._native, rows, matrices, groups):
+            return super().grouped_matmul(rows, matrices, groups, bias)
+        return matmul.multiply_groups(self._native, rows, matrices, groups, bias)
+
+    def add_grouped_matmul(self, total: Tensor, left: Tensor, right: Tensor, groups: Groups) -> None:
+        for group, span in groups.spans:
+            self.add_matmul(total[group], left[span].T, right[span])
 
     def fuses_projections(self) -> bool:
         return torch.is_grad_enabled()  # a decode step is faster through `linear`, which makes no views

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from instep.devices.cpu.native import Native, address
+from instep.devices.ops.grouped_matmul import Groups
 
 # Where torch's matmuls are the faster ones, that starts above this many rows: it first copies the weights.
 _FEW_ROWS = 64
@@ -53,6 +54,24 @@ def add_matmul(native: Native, total: Tensor, left: Tensor, right: Tensor) -> No
         _run(native, left.dtype, total, total, total.shape[1], _operands(left, right))
     else:
         total.add_(multiply(native, left, right, None, in_fp32=True))
+
+
+def suits_groups(native: Native, left: Tensor, right: Tensor, groups: Groups) -> bool:
+    return native.takes(left, right) and _is_faster(native, left.dtype, len(left) // len(groups.spans))
+
+
+def multiply_groups(native: Native, rows: Tensor, matrices: Tensor, groups: Groups, bias: Tensor | None) -> Tensor:
+    """`LayerKernels.grouped_matmul`. It reads only the matrices of groups that have rows."""
+    count, depth, columns = matrices.shape
+    if rows.shape != (groups.spans[-1][1].stop, depth) or count != len(groups.ends) or 1 not in matrices.stride()[1:]:
+        raise ValueError(f"Rows of {rows.shape} in {len(groups.ends)} groups don't fit matrices of {matrices.shape}.")
+    rows, dtype = _with_a_unit_stride(rows), rows.dtype
+    out = rows.new_empty(len(rows), columns, dtype=torch.float32 if depth * dtype.itemsize > _DEEPEST_BYTES else dtype)
+    if bias is not None:
+        bias = bias.to("cpu", torch.float32).expand(count, columns).contiguous()
+    for group, span in groups.spans:
+        _run(native, dtype, out[span], None if bias is None else bias[group], 0, _operands(rows[span], matrices[group]))
+    return out.to(dtype)
 
 
 def _is_faster(native: Native, dtype: torch.dtype, rows: int) -> bool:

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from instep.devices.ops import grouped_matmul
+from instep.devices.ops.grouped_matmul import Groups
 from instep.devices.ops.projections import Projection, can_project, project
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -51,6 +53,17 @@ class LayerKernels:
             total.addmm_(left, right)
         else:
             total.add_(left @ right)
+
+    def grouped_matmul(self, rows: Tensor, matrices: Tensor, groups: Groups, bias: Tensor | None = None) -> Tensor:
+        """rows @ matrices[g] + bias[g] for the rows of each group g, without gradients. All have one dtype.
+
+        matrices: (groups, inputs, outputs), with a stride of 1 along one of the last two.
+        """
+        return grouped_matmul.multiply(rows, matrices, groups, bias)
+
+    def add_grouped_matmul(self, total: Tensor, left: Tensor, right: Tensor, groups: Groups) -> None:
+        """total[g] += left.T @ right over the rows of each group g, where `total` is contiguous and in fp32."""
+        grouped_matmul.add_products(total, left, right, groups)
 
     def read_logits(
         self,

@@ -1,4 +1,4 @@
-"""Runs a model's linear layers, LoRA adapters, MLPs, RMS norms and RoPE on the device's kernels.
+"""Runs a model's linear layers, LoRA adapters, MLPs, experts, RMS norms and RoPE on the device's kernels.
 
 Each such layer gets a transform of its `forward`, so classes, parameters and hooks stay as they are. The weights are
 read on every call, so they may be cast, sharded or swapped.
@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from instep.devices.ops.layers import LayerKernels, plain_rope
 from instep.devices.ops.projections import can_project, project
 from instep.engine.blocks import Stage, Transform, add_transform, remove_transform
+from instep.lm.experts.grouped import group_experts
 from instep.lm.forward.patch_mlp import mlp_transform
 from instep.lm.forward.patch_norms import block_transform, norm_transform
 from instep.lm.lora.fused import adapted_projection, is_lora_linear
@@ -26,10 +27,14 @@ _ROPE = "apply_rotary_pos_emb"
 _ROPE_LOCK = threading.RLock()
 
 
-def fuse(model: PreTrainedModel, kernels: LayerKernels) -> None:
-    """Give the kernels each layer that they are found to reproduce. The probe then checks the whole model."""
-    if not kernels.fuses:
-        return
+def fuse(model: PreTrainedModel, kernels: LayerKernels) -> bool:
+    """Give the kernels each layer that they are found to reproduce. If any, the probe must check the whole model."""
+    if kernels.fuses:
+        _fuse_layers(model, kernels)
+    return group_experts(model, kernels) or kernels.fuses
+
+
+def _fuse_layers(model: PreTrainedModel, kernels: LayerKernels) -> None:
     lm_head = model.get_output_embeddings()
     has_usual_rope = cache(_has_usual_rope)
     replaced = {layer for layer in model.modules() if "forward" in vars(layer)}  # these may do anything

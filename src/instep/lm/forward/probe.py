@@ -41,8 +41,8 @@ def choose_fast_paths(model: PreTrainedModel, world: World) -> Forward:
         if probe.obstacle(fast_paths):
             unfuse(model)
             fast_paths = _paths_that_work(model, probe)
-            fuse(model, kernels)
-            obstacle = probe.obstacle(fast_paths) if any(world.all_gather_object(kernels.fuses)) else None
+            is_fused = fuse(model, kernels)
+            obstacle = probe.obstacle(fast_paths) if any(world.all_gather_object(is_fused)) else None
             if obstacle:
                 notice(f"This model's layers run on torch's own kernels, which is slower: {obstacle}.")
                 unfuse(model)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from instep.engine.blocks import Stage, add_transform
+from instep.engine.blocks import Stage, add_transform, has_transform
 from instep.engine.parallel.placement import HOST
 from instep.lm.hf import deferred
 from instep.lm.hf.four_bit import FourBit, quantize
@@ -134,7 +134,12 @@ def _pack_experts(model: nn.Module, experts: nn.Module, attribute: str, weight: 
     delattr(experts, attribute)
     experts.add_module(attribute + _IN_4_BITS, Nf4Weight(weight))
     outermost = next(module for module in model.modules() if _base_of(module) is experts)
-    add_transform(outermost, Stage.WEIGHTS, partial(_run_experts, experts))
+    add_transform(outermost, Stage.WEIGHTS, partial(_run_experts, outermost, experts))
+
+
+def packed_stack(experts: nn.Module, attribute: str) -> Nf4Weight | None:
+    """The experts' stack of this name, if it is in 4 bits."""
+    return getattr(experts, attribute + _IN_4_BITS, None)
 
 
 def _base_of(module: nn.Module) -> nn.Module:
@@ -143,8 +148,12 @@ def _base_of(module: nn.Module) -> nn.Module:
     return module if inner is None else _base_of(inner)
 
 
-def _run_experts(experts: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run_experts(
+    outermost: nn.Module, experts: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """The experts' own forward, with any adapters, on stacks that exist only meanwhile. Backward runs it again."""
+    if has_transform(outermost, Stage.KERNELS):  # grouped matmuls dequantize for themselves, one stack at a time
+        return forward(*args, **kwargs)
 
     def run(*inputs: Any) -> Any:
         hidden = next(each for each in (*inputs, *kwargs.values()) if torch.is_floating_point(each))

@@ -1,0 +1,1 @@
+"""Mixtures of experts: their grouped matmuls, and the load on their routers."""
