@@ -45,6 +45,8 @@ class EvalConfig(InferenceHardware):
     """For ppo and grpo, as in training."""
     max_new_tokens: int | None = None
     """For ppo and grpo, the longest reply."""
+    context_parallel: int | None = None
+    """Context parallelism: divide each row among this many processes, for rows too long for one."""
     json: bool = False
     """Print the metrics as one JSON object."""
 

@@ -22,6 +22,7 @@ from instep.engine.microbatch.savings import MemorySaver
 from instep.engine.microbatch.tasks import Accumulation, Function, Inference, Load, Task, evaluating
 from instep.engine.optim import optimizer_state
 from instep.engine.optim.adamw import AdamW
+from instep.engine.parallel.mesh import Mesh
 from instep.engine.parallel.shards import unshard
 from instep.engine.parallel.strategy import Strategy
 from instep.engine.parallel.weights import Weights, check_strategy
@@ -50,6 +51,8 @@ class Engine:
         strategy: What is sharded: nothing (`replicate`, as in DDP), the master weights and the optimizer's state
             (`shard-optimizer`, ZeRO-1), or also the model's weights and gradients (`shard`, FSDP or ZeRO-3).
         offload: Keep the master weights and the optimizer on the host. Under `shard`, frozen weights too.
+        context_parallel: Groups of so many ranks get the same micro-batches, for a model that divides each among its
+            `context_group`. All ranks of a group must return the whole sums, of which each trains an equal fraction.
     """
 
     def __init__(
@@ -66,6 +69,7 @@ class Engine:
         blocks: Sequence[nn.Module] = (),
         strategy: Strategy = "replicate",
         offload: bool = False,
+        context_parallel: int = 1,
     ) -> None:
         if isinstance(optimizer, Optimizer):
             raise InputError("Engine takes a function that makes the optimizer: lambda parameters: AdamW(parameters).")
@@ -79,6 +83,9 @@ class Engine:
         blocks = list(dict.fromkeys(blocks))
         check_strategy(strategy, model, blocks, world)
         self.model, self.world, self.strategy = model, world, strategy
+        self.mesh = Mesh(world.size, strategy, context_parallel=context_parallel)
+        self.context_group = self.mesh.context_group(world)
+        """The ranks that get the same micro-batches as this one."""
         self.average: Snapshot | None = None
         """The weights' moving average, after `keep_average`."""
         self._decay = 0.0
@@ -147,7 +154,9 @@ class Engine:
         # Work: accumulate and reduce. An overflow is redone with a lower loss scale, so that fp16 loses no batch.
         try:
             while True:
-                task = Accumulation(forward, self._announce, self._weights, buffers, totals, scale.value)
+                task = Accumulation(
+                    forward, self._announce, self._weights, self.context_group, buffers, totals, scale.value
+                )
                 self._compute_gradients(task, costs)
                 means, norm = self._measure(task)
                 total = sum(means[name] for name in trained_names(means))
@@ -179,13 +188,16 @@ class Engine:
         *,
         cost: ItemWeight | None = None,
         load: Load | None = None,
+        divided: bool = True,
     ) -> list[Any]:
         """Each item's result, in order, on the host of every rank. Runs in evaluation mode, without gradients.
 
-        `fn(model, load(some_items))` returns one result for each of those items.
+        `fn(model, load(some_items))` returns one result for each of those items. Unless they are `divided`, each goes
+        to a single rank, even under context parallelism.
         """
         self._require_model()
-        task = Inference(partial(self._forward, fn, items, load), self._announce, self._weights)
+        group = self.context_group if divided else Mesh(self.world.size).context_group(self.world)
+        task = Inference(partial(self._forward, fn, items, load), self._announce, self._weights, group)
         with evaluating(self.model):
             by_rank = self._run(task, item_costs(items, cost), self._loss_communicates)
         results = {index: result for local in by_rank for index, result in local.items()}

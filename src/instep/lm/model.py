@@ -11,6 +11,7 @@ from instep.devices.contract import DTYPES
 from instep.distributed.world import World
 from instep.engine.engine import Engine
 from instep.engine.microbatch.budget import MemoryPlan
+from instep.engine.parallel.mesh import Mesh
 from instep.engine.parallel.placement import SHARDS_QUANTIZED
 from instep.engine.precision import choose_precision
 from instep.errors import InputError
@@ -85,9 +86,11 @@ def make_language_model(
         notice("Each device holds all 4-bit weights: sharding or offloading them needs torch 2.13.")
 
     try:
-        forward = choose_fast_paths(model, world)
+        group = Mesh(world.size, context_parallel=layout.context_parallel).context_group(world)
+        forward = choose_fast_paths(model, world, group)
+        layout = replace(layout, context_parallel=forward.context_parallel)
         with layerwise(model, world, DTYPES[precision]), finding_tileable(model) as tileable:
-            kept = bytes_kept_per_token(model, forward, world)
+            kept = bytes_kept_per_token(model, forward.divided_among(None), world)
         if layout.host_embedding and (embedding := separable_embedding(model, trains=trains)):
             keep_on_host(embedding, world, DTYPES[precision])
         world.accelerator.release_memory()
@@ -107,6 +110,7 @@ def make_language_model(
             blocks=repeated_blocks(model),
             strategy=layout.strategy,
             offload=layout.offload,
+            context_parallel=layout.context_parallel,
         )
     except Exception as error:
         if not world.accelerator.is_out_of_memory(error):
@@ -120,7 +124,7 @@ def make_language_model(
         offload=layout.offload_activations,
     )
     engine.saver.tileable = tileable
-    activations = Activations(need, machine, measured_layer=kept / need.layers)
+    activations = Activations(need, machine, kept / need.layers, context_parallel=layout.context_parallel)
     lm = LanguageModel(model, engine, forward, MicroBatchSize(expected.gathered, activations, layout), arithmetic)
     size_micro_batches([lm], micro_tokens)
     return lm

@@ -152,7 +152,7 @@ def _run_as_items(
     lm.arithmetic.add(sequences, trains=verb == "step")
     cost = partial(_cost, lm)
     budgets = engine.world.all_gather_object(engine.memory_plan.budget(verb) or math.inf)
-    cost_per_rank = sum(map(cost, groups)) / min(engine.world.size, len(episodes) or 1)
+    cost_per_rank = sum(map(cost, groups)) / min(engine.mesh.data_parallel, len(episodes) or 1)
     limit = min(*budgets, 1.25 * cost_per_rank)
     rows = [_Item(origin, sum(len(one.ids) for one in row), supervised=row) for origin, row in supervised]
     while True:

@@ -16,7 +16,14 @@ from instep.units import parse_bytes
 FREE = {"role": "may change when the run resumes"}
 ENDING = {"role": "may change when the run resumes; a finished run then redoes its stopping and export"}
 SHAPING = {"role": "decides which tensors a checkpoint holds, so not even a branch can change it"}
-MEMORY_SETTINGS = ("offload", "activation_checkpointing", "offload_activations", "micro_tokens", "max_memory")
+MEMORY_SETTINGS = (
+    "context_parallel",
+    "offload",
+    "activation_checkpointing",
+    "offload_activations",
+    "micro_tokens",
+    "max_memory",
+)
 """The hardware settings that decide how large a micro-batch can be."""
 
 
@@ -107,6 +114,8 @@ class HardwareConfig:
     strategy: Literal["auto", "replicate", "shard-optimizer", "shard"] = _not_inherited("auto")
     """What the processes shard: nothing (replicate, as in DDP), the optimizer's state (shard-optimizer, ZeRO-1), or
     the weights and gradients too (shard, FSDP / ZeRO-3). auto takes the fastest that fits."""
+    context_parallel: int | None = _not_inherited(None)
+    """Context parallelism: divide each row among this many processes, for rows too long for one."""
     offload: bool | None = _not_inherited(None)
     """Offload the optimizer's state and the master weights to CPU memory. By default only if they don't fit."""
     activation_checkpointing: bool | None = _not_inherited(None)
@@ -127,7 +136,7 @@ class HardwareConfig:
     """Write a torch profiler trace of three steps into the run's folder."""
 
     def __post_init__(self) -> None:
-        at_least(self, 1, "processes", "micro_tokens")
+        at_least(self, 1, "processes", "context_parallel", "micro_tokens")
         at_least(self, 0, "max_restarts")
         above_zero(self, "timeout")
         if self.offload_activations and self.activation_checkpointing is False:

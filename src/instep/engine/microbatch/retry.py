@@ -4,7 +4,8 @@ import gc
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from functools import reduce
+from typing import Any, TypeVar
 
 from instep.distributed.errors import MismatchError, MissingRankError, PeerDiedError, WorkFailedError
 from instep.distributed.world import World
@@ -16,6 +17,8 @@ from instep.engine.microbatch.tasks import Task
 from instep.engine.report import ItemTooLargeError, RankFailedError, WorkDroppedError
 from instep.errors import InputError
 from instep.notices import notice
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -75,43 +78,51 @@ class _Attempts:
         self._now = now
         self._world = world = owner.world
         self._lockstep = (coupled or task.weights.communicates) and world.size > 1
-        self._local_batch = partition.balance(range(len(costs)), costs, world.size)[world.rank]
+        self._retries_alone = not self._lockstep and task.group.size == 1
+        local_batches = partition.balance(range(len(costs)), costs, world.size // task.group.size)
+        self._local_batch = local_batches[world.rank // task.group.size]
         self._outcome = _Outcome(batch=(len(costs), sum(costs)))
         self._current: Sequence[int] = ()
         """The micro-batch that is running, or that failed."""
+        self._savings = Savings()
+        """What it runs with."""
         self._tried_unchanged = False
         self.error: Exception | None = None
 
     def attempt_and_agree(self) -> list[_Outcome]:
-        """Alone, a rank retries until it is done. In lockstep it makes one attempt, and all retry together."""
+        """Alone, a rank retries until it is done. If others may wait for it, all make one attempt at a time."""
         outcome = self._outcome
         outcome.done = False
         outcome.notices = []
         try:
             self._attempt()
-            while not (self._lockstep or outcome.done or outcome.hopeless):
+            while self._retries_alone and not (outcome.done or outcome.hopeless):
                 self._attempt()
-            if self._lockstep and not outcome.done:
+            if not (self._retries_alone or outcome.done):
                 self._world.mark_failed(outcome.error or "its micro-batch did not finish")
             return self._world.all_gather_object(outcome)
         except WorkFailedError:
-            if not self._lockstep:
+            if self._retries_alone:
                 raise
         outcome.done = False
         return self._world.all_gather_object(outcome)
 
     def _attempt(self) -> None:
         accelerator, outcome = self._world.accelerator, self._outcome
-        micro_batches = partition.split(self._local_batch, self._costs, self._owner.plan.budget(self._task.verb))
+        budgets = self._across_group(self._owner.plan.budget(self._task.verb))
+        micro_batches = partition.split(self._local_batch, self._costs, min(filter(None, budgets), default=None))
         if self._lockstep:  # each empty one becomes a dummy micro-batch of the cheapest item
             micro_batches += [[]] * (max(self._world.all_gather_object(len(micro_batches))) - len(micro_batches))
         self._current = ()
+        self._savings = self._own_savings()
         try:
             self._task.begin()
             with accelerator.guard_memory():
                 for indices in micro_batches:
                     self._current = indices or [min(range(len(self._costs)), key=self._costs.__getitem__)]
-                    with self._owner.saver.applied(self._savings()), nullcontext() if indices else self._world.filler():
+                    # A checkpointed block calls its group's collectives again, so the ranks must choose the same ones.
+                    self._savings = reduce(Savings.combined, self._across_group(self._own_savings()))
+                    with self._owner.saver.applied(self._savings), nullcontext() if indices else self._world.filler():
                         self._task.run(self._current, dummy=not indices)
                     accelerator.end_step()
                 outcome.result = self._task.result()
@@ -132,7 +143,12 @@ class _Attempts:
             accelerator.release_memory()
             self._use_less_memory()
 
-    def _savings(self) -> Savings:
+    def _across_group(self, own: T) -> list[T]:
+        """The values of all ranks that run this one's micro-batches."""
+        group = self._task.group
+        return group.all_gather_object(own) if group.size > 1 else [own]
+
+    def _own_savings(self) -> Savings:
         cost = partition.cost_of(self._current, self._costs)
         return self._owner.saver.choose(self._owner.plan, self._task.verb, cost, len(self._current))
 
@@ -148,7 +164,7 @@ class _Attempts:
             remedy = f"Its micro-batches now hold a cost of at most {self._owner.plan.budget(verb):,.0f}."
             if self._coupled:
                 remedy += " Batch statistics and gathered rows now cover a micro-batch, not the whole batch."
-        elif not can_split and (savings := saver.next_after(self._savings(), plan, verb)) is not None:
+        elif not can_split and (savings := saver.next_after(self._savings, plan, verb)) is not None:
             self._owner.plan = plan.saving(savings, cost)
             names = " and ".join(savings.names(len(saver.blocks)))
             remedy = f"That was a single row, so such rows now run with {names}, which is slower."

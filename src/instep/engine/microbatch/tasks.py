@@ -2,6 +2,9 @@
 
 An attempt at a local batch calls `begin`, which undoes any earlier attempt, then `run` for each micro-batch, then
 `result` for what the other ranks need. A dummy micro-batch only keeps its rank in lockstep, and leaves no trace.
+
+Under context parallelism the ranks of a task's `group` run the same micro-batches and get the same results, which the
+first of them reports. Each trains an equal fraction of the loss, so that their gradients add up to its gradient.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from instep.distributed.world import World
 from instep.engine.events import EnginePhase
 from instep.engine.microbatch.budget import Verb
 from instep.engine.microbatch.loss_sums import Tally, Totals, named_sums, trained_names
@@ -29,6 +33,7 @@ class Accumulation:
     forward: Callable[[Sequence[int]], Any]
     announce: Callable[[EnginePhase], None]
     weights: Weights
+    group: World
     buffers_before: dict[str, Tensor]
     totals: Totals
     loss_scale: float
@@ -45,7 +50,7 @@ class Accumulation:
         self.announce("forward")
         with self.weights.micro_batch():
             sums = named_sums(self.forward(indices))
-            scale = 0.0 if dummy else self.loss_scale
+            scale = 0.0 if dummy else self.loss_scale / self.group.size
             objective = sum(sums[name] * (scale * self.totals.factor(name)) for name in trained_names(sums))
             self.announce("backward")
             try:
@@ -57,7 +62,7 @@ class Accumulation:
         self.announce("accumulate")
         if dummy:
             self.weights.used &= used_before
-        else:
+        elif self.group.rank == 0:
             self.tally.add(sums)
 
     def result(self) -> list[str]:
@@ -72,6 +77,7 @@ class Inference:
     forward: Callable[[Sequence[int]], Any]
     announce: Callable[[EnginePhase], None]
     weights: Weights
+    group: World
     verb: Verb = "map"
     finished: list[tuple[Sequence[int], Any]] = field(default_factory=list)
 
@@ -87,7 +93,7 @@ class Inference:
         if not is_sized or len(results) != len(indices):
             found = len(results) if is_sized else "a single value"
             raise InputError(f"`map` needs a result for each item, but its function gave {found} for {len(indices)}.")
-        if not dummy:
+        if not dummy and self.group.rank == 0:
             self.finished.append((indices, results))
 
     def result(self) -> dict[int, Any]:

@@ -1,6 +1,7 @@
 """The forward pass from token sequences to log-probabilities and scores, on the fast paths that the model allows."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,8 +14,9 @@ from transformers import PreTrainedModel
 
 from instep.data.tokenized.sequence import TokenSequence
 from instep.distributed.world import World
-from instep.lm.forward.attention import RowAttention, packed_arguments
+from instep.lm.forward.attention import ModelAttention, RowAttention, packed_arguments
 from instep.lm.forward.chunked_head import ChunkedHead, LogitTransform
+from instep.lm.forward.context_parallel import RowShare
 from instep.lm.forward.packing import pack, packed_length
 from instep.lm.forward.rope import RopeSwitch
 from instep.lm.lora.trainable_tokens import head_parts
@@ -80,6 +82,15 @@ class _ModelCall:
     weights: Tensor
     counts: dict[int, int]
     """The owners of the targets, in order: each sequence's index in the micro-batch, and how many it has."""
+    share: RowShare | None = None
+    """Under context parallelism the tensors above hold only this rank's share of the row."""
+
+    def whole(self, values: Tensor) -> Tensor:
+        """A value for each of the row's targets, from those for this rank's."""
+        return (self.share.joined(values) if self.share else values)[: sum(self.counts.values())]
+
+    def total(self, own: Tensor) -> Tensor:
+        return self.share.summed(own) if self.share else own
 
 
 MicroBatch = list[_ModelCall]
@@ -94,6 +105,7 @@ class Forward:
     def __init__(self, model: PreTrainedModel, world: World, fast_paths: FastPaths) -> None:
         self.fast_paths = fast_paths
         self._accelerator, self._device = world.accelerator, world.device
+        self._group: World | None = None
         self._kernels = world.accelerator.layer_kernels()
         config = model.config.get_text_config()
         self._transform = LogitTransform.of(config)
@@ -104,6 +116,17 @@ class Forward:
             world.accelerator.fastest_micro_tokens,
             memory.used + memory.available if memory else None,
         )
+
+    def divided_among(self, group: World | None) -> "Forward":
+        """The same pass under context parallelism. All ranks of the group load the same rows and get all results."""
+        forward = copy(self)
+        forward._group = group if group and group.size > 1 else None
+        return forward
+
+    @property
+    def context_parallel(self) -> int:
+        """The ranks among which a row is divided."""
+        return self._group.size if self._group else 1
 
     def cost(self, sequences: Sequence[np.ndarray]) -> int:
         """The tokens that a micro-batch computes for these sequences of ids."""
@@ -137,7 +160,7 @@ class Forward:
 
     def loss(self, model: PreTrainedModel, micro: MicroBatch) -> Tensor:
         """The sum of -weight * log p over all trained tokens."""
-        return sum((self._loss(model, call)[0] for call in micro), torch.zeros((), device=self._device))
+        return sum((call.total(self._loss(model, call)[0]) for call in micro), torch.zeros((), device=self._device))
 
     def log_probs(self, model: PreTrainedModel, micro: MicroBatch) -> list[Tensor]:
         """For each sequence, the log-probabilities of its trained tokens. They carry no gradient."""
@@ -173,23 +196,33 @@ class Forward:
         # What follows the last position read changes nothing, unless the row's length chooses RoPE's frequencies.
         inputs = [s.ids if len(s.ids) > self._rotary.length else s.ids[: s.positions[-1] + 1] for s in sequences]
         row = pack(inputs, share=self.fast_paths.sharing, round_size=self._accelerator.round_size)
-        arguments: dict[str, Any] = {"input_ids": self._send(row.ids[None]), "use_cache": False}
+        ids, positions, share = row.ids, row.positions, None
+        read = np.concatenate([places[s.positions] for places, s in zip(row.places, sequences, strict=True)])
+        if self._group:
+            # Each rank's padding shows it the last position, where that chooses RoPE's frequencies.
+            last = int(positions.max())
+            share = RowShare(self._group, len(ids), read, spare=last >= self._rotary.length)
+            ids, positions, read = share.of_tokens(ids, 0), share.of_tokens(positions, last), read // self._group.size
+        arguments: dict[str, Any] = {"input_ids": self._send(ids[None]), "use_cache": False}
         if self.fast_paths.packing:
+            attention: ModelAttention
             attention = RowAttention(row.packing, partial(self._accelerator.attention, device=self._device))
-            arguments |= packed_arguments(self._send(row.positions[None]), attention)
-        elif len(row.ids) > len(inputs[0]):
-            arguments["position_ids"] = self._send(row.positions[None])
+            attention = partial(share.attend, attention) if share else attention
+            arguments |= packed_arguments(self._send(positions[None]), attention)
+        elif len(ids) > len(inputs[0]):
+            arguments["position_ids"] = self._send(positions[None])
 
-        def joined(arrays: Sequence[np.ndarray], dtype: type) -> Tensor:
-            values: np.ndarray = np.concatenate(arrays).astype(dtype)
+        def own(values: np.ndarray, dtype: type) -> Tensor:
+            values = (share.of_read(values) if share else values).astype(dtype)
             return self._send(np.pad(values, (0, self._accelerator.round_size(len(values)) - len(values))))
 
         return _ModelCall(
             arguments,
-            indices=joined([places[s.positions] for places, s in zip(row.places, sequences, strict=True)], np.int64),
-            targets=joined([sequence.targets for sequence in sequences], np.int64),
-            weights=joined([sequence.weights for sequence in sequences], np.float32),
+            indices=own(read, np.int64),
+            targets=own(np.concatenate([sequence.targets for sequence in sequences]), np.int64),
+            weights=own(np.concatenate([sequence.weights for sequence in sequences]), np.float32),
             counts={index: len(sequence.positions) for index, sequence in group.items()},
+            share=share,
         )
 
     def _send(self, array: np.ndarray) -> Tensor:
@@ -246,12 +279,11 @@ class Forward:
 def _by_sequence(micro: MicroBatch, values: Sequence[Tensor]) -> list[Tensor]:
     found: dict[int, Tensor] = {}
     for call, tokens in zip(micro, values, strict=True):
-        counts = list(call.counts.values())
-        found |= zip(call.counts, tokens[: sum(counts)].split(counts), strict=True)
+        found |= zip(call.counts, call.whole(tokens).split(list(call.counts.values())), strict=True)
     return [found[index] for index in range(len(found))]
 
 
 def _flat(micro: MicroBatch, values: Sequence[Tensor]) -> Tensor:
     if len(micro) == 1:
-        return values[0][: sum(micro[0].counts.values())]
+        return micro[0].whole(values[0])
     return torch.cat(_by_sequence(micro, values))

@@ -9,7 +9,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from instep.data.tokenized.sequence import TokenSequence
+from instep.distributed.errors import WorkFailedError
 from instep.distributed.world import World
+from instep.errors import InputError
 from instep.lm.forward.attention import PACKED, current_attention, short_spans, unpackable_layers
 from instep.lm.forward.layerwise import layerwise
 from instep.lm.forward.logprobs import FastPaths, Forward
@@ -30,8 +32,11 @@ _FALLBACKS = {
 }
 
 
-def choose_fast_paths(model: PreTrainedModel, world: World) -> Forward:
-    """Probe the model in fp32, a block at a time. It is left with the attention and the fused layers that passed."""
+def choose_fast_paths(model: PreTrainedModel, world: World, group: World | None = None) -> Forward:
+    """Probe the model in fp32, a block at a time. It is left with the attention and the fused layers that passed.
+
+    With a `group`, the result divides its rows among that, unless the model is frozen and doesn't allow it.
+    """
     kernels = world.accelerator.layer_kernels()
     unfuse(model)
     with torch.no_grad(), layerwise(model, world, torch.float32), short_spans(model):
@@ -46,8 +51,14 @@ def choose_fast_paths(model: PreTrainedModel, world: World) -> Forward:
             if obstacle:
                 notice(f"This model's layers run on torch's own kernels, which is slower: {obstacle}.")
                 unfuse(model)
+        if group and group.size > 1 and (obstacle := probe.obstacle_to_dividing(fast_paths, group)):
+            problem = f"This model's rows can't be divided among {group.size} ranks: {obstacle}."
+            if any(parameter.requires_grad for parameter in model.parameters()):
+                raise InputError(f"{problem} Pass --context-parallel 1.")
+            notice(f"{problem} Each rank runs whole ones, which takes more memory.")
+            group = None
         probe.set_attention(fast_paths)
-    return Forward(model, world, fast_paths)
+    return Forward(model, world, fast_paths).divided_among(group)
 
 
 def _paths_that_work(model: PreTrainedModel, probe: "_Probe") -> FastPaths:
@@ -93,20 +104,33 @@ class _Probe:
         """Why some rank can't take these fast paths, or None. All ranks must call it."""
         return next(filter(None, self._world.all_gather_object(self._own_obstacle(fast_paths))), None)
 
-    def _own_obstacle(self, fast_paths: FastPaths) -> str | None:
+    def obstacle_to_dividing(self, fast_paths: FastPaths, group: World) -> str | None:
+        """Likewise for context parallelism, under which a rank that meets one must release those that wait for it."""
+        if not fast_paths.packing:
+            return "they can't be packed"
+        if (heads := getattr(self._model.config.get_text_config(), "num_attention_heads", group.size)) < group.size:
+            return f"each needs an attention head, and it has {heads}"
+        try:
+            own = self._own_obstacle(fast_paths, group)
+            reasons = self._world.mark_failed(own) if own else self._world.barrier()
+        except WorkFailedError as error:
+            reasons = error.reasons
+        return reasons[min(reasons)] if reasons else None
+
+    def _own_obstacle(self, fast_paths: FastPaths, group: World | None = None) -> str | None:
         model = self._model
         if fast_paths.chunked_head and head_parts(model.get_output_embeddings()) is None:
             return "its LM head is not a plain linear one"
         if fast_paths.packing and (layers := unpackable_layers(model)):
             return f"its {' and '.join(sorted(layers))} layers can't tell packed rows apart"
-        forward = Forward(model, self._world, fast_paths)
+        forward = Forward(model, self._world, fast_paths).divided_among(group)
         try:
             self.set_attention(fast_paths)
             micro = forward.load(self._sequences)
             found = forward.values(model, micro) if is_scorer(model) else torch.cat(forward.log_probs(model, micro))
             difference = float((found.cpu() - self._expected).abs().max())
         except Exception as error:  # whatever a model makes of a call that it was not written for
-            if self._world.accelerator.is_out_of_memory(error):
+            if isinstance(error, WorkFailedError) or self._world.accelerator.is_out_of_memory(error):
                 raise
             return f"the faster way raised {type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
         if difference <= _TOLERANCE * float(self._expected.std()) + 1e-5:

@@ -4,12 +4,13 @@ It follows what transformers' own layers keep and make on the way, with an atten
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from instep.devices.contract import DTYPES
 from instep.engine.microbatch.budget import Savings
 from instep.engine.microbatch.recompute import tile_length
+from instep.lm.forward.context_parallel import HeadShare
 from instep.lm.forward.logprobs import head_chunk_length
 from instep.lm.memory.machine import Machine
 from instep.lm.memory.sizes import ModelSizes
@@ -26,6 +27,8 @@ class Activations:
     measured_layer: float | None = None
     """What a layer was found to keep of a token for backward. Fused layers keep less than is calculated."""
     room_on_host: float = math.inf
+    context_parallel: int = 1
+    """The ranks that divide a row. All methods take the tokens of one rank's share."""
 
     def in_step(self, tokens: int, savings: Savings) -> float:
         """The peak on the device through forward and backward."""
@@ -59,6 +62,12 @@ class Activations:
         each = tokens * self._hidden
         return each * math.floor(min(savings.checkpointed, self.need.layers, max(0, self.room_on_host) / each))
 
+    def exchanged(self, tokens: int, savings: Savings) -> float:
+        """What attention sends to the ranks that have the rest of the row, in all passes."""
+        layers = self.need.layers
+        passes = 2 * layers + min(savings.checkpointed, layers) if self.need.whole.trained else layers
+        return passes * tokens * 2 * (self._queries + self._keys) * (1 - 1 / self.context_parallel)
+
     def logits(self, tokens: int) -> float:
         """A chunk of logits, their log-softmax, and their gradients where those need another dtype."""
         rows = min(tokens, self._chunk)
@@ -71,7 +80,10 @@ class Activations:
         mlp = self._hidden + 4 * self._intermediate
         if savings.tiled:
             return 2 * self._hidden + attention + (self._hidden if self.need.tiles_mlp else mlp)
-        return self.measured_layer or 2 * self._norm + attention + mlp
+        if self.measured_layer is None:
+            return 2 * self._norm + attention + mlp
+        whole = replace(self, context_parallel=1)  # as it was measured
+        return self.measured_layer + 2 * (self._queries - whole._queries + self._keys - whole._keys)
 
     def _layer_backward(self, tokens: int, savings: Savings) -> float:
         """The gradients that a layer's backward holds beside what the layer has kept."""
@@ -88,6 +100,16 @@ class Activations:
     def _chunk(self) -> int:
         machine = self.machine
         return head_chunk_length(self.need.logits, machine.fastest_tokens, None if machine.on_host else machine.memory)
+
+    @cached_property
+    def _heads(self) -> tuple[int, int]:
+        """The query and key heads that the busiest rank attends with, for each token of its own share."""
+        need, ranks = self.need, self.context_parallel
+        if ranks == 1 or ranks > need.heads:
+            return need.heads, need.key_heads
+        shares = (HeadShare.of(rank, ranks, need.heads, need.key_heads) for rank in range(ranks))
+        queries, keys = max((share.held for share in shares), key=sum)
+        return ranks * queries, ranks * keys
 
     @property
     def _norm(self) -> int:
@@ -108,11 +130,11 @@ class Activations:
 
     @property
     def _queries(self) -> int:
-        return self._compute * self.need.heads * self.need.head_size
+        return self._compute * self._heads[0] * self.need.head_size
 
     @property
     def _keys(self) -> int:
-        return self._compute * self.need.key_heads * self.need.head_size
+        return self._compute * self._heads[1] * self.need.head_size
 
     @property
     def _rope(self) -> int:

@@ -1,5 +1,6 @@
 """The peak memory of one process under a layout."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -116,9 +117,10 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
     host = frozen_on_host + (2 * _FP32 * owned + casts + optimizer + copies if offload else 0)
     # Gradients go to the host, and weights come back: under FSDP, for forward and again for backward.
     copied = (frozen_on_host + compute * owned) * (2 if fsdp and trained else 1) + _FP32 * owned if offload else 0
-    activations = Activations(need, machine, room_on_host=machine.room_on_host - host)
+    activations = Activations(need, machine, None, machine.room_on_host - host, layout.context_parallel)
+    tokens = math.ceil(machine.tokens / layout.context_parallel)
     savings = layout.savings(need.layers)
-    offloaded = activations.offloaded(machine.tokens, savings)
+    offloaded = activations.offloaded(tokens, savings)
     usual = _RUNTIME_ON_HOST if machine.on_host else _RUNTIME_ON_DEVICE
     return MemoryEstimate(
         weights=weights + frozen_on_device,
@@ -126,12 +128,12 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
         optimizer=0 if offload else optimizer,
         copies=0 if offload else copies,
         gathered=gathered,
-        activations=(activations.in_step if trained else activations.in_map)(machine.tokens, savings),
+        activations=(activations.in_step if trained else activations.in_map)(tokens, savings),
         kv_cache=kv_cache_bytes(need, machine, machine.longest_row or machine.tokens) if need.samples else 0,
         runtime=usual if machine.runtime is None else machine.runtime,
         host=host,
         host_activations=offloaded,
-        moved=moved,
+        moved=moved + activations.exchanged(tokens, savings),
         copied=copied + 2 * offloaded,
     )
 

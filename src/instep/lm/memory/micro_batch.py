@@ -1,9 +1,9 @@
 """A run's micro-batches: how many tokens fill the memory that is free, and what a longer row has to save."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -57,8 +57,10 @@ class MicroBatchSize:
         busy = min(fastest // _IDLE_BELOW, fitting(peak, checkpointing, room))
         step_tokens = max(busy, fitting(peak, ladder[0], room))
         map_tokens = max(step_tokens, fitting(activations.in_map, Savings(), room / 2))  # a KV cache may be beside it
-        engine.memory_plan = engine.memory_plan.resized(micro_tokens or step_tokens, micro_tokens or map_tokens)
-        engine.saver.expected = partial(_cheapest, ladder, peak, room, busy)
+        ranks = self.layout.context_parallel  # so far the tokens were one rank's share
+        limits = (micro_tokens or ranks * tokens for tokens in (step_tokens, map_tokens))
+        engine.memory_plan = engine.memory_plan.resized(*limits)
+        engine.saver.expected = lambda tokens, rows: _cheapest(ladder, peak, room, busy, tokens / ranks, rows)
 
     def _in_step(self, tokens: int, savings: Savings) -> float:
         # Every loss but SFT's keeps about a chunk's worth of logit gradients for backward.
@@ -71,7 +73,7 @@ def _cheapest(
     """The cheapest savings with which a micro-batch fits, or else all. One that had better be split gets none."""
     if not tokens or (rows > 1 and tokens > busy):
         return ladder[0]
-    return next((savings for savings in ladder if peak(round(tokens), savings) <= room), ladder[-1])
+    return next((savings for savings in ladder if peak(math.ceil(tokens), savings) <= room), ladder[-1])
 
 
 def bytes_kept_per_token(model: PreTrainedModel, forward: Forward, world: World) -> float:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from instep.distributed.world import World
+from instep.engine.parallel.mesh import Mesh
 from instep.engine.parallel.strategy import STRATEGIES, Strategy
 from instep.engine.precision import choose_precision
 from instep.lm.memory.estimate import MemoryEstimate, estimate
@@ -26,12 +27,14 @@ def candidates(
     offload: bool | None = None,
     activation_checkpointing: bool | None = None,
     offload_activations: bool | None = None,
+    context_parallel: int = 1,
 ) -> list[Layout]:
     """The layouts that differ on this machine and have the settings that are given, the fastest first.
 
     They checkpoint all layers or none.
     """
     asked_for = Layout(activation_checkpointing=activation_checkpointing, offload_activations=offload_activations)
+    asked_for = replace(asked_for, context_parallel=context_parallel)
     layers = trained_layers(needs)
     offloads = [False, True] if offload is None else [offload]
     ladder = asked_for.ladder(layers, on_host=machine.on_host)
@@ -69,12 +72,14 @@ def fastest_fitting(
     offload: bool | None = None,
     activation_checkpointing: bool | None = None,
     offload_activations: bool | None = None,
+    context_parallel: int = 1,
 ) -> tuple[Layout, str]:
     """The fastest layout that fits, and the reason. Settings that are given are kept.
 
     If nothing fits, it is the layout that comes closest.
     """
-    layouts = candidates(needs, machine, strategy, offload, activation_checkpointing, offload_activations)
+    settings = strategy, offload, activation_checkpointing, offload_activations, context_parallel
+    layouts = candidates(needs, machine, *settings)
     longest = machine.longest_row or machine.tokens
     # Small micro-batches cost less than activation checkpointing or offloading does.
     plain = [layout for layout in layouts if replace(layouts[0], strategy=layout.strategy) == layout]
@@ -128,6 +133,8 @@ class LayoutSettings(Protocol):
     @property
     def offload_activations(self) -> bool | None: ...
     @property
+    def context_parallel(self) -> int | None: ...
+    @property
     def micro_tokens(self) -> int | None: ...
 
 
@@ -147,4 +154,5 @@ def choose_layout(
 def layout_for(needs: Sequence[ModelSizes], machine: Machine, config: LayoutSettings) -> tuple[Layout, str]:
     """`fastest_fitting`, with a config's settings."""
     settings = config.strategy, config.offload, config.activation_checkpointing, config.offload_activations
-    return fastest_fitting(needs, machine, *settings)
+    mesh = Mesh(machine.processes, context_parallel=config.context_parallel or 1)
+    return fastest_fitting(needs, machine, *settings, mesh.context_parallel)

@@ -100,7 +100,7 @@ class InProcessSampler:
         with engine.gathered() as gathered:
             while True:
                 try:
-                    results = engine.map(range(world.size), partial(work, gathered))
+                    results = engine.map(range(world.size), partial(work, gathered), divided=False)
                     break
                 except ItemTooLargeError as error:  # the engine sees one item a rank, which it can't split
                     rank = error.index
@@ -177,7 +177,7 @@ def _probe_all_ranks(decoder: Decoder, policy: LanguageModel) -> str | None:
     """Why the decoder can't be used, if the probe fails on any rank."""
     engine = policy.engine
     with engine.gathered() as gathered:
-        found = engine.map(range(engine.world.size), lambda *_: [_probe(decoder, policy, gathered)])
+        found = engine.map(range(engine.world.size), lambda *_: [_probe(decoder, policy, gathered)], divided=False)
     return next(filter(None, found), None)
 
 
@@ -186,7 +186,7 @@ def _probe(decoder: Decoder, policy: LanguageModel, gathered: bool) -> str | Non
 
     It samples a few tokens after prompts of unequal length, and the two must give the same log-probabilities.
     """
-    world, forward = policy.engine.world, policy.forward
+    world, forward = policy.engine.world, policy.forward.divided_among(None)
     vocabulary = policy.model.get_input_embeddings().num_embeddings
     ids = np.random.RandomState(0).randint(vocabulary // 8, vocabulary // 2, (len(_PROBE_LENGTHS), max(_PROBE_LENGTHS)))
     settings = Sampling(max_new_tokens=_PROBE_TOKENS)

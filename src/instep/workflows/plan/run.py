@@ -108,7 +108,8 @@ def _options(needs: Sequence[ModelSizes], chosen: Layout, machine: Machine) -> l
     def place(layout: Layout) -> tuple[bool, Savings, int]:
         return layout.offload, layout.savings(layers), STRATEGIES.index(layout.strategy)
 
-    layouts = {place(layout): layout for layout in (*planner.candidates(needs, machine), chosen)}
+    candidates = planner.candidates(needs, machine, context_parallel=chosen.context_parallel)
+    layouts = {place(layout): layout for layout in (*candidates, chosen)}
     options, fitting = [], set()
     for (offload, savings, strategy), layout in sorted(layouts.items()):
         if layout == chosen or not (savings.offloaded or savings.tiled) or (offload, strategy) not in fitting:

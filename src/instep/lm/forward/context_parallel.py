@@ -1,0 +1,157 @@
+"""Context parallelism: the ranks of a group each compute a share of one packed row, as in Ulysses (Jacobs et al. 2023).
+
+Only attention looks along the row. Around it an all-to-all trades each rank's share of the tokens, with all heads, for
+all tokens with a share of the heads. So the kernel sees the whole row, with its segments and shared prefixes.
+
+Tokens are dealt out in turn. Consecutive slices would leave a prompt to some ranks, and the LM head to the others.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from instep.distributed.world import World
+from instep.lm.forward.attention import ModelAttention
+
+_Move = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class HeadShare:
+    """The heads that one rank attends with. Ranks whose query heads have the same key head each get a copy of it."""
+
+    queries: slice
+    keys: slice
+    repeats: tuple[int, ...] | None
+    """Each query head's place among `keys`. None where each key head serves equally many, as the kernels assume."""
+
+    @classmethod
+    def of(cls, rank: int, ranks: int, heads: int, key_heads: int) -> "HeadShare":
+        queries = np.arange(heads * rank // ranks, heads * (rank + 1) // ranks)
+        keys = (queries // (heads // key_heads)).tolist()
+        is_even = len(set(map(keys.count, keys))) == 1
+        repeats = None if is_even else tuple(key - keys[0] for key in keys)
+        return cls(slice(int(queries[0]), int(queries[-1]) + 1), slice(keys[0], keys[-1] + 1), repeats)
+
+    @property
+    def held(self) -> tuple[int, int]:
+        """How many query heads and key heads the kernel is given."""
+        queries, keys = (span.stop - span.start for span in (self.queries, self.keys))
+        return queries, queries if self.repeats else keys
+
+
+class RowShare:
+    """This rank's share of a packed row and of the places that are read in it, and the ways back to the whole.
+
+    All ranks of the group get the whole results, and so compute the same loss, of which the engine trains an equal
+    fraction on each.
+    """
+
+    def __init__(self, group: World, length: int, read: np.ndarray, *, spare: bool) -> None:
+        """`read` has places in a row of `length` tokens. With `spare`, every rank has at least one token of padding."""
+        self._group, self._length = group, length
+        self._width = math.ceil(length / group.size) + spare
+        round_size = group.accelerator.round_size
+        read_by = [np.flatnonzero(read % group.size == rank) for rank in range(group.size)]
+        self._own_read, self._most_read = read_by[group.rank], round_size(max(map(len, read_by)))
+        order = np.zeros(round_size(len(read)), np.int64)
+        for rank, places in enumerate(read_by):
+            order[places] = rank * self._most_read + np.arange(len(places))
+        self._order = self._send(order)
+        self._repeats: dict[tuple[int, ...], Tensor] = {}
+
+    def of_tokens(self, values: np.ndarray, padding: int) -> np.ndarray:
+        """This rank's share of a value for each token, padded to the same length on all ranks."""
+        own = values[self._group.rank :: self._group.size]
+        return np.pad(own, (0, self._width - len(own)), constant_values=padding)
+
+    def of_read(self, values: np.ndarray) -> np.ndarray:
+        """Likewise of a value for each place that is read. Even a rank that reads none must run its backward."""
+        return np.pad(values[self._own_read], (0, self._most_read - len(self._own_read)))
+
+    def joined(self, values: Tensor) -> Tensor:
+        """A value for each place that is read, from each rank's values for its own."""
+        return self._gathered(values).flatten().index_select(0, self._order)
+
+    def summed(self, value: Tensor) -> Tensor:
+        return self._gathered(value[None]).sum()
+
+    def attend(
+        self,
+        attention: ModelAttention,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        sinks: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """The `ModelAttention` for this rank's tokens, from the one for the whole row."""
+        group = self._group
+        shares = [HeadShare.of(rank, group.size, query.shape[1], key.shape[1]) for rank in range(group.size)]
+        queries, keys, own = [each.queries for each in shares], [each.keys for each in shares], shares[group.rank]
+
+        def by_heads(states: Tensor, heads: list[slice], repeats: tuple[int, ...] | None = None) -> Tensor:
+            there, back = partial(self._by_heads, heads), partial(self._by_tokens, heads)
+            whole = _Exchange.apply(states.squeeze(0).transpose(0, 1), there, back)
+            if repeats:
+                if repeats not in self._repeats:
+                    self._repeats[repeats] = self._send(np.array(repeats, np.int64))
+                whole = whole.index_select(1, self._repeats[repeats])
+            return whole.transpose(0, 1)[None]
+
+        output = attention(
+            by_heads(query, queries),
+            by_heads(key, keys, own.repeats),
+            by_heads(value, keys, own.repeats),
+            sinks=None if sinks is None else sinks[own.queries],
+            **options,
+        )
+        there, back = partial(self._by_tokens, queries), partial(self._by_heads, queries)
+        return _Exchange.apply(output.squeeze(0), there, back)[None]
+
+    def _by_heads(self, heads: Sequence[slice], share: Tensor) -> Tensor:
+        """From (own tokens, all heads, head_dim) to (all tokens, own heads, head_dim). Padding stays behind."""
+        group = self._group
+        whole = share.new_empty(self._length, *share[:, heads[group.rank]].shape[1:])
+        parts = [whole[rank :: group.size] for rank in range(group.size)]
+        group.all_to_all([share[: len(parts[group.rank]), span] for span in heads], out=parts)
+        return whole
+
+    def _by_tokens(self, heads: Sequence[slice], whole: Tensor) -> Tensor:
+        """The way back, on which a head that several ranks hold gets their sum, and padding gets zeros."""
+        group = self._group
+        parts = group.all_to_all([whole[rank :: group.size] for rank in range(group.size)])
+        share = whole.new_zeros(self._width, heads[-1].stop, whole.shape[2])
+        for span, part in zip(heads, parts, strict=True):
+            share[: len(part), span].add_(part)
+        return share
+
+    def _gathered(self, values: Tensor) -> Tensor:
+        # Every rank has the same gradient by the whole, so the ranks' sum takes no message.
+        group = self._group
+        return _Exchange.apply(values, group.all_gather, lambda gradient: group.size * gradient[group.rank])
+
+    def _send(self, array: np.ndarray) -> Tensor:
+        return self._group.accelerator.send(torch.from_numpy(array), self._group.device)
+
+
+class _Exchange(torch.autograd.Function):
+    """A move of values between ranks, whose gradient takes the way back."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, there: _Move, back: _Move) -> Tensor:
+        ctx.back = back
+        return there(values.detach())
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(gradient), None, None
