@@ -259,7 +259,7 @@ def test_gathered_weights_need_no_collective_and_without_room_each_call_gathers(
         for free in (None, 500_000):
             sent = []
             with simulate(free=free if world.rank else None), engine.gathered() as whole:
-                world.all_gather = lambda *args, sent=sent, **kwargs: sent.append(gather(*args, **kwargs).shape)
+                world.all_gather = lambda *args, sent=sent, **kwargs: sent.append(None) or gather(*args, **kwargs)
                 try:
                     found.append((whole, torch.stack(engine.map(rows, decode)), len(sent)))
                 finally:

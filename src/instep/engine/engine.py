@@ -25,7 +25,7 @@ from instep.engine.optim.adamw import AdamW
 from instep.engine.parallel.mesh import Mesh
 from instep.engine.parallel.shards import unshard
 from instep.engine.parallel.strategy import Strategy
-from instep.engine.parallel.weights import Weights, check_strategy
+from instep.engine.parallel.weights import Weights, check_mesh
 from instep.engine.precision import LossScale, choose_precision
 from instep.engine.report import NonFiniteError, StepReport, UpdateFailedError
 from instep.engine.state import Snapshot, load_weights, local_state, swapped_in, take_snapshot
@@ -50,6 +50,7 @@ class Engine:
             gathers them one at a time, so each block's weights may be used only by calling that block.
         strategy: What is sharded: nothing (`replicate`, as in DDP), the master weights and the optimizer's state
             (`shard-optimizer`, ZeRO-1), or also the model's weights and gradients (`shard`, FSDP or ZeRO-3).
+        shard_size: Shard within groups of so many consecutive ranks, and replicate across them. By default one group.
         offload: Keep the master weights and the optimizer on the host. Under `shard`, frozen weights too.
         context_parallel: Groups of so many ranks get the same micro-batches, for a model that divides each among its
             `context_group`. All ranks of a group must return the whole sums, of which each trains an equal fraction.
@@ -68,6 +69,7 @@ class Engine:
         lockstep: bool = False,
         blocks: Sequence[nn.Module] = (),
         strategy: Strategy = "replicate",
+        shard_size: int | None = None,
         offload: bool = False,
         context_parallel: int = 1,
     ) -> None:
@@ -81,7 +83,8 @@ class Engine:
                 "Use model = instep.SyncBatchNorm.convert(model)."
             )
         blocks = list(dict.fromkeys(blocks))
-        check_strategy(strategy, model, blocks, world)
+        self.mesh = Mesh(world.size, strategy, shard_size)
+        check_mesh(self.mesh, model, blocks, world)
         self.model, self.world, self.strategy = model, world, strategy
         self.mesh = Mesh(world.size, strategy, context_parallel=context_parallel)
         self.context_group = self.mesh.context_group(world)
@@ -104,7 +107,7 @@ class Engine:
         trains = optimizer is not None
         working_dtype = dtype if working_copies else None
         self._weights = Weights(
-            model, blocks, world, trains=trains, working_dtype=working_dtype, strategy=strategy, offload=offload
+            model, blocks, world, trains=trains, working_dtype=working_dtype, mesh=self.mesh, offload=offload
         )
         # Autocast's cache would hold every sharded weight whole until the micro-batch ends.
         autocast = partial(torch.autocast, world.device.type, dtype, cache_enabled=strategy != "shard")
@@ -244,6 +247,10 @@ class Engine:
     def trained_count(self) -> int:
         """The number of trained parameters, over all ranks."""
         return sum(math.prod(self._weights.shapes[name]) for name in self._weights.masters)
+
+    def bytes_to_hold(self) -> int:
+        """The memory that a step of several micro-batches would take, with what is free now, to reduce only once."""
+        return self._weights.bytes_to_hold()
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """The trained master weights by name, tied ones once. After a step, `.grad` is the gradient that it used.

@@ -117,6 +117,8 @@ class _Attempts:
         self._savings = self._own_savings()
         try:
             self._task.begin()
+            if self._task.verb == "step":
+                self._task.weights.expect(len(micro_batches), short_of_memory=self._owner.plan.full_costs is not None)
             with accelerator.guard_memory():
                 for indices in micro_batches:
                     self._current = indices or [min(range(len(self._costs)), key=self._costs.__getitem__)]

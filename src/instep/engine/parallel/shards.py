@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from instep.distributed.world import World
+from instep.engine.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Shard:
     local: Tensor
     shape: tuple[int, ...]
     """The shape of the whole tensor."""
+    parts: int | None = None
+    """How many shards it has. The first so many ranks hold them, and any others replicas. By default all ranks."""
 
 
 def local_shard(whole: Any, world: World) -> Tensor:
@@ -32,7 +35,8 @@ def unshard(value: Any, world: World) -> Any:
     if isinstance(value, dict):
         return {key: unshard(item, world) for key, item in value.items()}
     if isinstance(value, Shard):
-        return torch.cat(list(world.all_gather_uneven(value.local.detach().cpu()))).view(value.shape)
+        group = Mesh(world.size, "shard", value.parts).shard_group(world)
+        return torch.cat(list(group.all_gather_uneven(value.local.detach().cpu()))).view(value.shape)
     return value
 
 

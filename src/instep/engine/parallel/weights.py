@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from instep.devices.ops import grad_accumulation
 from instep.distributed.world import World
+from instep.engine.parallel.mesh import Mesh
 from instep.engine.parallel.placement import HOST, can_shard, compute_dtype, is_borrowed
 from instep.engine.parallel.replicated import ReplicatedWeights
 from instep.engine.parallel.shards import Shard, local_shard
-from instep.engine.parallel.strategy import STRATEGIES, Strategy
 from instep.errors import InputError
 from instep.notices import notice
 
@@ -42,11 +42,12 @@ class Weights:
         *,
         trains: bool,
         working_dtype: torch.dtype | None,
-        strategy: Strategy,
+        mesh: Mesh,
         offload: bool,
     ) -> None:
         """With a `working_dtype` the model's own parameters become copies in it, and the master weights live here."""
         self._model, self._world, self._offload = model, world, offload
+        self._shard_group = mesh.shard_group(world)
         self.shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
         self.used: set[str] = set()
         """The parameters that got a gradient on this rank since `zero_gradients`."""
@@ -56,10 +57,10 @@ class Weights:
 
         options: dict[str, Any] = {"working_dtype": working_dtype, "offload": offload}
         self._fsdp: FsdpWeights | None = None
-        if strategy == "shard":
+        if mesh.strategy == "shard":
             from instep.engine.parallel.fsdp import weights as fsdp
 
-            self._fsdp = fsdp.FsdpWeights(model, blocks, world, self.used, trains=trains, **options)
+            self._fsdp = fsdp.FsdpWeights(model, blocks, world, mesh, self.used, trains=trains, **options)
         else:
             world.accelerator.place(model, world.device)
 
@@ -75,7 +76,7 @@ class Weights:
         self._broadcast(model.buffers())
 
         others = {name: p for name, p in parameters.items() if name not in self.frozen and name not in in_fsdp}
-        in_zero = {name: p for name, p in others.items() if strategy != "replicate" and world.size > 1 and p.dim()}
+        in_zero = {name: p for name, p in others.items() if mesh.shards > 1 and mesh.replicas == 1 and p.dim()}
         in_ddp = {name: p for name, p in others.items() if name not in in_zero}
         zero = ReplicatedWeights(in_zero, world, self.used, sharded=True, **options)
         ddp = ReplicatedWeights(in_ddp, world, self.used, sharded=False, **options)
@@ -85,7 +86,7 @@ class Weights:
         masters = {name: master for group in self._groups for name, master in group.masters.items()}
         self.masters = {name: masters[name] for name in parameters if name in masters}
         """What the optimizer updates, in the model's order."""
-        self.sharded = {*in_zero, *in_fsdp} if world.size > 1 else set()
+        self.sharded = {*in_zero, *in_fsdp} if mesh.shards > 1 else set()
         """The parameters of whose master weights, or frozen weights, this rank has only a shard."""
         self.copy_dtypes = {name: dtype for group in self._groups for name, dtype in group.copy_dtypes.items()}
         """The dtypes of the model's parameters that are working copies of their master weights."""
@@ -96,6 +97,15 @@ class Weights:
     def communicates(self) -> bool:
         """Whether a micro-batch calls collectives to get at the weights."""
         return self._fsdp is not None and not self._fsdp.schedule.gathered
+
+    def bytes_to_hold(self) -> int:
+        """What a step of several micro-batches would keep on the device, beyond what one does, to send less."""
+        return self._fsdp.bytes_to_hold() if self._fsdp else 0
+
+    def expect(self, micro_batches: int, *, short_of_memory: bool) -> None:
+        """Say after `zero_gradients` how many micro-batches follow. Every rank calls it."""
+        if self._fsdp:
+            self._fsdp.expect(micro_batches, short_of_memory=short_of_memory)
 
     def micro_batch(self) -> AbstractContextManager[None]:
         """The context of one micro-batch's `forward` and `backward`."""
@@ -108,7 +118,7 @@ class Weights:
     def backward(self, objective: Tensor | float) -> None:
         with grad_accumulation.accumulating_into(self._offers):
             if self._fsdp:
-                self._fsdp.schedule.backward(objective)
+                self._fsdp.backward(objective)
             elif isinstance(objective, Tensor) and objective.requires_grad:
                 objective.backward()
 
@@ -126,22 +136,22 @@ class Weights:
         self.used.clear()
 
     def reduce_gradients(self, used_anywhere: set[str]) -> None:
-        """Add up the ranks' gradients. FSDP's need nothing here: it reduce-scatters them in every backward."""
+        """Add up the ranks' gradients. Within a sharding group, FSDP has done that in backward."""
         for group in self._replicated:
             group.reduce_gradients()
         if self._offload:  # the host is about to read them
             self._world.accelerator.synchronize()
-            if self._fsdp:
-                self._fsdp.settle_gradients()
+        if self._fsdp:
+            self._fsdp.reduce_gradients()
         for name in self.masters.keys() - used_anywhere:
             self.masters[name].grad = None
 
     def gradient_squares(self) -> list[Tensor]:
-        """Scalars whose total over all ranks is the squared L2 norm. Rank 0 alone computes the replicated part.
+        """Scalars whose total over all ranks is the squared L2 norm. Of replicas, only the first computes any.
 
         A sum's rounding depends on the thread count, and ranks that clipped differently would drift apart.
         """
-        own = [group for group in self._groups if group.sharded or self._world.rank == 0]
+        own = [group for group in self._groups if self._world.rank < (self._shard_group.size if group.sharded else 1)]
         return [squares for group in own for squares in group.sums_of_squares()]
 
     def unscale_and_clip(self, factor: float) -> None:
@@ -179,7 +189,7 @@ class Weights:
         """This rank's part of a parameter's saved value. A checkpoint's tensor is read only as far as it is indexed."""
         if not hasattr(saved, "shape"):
             return saved
-        return local_shard(saved, self._world) if name in self.sharded and saved.shape else saved[...]
+        return local_shard(saved, self._shard_group) if name in self.sharded and saved.shape else saved[...]
 
     def mark_shard(self, name: str, value: Any) -> Any:
         """Wrap a value that belongs to a parameter, such as its optimizer state, in a `Shard` if it is one."""
@@ -190,7 +200,7 @@ class Weights:
                 f"The optimizer's state for {name} is not shaped like it, so the ranks' shards of it can't be joined. "
                 'Use strategy="replicate" with this optimizer.'
             )
-        return Shard(value, (self.shapes[name][0], *value.shape[1:]))
+        return Shard(value, (self.shapes[name][0], *value.shape[1:]), self._shard_group.size)
 
     def mark_shards(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self.mark_shard(name, value) for name, value in values.items()}
@@ -222,13 +232,13 @@ def _has_the_rows_of(weight: Tensor, value: Tensor) -> bool:
     return value.shape[:-1] == weight.shape[:-1] if weight.dim() > 1 else value.shape == weight.shape
 
 
-def check_strategy(strategy: str, model: nn.Module, blocks: Sequence[nn.Module], world: World) -> None:
-    """Refuse a strategy that does not exist, or that can't take this model on this device."""
-    if strategy not in STRATEGIES:
-        raise InputError(f"There is no strategy {strategy!r}. The strategies are {', '.join(STRATEGIES)}.")
+def check_mesh(mesh: Mesh, model: nn.Module, blocks: Sequence[nn.Module], world: World) -> None:
+    """Refuse a mesh that can't take this model on this device."""
+    if mesh.strategy == "shard-optimizer" and mesh.replicas > 1:
+        raise InputError("shard-optimizer shards over all ranks. Use the strategy shard, or leave --shard-size out.")
     if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
         raise InputError("The model is sharded already. Call `release()` on its engine first, or build it anew.")
-    if strategy != "shard":
+    if mesh.strategy != "shard":
         return
     if not can_shard(world):
         raise InputError(f"FSDP2 does not run on this {world.accelerator.name} device. Use shard-optimizer.")

@@ -42,7 +42,7 @@ class MicroBatchSize:
 
         They are estimates: the engine corrects them if it must.
         """
-        room = _FILLED * (engine.world.accelerator.memory().available - self.fixed)
+        room = _FILLED * (engine.world.accelerator.memory().available - self.fixed - engine.bytes_to_hold())
         activations, fastest = self.activations, engine.world.accelerator.fastest_micro_tokens
         trains = engine.optimizer is not None
         ladder = self.layout.ladder(activations.need.layers if trains else 0, on_host=activations.machine.on_host)

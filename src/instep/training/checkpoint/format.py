@@ -57,6 +57,11 @@ def _file_name(engine: str, kind: str, rank: int, writers: int) -> str:
     return f"{engine}.rank-{rank}.{kind}.safetensors" if writers > 1 else f"{engine}.{kind}.safetensors"
 
 
+def _writers_of(value: Tensor | Shard, size: int) -> int:
+    """How many ranks, from the first on, hold all of a tensor between them. Any others have only replicas."""
+    return value.parts or size if isinstance(value, Shard) else 1
+
+
 @dataclass(frozen=True)
 class RankFiles:
     """The files that one rank will write of a checkpoint. Their tensors are training's own until they are copied."""
@@ -66,7 +71,7 @@ class RankFiles:
     state: str | None
     """The text of state.json, on rank 0."""
     writers: int
-    """How many ranks write: all if anything is sharded, and otherwise rank 0 alone."""
+    """How many ranks write: those of the first sharding group, or rank 0 alone if nothing is sharded."""
 
     @classmethod
     def of(
@@ -83,7 +88,7 @@ class RankFiles:
             for kind, file in (("weights", "weights"), ("buffers", "weights"), ("average", "average")):
                 if kind in saved:
                     groups.setdefault((engine, file), {}).update({f"{kind}/{key}": v for key, v in saved[kind].items()})
-        writers = size if any(isinstance(value, Shard) for group in groups.values() for value in group.values()) else 1
+        writers = max((_writers_of(value, size) for group in groups.values() for value in group.values()), default=1)
         header = {"format": FORMAT, "writers": writers} if writers > 1 else {"format": 1}
         try:
             text = json.dumps({**header, "step": step, "protects": protects, "engines": plain, "state": state})
@@ -91,7 +96,7 @@ class RankFiles:
             raise InputError(f"A checkpoint's state must be JSON, so that loading it runs no code: {error}.") from error
         tensors = {}
         for (engine, kind), group in groups.items():
-            own = {key: value for key, value in group.items() if isinstance(value, Shard) or rank == 0}
+            own = {key: value for key, value in group.items() if rank < _writers_of(value, size)}
             name = _file_name(engine, kind, rank, writers)
             tensors[name] = {key: value.local if isinstance(value, Shard) else value for key, value in own.items()}
         return cls(tensors, text if rank == 0 else None, writers)

@@ -13,9 +13,11 @@ def local_shard(parameter: Any) -> Tensor:
     return parameter._local_tensor.detach()
 
 
-def sharded_like(parameter: Any, shard: Tensor) -> Tensor:
-    """A DTensor over this rank's shard. `DTensor.from_local` would move an offloaded one to the device."""
-    return DTensor(shard, parameter._spec, requires_grad=False)
+def add_gradients_to(parameter: Any, total: Any) -> None:
+    """FSDP2 will hand over each reduced gradient of a sharded parameter, on the device, by `total += gradient`."""
+    # `DTensor.from_local` would move an offloaded shard to the device.
+    parameter.grad = DTensor(local_shard(parameter), parameter._spec, requires_grad=False)
+    parameter.grad._local_tensor = total
 
 
 class OffloadedParameter:
@@ -44,11 +46,6 @@ class OffloadedParameter:
         del record._sharded_param_data
         record.__class__, record.fetch, record.offload_to_cpu = _Fetching, fetch, False
 
-    def add_gradients_to(self, total: Any) -> None:
-        """FSDP2 will hand over each reduced gradient, on the device, by `total += gradient`."""
-        self.parameter.grad = sharded_like(self.parameter, local_shard(self.parameter))
-        self.parameter.grad._local_tensor = total
-
 
 class _Fetching(FSDPParam):
     fetch: Callable[[], Tensor]
@@ -67,6 +64,15 @@ def remove_hooks(root: Any) -> None:
             handles += group._module_to_pre_load_state_dict_hook_handle.values()
             for handle in handles:
                 handle.remove()
+
+
+def drop_whole_gradients(root: Any) -> None:
+    """Free the gradients that have not been reduced."""
+    for unit in root._get_fsdp_state()._state_ctx.all_states:
+        for parameter in unit._fsdp_param_group.fsdp_params if unit._fsdp_param_group else ():
+            parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
 
 
 def reset(root: Any) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from instep.devices.ops.host_link import HostLink
 from instep.distributed.world import World
-from instep.engine.parallel.fsdp.internals import OffloadedParameter, local_shard
+from instep.engine.parallel.fsdp.internals import OffloadedParameter, add_gradients_to, local_shard
 from instep.engine.parallel.pinned import pinned_copies, pinned_like
 from instep.engine.parallel.placement import compute_dtype
 
@@ -55,7 +55,7 @@ class HostShards:
         self.gradients = dict(pinned_like(trained, link))
         self._sums = [HostGradient(total, link) for total in self.gradients.values()]
         for name, total in zip(self.gradients, self._sums, strict=True):
-            places[name][1].add_gradients_to(total)
+            add_gradients_to(parameters[name], total)
 
     def zero_gradients(self) -> None:
         """Begin new sums. Their memory is left alone, since the device may still be writing to it."""

@@ -1,11 +1,16 @@
 """The block schedule under FSDP: each rank may call the model's blocks as often as it likes, and in any order.
 
-FSDP2 needs every rank to run the same blocks, forward and backward. So before each block the ranks exchange requests
-for the one that they want next. A rank that wants another, or none, makes a dummy call: it joins the collectives and
-computes nothing. An ordering token, a scalar in the autograd graph, goes through every block's call. It makes backward
-meet the blocks in the same order on every rank, whatever the loss did with their outputs.
+FSDP2 needs every rank to run the same blocks, forward and backward. So the ranks exchange requests for the block that
+they want next, and agree on a pass: from the lowest such block through those that usually follow it. Within a pass they
+need no handshake, and each block is gathered while the one before it runs. A rank that wants another block, or none,
+makes a dummy call: it joins the collectives and computes nothing. A block that no rank wanted is left out of all later
+passes, so a model that runs its blocks in no order soon has a handshake for each.
+
+An ordering token, a scalar in the autograd graph, goes through every block's call. It makes backward meet the blocks in
+the same order on every rank, whatever the loss did with their outputs.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -25,24 +30,31 @@ class FsdpUnit(nn.Module):
         super().__init__()
         self.held = held
         self._trained, self._holders, self._used = trained, holders, used
-        self.whole: list[nn.Parameter] = []
+        self._whole: list[nn.Parameter] = []
         """The trained parameters in their gathered form, which FSDP2 makes once."""
 
     def forward(self, token: Tensor, run: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         """Call `run`, which takes the ordering token and returns it. FSDP2 sees and hooks no other output."""
-        if not self.whole:
-            self.whole = [self._holders.get(name) for name in self._trained]
-            for name, parameter in zip(self._trained, self.whole, strict=True):
-                parameter.register_post_accumulate_grad_hook(partial(_note_use, self._used, name))
-        return run(_FillGradients.apply(token, self.whole), *args, **kwargs)
+        if not self._whole:
+            self._whole = [self._holders.get(name) for name in self._trained]
+            for name, parameter in zip(self._trained, self._whole, strict=True):
+                parameter.register_hook(partial(_note_use, self._used, name))
+        return run(_FillGradients.apply(token, self._whole), *args, **kwargs)
 
 
 class BlockSchedule:
-    """The order in which all ranks run a sharded model's units, agreed on before each call of a block."""
+    """The order in which all ranks run a sharded model's units, agreed on a pass at a time."""
 
-    def __init__(self, world: World, root: FsdpUnit, units: Sequence[FsdpUnit]) -> None:
-        """From here on, the blocks that the units hold run through them."""
+    def __init__(self, world: World, root: FsdpUnit, units: Sequence[Any]) -> None:
+        """From here on, the blocks that the units hold run through them. `world` is the sharding group."""
         self._world, self._root, self._units = world, root, units
+        self._usual = list(range(len(units)))
+        """The blocks that some rank has wanted in every pass that held them."""
+        self._pass: deque[int] = deque()
+        """The blocks that the current pass has still to run."""
+        self._pass_has_gradients = False
+        self._unwanted: set[int] = set()
+        """The blocks of the current pass for which this rank made dummy calls."""
         self.gathered = False
         """Whether all weights are whole, so that calls need no unit."""
         self._token: Tensor | None = None
@@ -98,9 +110,8 @@ class BlockSchedule:
     def end_micro_batch(self) -> None:
         self._token = None
         self._in_backward = self._backward_follows = False
-        for unit in (self._root, *self._units):
-            for parameter in unit.whole:
-                parameter.grad = None
+        self._pass.clear()
+        self._unwanted.clear()
 
     def _call_block(self, index: int, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.gathered:
@@ -119,17 +130,29 @@ class BlockSchedule:
         A request is a block's index and whether gradients are on. The lowest goes first.
         """
         while self._world.size > 1:
-            first = min(filter(None, self._world.all_gather_object(own)), default=None)
-            if first is None or first == own:
+            if not self._pass:
+                self._agree_on_pass(own)
+            if not self._pass or ((index := self._pass.popleft()), self._pass_has_gradients) == own:
                 return
-            index, with_gradients = first
-            with torch.set_grad_enabled(with_gradients):
+            self._unwanted.add(index)
+            with torch.set_grad_enabled(self._pass_has_gradients):
                 self._run_unit(index, lambda: None, (), {})
+
+    def _agree_on_pass(self, own: tuple[int, bool] | None) -> None:
+        """The handshake. It begins no pass if no rank has a request."""
+        requests, unwanted = zip(*self._world.all_gather_object((own, self._unwanted)), strict=True)
+        wasted, self._unwanted = set.intersection(*unwanted), set()
+        self._usual = usual = [index for index in self._usual if index not in wasted]
+        if request := min(filter(None, requests), default=None):
+            first, self._pass_has_gradients = request
+            self._pass.extend(usual[usual.index(first) :] if first in usual else [first])
 
     def _run_unit(self, index: int, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         outputs = []
 
         def run(token: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+            if self._pass:
+                self._units[self._pass[0]].unshard(async_op=True)
             outputs.append(body(*args, **kwargs))
             return _Tie.apply(token, *_tensors_in(outputs))
 
@@ -147,8 +170,8 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
             yield from _tensors_in(item)
 
 
-def _note_use(used: set[str], name: str, parameter: Tensor) -> None:
-    if parameter.grad is not None:
+def _note_use(used: set[str], name: str, gradient: Tensor | None) -> None:
+    if gradient is not None:
         used.add(name)
 
 

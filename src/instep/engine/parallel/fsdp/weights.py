@@ -1,6 +1,6 @@
 """FSDP (ZeRO-3): weights of which each rank holds only a shard, on torch's FSDP2."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,9 +15,11 @@ from instep.distributed.errors import WorkFailedError
 from instep.distributed.registration import register_backend
 from instep.distributed.world import World
 from instep.engine.parallel.fsdp import internals
+from instep.engine.parallel.fsdp.collectives import AllGather, BlockingReduceScatter, LateSum, ReduceScatter
 from instep.engine.parallel.fsdp.offload import HostShards
 from instep.engine.parallel.fsdp.schedule import BlockSchedule, FsdpUnit
 from instep.engine.parallel.grad_buffer import GradBuffer, scale, sums_of_squares
+from instep.engine.parallel.mesh import Mesh
 from instep.engine.parallel.placement import (
     SHARDS_QUANTIZED,
     Holders,
@@ -30,13 +32,18 @@ from instep.engine.parallel.shards import Shard, unshard
 
 # Whole weights may take this much of the free memory. The rest is for activations, and for a sampler's KV cache.
 _MEMORY_FRACTION_FOR_GATHERING = 0.75
+# Whole gradients may take this much. Beyond about a half, the smaller micro-batches would send more than they save.
+_MEMORY_FRACTION_FOR_HOLDING = 0.25
 
 
 class FsdpWeights:
     """A model's sharded weights, trained or frozen, with the shards of their gradients.
 
-    FSDP2 all-gathers a block's weights while it runs, and reduce-scatters its gradients in every backward. The shards
-    of the trained weights are the fp32 master weights themselves. `schedule` keeps the ranks' collectives in step.
+    FSDP2 all-gathers a block's weights while it runs, and reduce-scatters its gradients in backward. The shards of the
+    trained weights are the fp32 master weights themselves. `schedule` keeps the ranks' collectives in step.
+
+    FSDP2 knows only of this rank's sharding group, since its own hybrid mode would all-reduce past the checked
+    collectives. The groups add up their gradient shards once a step, in `reduce_gradients`.
     """
 
     sharded = True
@@ -46,6 +53,7 @@ class FsdpWeights:
         model: nn.Module,
         blocks: Sequence[nn.Module],
         world: World,
+        mesh: Mesh,
         used: set[str],
         *,
         trains: bool,
@@ -54,6 +62,13 @@ class FsdpWeights:
     ) -> None:
         """Takes the model from the host a block at a time. What FSDP2 can't shard is only moved to the device."""
         self._world, self._used, self._trains, self._working_dtype = world, used, trains, working_dtype
+        self._group = group = mesh.shard_group(world)
+        self._replicas = mesh.replica_group(world)
+        # Offloaded gradients travel on from FSDP2's side stream, which is how their copies stay behind the computation.
+        self._reduction = ReduceScatter(group) if group.size > 1 and not offload else None
+        self._passes_to_hold = 0
+        self._holding = False
+        """Whether the current micro-batch leaves its gradients whole, for a later one to reduce."""
         self._holders = holders = Holders(model)
         self.parameters: dict[str, nn.Parameter] = {}
         """The sharded parameters, trained or not."""
@@ -62,11 +77,11 @@ class FsdpWeights:
         self._whole_bytes = 0
         inner, outer = holders.by_block(list(blocks))
         move_buffers(model, world)
-        with _mesh_of(world) as mesh:
-            units = [self._shard(block, names, mesh, offload) for block, names in zip(blocks, inner, strict=True)]
-            self._root = self._shard(model, outer, mesh, offload, units)
+        with _mesh_of(group) as ranks:
+            units = [self._shard(block, names, ranks, offload) for block, names in zip(blocks, inner, strict=True)]
+            self._root = self._shard(model, outer, ranks, offload, units)
         self._units: list[Any] = [self._root, *units]
-        self.schedule = BlockSchedule(world, self._root, units)
+        self.schedule = BlockSchedule(group, self._root, units)
 
         self._on_host: HostShards | None = None
         with self.micro_batch():
@@ -79,15 +94,16 @@ class FsdpWeights:
         trained = {name: p for name, p in self.parameters.items() if trains and p.requires_grad}
         self.masters = {name: nn.Parameter(internals.local_shard(p)) for name, p in trained.items()}
         self._grads = GradBuffer({} if offload else self.masters, world.device)
-        for name, total in self._grads.views.items():  # FSDP2 adds to a gradient that is there
-            trained[name].grad = internals.sharded_like(trained[name], total)
+        for name, total in self._grads.views.items():
+            internals.add_gradients_to(trained[name], LateSum(total, self._reduction) if self._reduction else total)
+        self._whole_gradient_bytes = sum(parameter.numel() * parameter.itemsize for parameter in trained.values())
         self._gradients = self._on_host.gradients if self._on_host else self._grads.views
         self._gradient_memory = list(self._gradients.values()) if offload else self._grads.flats
 
     def _shard(
         self, module: nn.Module, names: list[str], mesh: DeviceMesh, offload: bool, inner: Sequence[FsdpUnit] = ()
     ) -> FsdpUnit:
-        holders, world = self._holders, self._world
+        holders, group = self._holders, self._group
         taken = [name for name in names if self._prepare(name)]
         trained = [name for name in taken if holders.get(name).requires_grad]
         unit: Any = FsdpUnit(module, trained, holders, self._used)
@@ -102,11 +118,11 @@ class FsdpWeights:
             offload_policy=CPUOffloadPolicy(pin_memory=False) if offload else OffloadPolicy(),
             ignored_params=set(module.parameters()) - {holders.get(name) for name in taken},
         )
-        if world.size > 1:  # alone, FSDP2 would copy the gradients once more to divide them by one
+        if group.size > 1:  # alone, FSDP2 would copy the gradients once more to divide them by one
             unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
-        unit.set_custom_all_gather(_Collective(lambda out, own: world.all_gather(own, out=out)))
-        unit.set_custom_reduce_scatter(_Collective(lambda own, source: world.reduce_scatter(source, out=own)))
+        unit.set_custom_all_gather(AllGather(group))
+        unit.set_custom_reduce_scatter(self._reduction or BlockingReduceScatter(group))
         self.parameters |= {name: holders.get(name) for name in taken}
         return unit
 
@@ -141,7 +157,7 @@ class FsdpWeights:
         """Make the model a plain one again, with whole weights on the host."""
         for name, shard in self.local_shards().items():
             own = self._emptied[name]
-            whole = unshard(Shard(shard, tuple(self.parameters[name].shape)), self._world)
+            whole = unshard(Shard(shard, tuple(self.parameters[name].shape)), self._group)
             values = whole.to(compute_dtype(whole, self._working_dtype))
             if own.is_cpu:  # the caller may still refer to it, as an optimizer does
                 own.data = values
@@ -150,16 +166,39 @@ class FsdpWeights:
         internals.remove_hooks(self._root)
 
     def zero_gradients(self) -> None:
+        internals.drop_whole_gradients(self._root)
+        self._passes_to_hold = 0
         self._grads.zero()
         if self._on_host:
             self._on_host.zero_gradients()
         for name, master in self.masters.items():
             master.grad = self._gradients[name]
 
-    def settle_gradients(self) -> None:
-        """Make offloaded gradients ready for the host to read. The device must be idle."""
+    def bytes_to_hold(self) -> int:
+        """The size of the whole gradients, if this rank has room to keep them between micro-batches, and else 0."""
+        room = _MEMORY_FRACTION_FOR_HOLDING * self._world.accelerator.memory().available
+        return self._whole_gradient_bytes if self._group.size > 1 and self._whole_gradient_bytes <= room else 0
+
+    def expect(self, micro_batches: int, *, short_of_memory: bool) -> None:
+        """Of so many micro-batches only the last will reduce its gradients, if the whole group has room for that."""
+        if micro_batches > 1 and all(self._group.all_gather_object(not short_of_memory and self.bytes_to_hold())):
+            self._passes_to_hold = micro_batches - 1
+
+    def backward(self, objective: Tensor | float) -> None:
+        self._holding = self._passes_to_hold > 0
+        self._passes_to_hold -= self._holding
+        for unit in self._units:
+            unit.set_requires_gradient_sync(not self._holding, recurse=False)
+        self.schedule.backward(objective)
+        if self._reduction:
+            self._reduction.finish()
+
+    def reduce_gradients(self) -> None:
+        """Add up the sharding groups' gradients. If they are offloaded, the device must be idle."""
         if self._on_host:
             self._on_host.settle_gradients()
+        for total in self._gradient_memory if self._replicas.size > 1 else ():
+            total.copy_(self._replicas.all_reduce(total.to(self._world.device)))
 
     def sums_of_squares(self) -> list[Tensor]:
         return sums_of_squares(self._gradient_memory)
@@ -173,6 +212,7 @@ class FsdpWeights:
         try:
             yield
         except BaseException:
+            self._holding = False
             self._world.accelerator.synchronize()
             raise
         finally:
@@ -217,20 +257,12 @@ class FsdpWeights:
         self.schedule.end_micro_batch()
         if self._on_host:
             self._on_host.prefetcher.drop()
+        if self._reduction:
+            self._reduction.drop()
+        if not self._holding:
+            internals.drop_whole_gradients(self._root)
+        self._holding = False
         internals.reset(self._root)
-
-
-class _Collective:
-    """One of FSDP2's collectives, sent through the world's checked ones, from which a failing rank can release all."""
-
-    def __init__(self, send: Callable[[Tensor, Tensor], Any]) -> None:
-        self._send = send
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
-        self._send(output_tensor, input_tensor)
 
 
 @contextmanager
