@@ -83,10 +83,9 @@ class Engine:
                 "Use model = instep.SyncBatchNorm.convert(model)."
             )
         blocks = list(dict.fromkeys(blocks))
-        self.mesh = Mesh(world.size, strategy, shard_size)
+        self.mesh = Mesh(world.size, strategy, shard_size, context_parallel)
         check_mesh(self.mesh, model, blocks, world)
         self.model, self.world, self.strategy = model, world, strategy
-        self.mesh = Mesh(world.size, strategy, context_parallel=context_parallel)
         self.context_group = self.mesh.context_group(world)
         """The ranks that get the same micro-batches as this one."""
         self.average: Snapshot | None = None
