@@ -159,7 +159,9 @@ def test_out_of_memory_in_evaluation_is_only_a_retry(runs):
 @pytest.mark.parametrize("save_every", [0, 2])
 def test_out_of_memory_inside_the_update_goes_back_to_the_checkpoint_with_smaller_micro_batches(runs, save_every):
     outcome = runs.attempt("run", 2, [Fault("oom", rank=1, step=6, phase="update")], save_every=save_every)
-    assert outcome.error is None and "with smaller micro-batches" in outcome.notices[-1]
+    said = " ".join(outcome.notices)
+    assert outcome.error is None and "with smaller micro-batches" in said
+    assert ("It trains again from step 1." in said) == (save_every == 0)
     assert_same_run(runs.metrics("run"), runs.finish("calm", 2))
     plans = json.loads((runs.folder / "run" / "status.json").read_text())["memory_plans"]
     assert [own["model"]["step_cost"] for own in plans] == [150, 150]
