@@ -71,7 +71,12 @@ class AdamWKernels:
 
     def sweep(self, weights: Sequence[Swept], step: AdamWStep, *, quantized: bool) -> None:
         """Update these weights, none of them empty. Their moments are all in 8 bits if `quantized`, or none is."""
-        (self._sweep_quantized if quantized else self._sweep_exact)(weights, step)
+        if quantized:
+            self._sweep_quantized(weights, step)
+            return
+        # Unfused, torch makes a temporary as large as all the weights that it is given.
+        for batch in [weights] if self._fused else _batches(weights, _PIECE_ON_DEVICE):
+            self._sweep_exact(batch, step)
 
     def _sweep_exact(self, weights: Sequence[Swept], step: AdamWStep) -> None:
         gradients, fused = [weight.gradient for weight in weights], self._fused
@@ -119,6 +124,19 @@ class AdamWKernels:
                 quantized_moments.encode(first, second, noise, moments)
                 if working is not None:
                     working.copy_(master)
+
+
+def _batches(weights: Sequence[Swept], limit: int) -> Iterator[list[Swept]]:
+    """Runs of weights, with at most `limit` elements unless one weight has more."""
+    batch: list[Swept] = []
+    size = 0
+    for weight in weights:
+        if batch and size + weight.master.numel() > limit:
+            yield batch
+            batch, size = [], 0
+        batch.append(weight)
+        size += weight.master.numel()
+    yield batch
 
 
 def _pieces(weight: Swept, limit: int) -> Iterator[Swept]:
