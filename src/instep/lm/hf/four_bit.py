@@ -14,7 +14,8 @@ from torch import Tensor
 
 BLOCK = 64
 _SCALE_BLOCK = 256
-_HOST_PIECE, _DEVICE_PIECE = 1 << 18, 1 << 24
+_ALIGNMENT = 64
+_HOST_PIECE, _DEVICE_PIECE = 1 << 19, 1 << 24
 """The weights that are worked on at a time: what stays in a CPU's cache, and what keeps a device busy."""
 _KERNEL_PIECE = 1 << 30
 """bitsandbytes' kernels count weights in 32 bits, and a stack of experts can have more."""
@@ -42,7 +43,7 @@ class FourBit:
         """The weights in `dtype`. `kernels` allows bitsandbytes' kernels, which give the same values sooner."""
         count, scales = math.prod(self.shape), self._plain_scales()
         kernels = kernels and self._has_kernel()
-        size = _KERNEL_PIECE if kernels else _piece_size(self.packed.device)
+        size = _KERNEL_PIECE if kernels and not self.packed.is_cpu else _piece_size(self.packed.device)
 
         def piece(start: int) -> Tensor:
             packed = self.packed[start // 2 : (start + size) // 2]
@@ -54,7 +55,7 @@ class FourBit:
 
         if count <= size:
             return piece(0).to(dtype).view(self.shape)
-        weights = torch.empty(count, dtype=dtype, device=self.packed.device)
+        weights = _empty(count, dtype, self.packed.device)
         for start in range(0, count, size):
             weights[start : start + size] = piece(start)
         return weights.view(self.shape)
@@ -78,6 +79,19 @@ class FourBit:
         shape = torch.Size((len(scales), self.block))
         state = QuantState(scales, shape, blocksize=self.block, quant_type=self.kind, dtype=dtype)
         return dequantize_4bit(packed, state).view(-1)
+
+
+def _empty(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Room for a matrix that is made again for every matmul.
+
+    torch asks for aligned memory, which glibc before 2.38 can't take from a freed block of the same size. A heap that
+    keeps its pages would so grow by the whole dequantized model. NumPy's is plain.
+    """
+    if device.type != "cpu":
+        return torch.empty(count, dtype=dtype, device=device)
+    size = count * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % _ALIGNMENT :][:size]).view(dtype)
 
 
 def _scaled(levels: Tensor, codes: Tensor, scales: Tensor, block: int) -> Tensor:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from instep.devices.host_memory import return_freed_pages
 from instep.engine.blocks import Stage, add_transform, has_transform
 from instep.engine.parallel.placement import HOST
 from instep.lm.hf import deferred
@@ -108,6 +109,7 @@ class Quantizer:
                         setattr(parent, name, Nf4Linear(child, weight))
                     elif weight:
                         _pack_experts(model, child, attribute, weight)
+                    return_freed_pages()
 
     def defer(self) -> None:
         """Leave the layers plain, but have their weights read as what 4 bits make of them."""

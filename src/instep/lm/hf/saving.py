@@ -15,6 +15,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from instep.data.chat.model_files import read_settings
+from instep.devices.host_memory import return_freed_pages
 from instep.lm.hf.loading import (
     load_config,
     load_skeleton,
@@ -52,6 +53,7 @@ def save_model(
     def converted() -> Iterator[tuple[str, nn.Parameter]]:
         for name, parameter in parameters:
             parameter.data = rounded(parameter.data, dtype_of(name), name)
+            return_freed_pages()
             yield name, parameter
 
     parts: list[Path] = []
