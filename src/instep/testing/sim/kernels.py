@@ -90,12 +90,17 @@ def _compute(name: str, /, *args: Any, **kwargs: Any) -> Any:
         return on_device(value)
 
     try:
-        result = _operator(name)(*host_args, **host_kwargs)
+        result = (_histc if name == "histc" else _operator(name))(*host_args, **host_kwargs)
     except RuntimeError as error:
         if Cpu().is_out_of_memory(error):
             raise SimulatedOutOfMemory(f"The simulated device has no room for the result of {name}.") from error
         raise
     return result if leaves_device else map_leaves(to_device, result)
+
+
+def _histc(values: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Devices count integers too, which transformers' experts rely on. The CPU does not."""
+    return torch.histc(values.double(), *args, **kwargs).to(values.dtype)
 
 
 def _refuse_foreign(name: str, foreign: list[torch.Tensor], allowed: Any) -> None:
