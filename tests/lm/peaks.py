@@ -1,4 +1,4 @@
-"""A scaled-down Llama 3's peak on the simulated device, beside the planner's estimate."""
+"""The peaks of scaled-down models on the simulated device, beside the planner's estimates."""
 
 import gc
 from dataclasses import replace

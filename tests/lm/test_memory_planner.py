@@ -4,16 +4,13 @@ import gc
 from dataclasses import replace
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import transformers
 
-from instep.data.tokenized.sequence import TokenSequence
 from instep.devices import host_memory
 from instep.engine.microbatch.budget import Savings
 from instep.errors import InputError
-from instep.lm.memory.estimate import estimate
 from instep.lm.memory.layout import Layout
 from instep.lm.memory.machine import Machine
 from instep.lm.memory.planner import fastest_fitting
@@ -62,29 +59,17 @@ def test_layers_of_unequal_sizes_count_as_the_largest():
     assert ModelSizes.of_model(tiny_model(config=config), trains=True).head_size == 16
 
 
-def test_the_estimate_is_near_a_devices_peak_and_loading_never_holds_the_whole_model(ranks):
-    def measure(world, layout):
+def test_loading_never_holds_the_whole_model(ranks):
+    def copies_in_loading(world):
         gc.collect()
         model = small_llama()
-        rows = [TokenSequence(np.arange(33), np.arange(33) > 0)] * 2
-        need = ModelSizes.of_model(model, trains=True)
-        expected = estimate([need], layout, replace(Machine.of(world, "fp32"), tokens=32, runtime=0))
+        whole = 4 * model.num_parameters()
         with simulate() as device:
             before = device.used
-            lm = make_language_model(model, torch.optim.AdamW, world, layout=layout)
-            loading = device.peak - before
-            lm.engine.step(rows, lm.forward.loss, load=lm.forward.load)
-            return expected.total / (device.peak - before), loading / (4 * need.whole.trained)
+            make_language_model(model, torch.optim.AdamW, world, layout=Layout("shard", offload=True))
+            return (device.peak - before) / whole
 
-    for layout in (
-        Layout(),
-        Layout("shard-optimizer"),
-        Layout("shard"),
-        Layout("shard", offload=True, activation_checkpointing=True),
-    ):
-        ratio, copies_in_loading = ranks(2, "sim").run(measure, layout)[0]
-        assert 0.9 < ratio < (1.6 if layout.offload else 1.2), layout  # all buffers are counted as if they coincided
-    assert copies_in_loading < 0.7
+    assert ranks(2, "sim").run(copies_in_loading)[0] < 0.7
 
 
 @pytest.mark.parametrize(
@@ -93,7 +78,7 @@ def test_the_estimate_is_near_a_devices_peak_and_loading_never_holds_the_whole_m
         (8, 192, Layout("replicate")),
         (8, 96, Layout("shard-optimizer")),
         (8, 48, Layout("shard")),
-        (8, 36, Layout("shard", expected=Savings(20))),
+        (8, 36, Layout("shard", expected=Savings(10))),
         (1, 80, Layout("replicate", offload=True)),
         (1, 40, Layout("shard", offload=True)),
     ],

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -186,6 +188,15 @@ def test_only_what_is_not_yet_set_is_advised(llama, capsys):
     said = capsys.readouterr().out
     assert "Add devices, or try --double-quant, or leaving out --no-offload, or a lower --max-length." in said
     assert "none with a real card's" in said
+    run(["plan", "--model", str(llama), "--devices", "2", "--device-memory", "2GB"])
+    assert "--quantize nf4, or --optimizer adamw-8bit, or --context-parallel, or a" in capsys.readouterr().out
+
+
+def test_qlora_is_planned_without_bitsandbytes(tiny):
+    program = "import sys; sys.modules['bitsandbytes'] = None; from instep.cli.main import run; run(sys.argv[1:])"
+    words = ["plan", "--model", tiny, *QLORA, "--double-quant", *ELSEWHERE, "--json"]
+    said = subprocess.check_output([sys.executable, "-c", program, *map(str, words)], timeout=300)
+    assert json.loads(said)["parameters"][0]["quantized"] > 0
 
 
 @pytest.mark.parametrize(("page", "table"), [("scaling.md", scaling.table), ("memory.md", scaling.one_card_table)])

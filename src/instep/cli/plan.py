@@ -20,6 +20,7 @@ _KNOWN_AS = {"replicate": "DDP", "shard-optimizer": "ZeRO-1", "shard": "FSDP"}
 _LEGEND = """\
 For each process. Weights include their kept copies, and the total includes {runtime} for the runtime.
 +checkpointing is activation checkpointing, +to-host offloads what it keeps, and +tiles runs MLPs and norms in tiles.
++host-embedding leaves a frozen embedding on the host.
 "micro-batch" is its activations and the weights gathered for it. "host" is offloaded, and "sent" goes to the other
 ranks in a step of one micro-batch."""
 _CHECKS = (
@@ -127,7 +128,7 @@ def _table(plan: "Plan") -> list[str]:
         marks = (f" +checkpointing{some}", " +to-host", " +tiles")
         name += "".join(mark for mark, is_on in zip(marks, savings, strict=True) if is_on)
         name += " +host-embedding" * layout.host_embedding
-        sizes = [size.weights + size.copies, size.gradients, size.optimizer, size.gathered + size.activations]
+        sizes = [size.weights + size.copies, size.gradients, size.optimizer, size.micro_batch]
         cells = [format_bytes(each) if each else "-" for each in (*sizes, size.total, size.host, size.moved)]
         fits = f"{option.fits}  <- chosen" if layout == plan.chosen else option.fits
         rows.append([name, _KNOWN_AS[layout.strategy], *cells, fits])

@@ -12,7 +12,7 @@ from instep.devices.ops.layers import LayerKernels
 from instep.lm.lora.trainable_tokens import HeadParts
 
 # Bytes kept for backward for each logit of a chunk. On CPU that covers most micro-batches; the rest is recomputed.
-_KEPT_BYTES = 8
+KEPT_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class ChunkedHead:
         return _LogProbs.apply(*inputs, self, targets, entropy, self._kept_chunks() if _needs_gradient(inputs) else 0)
 
     def _kept_chunks(self) -> int:
-        return _KEPT_BYTES // self.parts.weight.element_size()
+        return KEPT_BYTES // self.parts.weight.element_size()
 
     def _inputs(self, hidden: Tensor) -> "_Inputs":
         parts = self.parts

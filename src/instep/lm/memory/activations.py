@@ -6,16 +6,26 @@ It follows what transformers' own layers keep and make on the way, with an atten
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from instep.devices.contract import DTYPES
 from instep.engine.microbatch.budget import Savings
 from instep.engine.microbatch.recompute import tile_length
+from instep.lm.forward.chunked_head import KEPT_BYTES
 from instep.lm.forward.context_parallel import HeadShare
 from instep.lm.forward.logprobs import head_chunk_length
 from instep.lm.memory.machine import Machine
 from instep.lm.memory.sizes import ModelSizes
 
 _FP32 = 4
+
+
+class Peaks(NamedTuple):
+    """The bytes of a micro-batch's activations at each moment at which the device may be fullest."""
+
+    in_head: float
+    in_layer: float
+    between_layers: float
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,16 @@ class Activations:
 
     def in_step(self, tokens: int, savings: Savings) -> float:
         """The peak on the device through forward and backward."""
+        return max(self._step_peaks(tokens, savings))
+
+    def peaks(self, tokens: int, savings: Savings) -> Peaks:
+        """Those of a step, or if nothing trains, of a pass without gradients."""
+        if self.need.whole.trained:
+            return self._step_peaks(tokens, savings)
+        peak = self.in_map(tokens, savings)
+        return Peaks(peak, peak, 0)
+
+    def _step_peaks(self, tokens: int, savings: Savings) -> Peaks:
         checkpointed = min(savings.checkpointed, self.need.layers)
         offloaded = self.offloaded(tokens, savings)
         kept = tokens * (checkpointed * self._hidden + (self.need.layers - checkpointed) * self._layer(savings))
@@ -46,7 +66,9 @@ class Activations:
                 in_layer -= tokens * self._hidden
         if offloaded:  # the layer's own input, and the one that is being prefetched
             in_layer += min(offloaded, 2 * tokens * self._hidden)
-        return kept - offloaded + max(in_head, in_layer) + tokens * self._rope
+        held = kept - offloaded + tokens * self._rope
+        freed = 0 if checkpointed == self.need.layers else tokens * self._layer(savings)
+        return Peaks(held + in_head, held + in_layer, held - freed + tokens * self._hidden)
 
     def in_map(self, tokens: int, savings: Savings) -> float:
         """The peak on the device without gradients."""
@@ -69,9 +91,14 @@ class Activations:
         return passes * tokens * 2 * (self._queries + self._keys) * (1 - 1 / self.context_parallel)
 
     def logits(self, tokens: int) -> float:
-        """A chunk of logits, their log-softmax, and their gradients where those need another dtype."""
-        rows = min(tokens, self._chunk)
-        return rows * self.need.logits * (2 * _FP32 + (0 if self._compute == _FP32 else self._compute))
+        """A chunk of logits in fp32, its copy in the compute precision, and the gradients that wait for backward."""
+        chunk = min(tokens, self._chunk) * self.need.logits * (_FP32 + (0 if self._compute == _FP32 else self._compute))
+        keeps = self.machine.on_host or (self.need.keeps_logit_gradients and self.need.whole.trained)
+        return chunk + (self.logit_gradients(tokens) if keeps else 0)
+
+    def logit_gradients(self, tokens: int) -> float:
+        """What every loss but SFT's keeps for backward. The gradients of further chunks are computed again."""
+        return self.need.logits * min(tokens * self._compute, self._chunk * KEPT_BYTES)
 
     def _layer(self, savings: Savings) -> float:
         """What a layer keeps for backward."""

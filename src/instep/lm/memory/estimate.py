@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from instep.devices.contract import DTYPES
-from instep.engine.parallel.messages import message_bytes
 from instep.lm.memory.activations import Activations
+from instep.lm.memory.buffers import Buffers, probing_bytes
 from instep.lm.memory.layout import Layout
 from instep.lm.memory.machine import Machine
 from instep.lm.memory.sizes import ModelSizes
-from instep.lm.memory.state import dequantized_bytes, embedding_on_host, frozen_weight_bytes, optimizer_state_bytes
+from instep.lm.memory.state import frozen_weight_bytes, optimizer_state_bytes
 
 _FP32 = 4
 _RUNTIME_ON_HOST = 480_000_000
@@ -34,8 +34,12 @@ class MemoryEstimate:
     gathered: float
     """All-gathered weights, unreduced gradients and communication buffers that a micro-batch holds for a moment."""
     activations: float
+    micro_batch: float
+    """The peak of those two together. It is not their sum, since each is largest at another moment."""
     kv_cache: float
     """The least that a sampler needs, which is the longest row's. It is free again before training."""
+    loading: float
+    """The peak while the models load, one after the other."""
     runtime: float
     host: float
     """Offloaded, and so no part of the total."""
@@ -53,7 +57,7 @@ class MemoryEstimate:
 
     @property
     def total(self) -> float:
-        return self.held + self.gathered + max(self.activations, self.kv_cache) + self.runtime
+        return max(self.held + max(self.micro_batch, self.gathered + self.kv_cache), self.loading) + self.runtime
 
     def transfer_seconds(self, machine: Machine) -> float:
         """How long `moved` and `copied` take on usual links between accelerators, if no computation hides them."""
@@ -69,11 +73,12 @@ class MemoryEstimate:
 def estimate(needs: Sequence[ModelSizes], layout: Layout, machine: Machine) -> MemoryEstimate:
     """The peak memory of a run's models. They take turns, so only the largest micro-batch counts."""
     each = [_estimate_one(need, layout, machine) for need in needs]
-    busiest = max(each, key=lambda one: one.gathered + one.activations)
+    busiest = max(each, key=lambda one: one.micro_batch)
     additive = ("weights", "gradients", "optimizer", "copies", "host", "moved", "copied")
     sums = {name: sum(getattr(one, name) for one in each) for name in additive}
     offloaded = max(one.host_activations for one in each)
     sums["host"] += offloaded
+    sums["loading"] = max(one.loading + sum(earlier.held for earlier in each[:i]) for i, one in enumerate(each))
     return replace(busiest, **sums, host_activations=offloaded, kv_cache=max(one.kv_cache for one in each))
 
 
@@ -90,18 +95,9 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
     optimizer = optimizer_state_bytes(need) / owners
     frozen_on_device, frozen_on_host = frozen_weight_bytes(need, layout, machine)
     copies = ((_FP32 if fsdp and not offload else compute) * need.snapshots + (_FP32 if need.average else 0)) * owned
-    # The LM head's gradient, the embedding's and their sum.
-    gathered = (_FP32 + 2.0 * compute) * need.largest_trained
-    gathered += dequantized_bytes(need, machine)
     others = (size - 1) / size
     if fsdp:
         weights = gradients = 0.0 if offload else _FP32 * owned
-        # Gathered at once: the outer weights, and the blocks that are prefetched, running and being reduced.
-        gathered += compute * (need.outer.trained + need.outer.frozen + 3 * (need.block.trained + need.block.frozen))
-        gathered += (compute + _FP32) * need.block.trained
-        gathered += 3 * need.bytes_per_quantized * need.block.quantized - compute * embedding_on_host(need, layout)
-        if machine.on_host:  # the heap rarely finds freed room for the outer gradients' large message
-            gathered += _FP32 * need.outer.trained * (1 + 1 / size)
         in_blocks = trained + frozen - need.outer.trained - need.outer.frozen
         gathered_again = in_blocks if trained else 0  # for backward
         moved = others * (compute * (trained + frozen + gathered_again) + _FP32 * trained)
@@ -111,8 +107,6 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
         weights = compute * trained + masters
         gradients = _FP32 * trained
         moved = others * trained * (_FP32 + (_FP32 if layout.strategy == "replicate" else compute))
-        if owned < trained:  # ZeRO-1
-            gathered += message_bytes(_FP32 * trained)
     casts = 0 if compute == _FP32 else compute * owned
     host = frozen_on_host + (2 * _FP32 * owned + casts + optimizer + copies if offload else 0)
     # Gradients go to the host, and weights come back: under FSDP, for forward and again for backward.
@@ -121,15 +115,18 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
     tokens = math.ceil(machine.tokens / layout.context_parallel)
     savings = layout.savings(need.layers)
     offloaded = activations.offloaded(tokens, savings)
+    buffers, peaks = Buffers.of(need, layout, machine, owners), activations.peaks(tokens, savings)
     usual = _RUNTIME_ON_HOST if machine.on_host else _RUNTIME_ON_DEVICE
     return MemoryEstimate(
         weights=weights + frozen_on_device,
         gradients=gradients,
         optimizer=0 if offload else optimizer,
         copies=0 if offload else copies,
-        gathered=gathered,
-        activations=(activations.in_step if trained else activations.in_map)(tokens, savings),
+        gathered=buffers.beside_activations,
+        activations=max(peaks),
+        micro_batch=buffers.peak_with(peaks),
         kv_cache=kv_cache_bytes(need, machine, machine.longest_row or machine.tokens) if need.samples else 0,
+        loading=probing_bytes(need, machine),
         runtime=usual if machine.runtime is None else machine.runtime,
         host=host,
         host_activations=offloaded,

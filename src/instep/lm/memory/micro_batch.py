@@ -63,8 +63,8 @@ class MicroBatchSize:
         engine.saver.expected = lambda tokens, rows: _cheapest(ladder, peak, room, busy, tokens / ranks, rows)
 
     def _in_step(self, tokens: int, savings: Savings) -> float:
-        # Every loss but SFT's keeps about a chunk's worth of logit gradients for backward.
-        return self.activations.in_step(tokens, savings) + self.activations.logits(tokens)
+        # The loss is not known here, so there is room for one that keeps its logit gradients.
+        return self.activations.in_step(tokens, savings) + self.activations.logit_gradients(tokens)
 
 
 def _cheapest(

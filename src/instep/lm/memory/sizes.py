@@ -61,9 +61,13 @@ class ModelSizes:
     in_long_rows: int = 0
     """The trained elements of the matrices whose moments 8-bit AdamW quantizes."""
     moments_in_8_bits: bool = False
+    keeps_logit_gradients: bool = False
+    """Whether its loss needs log-probabilities before their gradients are known, as all but SFT's do."""
     bytes_per_quantized: float = _NF4_BYTES
-    quantized_experts: int = 0
-    """Those of one block, which are dequantized together."""
+    largest_quantized: int = 0
+    """The elements of the largest matrix, or stack of experts, that is dequantized at a time."""
+    stacked_experts: int = 0
+    """The elements of one block's stacks of experts, quantized or not."""
     separable_embedding: int = 0
     """The size of the embedding, if it could stay on the host."""
     snapshots: int = 0
@@ -97,7 +101,8 @@ class ModelSizes:
             )
 
         blocks, rest = [count(names) for names in inner], count(outer)
-        stacks = {name: math.prod(shape) for name, shape in quantized.items() if len(shape) == 3}
+        shapes = {name: weight.shape for name, weight in model.named_parameters()} | quantized
+        stacks = {name: math.prod(shape) for name, shape in shapes.items() if len(shape) == 3}
         embedding = separable_embedding(model, trains=trains)
         heads = _largest(config, "num_attention_heads") or 1
         return cls(
@@ -115,7 +120,8 @@ class ModelSizes:
             key_heads=_largest(config, "num_key_value_heads") or heads,
             head_size=_largest(config, "head_dim") or config.hidden_size // heads,
             bytes_per_quantized=bytes_per_quantized,
-            quantized_experts=max((sum(stacks.get(name, 0) for name in names) for names in inner), default=0),
+            largest_quantized=max(map(math.prod, quantized.values()), default=0),
+            stacked_experts=max((sum(stacks.get(name, 0) for name in names) for names in inner), default=0),
             separable_embedding=embedding.weight.numel() if embedding else 0,
             tiles_mlp=any(map(is_mlp, candidates(model.get_decoder()))),
             logits=1 if is_scorer(model) else model.get_input_embeddings().weight.shape[0],

@@ -29,9 +29,8 @@ def embedding_on_host(need: ModelSizes, layout: Layout) -> int:
 
 
 def dequantized_bytes(need: ModelSizes, machine: Machine) -> float:
-    """What a 4-bit layer takes while it runs. Experts also hold stacks with their adapters added, and gradients."""
-    largest = max(need.hidden_size * need.intermediate_size, (3 if need.whole.trained else 2) * need.quantized_experts)
-    return DTYPES[machine.precision].itemsize * largest if need.whole.quantized else 0
+    """What a 4-bit layer takes while it runs."""
+    return DTYPES[machine.precision].itemsize * need.largest_quantized
 
 
 def optimizer_state_bytes(need: ModelSizes) -> float:

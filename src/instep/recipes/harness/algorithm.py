@@ -104,8 +104,10 @@ class Algorithm(Generic[Config]):
     """All models that the recipe will hold, the policy first, for the memory planner."""
 
     def sizes(self, config: Config, spec: ModelSpec) -> list[ModelSizes]:
-        """Its `needs`, with the run's optimizer."""
-        return [replace(need, moments_in_8_bits=config.optimizer == "adamw-8bit") for need in self.needs(config, spec)]
+        """Its `needs`, with the run's optimizer and loss."""
+        in_8_bits, keeps = config.optimizer == "adamw-8bit", self.row_format != "sft"
+        needs = self.needs(config, spec)
+        return [replace(need, moments_in_8_bits=in_8_bits, keeps_logit_gradients=keeps) for need in needs]
 
 
 def _adamw(config: RecipeConfig, world: World, lr: float, parameters: list[nn.Parameter]) -> AdamW:

@@ -98,20 +98,21 @@ def plan(recipe: str, config: Any) -> Plan:
         device, machine = _machine(config, _longest_row(algorithm, config, source))
     chosen, reason = planner.layout_for(needs, machine, config)
     kv_cache = _kv_cache(needs, chosen, machine, config.batch_size) if needs[0].samples else None
-    return Plan(needs, device, machine, _options(needs, chosen, machine), chosen, reason, kv_cache, _advice(config))
+    options, advice = _options(needs, chosen, machine), _advice(config, machine.processes)
+    return Plan(needs, device, machine, options, chosen, reason, kv_cache, advice)
 
 
 def _options(needs: Sequence[ModelSizes], chosen: Layout, machine: Machine) -> list[LayoutEstimate]:
     """The layouts to show. Savings beyond checkpointing are left out where a strategy fits without them."""
     layers = planner.trained_layers(needs)
 
-    def place(layout: Layout) -> tuple[bool, Savings, int]:
-        return layout.offload, layout.savings(layers), STRATEGIES.index(layout.strategy)
+    def place(layout: Layout) -> tuple[bool, bool, Savings, int]:
+        return layout.offload, layout.host_embedding, layout.savings(layers), STRATEGIES.index(layout.strategy)
 
     candidates = planner.candidates(needs, machine, context_parallel=chosen.context_parallel)
     layouts = {place(layout): layout for layout in (*candidates, chosen)}
     options, fitting = [], set()
-    for (offload, savings, strategy), layout in sorted(layouts.items()):
+    for (offload, _, savings, strategy), layout in sorted(layouts.items()):
         if layout == chosen or not (savings.offloaded or savings.tiled) or (offload, strategy) not in fitting:
             options.append(estimate_layout(needs, layout, machine))
             if options[-1].fits != "no":
@@ -127,11 +128,13 @@ def _kv_cache(needs: Sequence[ModelSizes], chosen: Layout, machine: Machine, bat
     return KvCachePlan(replies, replies * each, min(replies, max(0, int(free // each))))
 
 
-def _advice(config: Any) -> list[str]:
+def _advice(config: Any, devices: int) -> list[str]:
     is_open = {
         "--lora-rank": not config.lora_rank,
         "--quantize nf4": not config.quantize,
         "--double-quant": bool(config.quantize) and not config.double_quant,
+        "--optimizer adamw-8bit": not config.lora_rank and config.optimizer != "adamw-8bit",
+        "--context-parallel": devices > 1 and not config.context_parallel,
         "--strategy auto": config.strategy != "auto",
         "leaving out --no-offload": config.offload is False,
         "leaving out --no-activation-checkpointing": config.activation_checkpointing is False,
