@@ -1,5 +1,8 @@
 """The CUDA entry's own logic, with stand-ins for the flash kernels. tests/gpu has the same checks for real ones."""
 
+import shutil
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -123,3 +126,15 @@ def test_tf32_serves_mixed_precision_only_and_is_switched_back(precision, tf32):
 def test_bf16_is_not_offered_where_it_would_be_emulated(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
     assert (Cuda().precisions(), Cuda().fastest_precision()) == (("fp32", "fp16"), "fp32")
+
+
+def test_a_small_dev_shm_and_cards_that_slurm_hides_are_hazards(monkeypatch):
+    def hazards(free, local_size, visible):
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
+        monkeypatch.setattr(Cuda, "count", lambda self: visible)
+        return Cuda().link_hazards(local_size)
+
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert hazards(1 << 30, 8, 8) == hazards(0, 1, 1) == []
+    (small,), (hidden,) = hazards(64 << 20, 8, 8), hazards(1 << 30, 8, 1)
+    assert "--shm-size" in small and "--gpus-per-node instead of --gpus-per-task" in hidden

@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -76,6 +76,8 @@ class Accelerator:
     limits = Limits()
     fastest_micro_tokens = 16384
     """The tokens in a micro-batch beyond which the device gets no faster."""
+    bulk_message_bytes = 256 << 20
+    """The size of a message beyond which its backend chooses no other algorithm, and gets no faster."""
     out_of_memory_signs: tuple[str, ...] = ()
     """Words that mark a RuntimeError as out-of-memory, where that is not always a `torch.OutOfMemoryError`."""
     _cap: int | None = None
@@ -144,6 +146,24 @@ class Accelerator:
 
     def synchronize(self) -> None:
         self.module.synchronize()
+
+    def marker(self) -> Callable[[], bool]:
+        """A function that tells any thread, without waiting, whether the work queued on this stream so far is done."""
+        event = self.module.Event()
+        event.record()
+        return event.query
+
+    def use_in_thread(self, device: torch.device) -> None:
+        """Make `device` a new thread's own. Its first call would otherwise open device 0 too."""
+        self.module.set_device(device.index)
+
+    def abort_collectives(self, group: "torch.distributed.ProcessGroup") -> None:
+        """End a group's unfinished collectives, from another thread. On some backends it does nothing."""
+        group.abort()
+
+    def link_hazards(self, local_size: int) -> list[str]:
+        """What on this host, which has `local_size` ranks, may make the backend fail. Each says what to do."""
+        return []
 
     def end_step(self) -> None:
         """Tell a device that runs lazily that a micro-batch or an update is complete."""

@@ -88,6 +88,9 @@ class Gaudi(Accelerator):
         listed = os.environ.get("HABANA_VISIBLE_MODULES")
         return None if listed is None else [module.strip() for module in listed.split(",") if module.strip()]
 
+    def use_in_thread(self, device: torch.device) -> None:
+        """No-op: a process has only one card."""
+
     def end_step(self) -> None:
         if os.environ.get("PT_HPU_LAZY_MODE") != "0":
             import_module("habana_frameworks.torch.core").mark_step()

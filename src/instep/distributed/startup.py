@@ -5,7 +5,6 @@ import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from instep.devices.contract import Accelerator, Limits
 from instep.devices.registry import find_accelerator
 from instep.devices.visible_cards import first_card
-from instep.distributed.collectives.adoption import adopt
+from instep.distributed.collectives.adoption import adopt, backend_timeout
 from instep.distributed.collectives.api import Collectives
 from instep.distributed.errors import PeerDiedError
 from instep.distributed.launch import environment, rendezvous
@@ -61,7 +60,7 @@ def start(device: str = "auto", *, timeout: float = DEFAULT_TIMEOUT, max_memory:
             accelerator.cap_memory(limit)
         if store is not None:
             register_backend()  # in case torch was told not to load extensions
-            longest = timedelta(seconds=timeout)
+            longest = backend_timeout(accelerator.backend, timeout)
             dist.init_process_group(accelerator.backend, rank=rank, world_size=size, store=store, timeout=longest)
         return World(
             accelerator,

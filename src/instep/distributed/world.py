@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Self
 
 import torch
@@ -11,10 +10,14 @@ from torch import Tensor
 
 from instep.devices.contract import Accelerator
 from instep.distributed.collectives import autograd, linked
-from instep.distributed.collectives.adoption import adopt, backend_of
+from instep.distributed.collectives.adoption import adopt, backend_of, backend_timeout
 from instep.distributed.collectives.api import Collectives
 from instep.distributed.errors import MismatchError
 from instep.distributed.hooks import Hooks
+from instep.distributed.transport.device import DeviceTransport
+from instep.distributed.transport.progress import Progress
+from instep.distributed.warm_up import warm_up
+from instep.distributed.watchdog.watchdog import Watchdog
 from instep.errors import InputError
 
 _open: list["World"] = []
@@ -53,7 +56,14 @@ class World(Collectives):
         self._owns_process_group, self._parent = owns_process_group, parent
         self._subgroups: list[World] = []
         self._partitions: dict[tuple[tuple[int, ...], ...], World] = {}
-        self._filling = False
+        self._filling = self._is_warm = False
+        self._watchdog: Watchdog | None = parent._watchdog if parent else None
+        self._progress: Progress | None = None
+        if process_group and isinstance(transport := self._group.device_transports.get(device.type), DeviceTransport):
+            self._watchdog = self._watchdog or Watchdog(self, accelerator, device)
+            self._progress = Progress(self._group.members, process_group, accelerator)
+            self._watchdog.watch(self._progress)
+            transport.progress = self._progress
         if parent is None:
             _open.append(self)
 
@@ -80,6 +90,12 @@ class World(Collectives):
         finally:
             self._filling = before
 
+    def warm_up(self) -> None:
+        """Let the device's backend take the memory that it is going to need, the first time. All ranks call it."""
+        if self._progress is not None and not self._is_warm:
+            self._is_warm = True
+            warm_up(self)
+
     def differentiable_all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks, in a new tensor. Every rank must run the backward pass."""
         return autograd.AllReduce.apply(tensor, self, self.filling)
@@ -100,7 +116,7 @@ class World(Collectives):
         if not chosen or len(set(chosen) & set(range(self.size))) != len(chosen):
             raise InputError(f"A subgroup needs distinct ranks from 0 to {self.size - 1}, and got {chosen}.")
         timeout = self._group.members.timeout if timeout is None else timeout
-        group = dist.new_group(chosen, timeout=timedelta(seconds=timeout)) if self.process_group else None
+        group = dist.new_group(chosen, timeout=backend_timeout(self.backend, timeout)) if self.process_group else None
         return self._world_of(group, timeout) if self.rank in chosen else None
 
     def partition(self, parts: Iterable[Iterable[int]]) -> "World":
@@ -120,6 +136,7 @@ class World(Collectives):
             else:
                 (self._partitions[key],) = filter(None, [self.subgroup(part) for part in key])
                 linked.link(self._partitions[key]._group, self._group)
+                self._partitions[key].warm_up()
         return self._partitions[key]
 
     def _world_of(self, group: dist.ProcessGroup | None, timeout: float) -> "World":
@@ -152,6 +169,10 @@ class World(Collectives):
         may_wait = bool(self._group.device_transports) and not orderly
         if self._owns_process_group and self.process_group and dist.is_initialized() and not may_wait:
             dist.destroy_process_group(self.process_group)
+        if self._watchdog is not None and self._parent is None:
+            self._watchdog.close(orderly=orderly)
+        elif self._watchdog is not None and self._progress is not None and orderly:
+            self._watchdog.forget(self._progress)
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, device={self.device}, transport={self.transport.name})"

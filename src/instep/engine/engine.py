@@ -85,6 +85,7 @@ class Engine:
         blocks = list(dict.fromkeys(blocks))
         self.mesh = Mesh(world.size, strategy, shard_size, context_parallel)
         check_mesh(self.mesh, model, blocks, world)
+        world.warm_up()
         self.model, self.world, self.strategy = model, world, strategy
         self.context_group = self.mesh.context_group(world)
         """The ranks that get the same micro-batches as this one."""

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from instep.distributed.hooks import Event
 from instep.distributed.launch.supervisor import restart_count
+from instep.distributed.transport.progress import Progress
 from instep.engine.events import EngineEvent, EnginePhase
 from instep.errors import InputError
 from instep.training.checkpoint.events import SavePhase
@@ -52,6 +53,11 @@ def _signal(number: int) -> Callable[["World", Event], None]:
     return lambda world, event: os.kill(os.getpid(), number)
 
 
+def _in_next_collective(strike: Callable[["World", Event], None]) -> Callable[["World", Event], None]:
+    """Strike after the ranks have agreed on a collective, so that the others' devices are left waiting in it."""
+    return lambda world, event: setattr(Progress, "start", lambda *_: strike(world, event))
+
+
 _PHASES = (*get_args(EnginePhase), *get_args(SavePhase), "error")
 _KINDS = {
     "oom": _out_of_memory,
@@ -62,6 +68,8 @@ _KINDS = {
     "slow": lambda world, event: time.sleep(3),
     "kill": _signal(signal.SIGKILL),
     "sigterm": _signal(signal.SIGTERM),
+    "kill-in-collective": _in_next_collective(_signal(signal.SIGKILL)),
+    "hang-in-collective": _in_next_collective(_hang),
 }
 
 
@@ -70,7 +78,8 @@ class Fault:
     """A fault to inject: its kind, and the rank, step and phase at which it fires."""
 
     kind: str
-    """oom, error, full-disk, nan (in a gradient), hang, slow (three seconds), kill or sigterm."""
+    """oom, error, full-disk, nan (in a gradient), hang, slow (three seconds), kill or sigterm.
+    On a device with its own backend, also kill-in-collective and hang-in-collective."""
     rank: int | None = None
     """None for every rank."""
     step: int | None = None

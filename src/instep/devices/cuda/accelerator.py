@@ -10,6 +10,7 @@ import torch
 from instep.devices.contract import Accelerator, Finding, Limits, Precision, is_installed
 from instep.devices.cuda.attention import FastestAttention
 from instep.devices.cuda.decoding import CudaDecoding
+from instep.devices.cuda.links import nccl_hazards
 from instep.devices.gpu.adamw import TritonAdamW
 from instep.devices.gpu.layers import gpu_layers
 from instep.devices.ops.adamw import AdamWKernels
@@ -58,6 +59,9 @@ class Cuda(Accelerator):
 
     def tune(self) -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new shape, and rows' shapes all differ.
+
+    def link_hazards(self, local_size: int) -> list[str]:
+        return nccl_hazards(local_size, self.count())
 
     def send(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         """Copy through pinned memory, which torch keeps until it is read. A pageable copy would wait for the GPU."""

@@ -1,5 +1,7 @@
 """Adoption of a torch process group, whoever made it: checked collectives over the same ranks."""
 
+from datetime import timedelta
+
 import torch.distributed as dist
 
 from instep.devices.contract import Limits
@@ -8,6 +10,8 @@ from instep.distributed.collectives.group import Group
 from instep.distributed.collectives.process_group import ProcessGroup
 from instep.distributed.transport.device import DeviceTransport
 from instep.distributed.transport.members import Members
+
+_ON_HOST = ("gloo", BACKEND)
 
 
 def adopt(process_group: dist.ProcessGroup | None, device_type: str, limits: Limits, timeout: float) -> Group:
@@ -18,10 +22,15 @@ def adopt(process_group: dist.ProcessGroup | None, device_type: str, limits: Lim
         return process_group.group  # The same one, so that a failure marked on the world reaches torch's callers.
     members = Members(process_group.rank(), tuple(dist.get_process_group_ranks(process_group)), timeout)
     group = Group(members, process_group.get_group_store())
-    native = device_type != "cpu" and backend_of(process_group, device_type) not in ("gloo", BACKEND)
+    native = device_type != "cpu" and backend_of(process_group, device_type) not in _ON_HOST
     if native and not limits.host_staged_collectives and group.size > 1:
         group.device_transports[device_type] = DeviceTransport(group.host, process_group, limits)
     return group
+
+
+def backend_timeout(backend: str, seconds: float) -> timedelta:
+    """The time-out for a new process group. A device's backend names no rank, so the watchdog's must come first."""
+    return timedelta(seconds=seconds if backend in _ON_HOST else seconds + 60)
 
 
 def backend_of(process_group: dist.ProcessGroup | None, device_type: str) -> str:

@@ -94,7 +94,7 @@ def choose_transport(members: Members, gloo: GlooTransport) -> tuple[Transport, 
             notice_once(f"Collectives use gloo, which is slower than shared memory: {problem}.")
         return gloo, TransportInfo("gloo", problem)
 
-    own = (os.environ.get("INSTEP_TRANSPORT", ""), _host(), SHARED_MEMORY_OBSTACLE)
+    own = (os.environ.get("INSTEP_TRANSPORT", ""), host_identity(), SHARED_MEMORY_OBSTACLE)
     requested, hosts, obstacles = zip(*gather(own), strict=True)
     if unknown := set(requested) - {"", "auto", "gloo"}:
         raise InputError(f"INSTEP_TRANSPORT is {min(unknown)!r}. It can be auto or gloo.")
@@ -132,7 +132,7 @@ def choose_transport(members: Members, gloo: GlooTransport) -> tuple[Transport, 
     return transport, TransportInfo("shared memory", "all ranks are on one host")
 
 
-def _host() -> tuple[str, ...]:
+def host_identity() -> tuple[str, ...]:
     """An identity of this host, equal on processes that can reach each other's file descriptors.
 
     Containers of one machine count as different hosts.

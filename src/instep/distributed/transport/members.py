@@ -25,6 +25,8 @@ class Members:
     error: LostRankError | None = None
     """Why the group can no longer be used."""
     on_leaving: list[Callable[[], None]] = field(default_factory=list)
+    first_lost: list[int] = field(default_factory=list)
+    """The job's rank that went first, where a watchdog knows it. It need not be a member."""
 
     def __post_init__(self) -> None:
         self.size = len(self.job_ranks)
@@ -40,7 +42,7 @@ class Members:
         )
 
     def dead(self, operation: str, ranks: Iterable[int]) -> PeerDiedError:
-        named = [self.job_ranks[rank] for rank in ranks]
+        named = self.first_lost or [self.job_ranks[rank] for rank in ranks]
         return PeerDiedError(f"{operation} can't finish: {name_ranks(named)} died or left the group.", named)
 
     def require_usable(self) -> None:
@@ -49,14 +51,14 @@ class Members:
 
     def leave(self, cause: BaseException | None = None) -> None:
         """End this rank's membership, so that peers which wait for it raise. Later calls raise too."""
-        if self.error is not None:
-            return
-        if isinstance(cause, LostRankError):
-            self.error = type(cause)(str(cause), cause.ranks)  # a copy: the original's traceback holds tensors
-        elif cause is not None:
-            name = type(cause).__name__
-            self.error = LostRankError(f"The group is unusable: {name} cut one of its collectives short.")
-        else:
-            self.error = LostRankError("The group has been closed, so it runs no more collectives.")
+        self.error = self.error or _error_after(cause)
         while self.on_leaving:
             self.on_leaving.pop()()
+
+
+def _error_after(cause: BaseException | None) -> LostRankError:
+    if isinstance(cause, LostRankError):
+        return type(cause)(str(cause), cause.ranks)  # a copy: the original's traceback holds tensors
+    if cause is not None:
+        return LostRankError(f"The group is unusable: {type(cause).__name__} cut one of its collectives short.")
+    return LostRankError("The group has been closed, so it runs no more collectives.")

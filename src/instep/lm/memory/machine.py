@@ -50,6 +50,7 @@ class Machine:
     @classmethod
     def of(cls, world: World, precision: str) -> "Machine":
         """The hardware of a running job, as the rank with the least free memory has it now. Every rank calls it."""
+        world.warm_up()
         found = world.all_gather_object((world.accelerator.memory(), host_memory.free_bytes() // world.local_size))
         memory = min((memory for memory, _ in found), key=lambda memory: memory.available)
         return cls(

@@ -4,6 +4,7 @@ import torch
 
 from instep.devices.contract import Accelerator, Finding, Limits, Memory, Precision
 from instep.devices.ops.host_link import HostLink
+from instep.testing.sim import in_flight
 from instep.testing.sim.hardware import SimulatedOutOfMemory, hardware
 
 BACKEND = "simccl"
@@ -33,6 +34,7 @@ class Simulated(Accelerator):
     name = device_type = "sim"
     automatic = False
     fastest_micro_tokens = 1024
+    bulk_message_bytes = 4096
 
     @property
     def limits(self) -> Limits:  # type: ignore[override]
@@ -64,6 +66,9 @@ class Simulated(Accelerator):
 
     def synchronize(self) -> None:
         self.module.synchronize()
+
+    def abort_collectives(self, group: "torch.distributed.ProcessGroup") -> None:
+        in_flight.abort(group)
 
     def send(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.to(device, non_blocking=True)

@@ -4,11 +4,13 @@ gloo works on copies. Meanwhile the outputs hold NaN, so code that reads a resul
 where on a real device it would win the race on most days.
 """
 
+import re
 import threading
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -17,8 +19,10 @@ from torch import Tensor
 from instep.testing.sim.interconnect import interconnect
 from instep.testing.sim.memory import on_host
 
-_queues: defaultdict[str, deque["Collective"]] = defaultdict(deque)
-"""By a group's name, its unfinished collectives, in the order in which its stream runs them."""
+_LOST_PEER = re.compile("Connection closed|Connection reset|Broken pipe|Timed out|Read error|transport/tcp")
+_aborted: WeakSet[dist.ProcessGroup] = WeakSet()
+_queues: WeakKeyDictionary[dist.ProcessGroup, deque["Collective"]] = WeakKeyDictionary()
+"""Each group's unfinished collectives, in the order in which its stream runs them."""
 _recent: deque["Collective"] = deque(maxlen=256)
 """torch's C++ side may still wait for these, which works only while their Python objects live."""
 
@@ -43,7 +47,7 @@ class Buffer:
 
 
 class Collective(dist.Work):
-    """One collective on a group's stream. As on NCCL, no signal ends a wait for it, and an abort ends it silently."""
+    """One collective on a group's stream. No signal ends a wait for it, and an abort ends it with no error."""
 
     def __init__(
         self,
@@ -56,7 +60,7 @@ class Collective(dist.Work):
         """`inputs` are only read. `start` gives the buffers' copies to gloo."""
         super().__init__()
         self._operator, self._inputs, self._outputs = operator, inputs, outputs
-        self._queue = _queues[group.group_name]
+        self._queue = _queues.setdefault(group, deque())
         self._follow_earlier_users()
         self._link = interconnect()
         self._moved: torch.futures.Future[bool] = torch.futures.Future()
@@ -71,6 +75,8 @@ class Collective(dist.Work):
         for buffer in inputs:  # which may lie inside an output
             buffer.write_back()
         self._queue.append(self)
+        if group in _aborted:
+            self.end(moved=False)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Hold up computation until this and the group's earlier collectives are done. Kernels run on the host here."""
@@ -107,6 +113,8 @@ class Collective(dist.Work):
         try:
             work.wait()
         except RuntimeError as error:
+            if _LOST_PEER.search(str(error)):
+                return  # A device's kernel just goes on waiting for that rank.
             self._error = error
         del work
         self.end(moved=self._error is None)
@@ -139,7 +147,8 @@ def finish_all() -> None:
 
 def abort(group: dist.ProcessGroup) -> None:
     """End the group's collectives, from any thread. Their outputs keep what they hold."""
-    for collective in list(_queues.get(group.group_name, ())):
+    _aborted.add(group)
+    for collective in list(_queues.get(group, ())):
         collective.end(moved=False)
 
 

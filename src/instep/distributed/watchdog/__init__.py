@@ -1,0 +1,1 @@
+"""Faults on a device's backend, whose collectives wait for a lost rank for ever."""

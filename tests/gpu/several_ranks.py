@@ -1,0 +1,50 @@
+"""The bodies of the tests of a device's backend. They take any device, so they also run on the simulated one."""
+
+import time
+from functools import partial
+
+import pytest
+
+from instep.distributed.errors import PeerDiedError
+from instep.testing.faults import Fault, inject
+from tests.distributed.worlds import caught
+from tests.engine.strategies import assert_plain, engine_of, hook_gradient, steps_of, whole_weights
+from tests.ranks import RankFailure
+
+
+def a_rank_killed_inside_a_collective_is_named(pool, strategy, **options):
+    """The last rank dies once the others' devices wait for it."""
+
+    def train(world):
+        engine = engine_of(world, strategy, **options)
+        steps_of(engine)
+        with inject(world, Fault("kill-in-collective", rank=world.size - 1, phase="backward")):
+            start = time.monotonic()
+            error = caught(steps_of, engine)
+        seconds = time.monotonic() - start
+        world.accelerator.synchronize()
+        return error, seconds, caught(world.barrier)
+
+    with pytest.raises(RankFailure, match="its process ended") as failure:
+        pool.run(train, timeout=120)
+    *survivors, _ = failure.value.outcomes
+    for error, seconds, later in survivors:
+        assert isinstance(error, PeerDiedError) and error.ranks == later.ranks == (len(survivors),), error
+        assert seconds < 10
+
+
+def one_rank_runs_out_of_memory_in_backward(pool, strategy):
+    def train(world):
+        engine, calls = engine_of(world, strategy), []
+
+        def fail(_):
+            calls.append(None)
+            if world.rank == 0 and len(calls) == 2:
+                raise world.accelerator.out_of_memory_error()
+
+        engine.model.blocks[0][1].register_forward_hook(partial(hook_gradient, fail))
+        return steps_of(engine), whole_weights(engine), engine.retries
+
+    for history, weights, retries in pool.run(train):
+        assert_plain(history, weights)
+        assert retries == 1
