@@ -80,7 +80,7 @@ class Pool:
                 **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size)),
                 "INSTEP_STORE_FILE": os.path.join(self.folder.name, "store"),
                 "OMP_NUM_THREADS": "1",
-                **dict(env),
+                **{name: value.replace("{rank}", str(rank)) for name, value in dict(env).items()},
             }
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, environment, device))

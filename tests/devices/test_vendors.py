@@ -1,6 +1,8 @@
 import os
 import sys
 import warnings
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,8 +10,12 @@ import torch
 from instep.devices import host_memory
 from instep.devices.contract import Memory
 from instep.devices.cuda import accelerator as cuda
+from instep.devices.ray_names import shared_cards
 from instep.devices.registry import find_accelerator, survey
+from instep.devices.visible_cards import first_card
+from instep.engine.parallel.placement import can_shard
 from instep.errors import InputError
+from instep.lm.hf.four_bit import quantize
 from tests.devices import standins
 from tests.devices.standins import GB, VENDORS
 from tests.ranks import Pool
@@ -73,6 +79,54 @@ def exercise(name, folder):
 @pytest.mark.parametrize("name", VENDORS)
 def test_entry_against_its_stand_in(name, tmp_path):
     in_new_process(exercise, name, tmp_path)
+
+
+def test_an_intel_gpu_that_does_not_tell_its_free_memory_is_held_to_its_size_and_the_hosts(tmp_path):
+    def look():
+        def refuse():
+            raise RuntimeError("The device doesn't support querying the available free memory.")
+
+        standins.plug_in("xpu", tmp_path)
+        torch.xpu.mem_get_info = refuse
+        torch.xpu.get_device_properties = lambda: SimpleNamespace(total_memory=16 * GB)
+        accelerator, found = find_accelerator(), []
+        for free in (64 * GB, 5 * GB):
+            host_memory.free_bytes = lambda free=free: free
+            found.append(accelerator.memory().available)
+        accelerator.cap_memory(4 * GB)
+        return found, standins.calls[-1]
+
+    assert in_new_process(look) == ([14 * GB, 6 * GB], ("fraction", 0.25))
+
+
+def test_a_gaudi_that_the_user_has_named_is_kept_and_not_shared(tmp_path):
+    def look():
+        standins.plug_in("hpu", tmp_path)
+        accelerator = find_accelerator()
+        accelerator.select(0, accelerator.default_processes())
+        return os.environ["HLS_MODULE_ID"], first_card(accelerator).split(), refusal(accelerator.select, 1, 2)
+
+    kept, card, message = in_new_process(look, HLS_MODULE_ID="2", HABANA_VISIBLE_MODULES="1,2")
+    assert kept == "2" and "2" in card and "2 processes and 1 device" in message and "HLS_MODULE_ID='2'" in message
+
+
+@pytest.mark.parametrize(("name", "shards"), [("musa", False), ("npu", True)])
+def test_a_replaced_fsdp_and_bitsandbytes_missing_backend_are_not_used(name, shards, tmp_path):
+    def look():
+        standins.plug_in(name, tmp_path)
+        accelerator = find_accelerator()
+        device = torch.device(accelerator.device_type, 0)
+        on_cpu = quantize(torch.randn(2, 64), torch.device("cpu"))
+        kernels = on_cpu._has_kernel(), replace(on_cpu, packed=on_cpu.packed.to(device))._has_kernel()
+        return can_shard(SimpleNamespace(device=device, accelerator=accelerator)), kernels
+
+    pytest.importorskip("bitsandbytes")
+    assert in_new_process(look) == (shards, (True, False))
+
+
+def test_rays_workers_see_each_others_cards_whatever_the_vendor():
+    workers = [{"ASCEND_RT_VISIBLE_DEVICES": card, "CUDA_VISIBLE_DEVICES": ""} for card in ("10", "2", "3")]
+    assert shared_cards(workers) == {"ASCEND_RT_VISIBLE_DEVICES": "2,3,10"}
 
 
 def test_every_built_in_entry_has_a_stand_in():

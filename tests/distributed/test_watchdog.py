@@ -38,7 +38,10 @@ def ones(world):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_rank_killed_inside_a_collective_is_named_within_ten_seconds(strategy):
-    with Pool(2, "sim") as pool:
+    """It also rehearses the GPU's other tests of two ranks on one card."""
+    with Pool(2, "sim", several_ranks.ON_ONE_CARD) as pool:
+        several_ranks.the_backend_adds_up(pool, "simccl")
+        several_ranks.one_rank_runs_out_of_memory_in_backward(pool, strategy)
         several_ranks.a_rank_killed_inside_a_collective_is_named(pool, strategy)
 
 

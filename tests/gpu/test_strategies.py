@@ -1,14 +1,11 @@
 """Sharding and offload on a real accelerator, with its streams, against the run on the CPU."""
 
-from functools import partial
-
 import pytest
 import torch
 
 from instep.testing.faults import Fault
 from tests.agreement import assert_same_run
-from tests.engine.strategies import assert_plain, engine_of, hook_gradient, steps_of, whole_weights
-from tests.gpu import checks
+from tests.gpu import checks, several_ranks
 from tests.recipes.strategies import assert_agree, runs_of, traced
 from tests.tiny import read_metrics
 
@@ -38,20 +35,7 @@ def test_sharded_half_precision_stays_near_fp32(ranks, precision, offload, setti
 
 @pytest.mark.parametrize("processes", PROCESSES)
 def test_running_out_of_memory_inside_a_sharded_backward_counts_nothing_twice(ranks, processes):
-    def train(world):
-        engine, calls = engine_of(world, "shard"), []
-
-        def fail(_):
-            calls.append(None)
-            if world.rank == 0 and len(calls) == 2:
-                raise world.accelerator.out_of_memory_error()
-
-        engine.model.blocks[0][1].register_forward_hook(partial(hook_gradient, fail))
-        return steps_of(engine), whole_weights(engine), engine.retries
-
-    for history, weights, retries in ranks(processes, "cuda").run(train):
-        assert_plain(history, weights)
-        assert retries == 1
+    several_ranks.one_rank_runs_out_of_memory_in_backward(ranks(processes, "cuda"), "shard")
 
 
 @pytest.mark.parametrize(("lora_rank", "offload"), [(None, False), (2, True)])

@@ -6,24 +6,32 @@ import os
 import subprocess
 import sys
 from contextlib import redirect_stdout
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from instep.cli.main import run
 from instep.devices.contract import Memory
+from instep.devices.trial import passes_trial
+from instep.engine.parallel.weights import Weights
 from instep.errors import InstepError
-from instep.testing.sim import Simulated, collectives
+from instep.lm.memory.layout import Layout
+from instep.testing.sim import Simulated, collectives, simulate_interconnect
+from instep.workflows import bench_collectives
 from instep.workflows.doctor import collectives as doctor_collectives
+from instep.workflows.doctor import layouts
+from instep.workflows.doctor import run as cli_checks
 from tests.devices import standins
 from tests.gpu.checks import doctor_passes
 from tests.ranks import Pool
 
 
 def doctor(processes, *flags, prepare=lambda: None):
-    """Each rank's exit status and message, and what rank 0 printed."""
+    """Each rank's exit status and message, and what rank 0 printed. The layouts, which take longest, are left out."""
 
     def body():
+        layouts.layouts_of = lambda world: {}
         prepare()
         with redirect_stdout(io.StringIO()) as output:
             try:
@@ -44,9 +52,15 @@ def failures(output):
     return {check["name"]: check["detail"] for check in report["checks"] if check["status"] == "failed"}
 
 
-@pytest.mark.parametrize(("processes", "device", "env"), [(3, "cpu", {}), (2, "sim", {"INSTEP_SIM_LIMITS": "all"})])
+@pytest.mark.parametrize(("processes", "device", "env"), [(4, "cpu", {}), (2, "sim", {"INSTEP_SIM_LIMITS": "all"})])
 def test_every_check_passes(ranks, processes, device, env):
-    ranks(processes, device, env).run(doctor_passes)
+    def body(world):
+        with pytest.MonkeyPatch.context() as patch:
+            if device == "sim":  # the command's test runs them there
+                patch.setattr(layouts, "layouts_of", lambda world: {})
+            doctor_passes(world)
+
+    ranks(processes, device, env).run(body)
 
 
 def test_the_command_starts_its_ranks_and_prints_json():
@@ -59,7 +73,50 @@ def test_the_command_starts_its_ranks_and_prints_json():
         report["chosen"].items() >= {"device": "sim", "processes": 2, "backend": "simccl", "precision": "fp32"}.items()
     )
     assert {"name": "sim", "state": "found", "reason": "8 simulated devices"} in report["devices"]
-    assert report["checks"][0]["name"] == "all_gather"
+    names = [check["name"] for check in report["checks"]]
+    assert names[0] == "all_gather" and {"shard-optimizer", "shard, offload", "context parallel 2"} <= set(names)
+
+
+def test_the_report_has_what_a_bug_report_needs_and_no_secret():
+    def prepare():
+        rank = os.environ["RANK"]
+        os.environ.update(HF_TOKEN="s3cret", ACME_API_KEY="s3cret", ACME_URL="x://me:s3cret@hub/a", ACME_CARD=rank)
+        Simulated.variable_prefixes, Simulated.status_commands = ("ACME_",), ("echo card 0", "no-such-smi")
+        Simulated.library_versions = lambda self: {"driver": "1.2"}
+        for kernel, error in (("norm", 0), ("loss", int(rank))):
+            passes_trial(kernel, torch.device("cpu"), lambda error=error: error, limit=0.5, instead="torch's runs")
+        cli_checks.run_checks = lambda world, scratch: iter(())
+
+    output = doctor(2, "--device", "sim", "--json", prepare=prepare)[1]
+    report = json.loads(output)
+    assert "s3cret" not in output and report["environment"]["ACME_URL"] == "x://(hidden)@hub/a"
+    assert [rank["differs"] for rank in report["ranks"]] == [{}, {"ACME_CARD": "1"}]
+    assert report["versions"]["driver"] == "1.2" and report["tools"]["echo card 0"] == "card 0"
+    assert report["tools"]["no-such-smi"].startswith("did not run")
+    assert report["kernels"]["norm"] == "passed its trial" and report["kernels"]["loss"].startswith("dropped on rank 1")
+
+
+def test_the_bus_bandwidth_is_what_each_link_carries(ranks):
+    """Of two ranks, each sends and receives a whole all-reduce's bytes, and half of the others'."""
+
+    def body(world):
+        with (
+            simulate_interconnect(seconds_per_byte=1e-6, clock=lambda: 0) as link,
+            pytest.MonkeyPatch.context() as patch,
+        ):
+            patch.setattr(bench_collectives, "time", SimpleNamespace(perf_counter=link.now))
+            return doctor_collectives.check_bandwidth(world)
+
+    assert ranks(2, "sim").run(body)[0].startswith("all_reduce 1 MB/s, all_gather 500 kB/s, reduce_scatter 500 kB/s")
+
+
+def test_a_layout_whose_update_does_not_reach_the_model_fails(ranks):
+    def body(world):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(AssertionError, match="two steps may differ"):
+            patch.setattr(Weights, "distribute", lambda *_: None)
+            layouts.check_layout(Layout("shard-optimizer"), world)
+
+    ranks(2).run(body)
 
 
 def test_the_table_says_what_was_found_chosen_and_checked():

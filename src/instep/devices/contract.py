@@ -71,6 +71,14 @@ class Accelerator:
     """The modules that teach torch about the device. They are imported only if the first is installed."""
     visibility_variables: tuple[str, ...] = ()
     """The vendor's environment variables that hide devices from a process."""
+    variable_prefixes: tuple[str, ...] = ()
+    """The beginnings of the vendor's other variables, which `instep doctor` shows."""
+    status_commands: tuple[str, ...] = ()
+    """The vendor's commands that print the driver, the cards and their links, for `instep doctor`."""
+    kernel_packages: tuple[str, ...] = ()
+    """The optional packages whose kernels it uses."""
+    replaces_fsdp = False
+    """Whether its plug-in replaces parts of FSDP2, whose own workings the strategy `shard` rests on."""
     automatic = True
     """Whether `--device auto` may choose it."""
     limits = Limits()
@@ -144,6 +152,10 @@ class Accelerator:
         """The hardware's model name."""
         return self.module.get_device_name()
 
+    def library_versions(self) -> dict[str, str]:
+        """The versions of the vendor's libraries that are no Python packages."""
+        return {}
+
     def synchronize(self) -> None:
         self.module.synchronize()
 
@@ -195,9 +207,12 @@ class Accelerator:
 
     def read_memory(self) -> Memory:
         """The device's own figures, before any cap. What the allocator has cached counts as available."""
-        free, _ = self.module.mem_get_info()
+        free, _ = self.free_and_total_memory()
         used = self.module.memory_allocated()
         return Memory(used, self.module.max_memory_allocated(), free + self.module.memory_reserved() - used)
+
+    def free_and_total_memory(self) -> tuple[int, int]:
+        return self.module.mem_get_info()
 
     def cap_memory(self, limit: int) -> None:
         """Keep this process under `limit` bytes: enforced where the device can, and always reflected in `memory`."""
@@ -205,7 +220,7 @@ class Accelerator:
         self.enforce_cap(limit)
 
     def enforce_cap(self, limit: int) -> None:
-        self.module.set_per_process_memory_fraction(min(1.0, limit / self.module.mem_get_info()[1]))
+        self.module.set_per_process_memory_fraction(min(1.0, limit / self.free_and_total_memory()[1]))
 
     def guard_memory(self) -> AbstractContextManager[None]:
         """Inside, exhausting memory raises instead of ending the process. Most devices need nothing for that."""

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from instep.notices import notice
 
+OUTCOMES: dict[str, str | None] = {}
+"""The kernels that this process has tried, each with the reason why it was dropped, if it ever was."""
+
 
 def passes_trial(kernel: str, device: torch.device, error: Callable[[], float], *, limit: float, instead: str) -> bool:
     """Whether `error()` runs and stays under `limit`. If not, a notice names the kernel, and what happens `instead`."""
@@ -14,12 +17,14 @@ def passes_trial(kernel: str, device: torch.device, error: Callable[[], float], 
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
             measured = error()
         if measured < limit:
+            OUTCOMES.setdefault(kernel, None)
             return True
         reason = f"it is {measured:.2%} off the reference"
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # a compiler, a driver or a missing library may each raise a kind of its own
         reason = str(failure).strip().partition("\n")[0].rstrip(".") or type(failure).__name__
+    OUTCOMES[kernel] = reason
     notice(f"The {kernel} kernel is not usable here ({reason}), so {instead}.")
     return False
 

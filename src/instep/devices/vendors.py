@@ -2,6 +2,7 @@
 
 import os
 from importlib import import_module
+from typing import ClassVar
 
 import torch
 
@@ -11,6 +12,7 @@ from instep.devices.gpu.layers import gpu_layers
 from instep.devices.ops.layers import LayerKernels
 
 _CAUTIOUS = Limits(no_float64=True, no_average_collective=True)
+_MODULE_ID = "HLS_MODULE_ID"
 
 
 class IntelGpu(Accelerator):
@@ -18,11 +20,21 @@ class IntelGpu(Accelerator):
 
     name = device_type = "xpu"
     backend = "xccl"
-    visibility_variables = ("ZE_AFFINITY_MASK",)
+    visibility_variables = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
+    variable_prefixes = ("ZE_", "CCL_", "SYCL_")
+    status_commands = ("xpu-smi discovery", "xpu-smi topology -m")
     limits = _CAUTIOUS
 
     def evidence(self) -> str | None:
         return "this torch is built for Intel GPUs" if torch.version.xpu else None
+
+    def free_and_total_memory(self) -> tuple[int, int]:
+        """Integrated GPUs, whose memory is the host's, don't tell what is free. Nor does any under WSL."""
+        try:
+            return super().free_and_total_memory()
+        except RuntimeError:
+            total = self.module.get_device_properties().total_memory
+            return min(total - self.module.memory_reserved(), host_memory.free_bytes()), total
 
     def layer_kernels(self) -> LayerKernels:
         return gpu_layers(self)
@@ -35,6 +47,8 @@ class Ascend(Accelerator):
     backend = "hccl"  # Gaudi's has the same name, so a backend's name never tells the device.
     plugins = ("torch_npu",)
     visibility_variables = ("ASCEND_RT_VISIBLE_DEVICES",)
+    variable_prefixes = ("ASCEND_", "HCCL_")
+    status_commands = ("npu-smi info", "npu-smi info -t topo")
     limits = _CAUTIOUS
     out_of_memory_signs = ("NPU out of memory",)
 
@@ -46,6 +60,8 @@ class Cambricon(Accelerator):
     backend = "cncl"
     plugins = ("torch_mlu",)
     visibility_variables = ("CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES")
+    variable_prefixes = ("CNCL_",)
+    status_commands = ("cnmon",)
     limits = _CAUTIOUS
     out_of_memory_signs = ("MLU out of memory",)
 
@@ -57,6 +73,9 @@ class MooreThreads(Accelerator):
     backend = "mccl"
     plugins = ("torch_musa",)
     visibility_variables = ("MUSA_VISIBLE_DEVICES",)
+    variable_prefixes = ("MUSA_", "MCCL_")
+    status_commands = ("mthreads-gmi",)
+    replaces_fsdp = True
     limits = _CAUTIOUS
     out_of_memory_signs = ("MUSA out of memory",)
 
@@ -67,22 +86,30 @@ class Gaudi(Accelerator):
     name = device_type = "hpu"
     backend = "hccl"
     plugins = ("habana_frameworks.torch", "habana_frameworks.torch.core", "habana_frameworks.torch.distributed.hccl")
-    visibility_variables = ("HABANA_VISIBLE_MODULES",)
+    visibility_variables = ("HABANA_VISIBLE_MODULES", _MODULE_ID)
+    variable_prefixes = ("HABANA_", "HCCL_", "PT_HPU_")
+    status_commands = ("hl-smi",)
     limits = Limits(no_float64=True, no_int64_collectives=True, no_average_collective=True, fixed_shapes=True)
     fastest_micro_tokens = 4096  # Masked attention grows with the square of the row.
     out_of_memory_signs = ("PT_DEVMEM Allocation failed",)
+    _own_choice: ClassVar[str | None] = None
 
     def count(self) -> int:
+        if self._user_has_chosen():
+            return min(super().count(), 1)
         visible = self._visible_modules()
         return super().count() if visible is None else min(super().count(), len(visible))
 
     def select(self, local_rank: int, local_size: int) -> torch.device:
-        """Set HLS_MODULE_ID. A process takes the card that it names, or any free one, and knows it as device 0."""
+        """Set HLS_MODULE_ID, unless the user has. A process takes that card, or any free one, as its device 0."""
         index = self.index_for(local_rank, local_size)
         visible = self._visible_modules()
-        if visible or local_size > 1:
-            os.environ["HLS_MODULE_ID"] = visible[index] if visible else str(index)
+        if (visible or local_size > 1) and not self._user_has_chosen():
+            os.environ[_MODULE_ID] = Gaudi._own_choice = visible[index] if visible else str(index)
         return torch.device(self.device_type, 0)
+
+    def _user_has_chosen(self) -> bool:
+        return os.environ.get(_MODULE_ID) not in (None, self._own_choice)
 
     def _visible_modules(self) -> list[str] | None:
         listed = os.environ.get("HABANA_VISIBLE_MODULES")

@@ -58,4 +58,5 @@ def _send_each(world: "World", size: int) -> None:
     world.all_reduce(whole)
     world.broadcast(whole)
     if world.size <= _MOST_RANKS_FOR_ALL_TO_ALL:
-        world.all_to_all(*whole.chunk(2))
+        source, out = whole.chunk(2)
+        world.all_to_all(source, out)

@@ -28,6 +28,7 @@ class Cpu(Accelerator):
     backend = "instep"
     # Matmuls are at full speed from a few hundred rows on, and longer micro-batches only fall out of the cache.
     fastest_micro_tokens = 768
+    bulk_message_bytes = 16 << 20
     out_of_memory_signs = ("can't allocate memory", "not enough memory", "std::bad_alloc")
 
     def __init__(self) -> None:

@@ -31,6 +31,7 @@ class Kunlun(Accelerator):
     backend = "nccl"
     plugins = ("torch_xmlir",)
     visibility_variables = ("CUDA_VISIBLE_DEVICES",)
+    variable_prefixes = ("XPU_", "BKCL_")
     limits = Limits(no_float64=True, no_average_collective=True)
     out_of_memory_signs = ("out of memory",)
 
@@ -42,6 +43,12 @@ class Cuda(Accelerator):
     device_type = "cuda"
     backend = "nccl"
     visibility_variables: tuple[str, ...] = ("CUDA_VISIBLE_DEVICES",)
+    variable_prefixes: tuple[str, ...] = ("CUDA_", "NVIDIA_VISIBLE_", "NCCL_", "CUBLAS_")
+    status_commands = (
+        "nvidia-smi --query-gpu=index,name,driver_version,memory.total,memory.used,pci.bus_id --format=csv",
+        "nvidia-smi topo -m",
+    )
+    kernel_packages = ("flash-attn", "flash-attn-3", "flash-attn-4")
     # The libraries' own workspaces are allocated outside torch's allocator.
     out_of_memory_signs = ("CUDA error: out of memory", "HIP error: out of memory", "STATUS_ALLOC_FAILED")
 
@@ -59,6 +66,12 @@ class Cuda(Accelerator):
 
     def tune(self) -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new shape, and rows' shapes all differ.
+
+    def library_versions(self) -> dict[str, str]:
+        versions = {"CUDA": torch.version.cuda, "HIP": torch.version.hip}
+        if torch.distributed.is_available() and torch.distributed.is_nccl_available():
+            versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+        return {name: version for name, version in versions.items() if version}
 
     def link_hazards(self, local_size: int) -> list[str]:
         return nccl_hazards(local_size, self.count())
@@ -118,6 +131,8 @@ class Rocm(Cuda):
 
     name = "rocm"
     visibility_variables = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+    variable_prefixes = ("HIP_", "HSA_", "NCCL_", "RCCL_")
+    status_commands = ("rocm-smi --showdriverversion --showproductname", "rocm-smi --showtopo")
 
     def detect(self) -> Finding:
         return super().detect() if torch.version.hip else Finding("absent", "this torch is not built for ROCm")

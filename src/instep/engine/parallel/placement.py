@@ -72,8 +72,8 @@ def move_buffers(model: nn.Module, world: World) -> None:
 
 
 def can_shard(world: World) -> bool:
-    """Whether FSDP2 runs on the world's device. It needs streams, which some devices don't have."""
-    return hasattr(getattr(torch, world.device.type, None), "Stream")
+    """Whether torch's own FSDP2 runs on the world's device. It needs streams, which some devices don't have."""
+    return hasattr(getattr(torch, world.device.type, None), "Stream") and not world.accelerator.replaces_fsdp
 
 
 def is_quantized(parameter: Tensor) -> bool:

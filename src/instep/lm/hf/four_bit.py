@@ -5,7 +5,9 @@ not of the hardware. They give the bits that bitsandbytes gives on the CPU.
 """
 
 import math
+import sys
 from dataclasses import dataclass, replace
+from importlib import import_module
 
 import numpy as np
 import torch
@@ -67,10 +69,10 @@ class FourBit:
 
     def _has_kernel(self) -> bool:
         """Where bitsandbytes has none, its fallback would call a compiler. They take only whole blocks."""
-        import bitsandbytes
-
-        has_whole_blocks = math.prod(self.shape) % self.block == 0
-        return self.packed.device.type in bitsandbytes.supported_torch_devices and has_whole_blocks
+        import_module("bitsandbytes")
+        # Not `supported_torch_devices`, which also lists devices that it has no backend for.
+        has_backend = f"bitsandbytes.backends.{self.packed.device.type}.ops" in sys.modules
+        return has_backend and math.prod(self.shape) % self.block == 0
 
     def _by_kernel(self, packed: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         from bitsandbytes.functional import QuantState, dequantize_4bit

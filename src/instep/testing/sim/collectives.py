@@ -57,7 +57,7 @@ def _communicate(name: str, keys: Any, /, *args: Any) -> Any:
 def _queue(name: str, redispatch: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     """Start a collective. Its operator takes the outputs, then the inputs unless they are the same, then the group."""
     group_at = 1 if isinstance(args[1], torch.ScriptObject) else 2
-    group = dist.ProcessGroup.unbox(args[group_at])  # type: ignore[attr-defined]
+    group = dist.ProcessGroup.unbox(args[group_at])
     outputs: list[Buffer] = []
     inputs: list[Buffer] = []
 

@@ -8,6 +8,10 @@ from torch import Tensor
 
 from instep.devices.contract import DTYPES
 from instep.distributed.world import World
+from instep.units import format_bytes
+from instep.workflows.bench_collectives import time_collectives
+
+_TIMING_SECONDS = 0.2
 
 Call = Callable[[World, Tensor, Tensor], tuple[Any, Any]]
 """A call of one collective, which returns its result and what that should be.
@@ -81,6 +85,25 @@ def check(name: str, world: World) -> str:
     for dtype, (actual, expected) in zip(dtypes, outcomes, strict=True):
         _compare(actual, expected, world, dtype)
     return "" if world.size > 1 else "alone, so the backend was not used"
+
+
+def check_bandwidth(world: World) -> str:
+    """Warm the backend up as a run does, and time large messages. The bus bandwidth is what each rank's link carries.
+
+    Unlike bytes over time, it does not change with the number of ranks, and can be held against a link's datasheet.
+    """
+    if world.size == 1:
+        return "alone, so there is nothing to time"
+    world.warm_up()
+    room = min(world.all_gather_object(world.accelerator.memory().available)) // 4
+    size = min(world.accelerator.bulk_message_bytes, room)
+    figures = []
+    for operation, passes in (("all_reduce", 2), ("all_gather", 1), ("reduce_scatter", 1)):
+        parts = world.size if operation == "all_gather" else 1
+        (timing,) = time_collectives(world, [operation], [size // parts], _TIMING_SECONDS)
+        rate = timing.bytes_per_second * parts * passes * (world.size - 1) / world.size
+        figures.append(f"{operation} {format_bytes(rate)}/s")
+    return f"{', '.join(figures)}, in messages of {format_bytes(size)}"
 
 
 def _compare(actual: Any, expected: Any, world: World, dtype: torch.dtype) -> None:

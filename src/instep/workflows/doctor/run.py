@@ -1,23 +1,15 @@
-"""What this machine has, and whether a device and its backend do all that instep asks of them."""
+"""The checks of whether a device and its backend do all that instep asks of them."""
 
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
-from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import torch
-
-from instep.devices.contract import Accelerator
-from instep.devices.registry import survey
 from instep.distributed.errors import LostRankError, WorkFailedError, name_ranks
-from instep.distributed.transport.connect import SHARED_MEMORY_OBSTACLE
 from instep.distributed.world import World
-from instep.engine.precision import choose_precision
-from instep.workflows.doctor import collectives, sampling, training
+from instep.workflows.doctor import collectives, layouts, sampling, training
 
 Check = Callable[[World], str]
 """A check. It raises if the device is at fault, and otherwise says what it saw."""
@@ -32,49 +24,16 @@ class CheckResult:
     detail: str
 
 
-def describe_machine(chosen: Accelerator | None) -> dict[str, Any]:
-    """The kinds of device with their states, and the versions of the packages that matter."""
-    devices = []
-    packages = ["instep", "transformers"]
-    for candidate in survey():
-        finding = chosen.detect() if chosen and chosen.name == candidate.name else candidate.finding
-        devices.append({"name": candidate.name, **asdict(finding)})
-        if finding.state != "absent" and candidate.accelerator and candidate.accelerator.plugins:
-            packages += metadata.packages_distributions().get(candidate.accelerator.plugins[0].partition(".")[0], [])
-    versions = {"system": platform.platform(), "python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in packages:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return {"devices": devices, "versions": versions}
-
-
-def describe_world(world: World) -> dict[str, Any]:
-    """What was chosen for this job: device, backend, transport and precision."""
-    accelerator = world.accelerator
-    if world.size == 1:
-        shared_memory = f"not available: {SHARED_MEMORY_OBSTACLE}" if SHARED_MEMORY_OBSTACLE else "available"
-    else:
-        shared_memory = "in use" if world.transport.name == "shared memory" else f"not in use: {world.transport.reason}"
-    return {
-        "device": accelerator.name,
-        "chip": accelerator.chip(),
-        "processes": world.size,
-        "backend": world.backend,
-        "shared_memory": shared_memory,
-        "precision": choose_precision(world, "auto"),
-        "precisions": list(accelerator.precisions()),
-        "available_memory_bytes": accelerator.memory().available,
-        "limits": [name for name, holds in asdict(accelerator.limits).items() if holds],
-    }
-
-
 def run_checks(world: World, scratch: Path | None) -> Iterator[CheckResult]:
     """Run each check, with the same result on every rank. The collectives come first, on an unused device."""
     checks: dict[str, Check] = {
         **{name: partial(collectives.check, name) for name in collectives.CALLS},
+        "bus bandwidth": collectives.check_bandwidth,
         "memory figures": training.check_memory,
         **{f"step in {each}": partial(training.check_step, each) for each in world.accelerator.precisions()},
+        "AdamW": training.check_adamw,
         "out of memory": training.check_recovery,
+        **{name: partial(layouts.check_layout, layout) for name, layout in layouts.layouts_of(world).items()},
         "sampling": sampling.check_sampling,
         "checkpoint": partial(training.check_checkpoint, scratch),
     }
@@ -106,6 +65,11 @@ def _run(name: str, check: Check, world: World) -> CheckResult:
         raise
     except Exception as error:
         kind = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
-        reasons = world.mark_failed(kind + str(error).strip().partition("\n")[0])
+        reasons = world.mark_failed(kind + _first_lines(error))
     first = reasons[min(reasons)]
     return CheckResult(name, "failed", f"{name_ranks(rank for rank in reasons if reasons[rank] == first)}: {first}")
+
+
+def _first_lines(error: Exception) -> str:
+    """The message in one line, without torch's stack. A backend gives the cause only after a general first line."""
+    return " ".join(str(error).partition("Exception raised from")[0].strip().splitlines()[:4])

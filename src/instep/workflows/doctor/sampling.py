@@ -2,11 +2,10 @@
 
 import numpy as np
 import torch
-from torch import nn
 
 from instep.distributed.world import World
+from instep.workflows.doctor.llama import VOCABULARY, small_llama
 
-_VOCABULARY = 100
 _TOLERANCE = 1e-4
 
 
@@ -16,13 +15,13 @@ def check_sampling(world: World) -> str:
     from instep.lm.sampling import Request, Sampling
     from instep.lm.sampling.sampler import cached_sampler
 
-    sampler = cached_sampler(make_language_model(_model(), None, world))
+    sampler = cached_sampler(make_language_model(small_llama(), None, world))
     if isinstance(sampler, str):
         raise AssertionError(f"a plain model can't use the fast sampler: {sampler}")
     generator = np.random.default_rng(0)
-    reference = _model()
+    reference = small_llama()
     requests = [
-        Request(generator.integers(_VOCABULARY, size=3 + 2 * n), count=2, key=(n,), max_new_tokens=2 + n % 3)
+        Request(generator.integers(VOCABULARY, size=3 + 2 * n), count=2, key=(n,), max_new_tokens=2 + n % 3)
         for n in range(2 * world.size)
     ]
     worst = 0.0
@@ -40,14 +39,3 @@ def check_sampling(world: World) -> str:
     if not worst <= _TOLERANCE:
         raise AssertionError(f"{found}, where sampling allows {_TOLERANCE:.0e}")
     return found
-
-
-def _model() -> nn.Module:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=_VOCABULARY, num_hidden_layers=1, **shape))
-    generator = torch.Generator().manual_seed(0)
-    for parameter in model.parameters():
-        nn.init.normal_(parameter, std=1 if parameter.dim() == 1 else 0.15, generator=generator)
-    return model.eval()

@@ -11,8 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from instep.devices.contract import Precision
+from instep.devices.cpu.accelerator import Cpu
+from instep.devices.trial import relative_error
 from instep.distributed.world import World
 from instep.engine.engine import Engine
+from instep.engine.optim.adamw import OPTIMIZERS
 from instep.engine.report import StepReport
 from instep.lm.forward.packing import pack
 from instep.notices import logger
@@ -20,6 +23,8 @@ from instep.training.checkpoint.manager import Checkpoints
 from instep.units import format_bytes
 
 _TOLERANCES = {"fp32": 1e-5, "bf16": 3e-2, "fp16": 1e-2}
+_ADAMW_TOLERANCE = 1e-3
+"""An 8-bit moment may round to the next level."""
 _VOCABULARY, _HIDDEN_SIZE, _HEADS = 50, 64, 4
 _WINDOW, _SCALE = 6, 0.25
 _LEARNING_RATE = 0.5
@@ -99,6 +104,26 @@ def check_step(precision: Precision, world: World) -> str:
     """Check one step. Each rank starts from other weights, so this also shows that all take over rank 0's."""
     engine = Engine(_Model(world.rank), _SGD, world=world, precision=precision, working_copies=True, micro_cost=45)
     return _compare_with_cpu(engine, _step(engine))
+
+
+def check_adamw(world: World) -> str:
+    """Check two updates by each of the recipes' optimizers against the CPU's."""
+    errors = {}
+    for name, kind in OPTIMIZERS.items():
+        updates = []
+        for accelerator, device in ((world.accelerator, world.device), (Cpu(), torch.device("cpu"))):
+            generator = torch.Generator().manual_seed(0)
+            weight = nn.Parameter(torch.zeros(16, 512, device=device))
+            optimizer = kind([{"params": [weight]}], accelerator, lr=0.1, betas=(0.9, 0.95))
+            for _ in range(2):
+                weight.grad = torch.randn(weight.shape, generator=generator).to(device)
+                optimizer.step()
+            updates.append([weight])
+        errors[name] = relative_error(*updates)
+    found = " and ".join(f"{name} {error:.0e}" for name, error in errors.items()) + " off the CPU's"
+    if not max(errors.values()) <= _ADAMW_TOLERANCE:
+        raise AssertionError(f"{found}, where an update may differ by {_ADAMW_TOLERANCE:.0e}")
+    return found
 
 
 def check_memory(world: World) -> str:

@@ -24,6 +24,14 @@ class Mailbox:
     def __init__(self) -> None:
         self._updates: list[WorkerUpdate] = []
         self._signals: dict[int, list[int]] = defaultdict(list)
+        self._cards: dict[str, list[dict[str, str]]] = defaultdict(list)
+
+    def add_cards(self, node: str, variables: dict[str, str]) -> None:
+        self._cards[node].append(variables)
+
+    def cards_on(self, node: str) -> list[dict[str, str]]:
+        """For each worker on the node, the variables that name its card."""
+        return self._cards[node]
 
     def post(self, update: WorkerUpdate) -> list[int]:
         """Take an update, and give the signals that the driver wants sent to that rank."""

@@ -20,11 +20,11 @@ from typing import Any
 
 import ray
 import ray.train
-from ray.train.collective import broadcast_from_rank_zero
+from ray.train.collective import barrier, broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from instep.devices.ray_names import RAY_TRAIN_SETTINGS
+from instep.devices.ray_names import CARD_VARIABLES, shared_cards
 from instep.distributed.launch.environment import LAUNCHER
 from instep.distributed.launch.ray.mailbox import Mailbox, WorkerUpdate
 from instep.distributed.launch.ray.workers import check_address_and_out, plan_workers
@@ -51,8 +51,7 @@ def run_on_ray(
     check_address_and_out(out)
     os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # a further process, whose reports no rank reads
     try:
-        runtime = {"env_vars": RAY_TRAIN_SETTINGS}
-        ray.init("auto", log_to_driver=False, logging_level=logging.ERROR, runtime_env=runtime)
+        ray.init("auto", log_to_driver=False, logging_level=logging.ERROR)
     except ConnectionError as error:
         raise InputError(
             "No Ray cluster was found. Run this on one of its nodes or through `ray job submit`, or start one with "
@@ -78,12 +77,13 @@ def _work(arguments: Sequence[str], shared: Mapping[str, str], folder: str, out:
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
     address, port = broadcast_from_rank_zero(_free_address() if rank == 0 else None)
-    host = socket.gethostname()
+    host, cards = socket.gethostname(), _cards_of_node(mailbox)
     if out and not os.path.isabs(os.path.expanduser(out)) and not os.path.isdir(folder):
         text = f"error: --out {out} is relative to {folder}, which {host} lacks. Name a folder that all nodes mount."
         ray.get(mailbox.post.remote(WorkerUpdate(rank, host, cause=ExitCause(EXIT_BAD_INPUT, text), has_ended=True)))
         return
     environment = {**os.environ, **shared, "WORLD_SIZE": str(size), "MASTER_ADDR": address, "MASTER_PORT": str(port)}
+    environment |= cards
     environment["LOCAL_RANK"] = str(context.get_local_rank())
     environment["LOCAL_WORLD_SIZE"] = str(context.get_local_world_size())
     with tempfile.TemporaryFile("a+b", 0) as stdout, tempfile.TemporaryFile("a+b", 0) as stderr:
@@ -104,6 +104,15 @@ def _work(arguments: Sequence[str], shared: Mapping[str, str], folder: str, out:
                     process.send_signal(number)
         finally:
             process.end()
+
+
+def _cards_of_node(mailbox: Any) -> dict[str, str]:
+    """The variables that show this worker all of the job's cards on its node. Ray Train does so for one vendor only."""
+    node = ray.get_runtime_context().get_node_id()
+    own = {name: os.environ[name] for name in CARD_VARIABLES if name in os.environ}
+    ray.get(mailbox.add_cards.remote(node, own))
+    barrier()
+    return shared_cards(ray.get(mailbox.cards_on.remote(node)))
 
 
 def _free_address() -> tuple[str, int]:
