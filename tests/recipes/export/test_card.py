@@ -41,7 +41,7 @@ def test_the_snippets_of_a_language_model_give_the_runs_loss(runs, family, token
             peft.AutoPeftModelForCausalLM.from_pretrained(runs.folder / "runs/lora/adapter")
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "mistral3", "mamba", "llama4"])
+@pytest.mark.parametrize("family", ["qwen3_5", "mistral3", "mamba", "llama4", "llama4 text"])
 def test_the_snippets_of_a_reward_model_give_the_runs_loss(tmp_path, ranks, family):
     """transformers has a class only for the first, and gives its tokenizer a pad token that the model lacks."""
     runs = Runs(tmp_path, ranks, "reward", pairs)

@@ -34,8 +34,10 @@ def _made_class(config_class: type) -> type:
     multimodal = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(config_class, None)
     causal = multimodal or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
     family = next(parent for parent in causal.__mro__ if parent.__name__.endswith("PreTrainedModel"))
+    # Llama 4's text model declares the name that it has inside the multimodal one.
+    prefix = "model" if causal.base_model_prefix == "language_model" and not multimodal else causal.base_model_prefix
     # transformers reads a class's module to learn which attention kernels it takes.
-    settings = {"base_model_prefix": causal.base_model_prefix, "__module__": causal.__module__}
+    settings = {"base_model_prefix": prefix, "config_class": config_class, "__module__": causal.__module__}
     settings |= {"forward": _score_last_token, "post_init": partialmethod(_drop_lm_head, family)}
     name = config_class.__name__.removesuffix("Config") + _CLASS_ENDING
     return type(name, (GenericForSequenceClassification, family), settings)

@@ -25,6 +25,7 @@ from instep.model_source import ModelSource, StoredQuantization, stored_quantiza
 _OWN_SCORER = """\
 class RewardModel(GenericForSequenceClassification, {family}):  # transformers has none for this family
     base_model_prefix = "{prefix}"
+    config_class = {config}
 
 {more}    def forward(self, input_ids, **inputs):  # for rows without padding
         return SequenceClassifierOutput(logits=self.score(self.base_model(input_ids)[0][:, -1]))
@@ -111,10 +112,11 @@ class Loader:
         imported = [name, "AutoTokenizer", *([quantization.partition("(")[0]] if quantization else [])]
         if issubclass(self.model_class, PreTrainedModel):
             name, imported[0] = "RewardModel", self.model_class.__bases__[-1].__name__
+            imported.append(config := self.model_class.config_class.__name__)
             imports += _OWN_SCORER_IMPORTS
             imports += ["import torch"] * self.drops_lm_head
             settings = {"prefix": self.model_class.base_model_prefix, "more": _WITHOUT_LM_HEAD * self.drops_lm_head}
-            lines += ["", _OWN_SCORER.format(family=imported[0], **settings)]
+            lines += ["", _OWN_SCORER.format(family=imported[0], config=config, **settings)]
         imports.insert(0, f"from transformers import {', '.join(sorted(imported))}")
         arguments = [f"{key}={value!r}" for key, value in self.arguments.items()]
         lines.append('tokenizer = AutoTokenizer.from_pretrained("PATH")')
