@@ -145,6 +145,32 @@ def test_waits_for_the_device_are_counted_where_they_happen(on_sim):
     on_sim(body)
 
 
+def test_launches_and_the_bytes_that_they_move_are_counted(on_sim):
+    def body(world):
+        table, indices = torch.ones(100, 10, device=world.device), torch.tensor([1, 2], device=world.device)
+        row, halves = table[0].clone(), table.half()
+        cases = {
+            "a view": (lambda: table.T[2:].unsqueeze(0), 0, 0),
+            "an allocation": (lambda: torch.empty_like(table), 0, 0),
+            "elementwise": (lambda: table.exp(), 1, 8000),
+            "in place": (lambda: table.mul_(row.expand(100, 10)), 1, 8040),
+            "into an output": (lambda: torch.neg(row, out=table[0]), 1, 80),
+            "a fill": (lambda: table.zero_(), 1, 4000),
+            "a cast": (lambda: table.half(), 1, 6000),
+            "a matmul": (lambda: table.T @ table, 1, 8400),
+            "a widening matmul": (lambda: torch.mm(halves.T, halves, out_dtype=torch.float32), 1, 4400),
+            "a gather": (lambda: table.index_select(0, indices), 1, 16 + 2 * 80),
+            "a scatter": (lambda: table.index_copy_(0, indices, halves[:2].float()), 2, 120 + 16 + 2 * 80),
+            "a list": (lambda: torch._foreach_mul_([table, row], 2), 1, 8080),
+        }
+        for name, (action, launches, moved) in cases.items():
+            with simulate() as device:
+                action()
+            assert (device.launches.total(), device.bytes_moved.total()) == (launches, moved), name
+
+    on_sim(body)
+
+
 def test_distinct_shapes_are_counted_by_operator(on_sim):
     def body(world):
         with simulate() as device:

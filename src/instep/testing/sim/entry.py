@@ -1,9 +1,17 @@
 """The simulated device's entry, which registers through the entry point as a vendor's would."""
 
+from functools import partial
+
 import torch
 
 from instep.devices.contract import Accelerator, Finding, Limits, Memory, Precision
+from instep.devices.gpu.adamw import TritonAdamW
+from instep.devices.gpu.decoding import TritonDecoding
+from instep.devices.ops.adamw import AdamWKernels
+from instep.devices.ops.attention import Attention, Packing
+from instep.devices.ops.decoding import Decoding
 from instep.devices.ops.host_link import HostLink
+from instep.devices.ops.layers import LayerKernels
 from instep.testing.sim import in_flight
 from instep.testing.sim.hardware import SimulatedOutOfMemory, hardware
 
@@ -97,3 +105,33 @@ class Simulated(Accelerator):
 
     def fastest_precision(self) -> Precision:
         return "fp32"
+
+    def attention(self, packing: Packing, device: torch.device) -> Attention:
+        if not _runs_triton():
+            return super().attention(packing, device)
+        from instep.testing.sim.as_gpu import TritonAttention
+
+        return TritonAttention(packing, partial(self.send, device=device))
+
+    def layer_kernels(self) -> LayerKernels:
+        if not _runs_triton():
+            return super().layer_kernels()
+        from instep.testing.sim.as_gpu import layers
+
+        return layers(torch.device(self.device_type, 0))
+
+    def decoding(self) -> Decoding:
+        return TritonDecoding() if _runs_triton() else super().decoding()
+
+    def adamw_kernels(self, device: torch.device) -> AdamWKernels:
+        if device.type == "cpu" or not _runs_triton():
+            return super().adamw_kernels(device)
+        return TritonAdamW(partial(self.send, device=device), fused=self.has_fused_optimizer())
+
+
+def _runs_triton() -> bool:
+    if hardware().triton:
+        from instep.testing.sim.interpreter import accept_launches
+
+        accept_launches()
+    return hardware().triton

@@ -26,13 +26,19 @@ class SimulatedOutOfMemory(RuntimeError):
 
 @dataclass
 class Hardware:
-    """One simulated device: its limits and memory, and counts of its synchronisations and shapes."""
+    """One simulated device: its limits and memory, and counts of its launches, synchronisations and shapes."""
 
     limits: Limits
     capacity: int
     """Bytes of memory."""
+    triton: bool = False
+    """Whether models that are made for it get a GPU's Triton kernels, which run under the interpreter."""
     used: int = 0
     peak: int = 0
+    launches: Counter[str] = field(default_factory=Counter)
+    """The kernels that ran, by operator, as in "silu". Views and allocations launch none."""
+    bytes_moved: Counter[str] = field(default_factory=Counter)
+    """By operator, the bytes of the device's memory that those kernels had to read and write."""
     synchronizations: Counter[str] = field(default_factory=Counter)
     """How often the host waited for the device, by the "file:line" outside torch that made it wait."""
     shapes: defaultdict[str, set[tuple]] = field(default_factory=lambda: defaultdict(set))
@@ -46,6 +52,15 @@ class Hardware:
             )
         self.used += size
         self.peak = max(self.peak, self.used)
+
+    def launch(self, operator: str, bytes_moved: int) -> None:
+        self.launches[operator] += 1
+        self.bytes_moved[operator] += bytes_moved
+
+    def count_from_zero(self) -> None:
+        self.peak = self.used
+        for counts in (self.launches, self.bytes_moved, self.synchronizations, self.shapes):
+            counts.clear()
 
     def synchronize(self) -> None:
         frame = sys._getframe()
@@ -64,20 +79,22 @@ def hardware() -> Hardware:
             f"Write all, or some of {','.join(_LIMIT_NAMES)}."
         )
     limits = ALL_LIMITS if "all" in names else Limits(**dict.fromkeys(names, True))
-    return Hardware(limits, parse_bytes(os.environ.get("INSTEP_SIM_MEMORY") or "8GB"))
+    capacity = parse_bytes(os.environ.get("INSTEP_SIM_MEMORY") or "8GB")
+    return Hardware(limits, capacity, triton=os.environ.get("INSTEP_SIM_TRITON") == "1")
 
 
 @contextmanager
-def simulate(limits: Limits | None = None, *, free: int | None = None) -> Iterator[Hardware]:
-    """Inside, the device has these limits and `free` bytes beyond those in use, and counts from zero."""
+def simulate(
+    limits: Limits | None = None, *, free: int | None = None, triton: bool | None = None
+) -> Iterator[Hardware]:
+    """Inside, the device has these limits and kernels and `free` bytes beyond those in use, and counts from zero."""
     device = hardware()
-    before = device.limits, device.capacity
+    before = device.limits, device.capacity, device.triton
+    device.triton = device.triton if triton is None else triton
     device.limits = limits or device.limits
     device.capacity = device.capacity if free is None else device.used + free
-    device.peak = device.used
-    device.synchronizations.clear()
-    device.shapes.clear()
+    device.count_from_zero()
     try:
         yield device
     finally:
-        device.limits, device.capacity = before
+        device.limits, device.capacity, device.triton = before

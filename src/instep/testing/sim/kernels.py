@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from instep.devices.cpu.accelerator import Cpu
-from instep.testing.sim import internals
+from instep.testing.sim import internals, traffic
 from instep.testing.sim.hardware import SimulatedOutOfMemory, hardware
 from instep.testing.sim.internals import device_type
 from instep.testing.sim.memory import on_device, on_host, sync_layout
@@ -20,11 +20,32 @@ _MATMULS = "linear matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d scale
 _NEED_FP32 = "softmax.int log_softmax.int layer_norm group_norm cross_entropy_loss nll_loss mse_loss"
 
 
+def _histc(values: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Devices count integers too, which transformers' experts rely on. The CPU does not."""
+    return torch.histc(values.double(), *args, **kwargs).to(values.dtype)
+
+
+def _widening_addmm(
+    total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype, **options: Any
+) -> torch.Tensor:
+    return torch.addmm(total, left.to(dtype), right.to(dtype), **options)
+
+
+_WIDENING: dict[str, Callable[..., torch.Tensor]] = {
+    "mm.dtype": lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
+    "addmm.dtype_out": _widening_addmm,
+}
+"""Matmuls of half precision with a result in fp32, which accelerators have and the CPU lacks."""
+_UNLIKE_THE_CPU = _WIDENING | {"histc": _histc}
+
+
 def register_kernels() -> list[torch.library.Library]:
     """Register every operator. They stay registered for as long as the result is kept."""
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     on_cpu = dict(internals.schemas("aten", "CPU"))
     generic = dict(internals.schemas("aten", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"))
+    for name in _WIDENING:
+        aten.impl(name, partial(_compute, name), internals.KEY)
     for name, schema in (generic | on_cpu).items():
         is_view = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
         if not is_view and not name.startswith(("set_.source", "_unsafe_view", "unsafe_split")):
@@ -90,17 +111,23 @@ def _compute(name: str, /, *args: Any, **kwargs: Any) -> Any:
         return on_device(value)
 
     try:
-        result = (_histc if name == "histc" else _operator(name))(*host_args, **host_kwargs)
+        result = (_UNLIKE_THE_CPU.get(name) or _operator(name))(*host_args, **host_kwargs)
     except RuntimeError as error:
         if Cpu().is_out_of_memory(error):
             raise SimulatedOutOfMemory(f"The simulated device has no room for the result of {name}.") from error
         raise
+    if traffic.launches_kernel(family):
+        _count_launch(family, [tensor for tensor, _ in inputs], args, kwargs, result)
     return result if leaves_device else map_leaves(to_device, result)
 
 
-def _histc(values: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Devices count integers too, which transformers' experts rely on. The CPU does not."""
-    return torch.histc(values.double(), *args, **kwargs).to(values.dtype)
+def _count_launch(family: str, inputs: list[torch.Tensor], args: tuple, kwargs: dict, result: Any) -> None:
+    """An operator that returns nothing has changed its first argument, a list of tensors."""
+    results: list[torch.Tensor] = []
+    changed = args[:1] if result is None else result
+    map_leaves(lambda value: results.append(value) if isinstance(value, torch.Tensor) else None, changed)
+    operands = inputs[:-1] if "out" in kwargs else inputs
+    hardware().launch(family, traffic.bytes_moved(family, operands, results))
 
 
 def _refuse_foreign(name: str, foreign: list[torch.Tensor], allowed: Any) -> None:
