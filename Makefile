@@ -3,12 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 TRITON ?= 3.9.0
+WHEELS := .peers/wheels
+GPU_PACKAGES ?= liger-kernel==0.8.7 bitsandbytes==0.51.0
 BUILD_FILES := pyproject.toml setup.py $(shell find src -name '*.[ch]')
 
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_ASK := printf '%s\n' 'What is the capital of Italy?' /clear 'What is a dolphin?' | $(BIN)/instep chat --temperature 0 --max-new-tokens 40
 
-.PHONY: demo test quick kernels lint kill-loop sweeps install-check hosts slurm ray gpu
+.PHONY: demo test quick kernels lint kill-loop sweeps install-check hosts slurm ray gpu gpu-wheels gpu-rehearsal counts
 
 demo: $(VENV)/.installed
 	@echo '--- Before training: "What is the capital of Italy?" and "What is a dolphin?"'
@@ -62,8 +64,22 @@ ray: $(VENV)/.installed-for-tests
 
 # Runs in the environment at hand, whose torch was built for the GPU. It needs no network.
 gpu:
-	$(PYTHON) -m pytest -m gpu
-	$(PYTHON) -m benchmarks.gpu
+	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $(WHEELS)-site $(WHEELS)/*.whl)
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	PYTHONPATH=src:$(WHEELS)-site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu $(PARTS) $(GPU_FLAGS)
+
+# For a GPU machine with no network: fetches packages that it may lack, for `make gpu` to use there.
+gpu-wheels:
+	rm -rf $(WHEELS) $(WHEELS)-site
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --platform manylinux_2_24_x86_64 --dest $(WHEELS) $(GPU_PACKAGES)
+
+# Launches, bytes moved and host waits on the simulated device, with and without the GPU's kernels.
+counts: $(VENV)/.installed-for-tests $(VENV)/triton-$(TRITON)
+	PYTHONPATH=$(VENV)/triton-$(TRITON) TRITON_INTERPRET=1 $(BIN)/python -m benchmarks.counts
+
+# Every part of `make gpu`, at toy size on the CPU.
+gpu-rehearsal: $(VENV)/.installed-for-tests
+	$(BIN)/python -m benchmarks.gpu --rehearse --data examples/questions.jsonl --out runs/gpu-rehearsal $(PARTS)
 
 $(VENV)/.installed: $(BUILD_FILES)
 	$(PYTHON) -m venv $(VENV)
