@@ -73,6 +73,7 @@ def resolve_lora(config: Config, source: ModelSource, earlier: Mapping[str, Any]
         if given:
             raise InputError(f"{given[0]} works only with LoRA. Add --lora-rank, as in --lora-rank 16.")
         return config if source.base else replace(config, lora_rank=None)
+    alpha = float(config.lora_alpha or _ALPHA_PER_RANK * config.lora_rank)
     if config.quantize and config.quantize_experts is None:
         # A run or an adapter from before the setting has none, and so keeps its experts as they were.
         before = earlier or (source.origin if source.trained_in_4_bits else {"quantize_experts": not is_4_bit})
@@ -81,7 +82,7 @@ def resolve_lora(config: Config, source: ModelSource, earlier: Mapping[str, Any]
         notice(f"{source.name} was trained on 4-bit weights, but this run is not QLoRA. --quantize nf4 keeps 4 bits.")
     elif source.origin.get("double_quant") and not config.double_quant:
         notice(f"{source.name} was trained with --double-quant, but this run is not, so its base differs a little.")
-    return replace(config, lora_alpha=float(config.lora_alpha or _ALPHA_PER_RANK * config.lora_rank))
+    return replace(config, lora_alpha=alpha)
 
 
 def _continuing_adapter(config: Config, source: ModelSource) -> Config:

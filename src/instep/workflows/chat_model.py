@@ -1,7 +1,7 @@
 """A saved model as chat and compare use it: prompts as its training had them, and replies as text and turns."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -54,7 +54,7 @@ class ChatModel:
 
     def load_sampler(self, world: World, precision: str, layout: Layout | None = None) -> Sampler:
         """Load the weights, and return a sampler that holds them. By default their layout is the fastest that fits."""
-        layout = layout or choose_layout([self.need], world, HardwareConfig(precision=precision))[0]
+        layout = layout or choose_layout([self.need], world, HardwareConfig(precision=cast(Any, precision)))[0]
         chosen = choose_precision(world, precision)
         # Below fp32 the files' own dtypes are kept, so that the probe sees weights that were not rounded twice.
         dtype = torch.float32 if chosen == "fp32" else "auto"

@@ -74,7 +74,8 @@ def from_stored(
         for name, each in stored.items()
     }
     model, found = model_class.from_pretrained(None, state_dict=state, output_loading_info=True, **arguments)
-    tensors, made = model.state_dict(keep_vars=True), {}
+    tensors = model.state_dict(keep_vars=True)
+    made: dict[int, Tensor] = {}
     with torch.device("meta"):  # the model itself will have adapters and other names by the time that it is read
         skeleton = type(model)(copy.deepcopy(model.config))
     for name, conversion in conversions(skeleton, stored)[0].items():

@@ -53,7 +53,7 @@ class TrainedModel:
         source = self._spec.source
         write_adapter(folder, self._model, source)
         require_unchanged_files(self._model)
-        origin = describe_base(source.whole, folder) | {"quantize": self._spec.quantize}
+        origin: dict[str, Any] = {**describe_base(source.whole, folder), "quantize": self._spec.quantize}
         if self._spec.quantize:
             origin |= {"double_quant": self._spec.double_quant, "quantize_experts": self._spec.quantize_experts}
         (folder / ADAPTER_ORIGIN).write_text(json.dumps(origin, indent=2) + "\n")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
@@ -69,7 +69,7 @@ class RewardModel:
         prompting = on_rank_zero(world, lambda: Prompting.of(source))
         tokenizer = prompting.open(source)
         spec = ModelSpec.of_saved(source, "score")
-        hardware = HardwareConfig(precision=precision, micro_tokens=micro_tokens)
+        hardware = HardwareConfig(precision=cast(Any, precision), micro_tokens=micro_tokens)
         layout = layout or choose_layout([ModelSizes.of(spec, trains=False)], world, hardware)[0]
         model = build_model(spec, "auto", merged=DTYPES[choose_precision(world, precision)], device=world.device)
         lm = make_language_model(model, None, world, precision=precision, micro_tokens=micro_tokens, layout=layout)
