@@ -44,11 +44,13 @@ lint: $(VENV)/.installed-for-tests
 kill-loop: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.kill_loop --kills 100
 
-# Every publisher's chat template; inputs past each limit; a kill before each rename and deletion.
+# Every publisher's chat template; inputs past each limit; a kill before each rename and deletion; divided rows.
 sweeps: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.data.template_sweep
 	$(BIN)/python -m tests.data.excess
 	$(BIN)/python -m tests.kill_sweep
+	INSTEP_TEST_ALL_LAYOUTS=1 $(BIN)/python -m pytest tests/lm/test_context_parallel.py tests/recipes/test_context_parallel.py
+	$(BIN)/python -m tests.longest_row
 
 # Builds the wheel and the sdist, and trains from an installed copy outside the checkout.
 install-check: $(VENV)/.installed-for-tests

@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -40,7 +41,7 @@ def flash_attention():
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         return kernel(query, key, value, is_causal=is_causal, attn_mask=mask, scale=scale)[0]
 
-    return mock.patch("instep.devices.ops.portable_attention.F.scaled_dot_product_attention", attend)
+    return mock.patch("instep.devices.ops.portable_attention.F", SimpleNamespace(scaled_dot_product_attention=attend))
 
 
 def row_of(tokens):

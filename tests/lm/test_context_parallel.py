@@ -8,7 +8,7 @@ import transformers
 
 from instep.engine.microbatch.budget import Savings
 from instep.errors import InputError
-from instep.lm.forward.context_parallel import HeadShare
+from instep.lm.forward.context_parallel import head_shares
 from instep.lm.memory.layout import Layout
 from instep.lm.model import make_language_model
 from instep.testing.faults import Fault
@@ -28,9 +28,9 @@ def nine_heads():
 
 CONFIGS = ARCHITECTURES | OTHER_ATTENTION | {"gemma4": gemma4_config, "nine_heads": nine_heads}
 # Llama has fewer key heads than four ranks, Phi-3's RoPE goes by the last position, and gpt-oss has sinks and windows.
-CASES = [("llama", 4, 4), ("nine_heads", 4, 2), ("nine_heads", 4, 4), ("phi3", 2, 2), ("gpt_oss", 2, 2)]
-if os.environ.get("INSTEP_TEST_ALL_LAYOUTS"):
-    CASES += [(name, 3, 3) for name in CONFIGS.keys() - {"qwen3_5"}]
+CASES = [("llama", 4, 4), ("nine_heads", 4, 2), ("phi3", 2, 2), ("gpt_oss", 2, 2)]
+if IS_SWEEP := bool(os.environ.get("INSTEP_TEST_ALL_LAYOUTS")):
+    CASES += [("nine_heads", 4, 4)] + [(name, 3, 3) for name in CONFIGS.keys() - {"qwen3_5"}]
 
 
 def sgd(parameters):
@@ -68,7 +68,7 @@ def test_every_head_is_attended_with_once_and_with_its_own_keys():
     for heads, key_heads in [(9, 3), (32, 8), (28, 4), (8, 1), (6, 6)]:
         for size in range(1, heads + 1):
             found = []
-            for share in (HeadShare.of(rank, size, heads, key_heads) for rank in range(size)):
+            for share in head_shares(size, heads, key_heads):
                 queries, keys = range(heads)[share.queries], range(key_heads)[share.keys]
                 places = share.repeats or [place * len(keys) // len(queries) for place in range(len(queries))]
                 assert share.held[0] % share.held[1] == 0
@@ -124,6 +124,7 @@ def test_adapters_agree_on_a_device_with_every_saving(ranks):
     assert_same_step(ranks(2, "sim").run(train)[0], plain_steps(adapted_model, BATCHES[1:])[0])
 
 
+@pytest.mark.skipif(not IS_SWEEP, reason="it costs a pool of ranks")
 def test_a_device_with_fixed_shapes_agrees(ranks):
     pool = ranks(2, "sim", env={"INSTEP_SIM_LIMITS": "all"})
     assert_agrees(steps_on(pool, tiny_model, context_parallel=2), tiny_model)

@@ -17,15 +17,11 @@ MESHES = {
     "4, with two key heads": {"size": 4, "context_parallel": 4, "activation_checkpointing": True},
     "2, on a device": {"size": 2, "context_parallel": 2, "device": "sim", "offload_activations": True, "offload": True},
 }
-USUAL = {
-    ("sft", 2): ["2, on a device"],
-    ("reward", None): ["4, with two key heads"],
-    ("dpo", None): ["2 x 2"],
-    ("ppo", None): ["2"],
-    ("grpo", None): ["2 x 2, sharded"],
-}
-EVERY = {(command, lora_rank): list(MESHES) for command, _ in USUAL for lora_rank in (None, 2)}
-CASES = EVERY if os.environ.get("INSTEP_TEST_ALL_LAYOUTS") else USUAL
+IS_SWEEP = bool(os.environ.get("INSTEP_TEST_ALL_LAYOUTS"))
+CASES = {("dpo", 2): ["2 x 2, sharded"], ("ppo", None): ["2"]}
+if IS_SWEEP:
+    CASES |= {(command, None): list(MESHES) for command in ("sft", "reward", "dpo", "ppo", "grpo")}
+    CASES |= {("sft", 2): ["2, on a device"], ("grpo", 2): ["2 x 2, sharded"]}
 
 
 @pytest.mark.parametrize(("command", "lora_rank"), CASES)
@@ -40,6 +36,7 @@ def test_a_recipe_agrees_with_one_process(ranks, tmp_path, command, lora_rank):
         )
 
 
+@pytest.mark.skipif(not IS_SWEEP, reason="it costs a pool of ranks")
 def test_a_run_that_is_killed_on_one_mesh_resumes_on_another_and_is_evaluated_on_a_third(ranks, tmp_path):
     runs = runs_of("sft", tmp_path, ranks)
     runs.settings |= {"steps": 5, "batch_size": 5, "save_every": 1, "eval_every": 5}

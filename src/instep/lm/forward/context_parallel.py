@@ -9,7 +9,7 @@ Tokens are dealt out in turn. Consecutive slices would leave a prompt to some ra
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -32,19 +32,25 @@ class HeadShare:
     repeats: tuple[int, ...] | None
     """Each query head's place among `keys`. None where each key head serves equally many, as the kernels assume."""
 
-    @classmethod
-    def of(cls, rank: int, ranks: int, heads: int, key_heads: int) -> "HeadShare":
-        queries = np.arange(heads * rank // ranks, heads * (rank + 1) // ranks)
-        keys = (queries // (heads // key_heads)).tolist()
-        is_even = len(set(map(keys.count, keys))) == 1
-        repeats = None if is_even else tuple(key - keys[0] for key in keys)
-        return cls(slice(int(queries[0]), int(queries[-1]) + 1), slice(keys[0], keys[-1] + 1), repeats)
-
     @property
     def held(self) -> tuple[int, int]:
         """How many query heads and key heads the kernel is given."""
         queries, keys = (span.stop - span.start for span in (self.queries, self.keys))
         return queries, queries if self.repeats else keys
+
+
+@cache
+def head_shares(ranks: int, heads: int, key_heads: int) -> tuple[HeadShare, ...]:
+    """Each rank's share of a layer's heads: consecutive ones, and as nearly equal in number as they can be."""
+    if heads < ranks:
+        raise ValueError(f"each rank needs a head, and one of its layers has only {heads}")
+    shares = []
+    for queries in np.array_split(np.arange(heads), ranks):
+        keys = queries // (heads // key_heads)
+        is_even = len(set(np.bincount(keys - keys[0]))) == 1
+        query_span, key_span = (slice(int(each[0]), int(each[-1]) + 1) for each in (queries, keys))
+        shares.append(HeadShare(query_span, key_span, None if is_even else tuple((keys - keys[0]).tolist())))
+    return tuple(shares)
 
 
 class RowShare:
@@ -94,31 +100,32 @@ class RowShare:
         **options: Any,
     ) -> Tensor:
         """The `ModelAttention` for this rank's tokens, from the one for the whole row."""
-        group = self._group
-        shares = [HeadShare.of(rank, group.size, query.shape[1], key.shape[1]) for rank in range(group.size)]
-        queries, keys, own = [each.queries for each in shares], [each.keys for each in shares], shares[group.rank]
+        query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+        shares = head_shares(self._group.size, query.shape[1], key.shape[1])
+        whole = self._own_heads(query, shares), self._own_keys(key, shares), self._own_keys(value, shares)
+        sinks = None if sinks is None else sinks[shares[self._group.rank].queries]
+        output = attention(*(states.transpose(0, 1)[None] for states in whole), sinks=sinks, **options)
+        return self._own_tokens(output.squeeze(0), shares)[None]
 
-        def by_heads(states: Tensor, heads: list[slice], repeats: tuple[int, ...] | None = None) -> Tensor:
-            there, back = partial(self._by_heads, heads), partial(self._by_tokens, heads)
-            whole = _Exchange.apply(states.squeeze(0).transpose(0, 1), there, back)
-            if repeats:
-                if repeats not in self._repeats:
-                    self._repeats[repeats] = self._send(np.array(repeats, np.int64))
-                whole = whole.index_select(1, self._repeats[repeats])
-            return whole.transpose(0, 1)[None]
+    def _own_heads(self, states: Tensor, shares: Sequence[HeadShare]) -> Tensor:
+        heads = [share.queries for share in shares]
+        return _Exchange.apply(states, partial(self._by_heads, heads), partial(self._by_tokens, heads))
 
-        output = attention(
-            by_heads(query, queries),
-            by_heads(key, keys, own.repeats),
-            by_heads(value, keys, own.repeats),
-            sinks=None if sinks is None else sinks[own.queries],
-            **options,
-        )
-        there, back = partial(self._by_tokens, queries), partial(self._by_heads, queries)
-        return _Exchange.apply(output.squeeze(0), there, back)[None]
+    def _own_keys(self, states: Tensor, shares: Sequence[HeadShare]) -> Tensor:
+        heads = [share.keys for share in shares]
+        whole = _Exchange.apply(states, partial(self._by_heads, heads), partial(self._by_tokens, heads))
+        if (repeats := shares[self._group.rank].repeats) is None:
+            return whole
+        if repeats not in self._repeats:
+            self._repeats[repeats] = self._send(np.array(repeats, np.int64))
+        return whole.index_select(1, self._repeats[repeats])
+
+    def _own_tokens(self, output: Tensor, shares: Sequence[HeadShare]) -> Tensor:
+        heads = [share.queries for share in shares]
+        return _Exchange.apply(output, partial(self._by_tokens, heads), partial(self._by_heads, heads))
 
     def _by_heads(self, heads: Sequence[slice], share: Tensor) -> Tensor:
-        """From (own tokens, all heads, head_dim) to (all tokens, own heads, head_dim). Padding stays behind."""
+        """From (own tokens, all heads, ...) to (all tokens, own heads, ...). Padding stays behind."""
         group = self._group
         whole = share.new_empty(self._length, *share[:, heads[group.rank]].shape[1:])
         parts = [whole[rank :: group.size] for rank in range(group.size)]
@@ -129,7 +136,7 @@ class RowShare:
         """The way back, on which a head that several ranks hold gets their sum, and padding gets zeros."""
         group = self._group
         parts = group.all_to_all([whole[rank :: group.size] for rank in range(group.size)])
-        share = whole.new_zeros(self._width, heads[-1].stop, whole.shape[2])
+        share = whole.new_zeros(self._width, heads[-1].stop, *whole.shape[2:])
         for span, part in zip(heads, parts, strict=True):
             share[: len(part), span].add_(part)
         return share

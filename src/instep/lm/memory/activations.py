@@ -12,7 +12,7 @@ from instep.devices.contract import DTYPES
 from instep.engine.microbatch.budget import Savings
 from instep.engine.microbatch.recompute import tile_length
 from instep.lm.forward.chunked_head import KEPT_BYTES
-from instep.lm.forward.context_parallel import HeadShare
+from instep.lm.forward.context_parallel import head_shares
 from instep.lm.forward.logprobs import head_chunk_length
 from instep.lm.memory.machine import Machine
 from instep.lm.memory.sizes import ModelSizes
@@ -134,8 +134,7 @@ class Activations:
         need, ranks = self.need, self.context_parallel
         if ranks == 1 or ranks > need.heads:
             return need.heads, need.key_heads
-        shares = (HeadShare.of(rank, ranks, need.heads, need.key_heads) for rank in range(ranks))
-        queries, keys = max((share.held for share in shares), key=sum)
+        queries, keys = max((share.held for share in head_shares(ranks, need.heads, need.key_heads)), key=sum)
         return ranks * queries, ranks * keys
 
     @property

@@ -56,6 +56,7 @@ def naming_the_row(rows: Rows, items: Sequence[int]) -> Iterator[None]:
         row = items[error.index]
         raise InputError(
             f"{rows.origin(row)}: this row of {rows.lengths[row]:,} tokens does not fit in memory, even alone and with "
-            "activation checkpointing. Give each process more memory (--max-memory, fewer --processes on CPU), or "
-            "lower --max-length, in a new run or in a branch of this one (--from)."
+            "activation checkpointing. Give each process more memory (--max-memory, fewer --processes on CPU), "
+            "divide rows among more processes (--context-parallel), or lower --max-length, in a new run or in a "
+            "branch of this one (--from)."
         ) from None
