@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,8 @@ from instep.devices.trial import passes_trial, relative_error
 
 _ALIGNMENT = 16
 """torch's kernel takes only addresses and strides of whole multiples of this many bytes."""
-_TRIAL_ENDS = (3, 3, 150, 151, 170)
+_TRIAL_ENDS = ((3, 3, 150, 151, 170), (0, 1, 1, 19, 19))
+"""As in training, and as in decoding."""
 _TRIAL_LIMITS = {torch.float32: 2e-3, torch.float16: 2e-3, torch.bfloat16: 2e-2}  # fp32 may run as TF32
 _Multiply = Callable[..., Tensor]
 _Add = Callable[..., None]
@@ -50,8 +51,8 @@ def add_products(total: Tensor, left: Tensor, right: Tensor, groups: Groups) -> 
 
 def _multiply_at_once(rows: Tensor, matrices: Tensor, groups: Groups, bias: Tensor | None) -> Tensor:
     matrices = _aligned(matrices) if matrices.stride(2) == 1 else _aligned(matrices.mT).mT
-    product = F.grouped_mm(_aligned(rows), matrices, offs=groups.ends)
-    return product if bias is None else product.add_(bias.index_select(0, groups.of_rows(len(rows))))
+    out = F.grouped_mm(_aligned(rows), matrices, offs=groups.ends)
+    return out if bias is None else out.add_(bias.index_select(0, groups.of_rows(len(rows))))
 
 
 def _add_at_once(total: Tensor, left: Tensor, right: Tensor, groups: Groups) -> None:
@@ -95,10 +96,10 @@ def _trial_error(multiply: _Multiply, add: _Add, device: torch.device, dtype: to
 
     def products(multiply: _Multiply, add: _Add, device: torch.device, working: torch.dtype) -> list[Tensor]:
         draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-        count, found = _TRIAL_ENDS[-1], []
-        groups = Groups(torch.tensor(_TRIAL_ENDS, dtype=torch.int32).to(device))
-        for width in (144, 3):
-            shapes = (count, 80), (count, width), (len(_TRIAL_ENDS), 80, width), (len(_TRIAL_ENDS), width)
+        found = []
+        for ends, width in product(_TRIAL_ENDS, (144, 3)):
+            groups = Groups(torch.tensor(ends, dtype=torch.int32).to(device))
+            shapes = (ends[-1], 80), (ends[-1], width), (len(ends), 80, width), (len(ends), width)
             rows, upstream, matrices, bias = (draw(shape).to(dtype).to(device, working) for shape in shapes)
             total = draw(matrices.shape).to(device)
             add(total, rows, upstream, groups)

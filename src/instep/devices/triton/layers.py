@@ -1,12 +1,14 @@
 """A language model's layers on a GPU: Triton's kernels, and the vendor's matmuls with results in fp32."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from instep.devices.ops.grouped_matmul import Groups, passes
 from instep.devices.ops.layers import Activation, LayerKernels, LogitReadings, fits_rope
-from instep.devices.triton import cross_entropy, gated_activation, rms_norm, rope
+from instep.devices.triton import cross_entropy, gated_activation, grouped_matmul, rms_norm, rope
 
 _HALF = (torch.bfloat16, torch.float16)
 _DTYPES = (*_HALF, torch.float32)
@@ -46,6 +48,14 @@ class TritonLayers(LayerKernels):
             torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
         else:
             super().add_matmul(total, left, right)
+
+    def grouped_matmul(self, rows: Tensor, matrices: Tensor, groups: Groups, bias: Tensor | None = None) -> Tensor:
+        run = grouped_matmul.multiply if self._groups(rows, matrices) else super().grouped_matmul
+        return run(rows, matrices, groups, bias)
+
+    def add_grouped_matmul(self, total: Tensor, left: Tensor, right: Tensor, groups: Groups) -> None:
+        run = grouped_matmul.add_products if self._groups(left, right) else super().add_grouped_matmul
+        run(total, left, right, groups)
 
     def read_logits(
         self,
@@ -95,6 +105,9 @@ class TritonLayers(LayerKernels):
     def _widens(self, left: Tensor) -> bool:
         return self.has_matmul and left.dtype in _HALF and self._takes(left)
 
+    def _groups(self, left: Tensor, right: Tensor) -> bool:
+        return self._takes(left, right) and _has_grouped_matmul(self.device, left.dtype)
+
     def _gates(self, gate: Tensor, *others: Tensor) -> bool:
         is_alike = all(other.shape == gate.shape and other.stride() == gate.stride() for other in others)
         return self.has_gate and is_alike and gate.stride(1) == 1 and self._takes(gate, *others)
@@ -102,3 +115,10 @@ class TritonLayers(LayerKernels):
     def _normalizes(self, x: Tensor, weight: Tensor) -> bool:
         fits = x.shape[-1:] == weight.shape and weight.is_contiguous() and len(weight) <= rms_norm.WIDEST
         return self.has_norm and fits and self._takes(x, weight)
+
+
+@cache
+def _has_grouped_matmul(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tried at its first use, so that a model without experts compiles none."""
+    instead = "torch's own does its work, for which the host may have to wait in each layer"
+    return passes(grouped_matmul.multiply, grouped_matmul.add_products, device, dtype, instead)
