@@ -35,10 +35,19 @@ def on_rank_zero(world: World, function: Callable[[], Result]) -> Result:
 
 def on_each_host(world: World, function: Callable[[], Result]) -> dict[int, Result]:
     """As `on_rank_zero`, on local rank 0 of every host. The results are by rank."""
-    if world.size == 1:
+    return _on_some_ranks(world, function if 0 in (world.rank, world.local_rank) else None)
+
+
+def on_every_rank(world: World, function: Callable[[], Result]) -> list[Result]:
+    """As `on_rank_zero`, on all ranks at once. `function` may call no collective."""
+    return list(_on_some_ranks(world, function).values())
+
+
+def _on_some_ranks(world: World, function: Callable[[], Result] | None) -> dict[int, Result]:
+    if world.size == 1 and function:
         return {0: function()}
     with ThreadPoolExecutor(1) as executor:
-        future = executor.submit(function) if 0 in (world.rank, world.local_rank) else None
+        future = executor.submit(function) if function else None
         outcomes: list[Any] = [None]
         while None in outcomes:
             outcomes = world.all_gather_object(_outcome(future) if future else ())

@@ -11,10 +11,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from instep.distributed.world import World
 from instep.engine.parallel.placement import HOST
 from instep.errors import InputError
 from instep.lm.hf.deferred import fill, source_of
-from instep.lm.hf.loading import freeze_other_towers, load_config, load_model, load_skeleton
+from instep.lm.hf.loading import freeze_other_towers, is_rearranged, load_config, load_model, load_skeleton
 from instep.lm.hf.nf4 import Quantizer
 from instep.lm.hf.score_head import draw_head, has_trained_head
 from instep.lm.hf.stochastic_rounding import rounded
@@ -73,6 +74,7 @@ def build_model(
     merged: torch.dtype = torch.float32,
     device: torch.device = HOST,
     deferred: bool = False,
+    world: World | None = None,
 ) -> PreTrainedModel:
     """The model on the host, in evaluation mode. `requires_grad` marks what trains.
 
@@ -82,12 +84,17 @@ def build_model(
 
     Weights are quantized, on `device`, or dequantized one at a time as they are read. With `deferred` and "auto", the
     blocks' matrices are left unread and all layers plain: one that would be 4-bit reads as its dequantized values.
+
+    In a `world` every rank calls it. Weights that can't be mapped from their files, such as 4-bit ones and experts
+    that transformers stacks, are then made by one rank of each host and mapped by the others.
     """
     _check_head(spec)
     if spec.quantize:
         require_bitsandbytes(f"Running {spec.source.name} in 4 bits")
     stored = stored_quantization(spec.source)
-    is_gradual = bool(deferred or spec.quantize or stored)
+    is_gradual = bool(
+        deferred or spec.quantize or stored or (world and world.size > 1 and is_rearranged(spec.source.whole))
+    )
     # What is worked out from the weights must not depend on the precision that they will have.
     is_derived = is_gradual or spec.has_adapters or spec.vocabulary
     whole, is_scorer = spec.source.whole, spec.head == "score"
@@ -108,8 +115,8 @@ def build_model(
     if deferred:
         quantizer.defer()
     else:
-        quantizer.pack(model)
-        fill(*model.parameters())
+        quantizer.pack(model, world)
+        fill(*model.parameters(), world=world)
     if isinstance(dtype, torch.dtype) and (is_derived or is_scorer):
         for parameter in model.parameters():
             if parameter.is_floating_point() and not (spec.lora and parameter.requires_grad):

@@ -224,7 +224,11 @@ class Weights:
     def _broadcast(self, tensors: Iterable[Tensor]) -> None:
         if self._world.size > 1:
             for tensor in tensors:
-                self._world.broadcast(tensor.detach())
+                # Writing to mapped memory, even what it holds already, would make it this rank's own copy.
+                received = tensor.clone() if is_borrowed(tensor) else tensor
+                self._world.broadcast(received.detach())
+                if received is not tensor and not torch.equal(received, tensor):
+                    tensor.copy_(received)
 
 
 def _has_the_rows_of(weight: Tensor, value: Tensor) -> bool:

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from instep.distributed.host_sharing import map_on_host
+from instep.distributed.world import World
 from instep.engine.parallel.placement import is_borrowed
 from instep.lm.hf.four_bit import FourBit
 from instep.lm.hf.mapped_files import OpenFile, require_unchanged
@@ -56,10 +58,13 @@ def source_of(parameter: nn.Parameter) -> Source:
     return vars(parameter)[_SOURCE] if _is_deferred(parameter) else Source(parameter.data.detach)
 
 
-def fill(*parameters: nn.Parameter) -> None:
-    """Give those that are deferred their values."""
-    for parameter in filter(_is_deferred, parameters):
-        parameter.data = vars(parameter).pop(_SOURCE).read().contiguous()
+def fill(*parameters: nn.Parameter, world: World | None = None) -> None:
+    """Give those that are deferred their values. In a `world` every rank calls it, and a host's ranks share them."""
+    unread = sorted(filter(_is_deferred, dict.fromkeys(parameters)), key=Tensor.numel)  # so that ranks read alike
+    filled = map_on_host(world, lambda parameter: source_of(parameter).read().contiguous(), unread)
+    for parameter, values in zip(unread, filled, strict=True):
+        parameter.data = values
+        del vars(parameter)[_SOURCE]
 
 
 def from_stored(

@@ -19,6 +19,7 @@ from instep.lm.hf.mapped_files import OpenFile, open_files, watch
 from instep.lm.hf.quantized_files import dequantized
 from instep.lm.hf.score_head import HEAD, has_trained_head, is_scorer, scorer_class
 from instep.lm.hf.stored_tensors import StoredTensor, most_common_dtype, tensors_in
+from instep.lm.hf.tensor_names import conversions
 from instep.lm.hf.vocabulary import correct_tie
 from instep.model_source import WEIGHTS, WEIGHTS_INDEX, ModelSource, shard_names, stored_quantization
 from instep.notices import notice
@@ -243,6 +244,14 @@ def _weight_paths(source: ModelSource) -> list[str]:
 def read_headers(source: ModelSource) -> dict[str, StoredTensor]:
     """The tensors in the model's files, by name. Quantized ones stand as the plain tensors that they are read as."""
     return _as_unquantized(source, tensors_in(_weight_paths(source)))
+
+
+def is_rearranged(source: ModelSource) -> bool:
+    """Whether transformers joins or splits the tensors in the model's files, so that loading it copies them."""
+    model = load_skeleton(source, scorer=has_trained_head(load_config(source)))
+    with _load_errors(source):
+        stored = read_headers(source)
+    return any(conversion.converter for conversion in conversions(model, stored)[0].values())
 
 
 def _as_unquantized(source: ModelSource, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:

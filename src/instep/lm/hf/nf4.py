@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from instep.devices.host_memory import return_freed_pages
+from instep.distributed.host_sharing import map_on_host
+from instep.distributed.world import World
 from instep.engine.blocks import Stage, add_transform, has_transform
 from instep.engine.parallel.placement import HOST
 from instep.lm.hf import deferred
@@ -99,17 +101,27 @@ class Quantizer:
     double: bool
     device: torch.device = HOST
 
-    def pack(self, model: nn.Module) -> None:
-        """Make the layers hold 4 bits, wherever adapters have since put them."""
-        for parent in list(model.modules()):
-            for name, child in list(parent.named_children()):
-                for attribute in self.weights.get(child, ()):
-                    weight = self._four_bit(child, deferred.source_of(child.get_parameter(attribute)))
-                    if weight and len(weight.shape) == 2:
-                        setattr(parent, name, Nf4Linear(child, weight))
-                    elif weight:
-                        _pack_experts(model, child, attribute, weight)
-                    return_freed_pages()
+    def pack(self, model: nn.Module, world: World | None = None) -> None:
+        """Make the layers hold 4 bits, wherever adapters have since put them. A `world`'s ranks share the work."""
+        places = [
+            (parent, name, child, attribute)
+            for parent in model.modules()
+            for name, child in parent.named_children()
+            for attribute in self.weights.get(child, ())
+        ]
+
+        def in_4_bits(place: tuple[nn.Module, str, nn.Module, str]) -> FourBit | None:
+            *_, child, attribute = place
+            weight = self._four_bit(child, deferred.source_of(child.get_parameter(attribute)))
+            return_freed_pages()
+            return weight
+
+        weights = map_on_host(world, in_4_bits, places)
+        for (parent, name, child, attribute), weight in zip(places, weights, strict=True):
+            if weight and len(weight.shape) == 2:
+                setattr(parent, name, Nf4Linear(child, weight))
+            elif weight:
+                _pack_experts(model, child, attribute, weight)
 
     def defer(self) -> None:
         """Leave the layers plain, but have their weights read as what 4 bits make of them."""

@@ -66,7 +66,7 @@ class Setup(Generic[Config]):
         config = self.config
         merged = DTYPES[choose_precision(self.world, config.precision) if lr is None else "fp32"]
         language_model = make_language_model(
-            build_model(spec, "auto", merged=merged, device=self.world.device),
+            build_model(spec, "auto", merged=merged, device=self.world.device, world=self.world),
             None if lr is None else partial(_adamw, config, self.world, lr),
             self.world,
             precision=config.precision,
