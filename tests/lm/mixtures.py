@@ -59,3 +59,15 @@ def mixture(family, method="full", *, config=None, rank=3):
     if method == "qlora":
         Quantizer(stacks, double=False).pack(model)
     return model
+
+
+def scaled_mixture(family, method):
+    """In the proportions of a real one, where the experts hold most weights and make most activations."""
+    sizes = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "head_dim": 16}
+    sizes |= {"num_key_value_heads": 1, "num_local_experts": 32, "num_experts_per_tok": 4}
+    config = {
+        "qwen3_moe": lambda: transformers.Qwen3MoeConfig(**sizes, moe_intermediate_size=48),
+        "gpt_oss": lambda: transformers.GptOssConfig(**sizes, intermediate_size=64),
+        "glm4_moe": lambda: transformers.Glm4MoeConfig(**sizes, moe_intermediate_size=48, first_k_dense_replace=0),
+    }[family]()
+    return mixture(family, method, config=config, rank=2)

@@ -52,10 +52,10 @@ def step(lm, rows):
     return lm.engine.step(rows, lm.forward.loss, cost=lambda row: len(row.ids) - 1, load=lm.forward.load)
 
 
-def estimate_over_peak(world, method, precision, layouts, tokens):
+def estimate_over_peak(world, method, precision, layouts, tokens, make=scaled_llama):
     """For each layout, which all have one strategy, with one row on each rank."""
     gc.collect()
-    model = scaled_llama(method)
+    model = make(method)
     need = ModelSizes.of_model(model, trains=True)
     machine = replace(Machine.of(world, precision), tokens=tokens, runtime=0)
     before, ratios = world.accelerator.memory().used, []

@@ -1,6 +1,10 @@
 """Experts as grouped matmuls, against transformers' loop over them and peft's merged stacks."""
 
+import os
+from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,15 +16,21 @@ from instep.devices.ops import grouped_matmul
 from instep.devices.ops.layers import LayerKernels
 from instep.devices.trial import relative_error
 from instep.engine.blocks import Stage, has_transform
+from instep.engine.microbatch.budget import Savings
+from instep.lm.building import Lora, ModelSpec, build_model
 from instep.lm.experts.stacks import experts_in
 from instep.lm.forward.patch_layers import fuse
 from instep.lm.forward.probe import choose_fast_paths
+from instep.lm.memory.layout import Layout
 from instep.lm.model import make_language_model
+from instep.model_source import find_model
 from instep.testing.sim import simulate
 from tests.agreement import assert_same_step, gradients
 from tests.hearing import notices
-from tests.lm.mixtures import MIXTURES, mixture
+from tests.lm.mixtures import MIXTURES, mixture, scaled_mixture
+from tests.lm.peaks import estimate_over_peak
 from tests.lm.steps import BATCHES, assert_agrees, tuned_steps
+from tests.quantized import save_wide
 
 IDS = torch.arange(14).view(2, 7) * 5
 COMPILED = Cpu().layer_kernels()
@@ -131,3 +141,43 @@ def test_experts_of_an_unknown_form_are_named():
     with notices() as said:
         assert not fuse(model, LayerKernels())
     assert "Qwen3MoeExperts" in said[0]
+
+
+@pytest.mark.parametrize(("family", "method", "precision"), [("qwen3_moe", "lora", "fp32")])
+def test_a_mixture_with_adapters_peaks_within_a_tenth_of_the_estimate(ranks, family, method, precision):
+    layouts = [Layout(expected=savings) for savings in (Savings(), Savings(4), Savings(4, True, True))]
+    make = partial(scaled_mixture, family)
+    (ratios,) = ranks(1, "sim").run(estimate_over_peak, method, precision, layouts, 512, make)
+    assert ratios == pytest.approx([1] * 3, abs=0.1)
+
+
+def backing(tensor):
+    """The inode that a tensor is mapped from, or 0, and the kilobytes of its mapping that are this process's own."""
+    lines = iter(Path("/proc/self/smaps").read_text().splitlines())
+    for line in lines:
+        span, *rest = line.split()
+        if "-" in span and tensor.data_ptr() in range(*(int(bound, 16) for bound in span.split("-"))):
+            return int(rest[3]), int(next(line for line in lines if line.startswith("Anonymous")).split()[1])
+    raise AssertionError("the tensor is in no mapping")
+
+
+def loaded_experts(world, folder, can_share, **settings):
+    spec = ModelSpec(find_model(folder), lora=Lora(2, 2), **settings)
+    refusing = mock.patch.object(os, "memfd_create", side_effect=OSError("refused"))
+    with notices() as said, nullcontext() if can_share or world.rank else refusing:
+        model = build_model(spec, "auto", world=world)
+    torch.testing.assert_close(dict(model.state_dict()), dict(build_model(spec, "auto").state_dict()), rtol=0, atol=0)
+    make_language_model(model, torch.optim.SGD, world)
+    return [backing(weight) for experts in experts_in(model) for weight in experts.base.parameters()], said
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="only Linux has anonymous files")
+@pytest.mark.parametrize("settings", [{}, {"quantize": "nf4", "quantize_experts": True}], ids=["plain", "4-bit"])
+def test_the_ranks_of_a_host_share_one_copy_of_the_experts(ranks, tmp_path, settings):
+    load = partial(loaded_experts, folder=save_wide(tmp_path / "model", "qwen3_moe"), **settings)
+    first, second = ranks(2).run(partial(load, can_share=True))
+    assert first == second and first[0] and not first[1]
+    assert all(inode and not own for inode, own in first[0])
+    if not settings:
+        for found, said in ranks(2).run(partial(load, can_share=False)):
+            assert not all(inode for inode, _ in found) and "each holds a copy" in said[0]

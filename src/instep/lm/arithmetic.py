@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from instep.data.tokenized.sequence import TokenSequence
 from instep.engine.parallel.placement import is_quantized
+from instep.lm.experts.stacks import CHOICES
 from instep.lm.forward.packing import pack
 from instep.lm.hf.loading import repeated_blocks
 from instep.lm.hf.score_head import is_scorer
@@ -108,7 +109,7 @@ def _active_share(modules: Iterable[nn.Module], config: Any) -> float:
     """The share of the routed experts that one token uses."""
     counts = (getattr(module, "num_experts", None) for owner in modules for module in _experts_of(owner))
     count = next(filter(None, counts), None)
-    used = _first(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    used = _first(config, *CHOICES)
     return used / count if count and used else 1.0
 
 

@@ -5,7 +5,6 @@ of each whole stack, which autograd would then keep.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,21 +13,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from instep.devices.ops.experts import Routing, combine, dispatch, gate, grouped_linear
-from instep.devices.ops.layers import ACTIVATIONS, LayerKernels
+from instep.devices.ops.layers import LayerKernels
 from instep.engine.blocks import Stage, add_transform
 from instep.lm.experts.stacks import DOWN, Experts, experts_in
 from instep.notices import notice
-
-_DENSE_PARTS = ("router", "shared_expert", "top_k")
-"""Of a block that gives every token to every expert, scaled by a score that is mostly 0, as Llama 4's does."""
 
 
 def group_experts(model: nn.Module, kernels: LayerKernels) -> bool:
     """Give the kernels every layer of experts whose form is known. Gives whether there is any."""
     grouped, others = False, set()
     for experts in experts_in(model):
-        is_dense = experts.is_gated and all(hasattr(experts.block, name) for name in _DENSE_PARTS)
-        if not (experts.has_plain_adapters() and (experts.takes_choices or is_dense)):
+        if not (experts.has_plain_adapters() and (experts.takes_choices or experts.takes_every_token)):
             others.add(type(experts.base).__name__)
         elif experts.takes_choices:
             add_transform(experts.module, Stage.KERNELS, _GroupedExperts(kernels, experts).in_place_of_experts)
@@ -46,7 +41,7 @@ class _GroupedExperts:
 
     def __init__(self, kernels: LayerKernels, experts: Experts) -> None:
         self._kernels, self._experts = kernels, experts
-        self._activate = _activation(kernels, experts)
+        self._usual_activation = experts.usual_activation()
 
     def in_place_of_experts(self, _: Callable[..., Any], /, *args: Tensor, **kwargs: Tensor) -> Tensor:
         x, choices, weights = *args, *kwargs.values()  # families differ in their names, and not in their order
@@ -68,34 +63,17 @@ class _GroupedExperts:
     def _through_experts(self, rows: Tensor, routing: Routing) -> Tensor:
         return self._project(self._activate(self._project(rows, routing, self._experts.up)), routing, DOWN)
 
+    def _activate(self, rows: Tensor) -> Tensor:
+        """Either way, only its input is kept for backward."""
+        if self._usual_activation:
+            return gate(self._kernels, rows, self._usual_activation)
+        if not torch.is_grad_enabled():
+            return self._experts.activation(rows)
+        return checkpoint(self._experts.activation, rows, use_reentrant=False, preserve_rng_state=False)
+
     def _project(self, rows: Tensor, routing: Routing, name: str) -> Tensor:
         linear = partial(grouped_linear, self._kernels)
         output = linear(rows, routing.groups, self._experts.stack(name), self._experts.bias(name))
         for first, second, scale in self._experts.adapters(name):
             output += linear(linear(rows, routing.groups, first) * scale, routing.groups, second)
         return output
-
-
-def _activation(kernels: LayerKernels, experts: Experts) -> Callable[[Tensor], Tensor]:
-    """What lies between the two stacks: the device's gated activation if a trial shows that it is the same."""
-    base = experts.base
-    own = getattr(base, "_apply_gate", partial(_usual_gate, base)) if experts.is_gated else base.act_fn
-    sizes = torch.logspace(-2, 3, 50)  # large too, so that a clamp shows
-    first = torch.cat([sizes, -sizes])[None]
-    with suppress(Exception):  # it may need its true width, or the device
-        output = own(torch.cat([first, first.roll(7)], 1))
-        for name, activation in ACTIVATIONS.items():
-            if torch.allclose(output, activation(first) * first.roll(7), rtol=1e-5, atol=1e-6):
-                return partial(gate, kernels, activation=name)
-    return partial(_keeping_only_input, own)
-
-
-def _usual_gate(base: Any, rows: Tensor) -> Tensor:
-    first, second = rows.chunk(2, -1)
-    return base.act_fn(first) * second
-
-
-def _keeping_only_input(activation: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():
-        return activation(rows)
-    return checkpoint(activation, rows, use_reentrant=False, preserve_rng_state=False)

@@ -1,14 +1,20 @@
 """A layer's routed experts as transformers holds them, in stacks, and as peft wraps them. Both go by structure."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from instep.devices.ops.experts import Stack
+from instep.devices.ops.layers import ACTIVATIONS, Activation
 from instep.lm.hf.nf4 import packed_stack
 
+CHOICES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+"""The configs' names for the number of experts that a token chooses."""
 DOWN = "down_proj"
 _GATED, _UNGATED = "gate_up_proj", "up_proj"
 
@@ -64,9 +70,41 @@ class Experts:
         return all(hasattr(self.base, name) for name in ("has_gate", "has_bias", "is_transposed"))
 
     @property
+    def takes_every_token(self) -> bool:
+        """Whether it gives each expert all tokens, scaled by scores that are mostly 0, as Llama 4's does."""
+        has_parts = all(hasattr(self.block, name) for name in ("router", "shared_expert", "top_k"))
+        return has_parts and self.is_gated and not self.takes_choices
+
+    @property
+    def router(self) -> nn.Module | None:
+        children = dict(self.block.named_children())
+        return children.get("router", children.get("gate"))
+
+    @property
     def is_transposed(self) -> bool:
         """Whether a stack is (experts, inputs, outputs), as it is outside that interface."""
         return getattr(self.base, "is_transposed", True)
+
+    @property
+    def shared_size(self) -> int:
+        """The intermediate size of the MLPs in the block that every token goes through."""
+        return sum(getattr(getattr(module, DOWN, None), "in_features", 0) for module in self.block.modules())
+
+    @property
+    def activation(self) -> Callable[[Tensor], Tensor]:
+        """The model's own code between the two stacks."""
+        return getattr(self.base, "_apply_gate", partial(_gate, self.base)) if self.is_gated else self.base.act_fn
+
+    def usual_activation(self) -> Activation | None:
+        """The one with which that is activation(first half) * second half, found by trial."""
+        sizes = torch.logspace(-2, 3, 50)  # large too, so that a clamp shows
+        first = torch.cat([sizes, -sizes])[None]
+        with suppress(Exception):  # it may need its true width, or the device
+            output = self.activation(torch.cat([first, first.roll(7)], 1))
+            for name, activation in ACTIVATIONS.items():
+                if torch.allclose(output, activation(first) * first.roll(7), rtol=1e-5, atol=1e-6):
+                    return name
+        return None
 
     def sizes(self, name: str) -> tuple[int, int]:
         """A stack's inputs and outputs."""
@@ -90,7 +128,7 @@ class Experts:
         return [
             self._adapter(wrapper, adapter)
             for wrapper in self.wrappers
-            if wrapper.parameter_name == name and not (wrapper.disable_adapters or wrapper.merged)
+            if getattr(wrapper, "parameter_name", None) == name and not (wrapper.disable_adapters or wrapper.merged)
             for adapter in wrapper.active_adapters
             if adapter in wrapper.lora_A
         ]
@@ -114,6 +152,11 @@ def experts_in(model: nn.Module) -> list[Experts]:
 
 def _shape(base: Any, name: str) -> tuple[int, ...]:
     return tuple(getattr(packed_stack(base, name) or getattr(base, name, None), "shape", ()))
+
+
+def _gate(base: Any, rows: Tensor) -> Tensor:
+    first, second = rows.chunk(2, -1)
+    return base.act_fn(first) * second
 
 
 def _as_it_is(stack: Tensor) -> Tensor:

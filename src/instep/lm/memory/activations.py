@@ -74,7 +74,7 @@ class Activations:
         """The peak on the device without gradients."""
         at_once = self._at_once(tokens, savings)
         in_attention = tokens * (5 * self._queries + 2 * self._keys)
-        in_mlp = tokens * 2 * self._hidden + at_once * 4 * self._intermediate
+        in_mlp = tokens * 2 * self._hidden + at_once * max(4 * self._intermediate, self._in_experts)
         return tokens * (3 * self._hidden + self._rope) + max(in_attention, in_mlp, self.logits(tokens))
 
     def offloaded(self, tokens: int, savings: Savings) -> float:
@@ -104,7 +104,7 @@ class Activations:
         """What a layer keeps for backward."""
         # A norm's output, queries, keys and values, and the kernel's output beside its copy in the row's order.
         attention = self._hidden + 3 * self._queries + 2 * self._keys
-        mlp = self._hidden + 4 * self._intermediate
+        mlp = self._hidden + 4 * self._intermediate + self._kept_by_experts
         if savings.tiled:
             return 2 * self._hidden + attention + (self._hidden if self.need.tiles_mlp else mlp)
         if self.measured_layer is None:
@@ -114,9 +114,11 @@ class Activations:
 
     def _layer_backward(self, tokens: int, savings: Savings) -> float:
         """The gradients that a layer's backward holds beside what the layer has kept."""
+        passing = max(2 * self._intermediate, self._experts_backward)
         if not (savings.tiled and self.need.tiles_mlp):
-            return tokens * (2 * self._intermediate + 2 * self._hidden)
-        return tokens * 3 * self._hidden + self._at_once(tokens, savings) * 6 * self._intermediate
+            return tokens * (passing + 2 * self._hidden)
+        in_tile = 4 * self._intermediate + self._kept_by_experts + passing
+        return tokens * 3 * self._hidden + self._at_once(tokens, savings) * in_tile
 
     def _at_once(self, tokens: int, savings: Savings) -> int:
         """The tokens that an MLP has at a time."""
@@ -141,6 +143,25 @@ class Activations:
     def _norm(self) -> int:
         """Its input in fp32, and if its weight trains, the normalised values."""
         return _FP32 * self.need.hidden_size + (0 if self.need.block.frozen else self._hidden)
+
+    @property
+    def _kept_by_experts(self) -> int:
+        """Each stack's input and output, and the router's probabilities."""
+        rows = self.need.experts
+        return self._compute * (2 * rows.inputs + rows.widened + rows.activated + rows.low_rank) + _FP32 * rows.scores
+
+    @property
+    def _in_experts(self) -> int:
+        """The most that they hold without gradients."""
+        rows = self.need.experts
+        return self._compute * (rows.inputs + rows.widened + rows.activated * (5 if rows.has_own_activation else 2))
+
+    @property
+    def _experts_backward(self) -> int:
+        """The most that they hold beyond what they kept: in the weighted sum, or else in the activation."""
+        rows = self.need.experts
+        in_activation = rows.widened + rows.activated * (6 if rows.has_own_activation else 1) - rows.inputs
+        return self._compute * max(2 * rows.inputs, in_activation)
 
     @property
     def _compute(self) -> int:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from instep.devices.ops.quantized_moments import is_quantizable
 from instep.engine.parallel.placement import Holders, is_quantized
 from instep.lm import building
+from instep.lm.experts.stacks import CHOICES, DOWN, Experts, experts_in
 from instep.lm.forward.tileable import candidates, is_mlp
 from instep.lm.hf.host_embedding import separable_embedding
 from instep.lm.hf.loading import repeated_blocks
@@ -36,6 +37,31 @@ class ParameterCount:
 
 
 @dataclass(frozen=True)
+class ExpertRows:
+    """The elements of a token's rows in a layer of routed experts, added up over the experts that it chooses."""
+
+    inputs: int = 0
+    """Of the experts' input, and of their output."""
+    widened: int = 0
+    """After the first stack."""
+    activated: int = 0
+    low_rank: int = 0
+    """Inside the adapters."""
+    scores: int = 0
+    """The router's."""
+    has_own_activation: bool = False
+    """Whether it is none that the device has in one kernel."""
+
+    @classmethod
+    def of(cls, experts: Experts, choices: int) -> "ExpertRows":
+        adapters = [adapter for name in (experts.up, DOWN) for adapter in experts.adapters(name)]
+        ranks = sum(first.view(first.parameter).shape[2] for first, *_ in adapters if first.parameter is not None)
+        widths = *experts.sizes(experts.up), experts.sizes(DOWN)[0], ranks
+        inputs, widened, activated, low_rank = (choices * width for width in widths)
+        return cls(inputs, widened, activated, low_rank, experts.count, experts.usual_activation() is None)
+
+
+@dataclass(frozen=True)
 class ModelSizes:
     """The sizes of one model that its memory depends on."""
 
@@ -50,12 +76,13 @@ class ModelSizes:
     layers: int
     hidden_size: int
     intermediate_size: int
-    """Of a block's MLP, summed over the experts that a token uses."""
+    """Of a block's MLP. In a mixture, of the MLP that all tokens share beside the routed experts."""
     heads: int
     key_heads: int
     head_size: int
     logits: int
     """Outputs for each token: the vocabulary size, or 1 for a scorer."""
+    experts: ExpertRows = ExpertRows()
     tiles_mlp: bool = True
     """Whether a block's MLP is a module of its own, and so can run in tiles."""
     in_long_rows: int = 0
@@ -103,6 +130,7 @@ class ModelSizes:
         blocks, rest = [count(names) for names in inner], count(outer)
         shapes = {name: weight.shape for name, weight in model.named_parameters()} | quantized
         stacks = {name: math.prod(shape) for name, shape in shapes.items() if len(shape) == 3}
+        experts = next(iter(experts_in(model.get_decoder())), None)
         embedding = separable_embedding(model, trains=trains)
         heads = _largest(config, "num_attention_heads") or 1
         return cls(
@@ -115,7 +143,8 @@ class ModelSizes:
             in_long_rows=sum(size for name, size in trained.items() if is_quantizable(holders.get(name).shape)),
             layers=max(1, len(blocks)),
             hidden_size=config.hidden_size,
-            intermediate_size=_intermediate_size(config),
+            intermediate_size=experts.shared_size if experts else _intermediate_size(config),
+            experts=ExpertRows.of(experts, _choices(config)) if experts else ExpertRows(),
             heads=heads,
             key_heads=_largest(config, "num_key_value_heads") or heads,
             head_size=_largest(config, "head_dim") or config.hidden_size // heads,
@@ -150,7 +179,11 @@ def _to_be_quantized(model: PreTrainedModel, spec: building.ModelSpec) -> tuple[
 
 def _intermediate_size(config: Any) -> int:
     sizes = (_largest(config, name) for name in ("moe_intermediate_size", "intermediate_size", "ffn_dim"))
-    return next(filter(None, sizes), 4 * config.hidden_size) * (_largest(config, "num_experts_per_tok") or 1)
+    return next(filter(None, sizes), 4 * config.hidden_size) * _choices(config)
+
+
+def _choices(config: Any) -> int:
+    return max(1, *(_largest(config, name) for name in CHOICES))
 
 
 def _largest(config: Any, name: str) -> int:
