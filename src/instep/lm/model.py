@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import nn
 from torch.optim import Optimizer
@@ -16,6 +17,8 @@ from instep.engine.parallel.placement import SHARDS_QUANTIZED
 from instep.engine.precision import choose_precision
 from instep.errors import InputError
 from instep.lm.arithmetic import Arithmetic
+from instep.lm.experts.balance import MixtureEngine
+from instep.lm.experts.routers import Routers
 from instep.lm.forward.layerwise import layerwise
 from instep.lm.forward.logprobs import Forward
 from instep.lm.forward.probe import choose_fast_paths
@@ -56,6 +59,7 @@ def make_language_model(
     max_grad_norm: float | None = None,
     layout: Layout = REPLICATED,
     moments_in_8_bits: bool = False,
+    aux_loss_coef: float = 0.0,
 ) -> LanguageModel:
     """Check that the model fits, choose its fast paths and give it to a new engine. Every rank calls it.
 
@@ -70,6 +74,7 @@ def make_language_model(
         if all(parameter.requires_grad for parameter in model.parameters()) and freeze_other_towers(model):
             notice("Only the language model is trained. The model's other towers stay as they are.")
         report_randomness(model)
+    routers = Routers.of(model, with_scores=aux_loss_coef > 0) if trains else None
     need, arithmetic = ModelSizes.of_model(model, trains=trains), Arithmetic(model)
     need = replace(need, moments_in_8_bits=moments_in_8_bits)
     machine = Machine.of(world, precision)
@@ -100,7 +105,8 @@ def make_language_model(
         for shortage in world.all_gather_object(None if fits else _shortage(world, layout, expected.held)):
             if shortage is not None:
                 raise shortage
-        engine = Engine(
+        forward.routers = routers
+        engine = (partial(MixtureEngine, routers, aux_loss_coef) if routers else Engine)(
             model,
             optimizer,
             world=world,

@@ -17,12 +17,16 @@ class RecipeConfig(DataConfig, LoopConfig, LoraConfig):
     optimizer: Literal["adamw", "adamw-8bit"] = field(default="adamw", metadata=SHAPING)
     """adamw-8bit keeps AdamW's two moments in 2 bytes for each trained weight instead of 8. It changes the run's
     numbers."""
+    router_aux_loss_coef: float = 0.0
+    """In a mixture of experts, the weight of the routers' load-balancing loss over the global batch. It takes one more
+    forward pass. Models' configs suggest 0.001 to 0.02."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", str(self.model))
         for part in (DataConfig, LoopConfig, LoraConfig):
             part.__post_init__(self)
         require(self, "optimizer", self.optimizer in ("adamw", "adamw-8bit"), "adamw or adamw-8bit")
+        require(self, "router_aux_loss_coef", self.router_aux_loss_coef >= 0, "0 or more")
 
 
 @dataclass(frozen=True, kw_only=True)

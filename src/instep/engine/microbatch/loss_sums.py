@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,9 +11,17 @@ from torch import Tensor
 
 from instep.errors import InputError
 
+
+@dataclass(frozen=True)
+class Counts:
+    """A metric's sum that is a whole tensor. Its mean is a NumPy array."""
+
+    values: Tensor
+
+
 ItemWeight = Callable[[Any], float]
 """An item's weight in the loss, or its cost."""
-LossResult = Tensor | Mapping[str, Tensor | float]
+LossResult = Tensor | Mapping[str, Tensor | float | Counts]
 LOSS = "loss"
 
 
@@ -52,11 +61,11 @@ def _total(items: Sequence[Any], weight: ItemWeight) -> float:
     return total
 
 
-def named_sums(result: LossResult) -> dict[str, Tensor | float]:
+def named_sums(result: LossResult) -> dict[str, Any]:
     """A loss function's result as a dict of scalars, of which at least one is trained."""
     sums: dict[str, Any] = dict(result) if isinstance(result, Mapping) else {LOSS: result}
     for name, value in sums.items():
-        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)):
+        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float | Counts)):
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"type {type(value).__name__}"
             raise InputError(f"The loss function's {name!r} has {found}. Return its sum over the micro-batch.")
     if not trained_names(sums):
@@ -71,10 +80,12 @@ class Tally:
         self._tensors: dict[str, list[Tensor]] = defaultdict(list)
         self._numbers: dict[str, float] = defaultdict(float)
 
-    def add(self, sums: Mapping[str, Tensor | float]) -> None:
+    def add(self, sums: Mapping[str, Tensor | float | Counts]) -> None:
         for name, value in sums.items():
             if isinstance(value, Tensor):
                 self._tensors[name].append(value.detach().reshape(()).float())
+            elif isinstance(value, Counts):
+                self._tensors[name].append(value.values.float())
             else:
                 self._numbers[name] += value
 
@@ -85,15 +96,16 @@ class Tally:
         return {name: sums.get(name, 0.0) + self._numbers.get(name, 0.0) for name in {**sums, **self._numbers}}, other
 
 
-def _totals(groups: Sequence[Sequence[Tensor]]) -> list[float]:
-    """The total of each group of scalars, with one copy from each device that holds any."""
+def _totals(groups: Sequence[Sequence[Tensor]]) -> list[Any]:
+    """The total of each group of tensors, with one copy from each device that holds any."""
     by_device = defaultdict(list)
     for index, group in enumerate(groups):
-        for scalar in group:
-            by_device[scalar.device].append((index, scalar))
-    totals = [0.0] * len(groups)
+        for tensor in group:
+            by_device[tensor.device].append((index, tensor))
+    totals: list[Any] = [0.0] * len(groups)
     for entries in by_device.values():
-        indices, scalars = zip(*entries, strict=True)
-        for index, value in zip(indices, torch.stack(scalars).tolist(), strict=True):
-            totals[index] += value
+        flats = [tensor.flatten() for _, tensor in entries]
+        on_host = torch.cat(flats).cpu().double().split([len(flat) for flat in flats])
+        for (index, tensor), values in zip(entries, on_host, strict=True):
+            totals[index] += values.view(tensor.shape).numpy() if tensor.dim() else values.item()
     return totals

@@ -1,6 +1,7 @@
 """The forward pass from token sequences to log-probabilities and scores, on the fast paths that the model allows."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ from transformers import PreTrainedModel
 
 from instep.data.tokenized.sequence import TokenSequence
 from instep.distributed.world import World
+from instep.lm.experts.routers import Routers
 from instep.lm.forward.attention import ModelAttention, RowAttention, packed_arguments
 from instep.lm.forward.chunked_head import ChunkedHead, LogitTransform
 from instep.lm.forward.context_parallel import RowShare
@@ -84,6 +86,8 @@ class _ModelCall:
     """The owners of the targets, in order: each sequence's index in the micro-batch, and how many it has."""
     share: RowShare | None = None
     """Under context parallelism the tensors above hold only this rank's share of the row."""
+    repeats: Tensor | None = None
+    """For a mixture's routers, how many sequences each token of the row stands for. Padding stands for none."""
 
     def whole(self, values: Tensor) -> Tensor:
         """A value for each of the row's targets, from those for this rank's."""
@@ -104,6 +108,7 @@ class Forward:
 
     def __init__(self, model: PreTrainedModel, world: World, fast_paths: FastPaths) -> None:
         self.fast_paths = fast_paths
+        self.routers: Routers | None = None
         self._accelerator, self._device = world.accelerator, world.device
         self._group: World | None = None
         self._kernels = world.accelerator.layer_kernels()
@@ -194,7 +199,8 @@ class Forward:
     def _call(self, group: dict[int, _LabeledSequence]) -> _ModelCall:
         sequences = list(group.values())
         # What follows the last position read changes nothing, unless the row's length chooses RoPE's frequencies.
-        inputs = [s.ids if len(s.ids) > self._rotary.length else s.ids[: s.positions[-1] + 1] for s in sequences]
+        longest_cut = 0 if self.routers and self.routers.with_scores else self._rotary.length  # or a loss reads them
+        inputs = [s.ids if len(s.ids) > longest_cut else s.ids[: s.positions[-1] + 1] for s in sequences]
         row = pack(inputs, share=self.fast_paths.sharing, round_size=self._accelerator.round_size)
         ids, positions, share = row.ids, row.positions, None
         read = np.concatenate([places[s.positions] for places, s in zip(row.places, sequences, strict=True)])
@@ -216,6 +222,7 @@ class Forward:
             values = (share.of_read(values) if share else values).astype(dtype)
             return self._send(np.pad(values, (0, self._accelerator.round_size(len(values)) - len(values))))
 
+        repeats = np.bincount(np.concatenate(row.places), minlength=len(row.ids)).astype(np.float32)
         return _ModelCall(
             arguments,
             indices=own(read, np.int64),
@@ -223,6 +230,7 @@ class Forward:
             weights=own(np.concatenate([sequence.weights for sequence in sequences]), np.float32),
             counts={index: len(sequence.positions) for index, sequence in group.items()},
             share=share,
+            repeats=self._send(share.of_tokens(repeats, 0) if share else repeats) if self.routers else None,
         )
 
     def _send(self, array: np.ndarray) -> Tensor:
@@ -273,7 +281,8 @@ class Forward:
     def _run(self, model: PreTrainedModel, part: nn.Module, call: _ModelCall) -> Any:
         if self._rotary.dynamic:
             self._rotary.reset(model)
-        return part(**call.inputs)
+        with self.routers.watching(call.repeats) if self.routers and call.repeats is not None else nullcontext():
+            return part(**call.inputs)
 
 
 def _by_sequence(micro: MicroBatch, values: Sequence[Tensor]) -> list[Tensor]:

@@ -27,7 +27,7 @@ from instep.text import counted
 
 SAFELY = {"trust_remote_code": False, "use_kernels": False, "use_safetensors": True}
 """For `from_pretrained`. By default, transformers fetches compiled layers from the Hub and runs them."""
-_RANDOMNESS = ("dropout", "pdrop", "layerdrop", "jitter_noise", "aux_loss_coef")
+_RANDOMNESS = ("dropout", "pdrop", "layerdrop", "jitter_noise")
 
 
 def load_config(source: ModelSource) -> Any:
@@ -289,7 +289,7 @@ def freeze_other_towers(model: PreTrainedModel) -> bool:
 
 
 def report_randomness(model: PreTrainedModel) -> None:
-    """Tell the user which of the model's dropouts, router jitter and auxiliary losses stay off."""
+    """Tell the user which of the model's dropouts and router jitter stay off."""
     settings = model.config.get_text_config().to_dict()
     active = [
         name

@@ -74,6 +74,7 @@ class Setup(Generic[Config]):
             max_grad_norm=config.max_grad_norm,
             layout=self.layout,
             moments_in_8_bits=config.optimizer == "adamw-8bit",
+            aux_loss_coef=0.0 if self.models else config.router_aux_loss_coef,  # only the policy's
         )
         self.models.append(language_model)
         return language_model
