@@ -10,7 +10,7 @@ BUILD_FILES := pyproject.toml setup.py $(shell find src -name '*.[ch]')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_ASK := printf '%s\n' 'What is the capital of Italy?' /clear 'What is a dolphin?' | $(BIN)/instep chat --temperature 0 --max-new-tokens 40
 
-.PHONY: demo test quick kernels lint kill-loop sweeps install-check hosts slurm ray gpu gpu-wheels gpu-rehearsal counts
+.PHONY: demo test quick kernels lint kill-loop sweeps versions install-check hosts slurm ray gpu gpu-wheels gpu-rehearsal counts
 
 demo: $(VENV)/.installed
 	@echo '--- Before training: "What is the capital of Italy?" and "What is a dolphin?"'
@@ -52,6 +52,15 @@ sweeps: $(VENV)/.installed-for-tests
 	INSTEP_TEST_ALL_LAYOUTS=1 $(BIN)/python -m pytest tests/lm/test_context_parallel.py tests/recipes/test_context_parallel.py
 	$(BIN)/python -m tests.longest_row
 
+# The core tests on the oldest torch, transformers and peft that pyproject.toml allows, and on the newest that install.
+CORE_TESTS ?= compatibility engine lm recipes/export recipes/test_sft.py recipes/test_qlora.py
+PINS_oldest := $(shell sed -nE 's/^ *"(torch|transformers|peft)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+PINS_newest := --upgrade torch transformers peft
+versions: versions-oldest versions-newest
+versions-%: $(VENV)/%/.installed
+	$(VENV)/$*/bin/python -m pip list | grep -E '^(torch|transformers|peft) '
+	$(VENV)/$*/bin/python -m pytest --numprocesses 2 --dist loadfile $(addprefix tests/,$(CORE_TESTS)) $(PYTEST_FLAGS)
+
 # Builds the wheel and the sdist, and trains from an installed copy outside the checkout.
 install-check: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.install
@@ -91,6 +100,13 @@ $(VENV)/.installed: $(BUILD_FILES)
 
 $(VENV)/.installed-for-tests: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[test]'
+	@touch $@
+
+# Without the whole `test` extra, whose peers have floors of their own. Delete the folder to look for newer releases.
+$(VENV)/oldest/.installed $(VENV)/newest/.installed: $(VENV)/%/.installed: $(BUILD_FILES)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile $(PINS_$*) --editable '.[quantize]' \
+		pytest pytest-xdist pytest-timeout hypothesis scikit-learn
 	@touch $@
 
 # In a folder of its own, since other libraries act differently when they find Triton.

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from instep.engine.parallel.placement import SHARDS_QUANTIZED
 from instep.errors import InputError
 from instep.lm.building import Lora, ModelSpec, build_model
 from instep.lm.hf import four_bit
@@ -142,7 +143,8 @@ def test_the_plan_counts_what_the_model_holds(plain, double, experts):
     assert frozen_weight_bytes(planned, Layout(), one) == pytest.approx((held, 0), rel=1e-3)
     embedding = model.get_input_embeddings().weight.nbytes
     apart = frozen_weight_bytes(planned, Layout("shard", host_embedding=True), two)
-    assert apart == pytest.approx(((held - embedding) / 2, embedding), rel=1e-3)
+    whole = 0 if SHARDS_QUANTIZED else sum(w.nbytes for w in model.parameters() if not w.is_floating_point())
+    assert apart == pytest.approx(((held + whole - embedding) / 2, embedding), rel=1e-3)
 
 
 def packed_bytes_held(world, make_model):
@@ -152,6 +154,7 @@ def packed_bytes_held(world, make_model):
     return sum(weight.to_local().nbytes for name, weight in model.named_parameters() if name.endswith("packed"))
 
 
+@pytest.mark.skipif(not SHARDS_QUANTIZED, reason="this torch can't shard integers")
 def test_each_rank_holds_its_share_of_the_4_bit_weights(ranks, plain):
     make = partial(built, plain("qwen3_moe"), quantize="nf4", quantize_experts=True)
     whole = sum(weight.nbytes for name, weight in make().named_parameters() if name.endswith("packed"))
