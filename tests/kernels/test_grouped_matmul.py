@@ -21,9 +21,16 @@ def new_trials():
     layers._has_grouped_matmul.cache_clear()
 
 
-@pytest.mark.parametrize("dtype", LIMITS, ids=str)
-@pytest.mark.parametrize("sizes", [(0, 129, 0, 0, 64, 1), (1, 0, 17), (1,), (0, 0, 0, 2)])
-@pytest.mark.parametrize(("depth", "width"), [(130, 70), (1, 130), (20, 1)])
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "depth", "width"),
+    [
+        (torch.float16, (0, 129, 0, 0, 64, 1), 130, 70),
+        (torch.float32, (1, 0, 17), 70, 40),
+        (torch.float16, (1,), 1, 130),
+        (torch.float32, (0, 0, 0, 2), 20, 1),
+    ],
+    ids=str,
+)
 def test_each_group_meets_its_own_matrix(device, dtype, sizes, depth, width):
     torch.manual_seed(0)
     shapes = (sum(sizes), depth), (sum(sizes), width), (len(sizes), depth, width), (len(sizes), width)

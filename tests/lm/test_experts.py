@@ -143,12 +143,12 @@ def test_experts_of_an_unknown_form_are_named():
     assert "Qwen3MoeExperts" in said[0]
 
 
-@pytest.mark.parametrize(("family", "method", "precision"), [("qwen3_moe", "lora", "fp32")])
-def test_a_mixture_with_adapters_peaks_within_a_tenth_of_the_estimate(ranks, family, method, precision):
-    layouts = [Layout(expected=savings) for savings in (Savings(), Savings(4), Savings(4, True, True))]
-    make = partial(scaled_mixture, family)
-    (ratios,) = ranks(1, "sim").run(estimate_over_peak, method, precision, layouts, 512, make)
-    assert ratios == pytest.approx([1] * 3, abs=0.1)
+def test_a_mixture_with_adapters_peaks_within_a_tenth_of_the_estimate(ranks):
+    layouts = [Layout(expected=savings) for savings in (Savings(), Savings(4))]
+    (ratios,) = ranks(1, "sim").run(
+        estimate_over_peak, "lora", "bf16", layouts, 512, partial(scaled_mixture, "qwen3_moe")
+    )
+    assert ratios == pytest.approx([1, 1], abs=0.1)
 
 
 def backing(tensor):

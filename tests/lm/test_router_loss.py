@@ -53,6 +53,7 @@ def steps(world, make, micro_tokens, layout, savings=None, faults=(), coef=COEF)
     sgd, found = partial(torch.optim.SGD, lr=0), []
     lm = make_language_model(make(), sgd, world, micro_tokens=micro_tokens, layout=layout, aux_loss_coef=coef)
     if savings:
+        assert not savings.tiled or experts_in(lm.model)[0].block in lm.engine.saver.tileable
         lm.engine.saver.expected = lambda *_: savings
     with inject(world, *faults):
         for batch in BATCHES:
@@ -72,24 +73,29 @@ def assert_agree(found, make, coef=COEF):
 
 
 @pytest.mark.parametrize(
-    ("family", "method", "coef"),
-    [("gpt_oss", "full", COEF), ("llama4", "lora", COEF), ("gemma4", "full", COEF), ("qwen3_moe", "full", 0)],
+    ("family", "method", "coef", "tiled"),
+    [
+        ("gpt_oss", "full", COEF, True),
+        ("llama4", "full", COEF, True),
+        ("gemma4", "lora", COEF, False),
+        ("qwen3_moe", "full", 0, False),
+    ],
 )
-def test_it_is_that_of_transformers_on_the_whole_batch(family, method, coef):
+def test_it_is_that_of_transformers_on_the_whole_batch(family, method, coef, tiled):
     make = partial(mixture, family, method)
     with instep.start("cpu") as world:
-        assert_agree(steps(world, make, 200, Layout(), coef=coef), make, coef)
+        assert_agree(steps(world, make, 200, Layout(), Savings(tiled=tiled), coef=coef), make, coef)
     assert gradient_error(*(whole_batch(make, BATCHES[1], each)[0][1] for each in (COEF, 0.99 * COEF))) > 1e-5
 
 
 @pytest.mark.parametrize(
     ("size", "device", "micro_tokens", "layout", "savings", "faults"),
     [
-        (3, "cpu", 60, Layout("shard"), Savings(2, tiled=True), ()),
+        (3, "cpu", 100, Layout("shard"), Savings(2), ()),
         (2, "cpu", 400, Layout(), None, [Fault("oom", rank=1, step=1, phase="accumulate")]),
         (2, "sim", 400, Layout(context_parallel=2), Savings(1), ()),
     ],
-    ids=["sharded, in tiles", "after a retry", "context parallel"],
+    ids=["sharded and checkpointed", "after a retry", "context parallel"],
 )
 def test_it_is_the_same_on_any_layout(ranks, size, device, micro_tokens, layout, savings, faults):
     make = partial(mixture, "qwen3_moe")

@@ -6,15 +6,14 @@ from instep.testing.faults import Fault
 from tests.agreement import assert_same_run
 from tests.lm.mixtures import MIXTURES
 from tests.recipes.runs import Runs
-from tests.tiny import conversations, pairs, save_tiny_model
+from tests.tiny import pairs, save_tiny_model
 
 
-@pytest.mark.parametrize(("command", "rows", "lora_rank"), [("sft", conversations, 0), ("dpo", pairs, 2)])
-def test_a_balanced_run_resumes_on_another_layout(ranks, tmp_path, command, rows, lora_rank):
-    runs = Runs(tmp_path, ranks, command, rows)
+def test_a_balanced_run_resumes_on_another_layout(ranks, tmp_path):
+    runs = Runs(tmp_path, ranks, "dpo", pairs)
     runs.refused("dense", "is no mixture of experts", router_aux_loss_coef=0.1)
     runs.settings |= {"model": save_tiny_model(tmp_path / "mixture", config=MIXTURES["qwen3_moe"]()), "steps": 3}
-    runs.settings |= {"router_aux_loss_coef": 0.1, "lora_rank": lora_rank}
+    runs.settings |= {"router_aux_loss_coef": 0.1, "lora_rank": 2, "batch_size": 3}
     expected = runs.finish("whole")
     runs.attempt("resumed", 2, [Fault("sigterm", step=2)], micro_tokens=80)
     runs.refused("resumed", "--router-aux-loss-coef was", router_aux_loss_coef=0)

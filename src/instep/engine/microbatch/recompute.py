@@ -42,8 +42,15 @@ def tiled(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwarg
     dim = position_dim(row)
     tiles = row.split(tile_length(row.shape[dim], row.shape[-1]), dim)
     if not torch.is_grad_enabled():
-        return torch.cat([forward(tile) for tile in tiles], dim) if len(tiles) > 1 else forward(row)
-    return torch.cat([checkpoint(forward, tile, use_reentrant=False, preserve_rng_state=False) for tile in tiles], dim)
+        return joined([forward(tile) for tile in tiles]) if len(tiles) > 1 else forward(row)
+    return joined([checkpoint(forward, tile, use_reentrant=False, preserve_rng_state=False) for tile in tiles])
+
+
+def joined(results: list[Any]) -> Any:
+    """The row's result from its tiles'. Each is a tensor, or a tuple of them, such as an output and its routing."""
+    if isinstance(results[0], tuple):
+        return tuple(joined(list(parts)) for parts in zip(*results, strict=True))
+    return torch.cat(results, position_dim(results[0]))
 
 
 def position_dim(row: Tensor) -> int:

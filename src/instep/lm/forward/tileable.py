@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from instep.devices.trial import relative_error
-from instep.engine.microbatch.recompute import position_dim
+from instep.engine.microbatch.recompute import joined, position_dim
 
 _MLP_NAMES = ("mlp", "moe", "moeblock", "feedforward", "ffn")
 _ROUNDINGS = 30
@@ -36,7 +36,8 @@ def finding_tileable(model: PreTrainedModel) -> Iterator[list[nn.Module]]:
     tileable: list[nn.Module] = []
 
     def judge(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        is_plain = len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and isinstance(output, Tensor)
+        are_tensors = all(isinstance(each, Tensor) for each in (*args, *_parts(output)))
+        is_plain = len(args) == 1 and not kwargs and are_tensors
         verdicts[module] = verdicts.get(module, True) and is_plain and _same_in_tiles(module, args[0], output)
 
     with ExitStack() as hooks:
@@ -47,11 +48,15 @@ def finding_tileable(model: PreTrainedModel) -> Iterator[list[nn.Module]]:
 
 
 @torch.no_grad()
-def _same_in_tiles(module: nn.Module, row: Tensor, whole: Tensor) -> bool:
-    dim = position_dim(row)
+def _same_in_tiles(module: nn.Module, row: Tensor, output: Any) -> bool:
     try:
-        joined = torch.cat([module.forward(tile) for tile in row.chunk(2, dim)], dim)
+        found = _parts(joined([module.forward(tile) for tile in row.chunk(2, position_dim(row))]))
     except (RuntimeError, ValueError, IndexError):  # it needs the whole of that dimension
         return False
-    limit = min(0.03, _ROUNDINGS * torch.finfo(whole.dtype).eps)
-    return joined.shape == whole.shape and relative_error([joined], [whole]) <= limit
+    whole = _parts(output)
+    limit = min(0.03, _ROUNDINGS * torch.finfo(whole[0].dtype).eps)
+    return [each.shape for each in found] == [each.shape for each in whole] and relative_error(found, whole) <= limit
+
+
+def _parts(output: Any) -> tuple[Any, ...]:
+    return output if isinstance(output, tuple) else (output,)

@@ -152,7 +152,7 @@ class ModelSizes:
             largest_quantized=max(map(math.prod, quantized.values()), default=0),
             stacked_experts=max((sum(stacks.get(name, 0) for name in names) for names in inner), default=0),
             separable_embedding=embedding.weight.numel() if embedding else 0,
-            tiles_mlp=any(map(is_mlp, candidates(model.get_decoder()))),
+            tiles_mlp=is_mlp(experts.block) if experts else any(map(is_mlp, candidates(model.get_decoder()))),
             logits=1 if is_scorer(model) else model.get_input_embeddings().weight.shape[0],
         )
 
