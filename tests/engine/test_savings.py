@@ -1,5 +1,6 @@
 """A micro-batch's limits relax again, and a long row makes the savings that it needs, at no change to the step."""
 
+import gc
 import json
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -108,6 +109,7 @@ def peak_with(engine, savings, length=512):
 
 def test_a_row_that_really_does_not_fit_takes_each_saving_in_turn_and_no_more(ranks):
     def train(world):
+        gc.collect()  # or a retry would make room by freeing earlier tests' models
         engine = deep_engine(world)
         ladder = [Savings(), Savings(4), Savings(8, True), Savings(8, True, True)]
         peaks, steps = zip(*(peak_with(engine, savings) for savings in ladder), strict=True)
