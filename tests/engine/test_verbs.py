@@ -204,7 +204,7 @@ def test_ranks_with_different_batches_are_refused(ranks):
 
 def test_the_library_loads_no_transformers_and_the_supervisor_no_torch():
     program = (
-        "import sys, instep, instep.cli.main, instep.cli.training; assert 'torch' not in sys.modules;"
+        "import sys, instep, instep.cli.main, instep.cli.training.recipes; assert 'torch' not in sys.modules;"
         "[getattr(instep, name) for name in instep.__all__]; assert 'transformers' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

@@ -152,7 +152,7 @@ def test_a_reward_model_keeps_its_own_settings_in_a_run_with_others(recipe, fold
 def test_chat_with_its_own_reply_in_the_history(folder, prompted, monkeypatch):
     turns = [{"role": "user", "content": ASKED[0]["prompt"]}, REPLY, {"role": "user", "content": "And?"}, REPLY]
     write_rows(folder / "chat.jsonl", [{"messages": turns[:2]}, {"messages": turns}])
-    monkeypatch.setattr("instep.cli.chat._piped", lambda: iter([ASKED[0]["prompt"], "And?"]))
+    monkeypatch.setattr("instep.cli.inference.chat._piped", lambda: iter([ASKED[0]["prompt"], "And?"]))
     command("chat", folder / "sft")
     assert prompted == trained_prompts(folder, settings=POLICY | {"train_on": "last"}, data="chat.jsonl")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from instep.cli.hardware import InferenceHardware
+from instep.cli.inference.hardware import InferenceHardware
 from instep.config import parser
 from instep.console.streams import printing_results
 from instep.data.config import DataConfig, check_template_args

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from instep.cli.training import launch, show_gaps
+from instep.cli.training.recipes import launch, show_gaps
 from instep.config import parser
 from instep.text import printable
 from instep.workflows.pipeline.config import PipelineConfig
@@ -18,7 +18,7 @@ def main(argv: list[str]) -> int:
     config = parser.parse(PipelineConfig, argv, command="pipeline")
 
     def job(world: "World") -> None:
-        from instep.cli.compare import show
+        from instep.cli.inference.compare import show
         from instep.console.progress import showing_progress
         from instep.workflows.pipeline.run import pipeline
 

@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from instep.cli.hardware import InferenceHardware
+from instep.cli.inference.hardware import InferenceHardware
 from instep.config import parser
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from instep.cli.training import show_gaps
+from instep.cli.training.recipes import show_gaps
 from instep.config import parser
 from instep.text import printable
 

@@ -1,0 +1,1 @@
+"""The commands for what a run has made: its curves and its exports."""

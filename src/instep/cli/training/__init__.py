@@ -1,0 +1,1 @@
+"""The commands that train, and those that show beforehand what a job would learn from and need."""
