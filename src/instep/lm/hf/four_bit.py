@@ -4,6 +4,7 @@ instep quantizes with plain operators that round alike on every device, so that 
 not of the hardware. They give the bits that bitsandbytes gives on the CPU.
 """
 
+import logging
 import math
 import sys
 from dataclasses import dataclass, replace
@@ -21,6 +22,9 @@ _HOST_PIECE, _DEVICE_PIECE = 1 << 19, 1 << 24
 """The weights that are worked on at a time: what stays in a CPU's cache, and what keeps a device busy."""
 _KERNEL_PIECE = 1 << 30
 """bitsandbytes' kernels count weights in 32 bits, and a stack of experts can have more."""
+
+# Imported on some CPUs, also by peft, bitsandbytes urges users to trust a kernel from the Hub that instep never calls.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 @dataclass(frozen=True)
