@@ -4,7 +4,6 @@ The weights are the lines of a table, whose columns are below. Addresses are mul
 `VECTOR` elements, so that every access is as wide as the hardware allows.
 """
 
-# mypy: allow-untyped-defs
 from collections.abc import Callable, Sequence
 
 import torch

@@ -80,7 +80,7 @@ class TokenSampler:
 
     def read(self, *, everything: bool) -> list[ReplyState]:
         """Append the tokens that are due, or all, to their replies. Gives the replies that are done with them."""
-        done = []
+        done: list[ReplyState] = []
         for drawn in self._readback.take(everything=everything):
             for state, (number, log_prob) in zip(self._unread.popleft(), drawn.tolist(), strict=False):
                 if state is None or state.done:  # it was drawn before the host knew
@@ -121,7 +121,8 @@ class TokenSampler:
         if len(self._states) > slots or column >= length:
             more = max(0, (1 << (len(self._states) - 1).bit_length()) - slots)
             self._history = F.pad(self._history, (0, max(0, (1 << column.bit_length()) - length), 0, more))
-            self._draws, self._penalties = (np.resize(each, slots + more) for each in (self._draws, self._penalties))
+            self._draws = np.resize(self._draws, slots + more)
+            self._penalties = np.resize(self._penalties, slots + more)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return self._send(torch.from_numpy(array))
