@@ -27,6 +27,9 @@ class FakeWorld:
     accelerator: Cpu = field(default_factory=Cpu)
     messages: list[int] = field(default_factory=list)
 
+    def has_backend_for(self, device):
+        return False
+
     def broadcast(self, tensor):
         pass
 

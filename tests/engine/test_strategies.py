@@ -300,7 +300,8 @@ def test_shards_travel_whole_through_messages_smaller_than_a_tensor(ranks):
             return [torch.randn(shape, generator=generator) for shape in [(7, 5), (1, 9), (2,), (0, 3), (9, 2, 2)]]
 
         messages, own = ShardExchange(world, largest_message=100), make(world.rank)
-        messages.reduce_scatter(own)
+        for bucket in messages.buckets(dict(enumerate(own))):
+            bucket.reduce()
         wholes = [torch.zeros_like(tensor, dtype=torch.float64) for tensor in own]
         messages.all_gather([local_shard(tensor, world) for tensor in own], wholes)
         torch.testing.assert_close(

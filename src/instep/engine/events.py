@@ -12,7 +12,7 @@ EnginePhase = Literal[
     "forward",  # before each training micro-batch
     "backward",  # between a micro-batch's loss and its backward
     "accumulate",  # after a micro-batch's backward
-    "reduce",  # before the ranks' gradients are added up
+    "reduce",  # before the ranks' gradients are added up, as far as backward has not done that
     "update",  # before the optimizer's step
     "map",  # before each micro-batch without gradients, as in evaluation
     "swap",  # before a snapshot takes the place of the weights

@@ -1,8 +1,9 @@
 """The collective calls that users make, under torch's names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from instep.distributed.collectives import linked, operations
@@ -120,6 +121,14 @@ class Collectives:
         Returns the reasons of all ranks that marked in that round. Afterwards the ranks are in step again.
         """
         return self._group.mark_failed(reason)
+
+    def has_backend_for(self, device: torch.device) -> bool:
+        """Whether this device's tensors travel by its own backend, rather than through the host."""
+        return device.type in self._group.device_transports
+
+    def in_background(self, job: Callable[[], Any]) -> Any:
+        """The handle of a function that makes blocking calls on another thread, in order with this world's others."""
+        return self._group.queue.in_background(job)
 
     def _run(self, async_op: bool, operation: Any, *args: Any) -> Any:
         return (self._group.run_async if async_op else self._group.run)(operation, *args)

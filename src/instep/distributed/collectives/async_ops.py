@@ -80,7 +80,7 @@ class AsyncQueue:
         scope = self._scope
         inference = torch.is_inference_mode_enabled()
         self.in_use = True
-        if inline or self._on_own_thread():
+        if inline or self.on_own_thread():
             self._drain()
             fulfil(future, lambda: scope.run(job))
         else:
@@ -105,9 +105,12 @@ class AsyncQueue:
 
         return Pending(future, finish)
 
+    def in_background(self, job: Callable[[], T]) -> Pending[T]:
+        return self.submit(job, inline=False, then=lambda result: result)
+
     def flush(self) -> None:
         """Wait for all earlier calls, and raise the failure that one of them met if the caller hasn't seen it yet."""
-        if self._on_own_thread():
+        if self.on_own_thread():
             return
         self._drain()
         self.in_use = False
@@ -116,18 +119,18 @@ class AsyncQueue:
             raise failure
 
     def close(self) -> None:
-        if self._thread is not None and not self._on_own_thread():
+        if self._thread is not None and not self.on_own_thread():
             self._jobs.put(None)
             self._thread.join()
             self._thread = None
 
-    def _drain(self) -> None:
-        if self._last is not None and not self._on_own_thread():
-            wait([self._last])
-
-    def _on_own_thread(self) -> bool:
-        """True inside a callback, such as a communication hook, whose collectives can't wait in the queue."""
+    def on_own_thread(self) -> bool:
+        """True inside a job, or a callback such as a communication hook, whose collectives can't wait in the queue."""
         return threading.current_thread() is self._thread
+
+    def _drain(self) -> None:
+        if self._last is not None and not self.on_own_thread():
+            wait([self._last])
 
     def _serve(self) -> None:
         while job := self._jobs.get():

@@ -79,7 +79,8 @@ class Group:
                 self.queue.flush()
             return _finish(self._launch(operation, args, None))
         except WorkFailedError as error:
-            linked.pass_on(error, self)
+            if not self.queue.on_own_thread():  # The caller's thread does that, or both might.
+                linked.pass_on(error, self)
             raise
 
     def run_async(self, operation: Callable[..., Steps[T]], *args: Any) -> Pending[T]:
@@ -89,7 +90,7 @@ class Group:
     def _submit(self, operation: Callable[..., Steps[T]], args: tuple[Any, ...]) -> Pending[T]:
         launch = partial(self._launch, operation, args, call_site())
         if _all_on_host(args):
-            return self.queue.submit(lambda: _finish(launch()), inline=False, then=lambda result: result)
+            return self.queue.in_background(lambda: _finish(launch()))
         # A device's work is queued by the caller's thread, on its stream and in its order among other backend calls.
         return self.queue.submit(launch, inline=True, then=_finish)
 

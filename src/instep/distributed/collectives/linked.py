@@ -9,7 +9,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from instep.distributed.collectives.async_ops import Pending
 from instep.distributed.errors import LostRankError, WorkFailedError
 
 if TYPE_CHECKING:
@@ -26,13 +25,13 @@ def link(group: "Group", to: "Group") -> None:
     to.linked.append(group)
     group.linked = to.linked
     for each in (group, to):  # Their threads start now: when one is needed, there may be no memory for its stack.
-        _in_background(each, lambda: None).wait()
+        each.queue.in_background(lambda: None).wait()
         each.queue.flush()
 
 
 def fail_all(groups: list["Group"], reason: str) -> dict[int, str]:
     """Take a round of failure in each group. Returns the reasons of the ranks that failed by themselves."""
-    rounds = [_in_background(group, partial(group.failure_round, reason)) for group in groups]
+    rounds = [group.queue.in_background(partial(group.failure_round, reason)) for group in groups]
     reasons: dict[int, str] = {}
     for group, pending in zip(groups, rounds, strict=True):
         try:
@@ -63,10 +62,6 @@ def passing_on(origin: "Group", call: Callable[[], T]) -> T:
     except WorkFailedError as error:
         pass_on(error, origin)
         raise
-
-
-def _in_background(group: "Group", job: Callable[[], T]) -> Pending[T]:
-    return group.queue.submit(job, inline=False, then=lambda result: result)
 
 
 def _own_failures(reasons: dict[int, str]) -> dict[int, str]:

@@ -14,6 +14,7 @@ from instep.engine.microbatch import partition
 from instep.engine.microbatch.budget import MemoryPlan, Savings
 from instep.engine.microbatch.savings import MemorySaver
 from instep.engine.microbatch.tasks import Task
+from instep.engine.parallel.overlap import LateGradientError
 from instep.engine.report import ItemTooLargeError, RankFailedError, WorkDroppedError
 from instep.errors import InputError
 from instep.notices import notice
@@ -78,7 +79,9 @@ class _Attempts:
         self._now = now
         self._world = world = owner.world
         self._lockstep = (coupled or task.weights.communicates) and world.size > 1
-        self._retries_alone = not self._lockstep and task.group.size == 1
+        self._communicates = self._lockstep or task.group.size > 1
+        # Buckets would have no fixed place among a micro-batch's own collectives, so they don't mix with those.
+        self._overlap = task.weights.overlap if task.verb == "step" and not self._communicates else None
         local_batches = partition.balance(range(len(costs)), costs, world.size // task.group.size)
         self._local_batch = local_batches[world.rank // task.group.size]
         self._outcome = _Outcome(batch=(len(costs), sum(costs)))
@@ -94,18 +97,23 @@ class _Attempts:
         outcome = self._outcome
         outcome.done = False
         outcome.notices = []
+        awaited_in_collectives = self._communicates or self._overlap is not None
         try:
             self._attempt()
-            while self._retries_alone and not (outcome.done or outcome.hopeless):
+            while self._can_retry_alone() and not (outcome.done or outcome.hopeless):
                 self._attempt()
-            if not (self._retries_alone or outcome.done):
+            if awaited_in_collectives and not outcome.done:
                 self._world.mark_failed(outcome.error or "its micro-batch did not finish")
             return self._world.all_gather_object(outcome)
         except WorkFailedError:
-            if self._retries_alone:
+            if not awaited_in_collectives:
                 raise
         outcome.done = False
         return self._world.all_gather_object(outcome)
+
+    def _can_retry_alone(self) -> bool:
+        """Whether no other rank has taken anything from this one's attempt."""
+        return not (self._communicates or (self._overlap and self._overlap.started))
 
     def _attempt(self) -> None:
         accelerator, outcome = self._world.accelerator, self._outcome
@@ -124,15 +132,23 @@ class _Attempts:
                     self._current = indices or [min(range(len(self._costs)), key=self._costs.__getitem__)]
                     # A checkpointed block calls its group's collectives again, so the ranks must choose the same ones.
                     self._savings = reduce(Savings.combined, self._across_group(self._own_savings()))
+                    if self._overlap and indices is micro_batches[-1]:
+                        self._overlap.expect_last_backward()
                     with self._owner.saver.applied(self._savings), nullcontext() if indices else self._world.filler():
                         self._task.run(self._current, dummy=not indices)
                     accelerator.end_step()
+                if self._overlap:
+                    self._overlap.send_rest()
                 outcome.result = self._task.result()
                 outcome.done = True
         except (WorkFailedError, MissingRankError, PeerDiedError):
             raise
         except WorkDroppedError:
             outcome.dropped = True
+        except LateGradientError as error:
+            outcome.retries += 1
+            outcome.notices.append(str(error))
+            return
         except Exception as error:
             if not accelerator.is_out_of_memory(error):
                 if not isinstance(error, MismatchError):

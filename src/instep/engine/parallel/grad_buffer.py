@@ -2,13 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 # Gradients start on multiples of this, for vector instructions, and the norm is summed in such runs, for accuracy.
 _ALIGNMENT = 256
+
+
+class Bucket(NamedTuple):
+    """The gradients, or parts of them, that one collective adds up over the ranks."""
+
+    names: frozenset[str]
+    reduce: Callable[[], object]
 
 
 class GradBuffer:
@@ -27,6 +35,16 @@ class GradBuffer:
     def zero(self) -> None:
         for flat in self.flats:
             flat.zero_()
+
+    def stretches(self, size: int) -> Iterator[tuple[frozenset[str], Tensor]]:
+        """The buffers from their end, in stretches of about `size` bytes, each with its gradients' names."""
+        for flat in reversed(self.flats):
+            length = math.ceil(size / flat.itemsize / _ALIGNMENT) * _ALIGNMENT
+            views = {name: view for name, view in self.views.items() if view.dtype == flat.dtype}
+            for end in range(len(flat), 0, -length):
+                start = max(0, end - length)
+                names = (name for name, view in views.items() if start - view.numel() < view.storage_offset() < end)
+                yield frozenset(names), flat[start:end]
 
 
 def scale(tensors: Iterable[Tensor], factor: float) -> None:

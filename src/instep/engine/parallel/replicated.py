@@ -1,7 +1,7 @@
 """DDP and ZeRO-1: trained weights that every rank holds whole in forward and backward."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from instep.devices.ops.grad_accumulation import GradientSum
 from instep.distributed.world import World
-from instep.engine.parallel.grad_buffer import GradBuffer, scale, sums_of_squares
+from instep.engine.parallel.grad_buffer import Bucket, GradBuffer, scale, sums_of_squares
 from instep.engine.parallel.messages import message_bytes
+from instep.engine.parallel.overlap import OverlappedReduction, can_overlap
 from instep.engine.parallel.pinned import pinned_copies, pinned_like
 from instep.engine.parallel.placement import HOST, compute_dtype, is_borrowed, master_dtype
 from instep.engine.parallel.shards import ShardExchange, local_shard
@@ -69,18 +70,25 @@ class ReplicatedWeights:
         self._grads = GradBuffer(layouts, world.device)
         self._local_grads = {name: local_shard(v, world) if sharded else v for name, v in self._grads.views.items()}
         self._for_optimizer = dict(pinned_like(self.masters, link)) if link else self._local_grads
-        message = message_bytes(sum(flat.nbytes for flat in self._grads.flats))
+        total_bytes = sum(flat.nbytes for flat in self._grads.flats)
+        message = message_bytes(total_bytes)
+        overlaps = total_bytes > message and can_overlap(world)
         self._exchange = ShardExchange(world, message) if sharded and parameters else None
+        self._buckets = self._cut_into_buckets(message if overlaps else None)
+        self.overlap = OverlappedReduction(world, self._buckets, parameters) if overlaps else None
+        """The means to reduce the gradients during backward, where that saves time."""
         self.offers: dict[int, GradientSum] = {}
         for name, parameter in parameters.items():
-            total = self._grads.views[name]
-            self.offers[id(parameter)] = GradientSum(total, partial(used.add, name))
+            total, note_use = self._grads.views[name], partial(_note_use, used, self.overlap, name)
+            self.offers[id(parameter)] = GradientSum(total, note_use)
             # The hook neither refers to this object nor outlives it, so that a model can outlive its engine.
-            hook = partial(_collect, used, name, None if total.dtype == parameter.dtype else total)
+            hook = partial(_collect, note_use, None if total.dtype == parameter.dtype else total)
             weakref.finalize(self, parameter.register_post_accumulate_grad_hook(hook).remove)
 
     def zero_gradients(self) -> None:
         """Zero the gradients. Autograd then adds to them in place, where it computes in their dtype."""
+        if self.overlap:
+            self.overlap.reset()
         self._grads.zero()
         for name, working in self._working.items():
             total = self._grads.views[name]
@@ -88,12 +96,12 @@ class ReplicatedWeights:
             self.masters[name].grad = self._for_optimizer[name]
 
     def reduce_gradients(self) -> None:
-        """Add up the ranks' gradients. The ranks have just agreed, so the collectives need no check of their own."""
-        if self._exchange is not None:
-            self._exchange.reduce_scatter(list(self._grads.views.values()))
+        """Add up the ranks' gradients, as far as backward has not. The ranks have just agreed that all have theirs."""
+        if self.overlap:
+            self.overlap.finish()
         else:
-            for flat in self._grads.flats:
-                self._world.all_reduce(flat, check=False)
+            for bucket in self._buckets:
+                bucket.reduce()
         if self._link:
             self._link.copy([self._local_grads[name] for name in self._for_optimizer], [*self._for_optimizer.values()])
             self._link.wait()
@@ -116,6 +124,15 @@ class ReplicatedWeights:
             self._link.copy(sources, targets)
             self._link.wait()
 
+    def _cut_into_buckets(self, size: int | None) -> list[Bucket]:
+        """The gradients from the model's end, as backward completes them. Without a `size`, DDP's stay in one piece."""
+        if self._exchange is not None:
+            return self._exchange.buckets(dict(reversed(self._grads.views.items())))
+        if size is None:  # This follows the ranks' agreement, so it needs no check of its own.
+            names = frozenset(self._working)
+            return [Bucket(names, partial(self._world.all_reduce, flat, check=False)) for flat in self._grads.flats]
+        return [Bucket(names, partial(self._world.all_reduce, part)) for names, part in self._grads.stretches(size)]
+
 
 def _as_master(weight: Tensor) -> Tensor:
     """The weight in at least fp32, in memory of its own and without gaps. A permuted layout (channels-last) is kept."""
@@ -123,9 +140,15 @@ def _as_master(weight: Tensor) -> Tensor:
     return weight.to(master_dtype(weight), copy=has_gaps or is_borrowed(weight))
 
 
-def _collect(used: set[str], name: str, total: Tensor | None, parameter: Tensor) -> None:
-    """Note that a parameter got a gradient, and move a working copy's gradient into the fp32 `total`."""
+def _note_use(used: set[str], overlap: OverlappedReduction | None, name: str) -> None:
     used.add(name)
+    if overlap:
+        overlap.note_gradient(name)
+
+
+def _collect(note_use: Callable[[], None], total: Tensor | None, parameter: Tensor) -> None:
+    """Note that a parameter got a gradient, and move a working copy's gradient into the fp32 `total`."""
+    note_use()
     if total is not None and parameter.grad is not None:
         total.add_(parameter.grad)
         parameter.grad = None

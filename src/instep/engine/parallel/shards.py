@@ -1,14 +1,16 @@
 """Shards of a tensor: it is cut along dimension 0, as FSDP2 does. The last ranks' shards may be short, or empty."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from instep.distributed.world import World
+from instep.engine.parallel.grad_buffer import Bucket
 from instep.engine.parallel.mesh import Mesh
 
 
@@ -61,16 +63,16 @@ class ShardExchange:
         self._all = torch.zeros(world.size * self._width, dtype=torch.uint8, device=world.device)
         self._own = torch.zeros(self._width, dtype=torch.uint8, device=world.device)
 
-    def reduce_scatter(self, wholes: Sequence[Tensor]) -> None:
-        """Each rank's own shard of these contiguous tensors becomes the sum over all ranks."""
-        for segments, own, message in self._messages(wholes):
-            for segment in segments:
-                for inside, staged in self._pairs(wholes[segment.tensor], segment, message):
-                    staged.copy_(inside)
-            self._world.reduce_scatter(message, out=own)
-            for segment in segments:
-                inside = _stretch(local_shard(wholes[segment.tensor], self._world), segment)
-                inside.copy_(own[segment.place : segment.place + len(inside)])
+    def buckets(self, wholes: Mapping[str, Tensor]) -> list[Bucket]:
+        """The reduce-scatter of these contiguous tensors, in their order. Each rank's own shards become the sums."""
+        names, tensors = list(wholes), list(wholes.values())
+        return [
+            Bucket(
+                frozenset(names[segment.tensor] for segment in segments),
+                partial(self._reduce_scatter, tensors, segments, own, message),
+            )
+            for segments, own, message in self._messages(tensors)
+        ]
 
     def all_gather(self, shards: Sequence[Tensor], wholes: Sequence[Tensor], *, non_blocking: bool = False) -> None:
         """Fill contiguous tensors from the ranks' shards, which may have another dtype and be on the host."""
@@ -82,6 +84,15 @@ class ShardExchange:
             for segment in segments:
                 for inside, staged in self._pairs(wholes[segment.tensor], segment, message):
                     inside.copy_(staged)
+
+    def _reduce_scatter(self, wholes: Sequence[Tensor], segments: list[_Segment], own: Tensor, message: Tensor) -> None:
+        for segment in segments:
+            for inside, staged in self._pairs(wholes[segment.tensor], segment, message):
+                staged.copy_(inside)
+        self._world.reduce_scatter(message, out=own)
+        for segment in segments:
+            inside = _stretch(local_shard(wholes[segment.tensor], self._world), segment)
+            inside.copy_(own[segment.place : segment.place + len(inside)])
 
     def _messages(self, wholes: Sequence[Tensor]) -> Iterator[tuple[list[_Segment], Tensor, Tensor]]:
         """For each message its segments, and buffers for one rank's part of it and for all parts."""

@@ -83,6 +83,8 @@ class Weights:
         self._replicated = [zero, ddp]
         self._groups: list[FsdpWeights | ReplicatedWeights] = [self._fsdp, zero, ddp] if self._fsdp else [zero, ddp]
         self._offers = zero.offers | ddp.offers
+        self.overlap = zero.overlap or ddp.overlap
+        """Reduces gradients during backward, if they and the device are worth it."""
         masters = {name: master for group in self._groups for name, master in group.masters.items()}
         self.masters = {name: masters[name] for name in parameters if name in masters}
         """What the optimizer updates, in the model's order."""
@@ -120,7 +122,8 @@ class Weights:
             if self._fsdp:
                 self._fsdp.backward(objective)
             elif isinstance(objective, Tensor) and objective.requires_grad:
-                objective.backward()
+                with self.overlap.during_backward(objective) if self.overlap else nullcontext():
+                    objective.backward()
 
     def gathered(self) -> AbstractContextManager[bool]:
         return self._fsdp.gathered() if self._fsdp else nullcontext(True)
