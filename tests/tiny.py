@@ -28,6 +28,15 @@ _SMALL = {
 _GROUPED = {**_SMALL, "num_key_value_heads": 2}
 _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_DELTA = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 12, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8}
 
 ARCHITECTURES = {
     "llama": lambda: transformers.LlamaConfig(**_GROUPED, tie_word_embeddings=True),
@@ -69,15 +78,7 @@ ARCHITECTURES = {
     ),
     "gpt_neox": lambda: transformers.GPTNeoXConfig(**_SMALL),
     "opt": lambda: transformers.OPTConfig(**_SMALL, ffn_dim=48, word_embed_proj_dim=16),
-    "qwen3_5": lambda: transformers.Qwen3_5TextConfig(
-        **_GROUPED,
-        head_dim=16,
-        layer_types=["linear_attention", "full_attention"],
-        linear_key_head_dim=8,
-        linear_value_head_dim=8,
-        linear_num_key_heads=2,
-        linear_num_value_heads=4,
-    ),
+    "qwen3_5": lambda: transformers.Qwen3_5TextConfig(**_GROUPED, **_DELTA),
     "gemma3": lambda: transformers.Gemma3Config(
         text_config={**_GROUPED, **_MIXED, "head_dim": 8, "query_pre_attn_scalar": 8},
         vision_config={**_VISION, "image_size": 8, "patch_size": 4},
@@ -104,18 +105,57 @@ OTHER_ATTENTION = {
     ),
     "deepseek_v3": lambda: transformers.DeepseekV3Config(
         **_SMALL,
-        num_key_value_heads=4,
+        **_LATENT,
         q_lora_rank=16,
-        kv_lora_rank=12,
-        qk_nope_head_dim=8,
-        qk_rope_head_dim=4,
-        v_head_dim=8,
         first_k_dense_replace=1,
         moe_intermediate_size=16,
         n_routed_experts=4,
         num_experts_per_tok=2,
         n_group=1,
         topk_group=1,
+    ),
+}
+
+_MAMBA = {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 6, "mamba_chunk_size": 8}
+_ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DELTA_WITH_EXPERTS = {**_GROUPED, **_DELTA, **_ROUTED, "num_experts": 4, "shared_expert_intermediate_size": 16}
+# Besides Qwen3.5: the gated delta rule, Kimi's with a decay for each channel, Mamba-2, and convolutions alone.
+HYBRIDS = {
+    "qwen3_5_moe": lambda: transformers.Qwen3_5MoeTextConfig(**_DELTA_WITH_EXPERTS),
+    "qwen3_next": lambda: transformers.Qwen3NextConfig(**_DELTA_WITH_EXPERTS),
+    "olmo_hybrid": lambda: transformers.OlmoHybridConfig(**_GROUPED, layer_types=_DELTA["layer_types"]),
+    "kimi_linear": lambda: transformers.KimiLinearConfig(
+        **_SMALL,
+        **_ROUTED,
+        **_LATENT,
+        num_local_experts=4,
+        layer_types=_DELTA["layer_types"],
+        mlp_layer_types=["dense", "sparse"],
+        linear_head_dim=8,
+        linear_num_heads=2,
+    ),
+    "lfm2": lambda: transformers.Lfm2Config(
+        **_GROUPED, layer_types=["conv", "full_attention"], conv_bias=True, block_auto_adjust_ff_dim=False
+    ),
+    "nemotron_h": lambda: transformers.NemotronHConfig(
+        **_GROUPED | {"num_hidden_layers": 4},
+        **_ROUTED,
+        layers_block_type=["linear_attention", "moe", "full_attention", "mlp"],
+        head_dim=8,
+        ssm_state_size=6,
+        mamba_num_heads=4,
+        mamba_head_dim=8,
+        n_groups=2,
+        chunk_size=8,
+        n_routed_experts=4,
+        moe_shared_expert_intermediate_size=16,
+    ),
+    "falcon_h1": lambda: transformers.FalconH1Config(**_GROUPED, **_MAMBA, mamba_d_ssm=32),
+    "granitemoehybrid": lambda: transformers.GraniteMoeHybridConfig(
+        **_GROUPED, **_MAMBA, **_EXPERTS, layer_types=_DELTA["layer_types"], shared_intermediate_size=16
+    ),
+    "mamba2": lambda: transformers.Mamba2Config(
+        vocab_size=VOCABULARY, hidden_size=16, num_hidden_layers=2, num_heads=4, head_dim=8, state_size=6, n_groups=2
     ),
 }
 
@@ -126,14 +166,18 @@ def gemma4_config():
     return transformers.Gemma4TextConfig(**_GROUPED, **_MIXED, **per_layer, head_dim=8, global_head_dim=8)
 
 
-def tiny_model(architecture="llama", seed=0, config=None):
-    """The weights are large enough that attention matters, and the norms and biases are not at their defaults."""
+def tiny_model(architecture="llama", seed=0, config=None, auto=transformers.AutoModelForCausalLM):
+    """Attention matters, a recurrent state lasts, and the norms and biases are not at their defaults."""
     torch.manual_seed(seed)
-    config = config or ARCHITECTURES[architecture]()
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    config = config or (ARCHITECTURES | OTHER_ATTENTION | HYBRIDS)[architecture]()
+    model = auto.from_config(config, attn_implementation="eager")
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() > 1:
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):
+                parameter.uniform_(-4, -1)
+            elif name.endswith("dt_bias"):
+                parameter.uniform_(-1, 1)
+            elif parameter.dim() > 1:
                 parameter.normal_(0, 0.2)
             else:
                 parameter.add_(0.1 * torch.randn_like(parameter))

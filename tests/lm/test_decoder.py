@@ -44,8 +44,8 @@ class Rig:
     """A tiny model's decoder, with the sizes of its forward passes and the pages in use after each."""
 
     def __init__(self, world, architecture="llama"):
-        self.model = make_language_model(tiny_model(architecture), None, world).model
-        self.decoder = CachedDecoder(self.model, world, sharing=True)
+        policy = make_language_model(tiny_model(architecture), None, world)
+        self.model, self.decoder = policy.model, CachedDecoder(policy.model, world, policy.forward)
         self.cache, self.sizes, self.pages = self.decoder._cache, count_forward_passes(self.model), []
 
     def batch(self, limits=ROOMY):
@@ -196,6 +196,14 @@ def test_graphs_follow_a_growing_cache_and_a_shrinking_batch(world, alone, graph
     assert rig.run(mixed_states(), replace(ROOMY, batch_size=3)) == alone
     assert rig.run(mixed_states()) == alone
     assert len(rig.sizes) < 15 < sum(graph.replays for graph in graphs)
+
+
+def test_capturing_a_graph_does_not_advance_recurrent_states(world, graphs, monkeypatch):
+    with notices() as said:
+        replies = ids_of(sampler_for(world, "qwen3_5").sample(requests(), WARM))
+    assert not said and sum(graph.replays for graph in graphs) > 5
+    monkeypatch.setattr(world.accelerator, "decoding", Decoding)
+    assert replies == ids_of(sampler_for(world, "qwen3_5").sample(requests(), WARM))
 
 
 def test_graphs_are_kept_between_rollouts_until_the_weights_move(world, graphs, monkeypatch):

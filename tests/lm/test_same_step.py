@@ -20,9 +20,7 @@ def test_every_layout_agrees_with_the_plain_loop(ranks, architecture):
 
     results = [result for size, tokens in LAYOUTS for result in ranks(size).run(tuned_steps, make, tokens)]
     assert_agrees(results, make)
-    assert {fast_paths for _, fast_paths, _ in results} == {
-        FastPaths(chunked_head=True) if architecture == "qwen3_5" else FAST
-    }
+    assert {fast_paths for _, fast_paths, _ in results} == {FAST}
     assert gradient_error(results[0][0][0][1], plain_steps(make, shift=1)[0][1]) > 0.1
 
 

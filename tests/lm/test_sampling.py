@@ -48,8 +48,7 @@ def generated(model, prompt, tokens):
 def test_greedy_replies_to_unequal_prompts_are_transformers_own(world, architecture):
     with notices() as said:
         sampler = sampler_for(world, architecture)
-    assert any("samples" in text for text in said) == (architecture == "qwen3_5")
-    assert not any("one reply at a time" in text for text in said)
+    assert not any("samples" in text for text in said)
     asked, plain = requests(), tiny_model(architecture)
     expected = [[generated(plain, request.prompt_ids, 10)] * request.count for request in asked]
     assert ids_of(sampler.sample(asked, Sampling(temperature=0, max_new_tokens=10))) == expected
@@ -237,7 +236,8 @@ def test_a_model_that_the_kv_cache_gets_wrong_falls_back_and_says_so(world, alon
     assert policy.model.config._attn_implementation == "instep_packed"
 
 
-def test_a_model_that_padding_disturbs_samples_one_reply_at_a_time(world, alone):
+def test_a_model_that_padding_disturbs_samples_one_reply_at_a_time(world, alone, monkeypatch):
+    monkeypatch.setattr("instep.lm.recurrent.patch._FUNCTIONS", {})  # a hybrid of an unknown kind
     policy = make_language_model(tiny_model("qwen3_5"), None, world)
     policy.model.register_forward_pre_hook(lambda _, a, k: (a, k | {"attention_mask": None}), with_kwargs=True)
     with notices() as said:

@@ -88,6 +88,8 @@ class Accelerator:
     """The size of a message beyond which its backend chooses no other algorithm, and gets no faster."""
     out_of_memory_signs: tuple[str, ...] = ()
     """Words that mark a RuntimeError as out-of-memory, where that is not always a `torch.OutOfMemoryError`."""
+    runs_fla = False
+    """Whether flash-linear-attention has kernels for it."""
     _cap: int | None = None
 
     @property

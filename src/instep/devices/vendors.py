@@ -23,6 +23,7 @@ class IntelGpu(Accelerator):
     visibility_variables = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
     variable_prefixes = ("ZE_", "CCL_", "SYCL_")
     status_commands = ("xpu-smi discovery", "xpu-smi topology -m")
+    runs_fla = True
     limits = _CAUTIOUS
 
     def evidence(self) -> str | None:
@@ -51,6 +52,7 @@ class Ascend(Accelerator):
     status_commands = ("npu-smi info", "npu-smi info -t topo")
     limits = _CAUTIOUS
     out_of_memory_signs = ("NPU out of memory",)
+    runs_fla = True
 
 
 class Cambricon(Accelerator):
@@ -64,6 +66,7 @@ class Cambricon(Accelerator):
     status_commands = ("cnmon",)
     limits = _CAUTIOUS
     out_of_memory_signs = ("MLU out of memory",)
+    runs_fla = True
 
 
 class MooreThreads(Accelerator):

@@ -28,6 +28,8 @@ class Stage(IntEnum):
     """Gets at weights that a layer does not hold as its code expects: in 4 bits, or on the host."""
     TILES = auto()
     """Runs an MLP or a norm on a part of the row at a time."""
+    RECURRENCE = auto()
+    """Keeps a block's recurrent layers to the segments of a packed row."""
     CHECKPOINTING = auto()
     """Activation checkpointing, with any offloading. Inside SHARD, so that a block's second run calls no collective."""
     SHARD = auto()

@@ -51,6 +51,7 @@ class Cuda(Accelerator):
     kernel_packages = ("flash-attn", "flash-attn-3", "flash-attn-4")
     # The libraries' own workspaces are allocated outside torch's allocator.
     out_of_memory_signs = ("CUDA error: out of memory", "HIP error: out of memory", "STATUS_ALLOC_FAILED")
+    runs_fla = True
 
     def detect(self) -> Finding:
         if is_installed(Kunlun.plugins[0]):

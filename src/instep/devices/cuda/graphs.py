@@ -44,14 +44,16 @@ class GraphDecoding(Decoding):
         self._seen: set[tuple[torch.Size, ...]] = set()
         """A shape first runs as it is, which compiles its kernels."""
 
-    def replay(self, run: Callable[..., Tensor], depends_on: Hashable, *inputs: Tensor) -> Tensor:
+    def replay(
+        self, run: Callable[..., Tensor], depends_on: Hashable, *inputs: Tensor, idle: Sequence[Tensor] = ()
+    ) -> Tensor:
         if depends_on != self._depends_on:
             self._depends_on = depends_on
             self._recordings.clear()
         shapes = tuple(each.shape for each in inputs)
         if self.replays and shapes in self._seen and shapes not in self._recordings:
             try:
-                self._recordings[shapes] = self._capture(run, [each.clone() for each in inputs])
+                self._recordings[shapes] = self._capture(run, [each.clone() for each in idle or inputs])
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # whatever a model or a driver makes of being captured

@@ -1,6 +1,6 @@
 """What a device does for decode steps, which hold one new token for each of many rows."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
@@ -51,10 +51,13 @@ class Decoding:
     def readback(self) -> Readback:
         return Readback()
 
-    def replay(self, run: Callable[..., Tensor], depends_on: Hashable, *inputs: Tensor) -> Tensor:
+    def replay(
+        self, run: Callable[..., Tensor], depends_on: Hashable, *inputs: Tensor, idle: Sequence[Tensor] = ()
+    ) -> Tensor:
         """`run(*inputs)`, perhaps from a recording for inputs of these shapes. The result lasts until the next call.
 
         Besides its inputs, `run` may depend only on what `depends_on` describes, such as the addresses of weights.
+        If running it twice differs from running it once, `idle` are inputs with which it changes nothing.
         """
         return run(*inputs)
 

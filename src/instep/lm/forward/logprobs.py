@@ -22,6 +22,8 @@ from instep.lm.forward.context_parallel import RowShare
 from instep.lm.forward.packing import pack, packed_length
 from instep.lm.forward.rope import RopeSwitch
 from instep.lm.lora.trainable_tokens import head_parts
+from instep.lm.recurrent.patch import takes_recurrence
+from instep.lm.recurrent.row import RECURRENCE, row_recurrence
 
 # Logits held at a time, for each token of the device's fastest micro-batch.
 _LOGITS_PER_FASTEST_TOKEN = 2**15
@@ -112,6 +114,7 @@ class Forward:
         self._accelerator, self._device = world.accelerator, world.device
         self._group: World | None = None
         self._kernels = world.accelerator.layer_kernels()
+        self.recurrence = row_recurrence(world) if takes_recurrence(model) else None
         config = model.config.get_text_config()
         self._transform = LogitTransform.of(config)
         self._rotary = RopeSwitch.of(config)
@@ -215,6 +218,8 @@ class Forward:
             attention = RowAttention(row.packing, partial(self._accelerator.attention, device=self._device))
             attention = partial(share.attend, attention) if share else attention
             arguments |= packed_arguments(self._send(positions[None]), attention)
+            if self.recurrence:
+                arguments[RECURRENCE] = self.recurrence(row.packing)
         elif len(ids) > len(inputs[0]):
             arguments["position_ids"] = self._send(positions[None])
 

@@ -5,7 +5,6 @@ read on every call, so they may be cast, sharded or swapped.
 """
 
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -21,10 +20,10 @@ from instep.engine.blocks import Stage, Transform, add_transform, remove_transfo
 from instep.lm.experts.grouped import group_experts
 from instep.lm.forward.patch_mlp import mlp_transform
 from instep.lm.forward.patch_norms import block_transform, norm_transform
+from instep.lm.hf.model_file import replacing
 from instep.lm.lora.fused import adapted_projection, is_lora_linear
 
 _ROPE = "apply_rotary_pos_emb"
-_ROPE_LOCK = threading.RLock()
 
 
 def fuse(model: PreTrainedModel, kernels: LayerKernels) -> bool:
@@ -85,25 +84,14 @@ def _lora(
 def _attention(
     kernels: LayerKernels, model_file: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """An attention layer's own forward, with the kernel's RoPE.
-
-    RoPE is no layer, but a function that each of transformers' model files defines under one name. So that function is
-    replaced for the length of this call. The lock keeps two threads from restoring each other's replacement.
-    """
-    module = sys.modules[model_file]
-    with _ROPE_LOCK:
-        own_rope = getattr(module, _ROPE)
-        try:
-            setattr(module, _ROPE, partial(_rope, kernels, own_rope, threading.get_ident()))
-            return forward(*args, **kwargs)
-        finally:
-            setattr(module, _ROPE, own_rope)
+    """An attention layer's own forward, with the kernel's RoPE."""
+    with replacing(model_file, {_ROPE: partial(_rope, kernels, getattr(sys.modules[model_file], _ROPE))}):
+        return forward(*args, **kwargs)
 
 
-def _rope(kernels: LayerKernels, own_rope: Callable[..., Any], thread: int, *args: Any, **kwargs: Any) -> Any:
-    """RoPE of (query, key, cosines, sines). A call from another thread is another model's, and gets `own_rope`."""
-    is_usual = threading.get_ident() == thread and len(args) == 4 and not kwargs
-    return (kernels.rotate_both(*args) if is_usual else None) or own_rope(*args, **kwargs)
+def _rope(kernels: LayerKernels, own_rope: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """RoPE of (query, key, cosines, sines)."""
+    return (kernels.rotate_both(*args) if len(args) == 4 and not kwargs else None) or own_rope(*args, **kwargs)
 
 
 def _has_usual_rope(model_file: str) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from instep.data.tokenized.sequence import TokenSequence
+from instep.devices.contract import is_installed
 from instep.distributed.errors import WorkFailedError
 from instep.distributed.world import World
 from instep.errors import InputError
@@ -19,12 +20,19 @@ from instep.lm.forward.patch_layers import fuse, unfuse
 from instep.lm.forward.rope import RopeSwitch
 from instep.lm.hf.score_head import is_scorer
 from instep.lm.lora.trainable_tokens import head_parts
+from instep.lm.recurrent.leaks import finding_leaks
+from instep.lm.recurrent.patch import mixers, take_recurrence
+from instep.lm.recurrent.row import RECURRENCE
 from instep.notices import notice
 
 _LENGTHS = (14, 9, 12)
 _SHARED = 9
 # Relative to the spread of the log-probabilities, which in an untrained model is tiny. Rounding gives about 1e-5.
 _TOLERANCE = 5e-4
+# Where one of these is installed, the model's own recurrent layers multiply in TF32. Leaks have an exact check.
+_ROUNDING_LIBRARIES, _TOLERANCE_BESIDE_THEM = ("fla", "mamba_ssm"), 5e-3
+# The kinds of layer that hybrids have besides attention.
+_HYBRID_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "mlp", "moe"}
 _FALLBACKS = {
     "chunked_head": "This model's logits are computed at every position",
     "packing": "This model's rows are run one at a time",
@@ -39,6 +47,7 @@ def choose_fast_paths(model: PreTrainedModel, world: World, group: World | None 
     """
     kernels = world.accelerator.layer_kernels()
     unfuse(model)
+    take_recurrence(model, on=False)
     with torch.no_grad(), layerwise(model, world, torch.float32), short_spans(model):
         probe = _Probe(model, world)
         fast_paths = FastPaths(packing=True, sharing=True, chunked_head=not is_scorer(model))
@@ -57,7 +66,7 @@ def choose_fast_paths(model: PreTrainedModel, world: World, group: World | None 
                 raise InputError(f"{problem} Pass --context-parallel 1.")
             notice(f"{problem} Each rank runs whole ones, which takes more memory.")
             group = None
-        probe.set_attention(fast_paths)
+        probe.prepare(fast_paths)
     return Forward(model, world, fast_paths).divided_among(group)
 
 
@@ -80,6 +89,9 @@ class _Probe:
     def __init__(self, model: PreTrainedModel, world: World) -> None:
         self._model, self._world = model, world
         self._own_attention = current_attention(model)
+        self._is_hybrid = bool(mixers(model.get_decoder()))
+        rounds = self._is_hybrid and world.accelerator.runs_fla and any(map(is_installed, _ROUNDING_LIBRARIES))
+        self._tolerance = _TOLERANCE_BESIDE_THEM if rounds else _TOLERANCE
         length = min(max(_LENGTHS), RopeSwitch.of(model.config.get_text_config()).length)
         vocabulary = model.get_input_embeddings().weight.shape[0]
         ids = np.random.RandomState(0).randint(vocabulary // 8, vocabulary // 2, (len(_LENGTHS), length))
@@ -95,7 +107,9 @@ class _Probe:
             outputs = model(**inputs).logits.cpu().float().log_softmax(2)[:, :-1].gather(2, tokens[:, 1:, None])
         self._expected = torch.cat([row[: min(n, length) - 1, 0] for row, n in zip(outputs, _LENGTHS, strict=True)])
 
-    def set_attention(self, fast_paths: FastPaths) -> None:
+    def prepare(self, fast_paths: FastPaths) -> None:
+        """Set the model's attention and recurrent layers up for packed rows, or for its own."""
+        take_recurrence(self._model, on=fast_paths.packing)
         wanted = PACKED if fast_paths.packing else self._own_attention
         if current_attention(self._model) != wanted:
             self._model.set_attn_implementation(wanted)
@@ -108,6 +122,8 @@ class _Probe:
         """Likewise for context parallelism, under which a rank that meets one must release those that wait for it."""
         if not fast_paths.packing:
             return "they can't be packed"
+        if self._is_hybrid:
+            return "its recurrent layers need a whole row"
         if (heads := getattr(self._model.config.get_text_config(), "num_attention_heads", group.size)) < group.size:
             return f"each needs an attention head, and it has {heads}"
         try:
@@ -121,19 +137,24 @@ class _Probe:
         model = self._model
         if fast_paths.chunked_head and head_parts(model.get_output_embeddings()) is None:
             return "its LM head is not a plain linear one"
-        if fast_paths.packing and (layers := unpackable_layers(model)):
+        if fast_paths.packing and (layers := unpackable_layers(model) - (_HYBRID_LAYERS if self._is_hybrid else set())):
             return f"its {' and '.join(sorted(layers))} layers can't tell packed rows apart"
-        forward = Forward(model, self._world, fast_paths).divided_among(group)
+        if fast_paths.packing and self._is_hybrid and self._world.accelerator.limits.fixed_shapes:
+            return "its recurrent layers would have new shapes in every packed row, and this device compiles each"
         try:
-            self.set_attention(fast_paths)
+            self.prepare(fast_paths)
+            forward = Forward(model, self._world, fast_paths).divided_among(group)
             micro = forward.load(self._sequences)
-            found = forward.values(model, micro) if is_scorer(model) else torch.cat(forward.log_probs(model, micro))
+            with finding_leaks(model, micro[0].inputs.get(RECURRENCE)) as leaking:
+                found = forward.values(model, micro) if is_scorer(model) else torch.cat(forward.log_probs(model, micro))
             difference = float((found.cpu() - self._expected).abs().max())
         except Exception as error:  # whatever a model makes of a call that it was not written for
             if isinstance(error, WorkFailedError) or self._world.accelerator.is_out_of_memory(error):
                 raise
             return f"the faster way raised {type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
-        if difference <= _TOLERANCE * float(self._expected.std()) + 1e-5:
+        if leaking:
+            return f"its {type(leaking[0]).__name__} layers carry a state from one packed row into the next"
+        if difference <= self._tolerance * float(self._expected.std()) + 1e-5:
             return None
         return f"the faster way changed its {'scores' if is_scorer(model) else 'log-probabilities'} by {difference:.1g}"
 

@@ -2,27 +2,31 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 from transformers import PreTrainedModel
 
 from instep.distributed.world import World
+from instep.lm.forward.logprobs import Forward
 from instep.lm.sampling.kv_cache import KVCache
 from instep.lm.sampling.next_token import TokenSampler
 from instep.lm.sampling.passes import Passes, held_tensors
 from instep.lm.sampling.scheduler import ContinuousBatch
 from instep.lm.sampling.state import Batch, BatchLimits
+from instep.lm.sampling.state_cache import StateCache
 
 
 class CachedDecoder:
     """A `Decoder` over instep's own KV cache. The model must be set to packed attention."""
 
-    def __init__(self, model: PreTrainedModel, world: World, *, sharing: bool) -> None:
-        self._model, self._world, self._sharing = model, world, sharing
+    def __init__(self, model: PreTrainedModel, world: World, forward: Forward) -> None:
+        self._model, self._world, self._forward = model, world, forward
         self._kernels = world.accelerator.decoding()
         self._cache = KVCache(self._kernels)
-        self.bytes_per_token = 0
-        """The KV cache's size. Known once something was decoded."""
+        self._states = StateCache(partial(world.accelerator.send, device=world.device)) if forward.recurrence else None
+        self.bytes_per_token = self.bytes_per_reply = 0
+        """Known once something was decoded."""
 
     @contextmanager
     def batch(self, limits: BatchLimits, *, gathered: bool, after_pass: Callable[[], None]) -> Iterator[Batch]:
@@ -30,13 +34,16 @@ class CachedDecoder:
         if world.accelerator.limits.fixed_shapes:
             size, tokens = (1 << (limit.bit_length() - 1) for limit in (limits.batch_size, limits.cache_tokens))
             limits = BatchLimits(size, limits.prefill_tokens, tokens)
-        passes = Passes(model, world, kernels, cache, limits.batch_size, sharing=self._sharing, gathered=gathered)
+        passes = Passes(model, world, self._forward, kernels, cache, self._states, limits.batch_size, gathered=gathered)
         try:
             with _inference_mode(model) if gathered and not kernels.replays else nullcontext():
                 yield ContinuousBatch(passes, cache, TokenSampler(world, kernels), limits, after_pass)
         finally:
             self.bytes_per_token = sum(layer.bytes_per_token for layer in cache.layers)
             cache.release()
+            if self._states:
+                self.bytes_per_reply = self._states.bytes_per_reply
+                self._states.release()
             kernels.rest()
 
 

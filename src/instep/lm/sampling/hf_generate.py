@@ -27,6 +27,7 @@ class GenerateDecoder:
         layers = getattr(config, "num_hidden_layers", 1)
         self.bytes_per_token = 2 * layers * model.get_input_embeddings().embedding_dim * model.dtype.itemsize
         """An upper estimate, as if each layer had a key and a value for every head."""
+        self.bytes_per_reply = 0
 
     @contextmanager
     def batch(self, limits: BatchLimits, *, gathered: bool, after_pass: Callable[[], None]) -> Iterator[Batch]:

@@ -12,9 +12,12 @@ from instep.devices.ops.decoding import Decoding
 from instep.devices.ops.paged_attention import PAGE, PageTable
 from instep.distributed.world import World
 from instep.lm.forward.attention import ModelAttention, RowAttention, packed_arguments, spans
+from instep.lm.forward.logprobs import Forward
 from instep.lm.forward.packing import pack
 from instep.lm.forward.rope import RopeSwitch
+from instep.lm.recurrent.row import RECURRENCE, Recurrence
 from instep.lm.sampling.kv_cache import DecodeAttention, KVCache, PrefillAttention, pages_for
+from instep.lm.sampling.state_cache import DecodeRecurrence, PrefillRecurrence, StateCache
 
 _SMALLEST_COMPILED_BATCH = 64
 """Where each new shape is compiled, a decode step is padded to at least this. Fewer would be hardly faster."""
@@ -27,17 +30,20 @@ class Passes:
         self,
         model: PreTrainedModel,
         world: World,
+        forward: Forward,
         kernels: Decoding,
         cache: KVCache,
+        states: StateCache | None,
         batch_size: int,
         *,
-        sharing: bool,
         gathered: bool,
     ) -> None:
         self.model, self.accelerator, self._device = model, world.accelerator, world.device
         self.rotary = RopeSwitch.of(model.config.get_text_config())
         self._kernels, self._cache, self._batch_size = kernels, cache, batch_size
-        self._sharing, self._gathered = sharing, gathered
+        self._forward, self._gathered = forward, gathered
+        self.states = states
+        """None unless the model has recurrent layers."""
         self._fixed_shapes = world.accelerator.limits.fixed_shapes
 
     @property
@@ -53,14 +59,15 @@ class Passes:
             return size * 3 // 4 if 16 < rows <= size * 3 // 4 else size
         return rows
 
-    def prefill(self, sequences: Sequence[tuple[int, ...]], pages: Sequence[list[int]]) -> Tensor:
+    def prefill(self, sequences: Sequence[tuple[int, ...]], pages: Sequence[list[int]], rows: np.ndarray) -> Tensor:
         """Run whole sequences as one packed row. Each list holds any pages that are filled already, and gets the rest.
 
-        Sequences that hold the same tokens of the row share the pages that those fill.
+        Sequences that hold the same tokens of the row share the pages that those fill. Any recurrent states are stored
+        in `rows`.
         """
         round_size, cache = self.accelerator.round_size, self._cache
         distinct = list(dict.fromkeys(sequences))
-        packed = pack(list(map(np.array, distinct)), share=self._sharing, round_size=round_size)
+        packed = pack(list(map(np.array, distinct)), share=self._forward.fast_paths.sharing, round_size=round_size)
         places_of = dict(zip(distinct, packed.places, strict=True))
         places = [places_of[sequence] for sequence in sequences]
         full_pages: dict[int, int] = {}  # by the place of their last token
@@ -82,7 +89,12 @@ class Passes:
         attention = RowAttention(packed.packing, partial(self.accelerator.attention, device=self._device))
         kernel = PrefillAttention(attention, cache, *stored)
         ids, positions = self._send(np.stack([packed.ids, packed.positions]))
-        return self._logits_at([own[-1] for own in places], ids, positions, kernel)
+        last_tokens, recurrence = [own[-1] for own in places], None
+        if self.states and self._forward.recurrence:
+            self.states.reserve(self.padded_size(int(rows.max()) + 1))
+            row = self._forward.recurrence(packed.packing)
+            recurrence = PrefillRecurrence(row, self.states, np.array(last_tokens), rows)
+        return self._logits_at(last_tokens, ids, positions, kernel, recurrence)
 
     def extend(self, sequence: tuple[int, ...], pages: list[int]) -> Tensor:
         """Run a sequence's tokens after its filled pages, each as a row of a decode step. `pages` gets their pages."""
@@ -97,16 +109,31 @@ class Passes:
         return logits
 
     def decode(self, ids: Tensor, positions: np.ndarray, pages: np.ndarray) -> Tensor:
-        """Run one token of each row. ids: (padded size,), on the device. pages: (rows, enough for the longest)."""
+        """Run one token of each row. ids: (padded size,), on the device. pages: (rows, enough for the longest).
+
+        The rows are in the order of any recurrent states.
+        """
         table = self._table(positions, pages)
         if not self._replays:
-            return self._logits(ids, table.positions, DecodeAttention(table, self._cache))
-        depends_on = self._model_state, tuple(layer.addresses() for layer in self._cache.layers)
-        return self._kernels.replay(self._replayable_step, depends_on, ids, table.entries)
+            return self._step(ids, table)
+        depends_on = self._model_state, *(layer.addresses() for layer in self._cache.layers)
+        inputs = ids, table.entries
+        if not self.states:
+            return self._kernels.replay(self._replayable_step, depends_on, *inputs)
+        depends_on += tuple(layer.data_ptr() for layer in self.states.layers)
+        stay, advance = self._booleans
+        return self._kernels.replay(self._replayable_step, depends_on, *inputs, advance, idle=(*inputs, stay))
 
-    def _replayable_step(self, ids: Tensor, entries: Tensor) -> Tensor:
-        table = PageTable(entries)
-        return self._logits(ids, table.positions, DecodeAttention(table, self._cache))
+    def _replayable_step(self, ids: Tensor, entries: Tensor, advance: Tensor | None = None) -> Tensor:
+        return self._step(ids, PageTable(entries), advance)
+
+    def _step(self, ids: Tensor, table: PageTable, advance: Tensor | None = None) -> Tensor:
+        recurrence = DecodeRecurrence(self.states, advance) if self.states else None
+        return self._logits(ids, table.positions, DecodeAttention(table, self._cache), recurrence)
+
+    @cached_property
+    def _booleans(self) -> Tensor:
+        return self._send(np.array([False, True]))
 
     @cached_property
     def _model_state(self) -> tuple[object, ...]:
@@ -120,19 +147,26 @@ class Passes:
         entries = PageTable.entries_of(positions, pages[:, :width])
         if not (self._fixed_shapes or self._replays):
             return PageTable(self._send(entries), positions + 1)
-        wider = max(1 << (width - 1).bit_length(), min(layer.least_width for layer in self._cache.layers))
+        wider = max(1 << (width - 1).bit_length(), min((layer.least_width for layer in self._cache.layers), default=1))
         return PageTable(self._send(np.pad(entries, ((0, self.padded_size(rows) - rows), (0, wider - width)))))
 
-    def _logits_at(self, places: Sequence[int], ids: Tensor, positions: Tensor, kernel: ModelAttention) -> Tensor:
+    def _logits_at(
+        self,
+        places: Sequence[int],
+        ids: Tensor,
+        positions: Tensor,
+        kernel: ModelAttention,
+        recurrence: Recurrence | None = None,
+    ) -> Tensor:
         padding = self.padded_size(len(places)) - len(places) if self._fixed_shapes else 0
         wanted = self._send(np.pad(places, (0, padding), mode="edge"))
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, inputs: (inputs[0].index_select(1, wanted),)):
-            return self._logits(ids, positions, kernel)
+            return self._logits(ids, positions, kernel, recurrence)
 
-    def _logits(self, ids: Tensor, positions: Tensor, kernel: ModelAttention) -> Tensor:
-        output = self.model(input_ids=ids[None], use_cache=False, **packed_arguments(positions[None], kernel))
-        return output.logits[0]
+    def _logits(self, ids: Tensor, positions: Tensor, kernel: ModelAttention, recurrence: Recurrence | None) -> Tensor:
+        arguments = packed_arguments(positions[None], kernel) | ({RECURRENCE: recurrence} if recurrence else {})
+        return self.model(input_ids=ids[None], use_cache=False, **arguments).logits[0]
 
     def _send(self, array: np.ndarray) -> Tensor:
         return self.accelerator.send(torch.from_numpy(array), self._device)

@@ -60,12 +60,11 @@ def make_sampler(policy: LanguageModel) -> Sampler:
 
 def cached_sampler(policy: LanguageModel) -> Sampler | str:
     """The sampler over instep's own KV cache, or why this model can't have it."""
-    fast_paths = policy.forward.fast_paths
-    if not fast_paths.packing:
+    if not policy.forward.fast_paths.packing:
         return "it can't run packed rows"
     if (getattr(policy.model.config.get_text_config(), "attention_chunk_size", None) or 0) % PAGE:
         return f"its attention's chunks are no multiple of the KV cache's pages of {PAGE} tokens"
-    decoder = CachedDecoder(policy.model, policy.engine.world, sharing=fast_paths.sharing)
+    decoder = CachedDecoder(policy.model, policy.engine.world, policy.forward)
     with short_spans(policy.model, chunk=PAGE):
         return _probe_all_ranks(decoder, policy) or InProcessSampler(policy, decoder)
 
@@ -152,13 +151,14 @@ class InProcessSampler:
         return True
 
     def _fitting_limits(self, states: Sequence[ReplyState]) -> BatchLimits:
-        """Share the free memory between the logits and the KV cache."""
+        """Share the free memory between the logits, any recurrent states and the KV cache."""
         memory = _MEMORY_FRACTION * self._world.accelerator.memory().available
         wanted = min(self._ceiling.batch_size, 1 << (len(states) - 1).bit_length())
-        token_bytes = self._decoder.bytes_per_token
-        reply_bytes = self._logit_bytes + token_bytes * min(_SHORT_REPLY, *(state.max_length for state in states))
+        token_bytes = max(1, self._decoder.bytes_per_token)  # a model may have no attention at all
+        fixed_bytes = self._logit_bytes + self._decoder.bytes_per_reply
+        reply_bytes = fixed_bytes + token_bytes * min(_SHORT_REPLY, *(state.max_length for state in states))
         batch_size = max(1, min(wanted, int(memory / reply_bytes)))
-        cache_tokens = min(self._ceiling.cache_tokens, (memory - batch_size * self._logit_bytes) / token_bytes)
+        cache_tokens = min(self._ceiling.cache_tokens, (memory - batch_size * fixed_bytes) / token_bytes)
         prefill_tokens = min(self._ceiling.prefill_tokens, self._engine.memory_plan.map_cost or math.inf)
         self._latest = BatchLimits(batch_size, int(prefill_tokens), max(1, int(cache_tokens)))
         return self._latest

@@ -142,7 +142,8 @@ class ContinuousBatch:
         if extends:
             logits = self._passes.extend(states[0].tokens(), pages[0])
         else:
-            logits = self._passes.prefill([state.tokens() for state in states], pages)
+            rows = self._arrange(states)[len(self._running) :]
+            logits = self._passes.prefill([state.tokens() for state in states], pages, rows)
         slots = self._tokens.join(states)
         self._tokens.draw(slots, logits)
         for state, slot, own in zip(states, slots, pages, strict=True):
@@ -174,12 +175,17 @@ class ContinuousBatch:
         return bool(self._running)
 
     def _decode(self) -> None:
-        slots = [row.slot for row in self._running]
-        positions = np.array([row.position for row in self._running])
+        rows = [self._running[index] for index in np.argsort(self._arrange())]
+        slots, positions = [row.slot for row in rows], np.array([row.position for row in rows])
         ids = self._tokens.latest(slots, self._passes.padded_size(len(slots)))
         self._tokens.draw(slots, self._passes.decode(ids, positions, self._tables[slots]))
         for row in self._running:
             row.position += 1
+
+    def _arrange(self, joining: Sequence[ReplyState] = ()) -> np.ndarray:
+        """Where the running replies and then these stand in a decode step. Recurrent states stay where they can."""
+        states = [*(row.state for row in self._running), *joining]
+        return self._passes.states.arrange(states) if self._passes.states else np.arange(len(states))
 
     def _read(self, *, everything: bool) -> None:
         if done := self._tokens.read(everything=everything):
@@ -196,7 +202,8 @@ class ContinuousBatch:
         for row in rows:
             self._running.remove(row)
             self._tokens.leave(row.slot)
-            if finished and row.state.keeps_cache:
+            # Pages alone can't serve a next turn of a model with recurrent states.
+            if finished and row.state.keeps_cache and not self._passes.states:
                 self._kept[row.state] = row.pages
             else:
                 self._cache.free(row.pages)

@@ -84,6 +84,8 @@ class Decoder(Protocol):
 
     bytes_per_token: int
     """The size of its KV cache."""
+    bytes_per_reply: int
+    """The size of a reply's recurrent states."""
 
     def batch(
         self, limits: BatchLimits, *, gathered: bool, after_pass: Callable[[], None]
