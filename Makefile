@@ -10,7 +10,7 @@ BUILD_FILES := pyproject.toml setup.py $(shell find src -name '*.[ch]')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_ASK := printf '%s\n' 'What is the capital of Italy?' /clear 'What is a dolphin?' | $(BIN)/instep chat --temperature 0 --max-new-tokens 40
 
-.PHONY: demo test quick kernels lint kill-loop sweeps versions install-check hosts slurm ray gpu gpu-wheels gpu-rehearsal counts
+.PHONY: demo test quick kernels lint kill-loop sweeps families versions install-check hosts slurm ray gpu gpu-wheels gpu-rehearsal counts
 
 demo: $(VENV)/.installed
 	@echo '--- Before training: "What is the capital of Italy?" and "What is a dolphin?"'
@@ -60,6 +60,10 @@ versions: versions-oldest versions-newest
 versions-%: $(VENV)/%/.installed
 	$(VENV)/$*/bin/python -m pip list | grep -E '^(torch|transformers|peft) '
 	$(VENV)/$*/bin/python -m pytest --numprocesses 2 --dist loadfile $(addprefix tests/,$(CORE_TESTS)) $(PYTEST_FLAGS)
+
+# Every family of models, from packing to export. It writes the table in docs/models.md.
+families: $(VENV)/.installed-for-tests
+	$(BIN)/python -m tests.families
 
 # Builds the wheel and the sdist, and trains from an installed copy outside the checkout.
 install-check: $(VENV)/.installed-for-tests

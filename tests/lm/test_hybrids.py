@@ -18,6 +18,7 @@ from instep.devices.trial import relative_error
 from instep.lm.forward.logprobs import FastPaths
 from instep.lm.forward.packing import pack
 from instep.lm.forward.probe import choose_fast_paths
+from instep.lm.memory.recurrent import RecurrentSizes
 from instep.lm.model import make_language_model
 from instep.lm.recurrent import patch
 from instep.lm.recurrent.chunked import CHUNK
@@ -34,7 +35,7 @@ from tests.lm.sampled import WARM, assert_log_probs, count_forward_passes, ids_o
 from tests.lm.steps import FAST, assert_agrees, plain_steps, tuned_steps
 from tests.tiny import VOCABULARY, tiny_model
 
-RULES = {"qwen3_5": "gated_delta_rule", "kimi_linear": "kda", "nemotron_h": "simple_gla"}
+RULES = {"qwen3_5": "gated_delta_rule", "kimi_linear": "kda", "falcon_h1": "simple_gla"}
 
 
 @pytest.fixture
@@ -195,6 +196,7 @@ def test_a_reply_keeps_its_states_while_others_join_leave_and_are_pre_empted(wor
     assert ids_of(tight) == ids_of(roomy)
     assert_log_probs(tiny_model(family), asked, tight, 1.0, tolerance=5e-5)
     assert decoder.bytes_per_reply == 4 * {"qwen3_5": 3 * 80 + 4 * 8 * 12, "nemotron_h": 3 * 56 + 4 * 6 * 8}[family]
+    assert decoder.bytes_per_reply == RecurrentSizes.of(policy.model).of_reply(4)
     assert not any(map(torch.numel, decoder._states.layers))
 
 
@@ -213,6 +215,33 @@ def test_a_next_turn_is_prefilled_whole(world):
         while batch:
             batch.step()
     assert_log_probs(tiny_model("qwen3_5"), [Request(second.prompt)], [[second]], 1.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("qwen3_5", {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 4}),
+        ("nemotron_h", {"ssm_state_size": 128, "mamba_head_dim": 64, "mamba_num_heads": 16, "n_groups": 1}),
+        ("lfm2", {"hidden_size": 256}),
+    ],
+)
+def test_the_plan_knows_what_a_recurrent_layer_keeps(family, sizes, dtype):
+    config = tiny_model(family).config
+    config.update(sizes)
+    model, tokens, kept = tiny_model(config=config).to(dtype), 10 * CHUNK, {}
+    layer, weights = patch.mixers(model)[0], {parameter.data_ptr() for parameter in model.parameters()}
+    row = RowRecurrence(pack([np.arange(tokens)], share=False, round_size=int).packing, Tensor.clone, None)
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    x = torch.randn(1, tokens, config.hidden_size, dtype=dtype, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
+        patch._block(type(layer).__module__, layer, x, packed_recurrence=row)
+    found = sum(storage.nbytes() for address, storage in kept.items() if address not in weights) / tokens
+    planned = RecurrentSizes.of(model).kept(dtype.itemsize) + x[0, 0].nbytes
+    assert planned == pytest.approx(found, rel=0.15)
 
 
 def test_the_batch_is_sized_for_its_recurrent_states(ranks):

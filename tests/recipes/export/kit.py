@@ -10,7 +10,7 @@ import transformers
 from tests.recipes.rendering import rendered
 from tests.tiny import ARCHITECTURES, VOCABULARY, conversations, pairs, save_tiny_model, tiny_tokenizer
 
-_TEXT = {
+TEXT = {
     "vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16,
     "num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": None, "eos_token_id": 0, "pad_token_id": None,
 }  # fmt: skip
@@ -22,22 +22,22 @@ CONFIGS = {
         vision_config={"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32},
     ),
     "llama4": lambda: transformers.Llama4Config(
-        text_config={**_TEXT, "intermediate_size_mlp": 64, "num_local_experts": 2},
+        text_config={**TEXT, "intermediate_size_mlp": 64, "num_local_experts": 2},
         vision_config={**_PATCHES, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
     ),
     "llama4 text": lambda: transformers.Llama4TextConfig(**_TEXT, intermediate_size_mlp=64, num_local_experts=2),
     "mistral3": lambda: transformers.Mistral3Config(
-        text_config={**_TEXT, "model_type": "mistral"},
+        text_config={**TEXT, "model_type": "mistral"},
         vision_config={**_PATCHES, "model_type": "pixtral", "head_dim": 8},
         image_token_index=VOCABULARY + 10,
     ),
     "llava": lambda: transformers.LlavaConfig(
-        text_config={**_TEXT, "model_type": "llama"}, vision_config=_PATCHES, image_token_index=VOCABULARY + 10
+        text_config={**TEXT, "model_type": "llama"}, vision_config=_PATCHES, image_token_index=VOCABULARY + 10
     ),
     "glm4_moe": lambda: transformers.Glm4MoeConfig(
-        **_TEXT, n_routed_experts=2, num_experts_per_tok=1, moe_intermediate_size=16, num_nextn_predict_layers=1
+        **TEXT, n_routed_experts=2, num_experts_per_tok=1, moe_intermediate_size=16, num_nextn_predict_layers=1
     ),
-    "wide llama": lambda: transformers.LlamaConfig(**_TEXT),
+    "wide llama": lambda: transformers.LlamaConfig(**TEXT),
     "mamba": lambda: transformers.MambaConfig(vocab_size=VOCABULARY, hidden_size=16, num_hidden_layers=1, state_size=4),
 }
 

@@ -73,7 +73,7 @@ class Activations:
     def in_map(self, tokens: int, savings: Savings) -> float:
         """The peak on the device without gradients."""
         at_once = self._at_once(tokens, savings)
-        in_attention = tokens * (5 * self._queries + 2 * self._keys)
+        in_attention = tokens * max(5 * self._queries + 2 * self._keys, self.need.recurrent.kept(self._compute))
         in_mlp = tokens * 2 * self._hidden + at_once * max(4 * self._intermediate, self._in_experts)
         return tokens * (3 * self._hidden + self._rope) + max(in_attention, in_mlp, self.logits(tokens))
 
@@ -102,8 +102,7 @@ class Activations:
 
     def _layer(self, savings: Savings) -> float:
         """What a layer keeps for backward."""
-        # A norm's output, queries, keys and values, and the kernel's output beside its copy in the row's order.
-        attention = self._hidden + 3 * self._queries + 2 * self._keys
+        attention = self._hidden + self._mixing
         mlp = self._hidden + 4 * self._intermediate + self._kept_by_experts
         if savings.tiled:
             return 2 * self._hidden + attention + (self._hidden if self.need.tiles_mlp else mlp)
@@ -138,6 +137,14 @@ class Activations:
             return need.heads, need.key_heads
         queries, keys = max((share.held for share in head_shares(ranks, need.heads, need.key_heads)), key=sum)
         return ranks * queries, ranks * keys
+
+    @property
+    def _mixing(self) -> float:
+        """What attention and recurrent layers keep, as a mean over the blocks."""
+        layers, recurrent = self.need.layers, self.need.recurrent
+        # Queries, keys and values, and the kernel's output beside its copy in the row's order.
+        attention = (layers - recurrent.without_attention) * (3 * self._queries + 2 * self._keys)
+        return (attention + recurrent.layers * recurrent.kept(self._compute)) / layers
 
     @property
     def _norm(self) -> int:

@@ -136,4 +136,6 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
 
 
 def kv_cache_bytes(need: ModelSizes, machine: Machine, tokens: int) -> float:
-    return tokens * need.layers * 2 * need.key_heads * need.head_size * DTYPES[machine.precision].itemsize
+    """Of one reply, with any recurrent states."""
+    compute, layers = DTYPES[machine.precision].itemsize, need.layers - need.recurrent.without_attention
+    return tokens * layers * 2 * need.key_heads * need.head_size * compute + need.recurrent.of_reply(compute)

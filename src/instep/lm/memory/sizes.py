@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from operator import add
 from typing import Any
 
@@ -18,6 +18,7 @@ from instep.lm.hf.loading import repeated_blocks
 from instep.lm.hf.nf4 import Nf4Weight
 from instep.lm.hf.score_head import is_scorer
 from instep.lm.lora.targets import expert_weights, linear_layers
+from instep.lm.memory.recurrent import RecurrentSizes
 from instep.model_source import stored_quantization
 
 _NF4_BYTES, _DOUBLE_QUANTIZED_BYTES = 0.5 + 4 / 64, 0.5 + 1 / 64 + 4 / 64 / 256
@@ -97,6 +98,7 @@ class ModelSizes:
     """The elements of one block's stacks of experts, quantized or not."""
     separable_embedding: int = 0
     """The size of the embedding, if it could stay on the host."""
+    recurrent: RecurrentSizes = field(default_factory=RecurrentSizes)
     snapshots: int = 0
     average: bool = False
     samples: bool = False
@@ -153,6 +155,7 @@ class ModelSizes:
             stacked_experts=max((sum(stacks.get(name, 0) for name in names) for names in inner), default=0),
             separable_embedding=embedding.weight.numel() if embedding else 0,
             tiles_mlp=is_mlp(experts.block) if experts else any(map(is_mlp, candidates(model.get_decoder()))),
+            recurrent=RecurrentSizes.of(model),
             logits=1 if is_scorer(model) else model.get_input_embeddings().weight.shape[0],
         )
 
