@@ -25,7 +25,7 @@ CONFIGS = {
         text_config={**TEXT, "intermediate_size_mlp": 64, "num_local_experts": 2},
         vision_config={**_PATCHES, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
     ),
-    "llama4 text": lambda: transformers.Llama4TextConfig(**_TEXT, intermediate_size_mlp=64, num_local_experts=2),
+    "llama4 text": lambda: transformers.Llama4TextConfig(**TEXT, intermediate_size_mlp=64, num_local_experts=2),
     "mistral3": lambda: transformers.Mistral3Config(
         text_config={**TEXT, "model_type": "mistral"},
         vision_config={**_PATCHES, "model_type": "pixtral", "head_dim": 8},
