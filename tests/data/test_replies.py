@@ -34,8 +34,8 @@ TURNS = {
 
 
 def tokenizer_for(name):
-    if name == "plain":
-        return ChatTokenizer(tiny_tokenizer(None), config=DataConfig(model="-", data="-"))
+    if name in ("plain", "chatml"):
+        return ChatTokenizer(tiny_tokenizer(None), config=DataConfig(model="-", data="-", chat_template=name))
     template = distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
     raw = tiny_tokenizer(template)
     raw.add_special_tokens({"additional_special_tokens": sorted({*re.findall(MARKERS, template)}), "bos_token": "<s>"})
@@ -59,6 +59,7 @@ def as_sampled(tokenizer, turn):
     ("name", "kinds"),
     [
         ("plain", TURNS),
+        ("chatml", TURNS),
         ("qwen3", TURNS),
         ("qwen3_6", TURNS),
         ("glm4moe", TURNS),

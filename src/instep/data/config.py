@@ -41,7 +41,7 @@ class DataConfig:
     system_prompt: str | None = None
     """A system turn for the conversations that have none."""
     chat_template: str | None = None
-    """A chat template to use in place of the model's: a Jinja file, the template itself, or "plain"."""
+    """A chat template to use in place of the model's: a Jinja file, the template itself, "chatml" or "plain"."""
     template_args: dict[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, as in: enable_thinking=false"""
     add_tokens: tuple[str, ...] = ()

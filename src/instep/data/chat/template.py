@@ -34,6 +34,45 @@ PLAIN_TEMPLATE = """\
 {%- endfor %}
 {%- if add_generation_prompt %}{{- '### Assistant:\\n' }}{%- endif %}"""
 
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+# Calls and reasoning have the marks that servers' Hermes and DeepSeek-R1 parsers look for. A tool is written field by
+# field, since servers reorder its fields, fill some in and drop others. Earlier turns are never rewritten.
+CHATML_TEMPLATE = """\
+{%- set has_system = messages[0]['role'] == 'system' %}
+{%- if tools %}
+    {{- '<|im_start|>system\\n' }}
+    {%- if has_system and messages[0]['content'] %}{{- messages[0]['content'] + '\\n\\n' }}{%- endif %}
+    {{- 'You can call these tools:\\n<tools>\\n' }}
+    {%- for tool in tools %}
+        {{- '{"name": ' + tool['function']['name'] | tojson }}
+        {{- ', "description": ' + (tool['function']['description'] or '') | tojson }}
+        {{- ', "parameters": ' + (tool['function']['parameters'] or {}) | tojson + '}\\n' }}
+    {%- endfor %}
+    {{- '</tools>\\nWrite each call as:\\n<tool_call>\\n{"name": ..., "arguments": {...}}\\n</tool_call><|im_end|>\\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {%- if message['role'] == 'assistant' %}
+        {{- '<|im_start|>assistant\\n' }}
+        {%- if message['reasoning_content'] %}
+            {{- '<think>\\n' + message['reasoning_content'] + '\\n</think>\\n\\n' }}
+        {%- endif %}
+        {{- message['content'] or '' }}
+        {%- for call in message['tool_calls'] or [] %}
+            {%- if message['content'] or not loop.first %}{{- '\\n' }}{%- endif %}
+            {{- '<tool_call>\\n{"name": "' + call['function']['name'] + '", "arguments": ' }}
+            {%- set arguments = call['function']['arguments'] %}
+            {{- arguments if arguments is string else arguments | tojson }}
+            {{- '}\\n</tool_call>' }}
+        {%- endfor %}
+        {{- '<|im_end|>\\n' }}
+    {%- elif message['role'] == 'tool' %}
+        {{- '<|im_start|>tool\\n<tool_response>\\n' + (message['content'] or '') + '\\n</tool_response><|im_end|>\\n' }}
+    {%- elif not (tools and has_system and loop.first) %}
+        {{- '<|im_start|>' + message['role'] + '\\n' + (message['content'] or '') + '<|im_end|>\\n' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{- '<|im_start|>assistant\\n' }}{%- endif %}"""
+
 
 class TemplateRefusalError(Exception):
     """The template raised an error on a conversation."""

@@ -12,7 +12,7 @@ from instep.charset import read_text
 from instep.data.chat.adapt import ConversationPreprocessor
 from instep.data.chat.matching import BREAK
 from instep.data.chat.model_files import read_settings, read_tokenizer
-from instep.data.chat.template import PLAIN_TEMPLATE, ChatTemplate, TemplateRefusalError
+from instep.data.chat.template import CHATML_TEMPLATE, CHATML_TOKENS, PLAIN_TEMPLATE, ChatTemplate, TemplateRefusalError
 from instep.data.chat.template_traits import find_traits
 from instep.data.chat.word_cache import Tokens, WordCacheEncoder
 from instep.data.config import DataConfig
@@ -62,7 +62,10 @@ class ChatTokenizer:
         own_eos = [] if config.eos_token else [tokenizer.eos_token_id]
         self.own_stop_ids = frozenset([*declared_stop_ids, *own_eos])
         """Where the model stopped before this run set it up."""
+        size = len(tokenizer)
         self.template_origin = _choose_template(tokenizer, config.chat_template, self.start_text)
+        self.template_token_ids = range(size, len(tokenizer))
+        """The tokens that were added because a built-in template needs them."""
 
         variables = tokenizer.special_tokens_map | dict(config.template_args)
         self.template = ChatTemplate(tokenizer.chat_template, variables, self.date)
@@ -203,10 +206,16 @@ def _choose_template(tokenizer: Any, choice: str | None, start_text: str) -> str
     own = tokenizer.chat_template
     if choice is None and own:
         return "the model's own"
+    start = "{{- bos_token }}\n" if start_text else ""
+    if choice == "chatml":
+        known = tokenizer.get_added_vocab()
+        tokenizer.add_tokens([text for text in CHATML_TOKENS if text not in known], special_tokens=True)
+        tokenizer.chat_template = start + CHATML_TEMPLATE
+        return choice
     if choice is None or choice == "plain":
         if not tokenizer.eos_token:
             raise InputError("The tokenizer has no end token for the plain chat template. Name one with --eos-token.")
-        tokenizer.chat_template = ("{{- bos_token }}\n" if start_text else "") + PLAIN_TEMPLATE
+        tokenizer.chat_template = start + PLAIN_TEMPLATE
         return "plain" if choice else "plain, since the model has none"
     if "{{" in choice or "{%" in choice:
         tokenizer.chat_template = choice
@@ -216,5 +225,5 @@ def _choose_template(tokenizer: Any, choice: str | None, start_text: str) -> str
     elif os.path.isfile(os.path.expanduser(choice)):
         tokenizer.chat_template = read_text(choice)
     else:
-        raise InputError(f'--chat-template is {choice!r}, which is not a file, a Jinja template or "plain".')
+        raise InputError(f'--chat-template is {choice!r}, which is not a file, a Jinja template, "chatml" or "plain".')
     return choice

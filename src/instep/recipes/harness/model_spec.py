@@ -51,9 +51,9 @@ def unchanged_source(record: RunRecord, moved_to: str | None = None, *, flag: st
 
 
 def added_token_ids(config: RecipeConfig, tokenizer: ChatTokenizer) -> list[int]:
-    """The ids of the tokens that the user named, with --add-tokens and --eos-token."""
+    """The ids of the tokens that the user named, with --add-tokens and --eos-token, and that a template added."""
     tokens = [token for token in (*config.add_tokens, config.eos_token) if token]
-    return tokenizer.tokenizer.convert_tokens_to_ids(tokens)
+    return [*tokenizer.tokenizer.convert_tokens_to_ids(tokens), *tokenizer.template_token_ids]
 
 
 def tokens_to_train(config: RecipeConfig, source: ModelSource, tokenizer: ChatTokenizer) -> list[int]:
