@@ -48,7 +48,8 @@ CHATML_TEMPLATE = """\
         {{- ', "description": ' + (tool['function']['description'] or '') | tojson }}
         {{- ', "parameters": ' + (tool['function']['parameters'] or {}) | tojson + '}\\n' }}
     {%- endfor %}
-    {{- '</tools>\\nWrite each call as:\\n<tool_call>\\n{"name": ..., "arguments": {...}}\\n</tool_call><|im_end|>\\n' }}
+    {{- '</tools>\\nWrite each call as:\\n' }}
+    {{- '<tool_call>\\n{"name": ..., "arguments": {...}}\\n</tool_call><|im_end|>\\n' }}
 {%- endif %}
 {%- for message in messages %}
     {%- if message['role'] == 'assistant' %}
