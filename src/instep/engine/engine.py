@@ -21,7 +21,7 @@ from instep.engine.microbatch.retry import MicroBatchRunner
 from instep.engine.microbatch.savings import MemorySaver
 from instep.engine.microbatch.tasks import Accumulation, Function, Inference, Load, Task, evaluating
 from instep.engine.optim import optimizer_state
-from instep.engine.optim.adamw import AdamW
+from instep.engine.optim.update import step_optimizer
 from instep.engine.parallel.mesh import Mesh
 from instep.engine.parallel.shards import unshard
 from instep.engine.parallel.strategy import Strategy
@@ -361,20 +361,8 @@ class Engine:
         """Step the optimizer. That can't be undone, so if it fails anywhere, no rank may go on from its weights."""
         self._reserved = None
         weights, fitted = self._weights, True
-        if not isinstance(optimizer, AdamW):
-            weights.unscale_and_clip(grad_factor)
         try:
-            self._announce("update")
-            # Guarded too: after a failed allocation, glibc would take new memory before the reserve just freed.
-            with self.world.accelerator.guard_memory():
-                if isinstance(optimizer, AdamW):
-                    optimizer.step(
-                        grad_factor=grad_factor,
-                        working={weights.masters[name]: cast for name, cast in weights.casts.items()},
-                    )
-                else:
-                    optimizer.step()
-                    weights.cast(weights.masters)
+            step_optimizer(optimizer, weights, self.world.accelerator, grad_factor, partial(self._announce, "update"))
             if self.average:
                 for name, average in self.average.values.items():
                     average.lerp_(weights.masters[name].detach(), 1 - self._decay)
