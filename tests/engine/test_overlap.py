@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,12 +13,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from instep import Engine
+from instep.data.tokenized.sequence import TokenSequence
 from instep.devices.contract import DTYPES
 from instep.devices.ops.layers import LayerKernels
 from instep.devices.ops.projections import Projection, project
 from instep.engine.microbatch.budget import MemoryPlan
 from instep.engine.parallel import messages
 from instep.engine.report import RankFailedError
+from instep.lm.hf.loading import load_model
+from instep.lm.memory.layout import Layout
+from instep.lm.model import make_language_model
+from instep.model_source import find_model
 from instep.testing.faults import Fault, inject
 from tests.agreement import assert_same_step, gradients
 from tests.engine.strategies import hook_gradient
@@ -160,6 +166,22 @@ def test_working_copies_get_the_same_bits_as_with_one_message(ranks, strategy, p
 
     overflows, _ = ranks(2, "sim").run(train)
     assert bool(overflows) == (precision == "fp16")
+
+
+def test_a_language_model_gets_the_same_bits_as_with_one_message(ranks, strategy, tiny):
+    rows = [TokenSequence(ids, np.ones(12, np.float32)) for ids in np.random.RandomState(0).randint(5, 50, (3, 12))]
+
+    def train(world, bucket_bytes):
+        with mock.patch.object(messages, "_LEAST_BYTES", bucket_bytes):
+            policy = make_language_model(load_model(find_model(str(tiny))), sgd, world, layout=Layout(strategy))
+        with mock.patch.object(world, "in_background", wraps=world.in_background) as sent:
+            report = policy.engine.step(rows, policy.forward.loss, load=policy.forward.load)
+        return policy.engine.gradients(), report.retries, sent.call_count
+
+    (found, retries, sent), _ = ranks(2, "sim").run(train, 10 * BUCKET_BYTES)
+    (expected, _, sent_with_one_message), _ = ranks(2, "sim").run(train, 1 << 25)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert (retries, sent_with_one_message) == (0, 0) and sent > 1
 
 
 @pytest.mark.parametrize("failing", [{1}, {0, 1}])
