@@ -53,7 +53,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="*", default=["Qwen3.5", "gpt-oss"])
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--layers", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--prompts", type=int, default=32)
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with one thread")

@@ -49,6 +49,16 @@ def _qwen3_5_moe():
     return transformers.Qwen3_5MoeConfig(text_config=tiny.HYBRIDS["qwen3_5_moe"]().to_dict(), vision_config=vision)
 
 
+def _gemma4():
+    """As in E2B, the last layers use the keys and values of earlier ones."""
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    per_layer = {"vocab_size_per_layer_input": tiny.VOCABULARY, "hidden_size_per_layer_input": 8}
+    # Its scores are not scaled, so with larger heads a random model's own rounding passes 1e-5.
+    heads = {"hidden_size": 32, "head_dim": 4, "global_head_dim": 8, "sliding_window": tiny.WINDOW}
+    text = kit.TEXT | layers | per_layer | heads | {"num_kv_shared_layers": 2, "final_logit_softcapping": 3.0}
+    return transformers.Gemma4Config(text_config=text | {"pad_token_id": 2})
+
+
 def _phi4():
     """Phi-4-mini's longrope turns three quarters of a head. `test_same_step` has rows that switch its frequencies."""
     factors = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [4.0] * 6}
@@ -70,6 +80,7 @@ FAMILIES = {
     "Qwen3.5-MoE": _qwen3_5_moe,
     "Gemma 2": tiny.ARCHITECTURES["gemma2"],
     "Gemma 3": tiny.ARCHITECTURES["gemma3"],
+    "Gemma 4": _gemma4,
     "gpt-oss": tiny.OTHER_ATTENTION["gpt_oss"],
     "DeepSeek-V3": tiny.OTHER_ATTENTION["deepseek_v3"],
     "GLM-4-MoE": lambda: transformers.Glm4MoeConfig(

@@ -10,7 +10,7 @@ def test_the_table_has_every_family():
     assert list(read_table()) == list(FAMILIES)
 
 
-@pytest.mark.parametrize("family", ["Qwen3.5-MoE", "Nemotron-H", "gpt-oss", "Llama 4"])
+@pytest.mark.parametrize("family", ["Qwen3.5-MoE", "Nemotron-H", "gpt-oss", "Gemma 4"])
 def test_a_family_does_what_the_table_says(family, tmp_path):
     expected = read_table()[family]
     with instep.start("cpu") as world:
