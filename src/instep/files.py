@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import shutil
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +14,6 @@ from instep.notices import notice
 from instep.text import printable
 
 _ASIDE = re.compile(r"\.(?P<name>.+)\.instep-[0-9a-f]{12}\.(?P<purpose>partial|replaced|removed)", re.DOTALL)
-_BLOCK = 1 << 22
 
 Dispose = Callable[[Path, Path], None]
 """Gets rid of a replaced folder, given its hidden path and the folder that has taken its name."""
@@ -42,15 +40,6 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def checksum(path: Path, size: int) -> int:
-    """The CRC-32 of a file's first `size` bytes."""
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(min(_BLOCK, size - file.tell())):
-            crc = zlib.crc32(block, crc)
-    return crc
 
 
 def aside(path: Path, purpose: str = "partial") -> Path:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from instep import files
 from instep.errors import InputError
+from instep.hashing import checksum
 from instep.notices import notice
 
 WEIGHTS = ".safetensors"
@@ -200,8 +201,13 @@ def _short_digest(name: str | Path) -> str:
 @contextmanager
 def staging(target: Path) -> Iterator[Path]:
     """An empty hidden folder beside where the target's files lie, so that `place` only has to rename them."""
-    with files.staging(target.resolve() if target.is_symlink() and target.is_dir() else target) as staged:
+    with files.staging(home_of(target)) as staged:
         yield staged
+
+
+def home_of(target: Path) -> Path:
+    """Where a folder's files lie, or will."""
+    return target.resolve() if target.is_symlink() and target.is_dir() else target
 
 
 def place(staged: Path, target: Path) -> None:
@@ -241,14 +247,14 @@ def _weights_first(paths: Iterable[Path]) -> list[Path]:
 
 def _stamp(path: Path) -> Stamp:
     size = path.stat().st_size
-    return [size, files.checksum(path, size)]
+    return [size, checksum(path, size)]
 
 
 def _matches(path: Path, stamp: Stamp, growing: bool) -> bool:
     size, crc = stamp
     if not path.is_file() or path.stat().st_size < size or (path.stat().st_size > size and not growing):
         return False
-    return files.checksum(path, size) == crc and not (growing and path.suffix == ".jsonl" and not is_log(path, size))
+    return checksum(path, size) == crc and not (growing and path.suffix == ".jsonl" and not is_log(path, size))
 
 
 def is_log(path: Path, start: int = 0) -> bool:

@@ -334,6 +334,27 @@ def test_each_rank_writes_only_its_shards_and_a_reader_gets_whole_tensors_even_a
             torch.testing.assert_close(found, state[kind], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("strategy", "shard_size"), [("replicate", None), ("shard", 2)])
+def test_replicas_write_and_read_parts_of_what_they_all_hold(ranks, tmp_path, strategy, shard_size):
+    def save_and_load(world):
+        def make(seed):
+            torch.manual_seed(seed)
+            model = Toy()
+            options = {"strategy": strategy, "shard_size": shard_size, "blocks": model.blocks}
+            return Engine(model, torch.optim.AdamW, world=world, **options)
+
+        saved, loaded = make(0), make(1)
+        toy_step(saved, BATCHES[0])
+        with mock.patch.multiple("instep.training.checkpoint.replicas", _SAVED_TOGETHER=0, _READ_TOGETHER=0):
+            Checkpoints(tmp_path, saved).save(1)
+            Checkpoints(tmp_path, loaded).resume()
+        for part in ("weights", "optimizer"):
+            torch.testing.assert_close(loaded.state_dict()[part], saved.state_dict()[part], rtol=0, atol=0)
+
+    ranks(4).run(save_and_load)
+    assert stored.read_state(tmp_path / "step-000001")["writers"] == (shard_size or 4)
+
+
 def test_a_damaged_file_of_any_rank_is_found(ranks, tmp_path):
     ranks(2).run(train_sharded, tmp_path, 2, "shard")
     (tmp_path / "step-000002" / "model.rank-1.optimizer.safetensors").unlink()

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
+from instep import hashing
 from instep.errors import InputError
 from instep.model_source import ADAPTER_CONFIG, ModelSource, files_read
 from instep.text import printable
@@ -32,7 +33,7 @@ class Fingerprints:
         self._earlier = earlier
         self._recorded = earlier.findings.get("model_files") if earlier else None
         self._found: list[tuple[Path, dict[str, Any]]] = []
-        self._parts: dict[Path, bytes] = {}
+        self._digests: dict[Path, bytes] = {}
         self._unread: set[Path] = set()
         self._also_counted: set[Path] = set()
 
@@ -81,8 +82,9 @@ class Fingerprints:
         folder, read = Path(source.location), files_read(source)
         unread = {path for pattern in _COUNTED_BY_0_1 for path in folder.glob(pattern) if path.is_file()} - set(read)
         self._unread |= unread
-        files = {path.name: hashlib.sha256(self._part(source, path)).hexdigest()[:16] for path in read}
         counted = sorted({*read, *(unread & self._also_counted)})
+        self._hash_files(source, counted)
+        files = {path.name: hashlib.sha256(self._part(source, path)).hexdigest()[:16] for path in read}
         digest = hashlib.sha256(b"".join(self._part(source, path) for path in counted)).hexdigest()
         entry = next((entry for entry in self._recorded or () if entry["files"] == files), None)
         self._found.append((folder, entry or {"fingerprint": digest, "files": files}))
@@ -92,13 +94,14 @@ class Fingerprints:
         """What one file adds to a fingerprint."""
         if path.name == ADAPTER_CONFIG:  # it says where the base is
             return json.dumps({**source.adapter, "base_model_name_or_path": None}, sort_keys=True).encode()
-        if path not in self._parts:
-            try:
-                with path.open("rb") as file:
-                    self._parts[path] = path.name.encode() + hashlib.file_digest(file, "sha256").digest()
-            except OSError as error:
-                raise InputError(f"Can't read {path}, a file of the model {source.name}: {error.strerror}.") from error
-        return self._parts[path]
+        return path.name.encode() + self._digests[path]
+
+    def _hash_files(self, source: ModelSource, paths: list[Path]) -> None:
+        try:
+            self._digests |= hashing.digests([path for path in paths if path not in self._digests])
+        except OSError as error:
+            path = error.filename or source.location
+            raise InputError(f"Can't read {path}, a file of the model {source.name}: {error.strerror}.") from error
 
     def _calling(self, digests: Digests) -> Mapping[str, str]:
         self._found, token = [], _in_use.set(self)

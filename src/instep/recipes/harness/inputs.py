@@ -10,6 +10,7 @@ from typing import Any
 
 from instep.data.chat.tokenizer import ChatTokenizer, load_tokenizer
 from instep.data.prepare import Prepared, prepare
+from instep.distributed.divided import hashing_for_rank_zero
 from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.precision import choose_precision
@@ -113,7 +114,7 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
     )
     order = Order(len(data.train), algorithm.rows_per_step(config), config.seed)
     plan = partial(resume.plan_start, run, config, record, order, restated)
-    start = on_rank_zero(world, fingerprints.naming_changes(plan))
+    start = hashing_for_rank_zero(world, run.path, fingerprints.naming_changes(plan))
     return Inputs(config, source, tokenizer, data, order, start)
 
 

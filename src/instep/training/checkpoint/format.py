@@ -7,8 +7,8 @@ step-000120/
   state.json                     the format's version, the step, and all that is no tensor
   manifest.json                  written last
 
-That is format 1. Format 2 is for sharded state (ZeRO-1 and FSDP): each rank writes its shards into files of its own,
-such as ENGINE.rank-3.weights.safetensors, and what is not sharded is in those of rank 0.
+That is format 1. Format 2 is for state that is sharded (ZeRO-1 and FSDP) or large: each rank writes its shards into
+files of its own, such as ENGINE.rank-3.weights.safetensors, and what is not sharded is in those of rank 0.
 """
 
 import json
@@ -22,7 +22,7 @@ from typing import Any
 
 from torch import Tensor
 
-from instep import files
+from instep import hashing
 from instep.engine.parallel.shards import Shard
 from instep.errors import InputError
 from instep.training.checkpoint import tensor_files
@@ -155,15 +155,15 @@ def damage(folder: Path, only: tuple[str, ...] = ("",)) -> str | None:
     except ValueError:
         return f"{MANIFEST} can't be read"
     present = {path.name for path in folder.iterdir()}
-    for name in sorted(manifest):
-        if name not in present:
-            return f"{name} is missing"
-        if name == _STATE or name.endswith(only):
-            if (size := (folder / name).stat().st_size) != manifest[name][0]:
-                return f"{name} has {size:,} bytes instead of {manifest[name][0]}"
-            if files.checksum(folder / name, size) != manifest[name][1]:
-                return f"{name} does not match its checksum"
-    return None
+    if missing := manifest.keys() - present:
+        return f"{min(missing)} is missing"
+    # In the manifest's order, which is the ranks', each rank checks about the bytes that it will load.
+    sizes = {folder / name: size for name, (size, _) in manifest.items() if name == _STATE or name.endswith(only)}
+    for path, expected in sizes.items():
+        if (size := path.stat().st_size) != expected:
+            return f"{path.name} has {size:,} bytes instead of {expected}"
+    differing = (path.name for path, crc in hashing.checksums(sizes).items() if crc != manifest[path.name][1])
+    return next((f"{name} does not match its checksum" for name in differing), None)
 
 
 def read_state(folder: Path) -> dict[str, Any]:

@@ -16,13 +16,14 @@ import torch.distributed
 
 from instep import files
 from instep.devices import host_memory
+from instep.distributed.divided import hashing_for_rank_zero
 from instep.distributed.rank_zero import on_rank_zero
 from instep.engine.engine import Engine
 from instep.engine.events import EngineEvent
 from instep.errors import InputError, InstepError
 from instep.notices import notice
 from instep.training.checkpoint import format as stored
-from instep.training.checkpoint import storage
+from instep.training.checkpoint import replicas, storage
 from instep.training.checkpoint.events import SaveEvent
 
 _COPY_MARGIN = 1.2
@@ -73,8 +74,8 @@ class _CopyOnWrite:
 class Checkpoints:
     """A folder of checkpoints of one engine, or of several by name. Every rank makes the same calls and must see it.
 
-    A checkpoint loads on any number of processes, strategy, device and precision. Each rank writes and reads its own
-    shards. If nothing is sharded, rank 0 writes alone, and saving also works once the world has closed.
+    A checkpoint loads on any number of processes, strategy, device and precision. Each rank writes, checks and reads
+    its own part. If nothing is sharded, rank 0 writes a small state alone, and any state once the world has closed.
     With `frozen=False`, parameters that don't train are left out, and the caller must rebuild them as they were.
     """
 
@@ -109,6 +110,8 @@ class Checkpoints:
                 "Call resume() first, or use an empty folder."
             )
         states = {name: engine.own_state(frozen=self._frozen) for name, engine in self._engines.items()}
+        if not self._is_alone():
+            states = replicas.divided_for_saving(states, world)
         contents = stored.RankFiles.of(step, states, state, protect, world.rank, world.size)
         if contents.writers > 1 and self._is_alone():
             raise InputError("This state is sharded, so the ranks must save it before their world closes.")
@@ -150,14 +153,14 @@ class Checkpoints:
     def resume(self) -> Resumed | None:
         """Load the newest whole checkpoint into the engines. None if there is none."""
         self.wait()
-        step, warnings = on_rank_zero(self._world, self._newest_whole)
+        step, warnings = hashing_for_rank_zero(self._world, self.folder, self._newest_whole)
         for warning in warnings:
             notice(warning)
         if step is None:
             return None
         folder = stored.folder_of(self.folder, step)
         for name, engine in self._engines.items():
-            engine.load_state_dict(stored.read_engine(folder, name))
+            engine.load_state_dict(replicas.read_together(stored.read_engine(folder, name), self._world, engine.mesh))
         return Resumed(step, stored.read_state(folder)["state"])
 
     @contextmanager

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from instep import files
+from instep.hashing import checksum
 from instep.training.checkpoint import format as stored
 
 _SMALL_FILE = 1 << 24
@@ -82,4 +83,4 @@ def _matches(path: Path, stamp: list[int], saved_at: int) -> bool:
     size, crc = stamp
     if path.is_symlink() or not path.is_file() or path.stat().st_size != size:
         return False
-    return (size > _SMALL_FILE and path.stat().st_mtime_ns <= saved_at) or files.checksum(path, size) == crc
+    return (size > _SMALL_FILE and path.stat().st_mtime_ns <= saved_at) or checksum(path, size) == crc

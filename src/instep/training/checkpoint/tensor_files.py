@@ -63,12 +63,18 @@ class StoredTensor:
 
     def __getitem__(self, rows: slice | EllipsisType) -> Tensor:
         """Read only this slice of the first dimension, which must have no stride."""
-        shape, skipped = self.shape, 0
-        if isinstance(rows, slice):
-            start, stop, _ = rows.indices(shape[0])
-            shape = (stop - start, *shape[1:])
-            skipped = start * math.prod(shape[1:]) * self.dtype.itemsize
-        tensor = torch.empty(shape, dtype=self.dtype)
+        shape, skipped = self.locate(rows)
+        return self.read_into(torch.empty(shape, dtype=self.dtype), skipped)
+
+    def locate(self, rows: slice | EllipsisType) -> tuple[tuple[int, ...], int]:
+        """The shape of these rows, and the number of bytes before them."""
+        if not isinstance(rows, slice):
+            return self.shape, 0
+        start, stop, _ = rows.indices(self.shape[0])
+        return (stop - start, *self.shape[1:]), start * math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def read_into(self, tensor: Tensor, skipped: int) -> Tensor:
+        """Fill a contiguous tensor with the bytes that follow the `skipped` ones."""
         unfilled = memoryview(_bytes_of(tensor) if tensor.numel() else b"")
         for shard in self.shards:
             if (count := min(len(unfilled), shard.size - skipped)) > 0:

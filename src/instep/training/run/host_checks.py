@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from instep.distributed.divided import hashing_for_each_host
 from instep.distributed.errors import name_ranks
 from instep.distributed.rank_zero import on_each_host, on_rank_zero
 from instep.distributed.world import World
@@ -55,7 +56,7 @@ def require_same_settings(world: World, command: str, config: Any, libraries: tu
 
 def agreed_contents(world: World, digests: Callable[[], Mapping[str, str]]) -> Mapping[str, str]:
     """The digest of each setting that names files, which all hosts must agree on. One rank a host calls `digests`."""
-    found = on_each_host(world, lambda: (socket.gethostname(), digests()))
+    found = hashing_for_each_host(world, lambda: (socket.gethostname(), digests()))
     first_host, first = found[0]
     changes = []
     for name in first:
