@@ -3,6 +3,7 @@
 import datetime
 import json
 import math
+import os
 import sys
 import time
 
@@ -11,10 +12,13 @@ import pytest
 import torch
 
 from instep import InputError
-from instep.data.prompts import Prompt, read_prompts
+from instep.data.prompts import Prompt, prompt_of, read_prompts
+from instep.data.schema.columns import ColumnMap
+from instep.data.schema.formats import ExampleReader
 from instep.data.schema.raw_row import as_json
 from instep.recipes.online.base import rollout_contents
 from instep.recipes.online.config import GrpoConfig
+from instep.rl.rewards.combined import Rewards
 from instep.rl.rewards.config import RewardsConfig
 from instep.rl.sample_log import SampleLog
 from instep.training.run.folder import RunFolder
@@ -121,6 +125,16 @@ def f(prompts, replies, rows):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     assert score("", [["a"]], reward=lambda **_: time.sleep(100), reward_timeout=0.2).timed_out == 1
+
+
+@pytest.mark.parametrize(("device", "forks"), [("cpu", 3), ("sim", 1)])
+def test_a_function_from_python_is_forked_once_unless_the_weights_are_on_the_host(ranks, device, forks):
+    def body(world):
+        with Rewards(RewardsConfig(reward=lambda **_: [os.getpid()]), world) as rewards:
+            prompt = prompt_of(ExampleReader(ColumnMap.parse({})).read_prompt({"prompt": "Q"}))
+            return {rewards.score([prompt], [["a"]]).total[0] for _ in range(3)}
+
+    assert len(ranks(1, device).run(body)[0]) == forks
 
 
 def test_a_function_from_python_may_use_torch_after_the_trainer_has_used_threads(ranks):

@@ -19,6 +19,7 @@ from instep.data.prepare import Prepared
 from instep.data.prompts import Prompt
 from instep.data.tokenized.dataset import Rows
 from instep.data.tokenized.sequence import TokenSequence
+from instep.distributed.divided import map_divided
 from instep.engine.report import StepReport
 from instep.errors import InputError
 from instep.lm.building import ModelSpec
@@ -244,7 +245,7 @@ class RolloutRecipe:
             requests = [Request(ids.tolist(), count, (*key, place)) for place, ids in enumerate(prompt_ids)]
             groups = self._sampler.sample(requests, self._sampling)
         with rollout.timing("reward"):
-            completions = [list(map(self._completion, group)) for group in groups]
+            completions = self._completions(groups)
             rollout.scores = self._rewards.score(prompts, completions, self._trainer_state())
 
         rewards = rollout.scores.total.reshape(len(prompts), count).tolist()
@@ -261,8 +262,14 @@ class RolloutRecipe:
         self.policy.arithmetic.add((episode.sequence for episode in rollout.sampled), trains=False)
         return rollout
 
-    def _completion(self, reply: Reply) -> Completion:
-        return Completion.decode(self._setup.tokenizer, reply.ids, ended=reply.ended, parser=self._parser)
+    def _completions(self, groups: Sequence[Sequence[Reply]]) -> list[list[Completion]]:
+        """The replies as rewards get them. Each is decoded by one rank, and only its text travels."""
+
+        def decoded(reply: Reply) -> Completion:
+            return replace(Completion.decode(self._setup.tokenizer, reply.ids, ended=reply.ended), ids=None)
+
+        texts = iter(map_divided(self._setup.world, decoded, [reply for group in groups for reply in group]))
+        return [[replace(next(texts), ids=reply.ids, parser=self._parser) for reply in group] for group in groups]
 
     def _trainer_state(self) -> TrainerState:
         last = max(self._setup.steps.stop - 1, 1)

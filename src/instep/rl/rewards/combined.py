@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from instep.data.prompts import Prompt
 from instep.data.schema.records import listed, quoted
+from instep.distributed.divided import map_divided
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.lm.memory.layout import REPLICATED, Layout
@@ -78,8 +79,9 @@ class Rewards:
         require_extras(config)
         self._terms, self._timeout = config.reward_terms(), config.reward_timeout
         self._world = world
+        trains_on_host = world.device.type == "cpu" or layout.offload
         self._functions = {
-            term.name: RewardFunction(term, config, world)
+            term.name: RewardFunction(term, config, world, trains_on_host=trains_on_host)
             for term in self._terms
             if term.kind in ("math", "regex", "file", "python")
         }
@@ -164,11 +166,13 @@ class Rewards:
 
     def _verifier_scores(self, term: RewardTerm, scoring: _Scoring) -> list[float]:
         pairs = [(prompt, reply.text) for prompt, replies in scoring.groups for reply in replies]
-        usable = {(text, prompt.answer or ""): prompt for prompt, text in pairs if not _answer_problem(term, prompt)}
+        answered = [(prompt, replies) for prompt, replies in scoring.groups if not _answer_problem(term, prompt)]
+        usable = {(reply.text, prompt.answer or ""): prompt for prompt, replies in answered for reply in replies}
         if term.kind == "math":
             verdicts = self._math_verdicts(term, usable, scoring)
         else:
-            verdicts = {pair: (same_number if term.kind == "number" else same_text)(*pair) for pair in usable}
+            same = same_number if term.kind == "number" else same_text
+            verdicts = dict(zip(usable, map_divided(self._world, lambda pair: same(*pair), list(usable)), strict=True))
         values = [verdicts.get((text, prompt.answer or ""), math.nan) for prompt, text in pairs]
         if prompt := next((prompt for (prompt, _), v in zip(pairs, values, strict=True) if math.isnan(v)), None):
             problem = _answer_problem(term, prompt) or f"has no formula in its answer, {quoted(prompt.answer or '')}"
@@ -236,12 +240,16 @@ class Rewards:
 
 def _model_scores(model: RewardModel, groups: Groups) -> list[float]:
     """The reward model's scores. Equal replies are scored once, which also keeps rounding from telling them apart."""
+
+    def parsed(item: tuple[int, Completion]) -> Any:
+        index, reply = item
+        return reply.parser.parse(reply.text, groups[index][0].conversation) if reply.parser else reply.text
+
+    replies = [(index, reply) for index, (_, group) in enumerate(groups) for reply in group]
     keys, conversations = [], {}
-    for index, (prompt, replies) in enumerate(groups):
-        for reply in replies:
-            turn = reply.parser.parse(reply.text, prompt.conversation) if reply.parser else reply.text
-            keys.append((index, repr(turn)))
-            conversations[keys[-1]] = prompt.with_reply(turn)
+    for (index, _), turn in zip(replies, map_divided(model.lm.engine.world, parsed, replies), strict=True):
+        keys.append((index, repr(turn)))
+        conversations[keys[-1]] = groups[index][0].with_reply(turn)
     scores = dict(zip(conversations, model.score(list(conversations.values())), strict=True))
     return [scores[key] for key in keys]
 

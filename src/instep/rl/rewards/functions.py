@@ -52,8 +52,10 @@ class CallResult:
 class RewardFunction:
     """A reward function, with this rank's pool of worker processes. Every rank makes the same calls."""
 
-    def __init__(self, term: RewardTerm, config: RewardsConfig, world: World) -> None:
+    def __init__(self, term: RewardTerm, config: RewardsConfig, world: World, *, trains_on_host: bool) -> None:
         self._term, self._world, self._retries = term, world, config.reward_retries
+        # A fork that stayed would come to hold an old copy of every weight that training changes in host memory.
+        self._forks_anew = isinstance(term.given, FunctionName) and trains_on_host
         self._workers = [_Worker(term, config.reward_timeout) for _ in range(config.reward_workers)]
 
     def load(self) -> Signature:
@@ -130,8 +132,7 @@ class RewardFunction:
                     heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
         finally:
             for worker in self._workers:
-                # A fork would come to hold an old copy of every weight that training changes.
-                if worker in running or isinstance(self._term.given, FunctionName):
+                if worker in running or self._forks_anew:
                     worker.end()
 
     def _delay(self, result: CallResult, retries: int) -> float | None:

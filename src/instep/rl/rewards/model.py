@@ -17,7 +17,7 @@ from instep.data.prompts import with_system_prompt
 from instep.data.schema.messages import Conversation, Message
 from instep.data.schema.records import BadRowError, UnusableRowError
 from instep.devices.contract import DTYPES
-from instep.distributed.rank_zero import on_rank_zero
+from instep.distributed.rank_zero import on_every_rank, on_rank_zero
 from instep.distributed.world import World
 from instep.engine.precision import choose_precision
 from instep.engine.report import ItemTooLargeError
@@ -85,13 +85,15 @@ class RewardModel:
     def score(self, conversations: Sequence[Conversation | Sequence[Message]]) -> list[float]:
         """A score for each conversation, which ends with the reply. Every rank passes them all, and gets all scores."""
         whole = [one if isinstance(one, Conversation) else Conversation(list(one)) for one in conversations]
-        notes: Notes = set()
-        texts = [self._rendered(conversation, notes).encode(errors="replace").decode() for conversation in whole]
+        world = self.lm.engine.world
+        own = whole[len(whole) * world.rank // world.size : len(whole) * (world.rank + 1) // world.size]
+        by_rank = on_every_rank(world, lambda: self._tokenized(own))
+        notes = {note for _, theirs in by_rank for note in theirs}
         # What a policy happens to type, such as a special token, is no news. What the scorer never sees is.
         for note in sorted(note for note in notes - self._told if note.startswith("The chat template")):
             self._told.add(note)
             notice(printable(note.replace("{rows}", f"conversations that {self.source.name} scores") + "."))
-        return self.score_ids([np.array(tokens.ids, np.int64) for tokens in self.tokenizer.encode(texts)])
+        return self.score_ids([ids for theirs, _ in by_rank for ids in theirs])
 
     def score_ids(self, sequences: Sequence[np.ndarray]) -> list[float]:
         """A score for each sequence of token ids. One beyond the model's positions is cut from the left."""
@@ -122,6 +124,11 @@ class RewardModel:
         results = self.lm.engine.map(groups, scores, cost=lambda group: forward.cost([sequences[i] for i in group]))
         self.lm.arithmetic.add_whole(sequences, trains=False)
         return [score for group in results for score in group.tolist()]
+
+    def _tokenized(self, conversations: Sequence[Conversation]) -> tuple[list[np.ndarray], Notes]:
+        notes: Notes = set()
+        texts = [self._rendered(one, notes).encode(errors="replace").decode() for one in conversations]
+        return [np.array(tokens.ids, np.int64) for tokens in self.tokenizer.encode(texts)], notes
 
     def _rendered(self, conversation: Conversation, notes: Notes) -> str:
         """The conversation's text, as in training. What training would have skipped is rendered as it comes."""
