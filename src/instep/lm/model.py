@@ -19,7 +19,7 @@ from instep.errors import InputError
 from instep.lm.arithmetic import Arithmetic
 from instep.lm.experts.balance import MixtureEngine
 from instep.lm.experts.routers import Routers
-from instep.lm.forward.layerwise import layerwise
+from instep.lm.forward.layerwise import layerwise, place_if_room
 from instep.lm.forward.logprobs import Forward
 from instep.lm.forward.probe import choose_fast_paths
 from instep.lm.forward.tileable import finding_tileable
@@ -91,6 +91,8 @@ def make_language_model(
         notice("Each device holds all 4-bit weights: sharding or offloading them needs torch 2.13.")
 
     try:
+        if layout.strategy != "shard" and not layout.host_embedding:
+            place_if_room(model, world, expected.total - expected.runtime)  # so that it never sets the run's peak
         group = Mesh(world.size, context_parallel=layout.context_parallel).context_group(world)
         forward = choose_fast_paths(model, world, group)
         layout = replace(layout, context_parallel=forward.context_parallel)

@@ -15,6 +15,19 @@ from instep.engine.parallel.placement import HOST, Holders, compute_dtype, is_qu
 from instep.lm.hf.deferred import source_of
 from instep.lm.hf.loading import repeated_blocks
 
+_RUNNING_BYTES = 6
+"""For each weight in use: four in fp32, and a margin for the pass."""
+
+
+def place_if_room(model: PreTrainedModel, world: World, room: float) -> None:
+    """Move the model to the device, if it can then still run layer-wise in fp32. Each pass is spared a copy of it."""
+    holders = Holders(model)
+    inner, outer = holders.by_block(repeated_blocks(model))
+    running = max(sum(holders.get(name).numel() for name in (*outer, *names)) for names in (*inner, []))
+    whole = sum(parameter.nbytes for parameter in model.parameters())
+    if whole + _RUNNING_BYTES * running <= min(room, world.accelerator.memory().available):
+        world.accelerator.place(model, world.device)
+
 
 @contextmanager
 def layerwise(
