@@ -17,7 +17,7 @@ from instep.engine.engine import Engine
 from instep.engine.events import EngineEvent
 from instep.errors import InputError
 from instep.lm.building import Lora, ModelSpec, build_model
-from instep.lm.lora.inject import merge_gradually
+from instep.lm.lora.inject import defer_merges
 from instep.lm.record import ModelFindings
 from instep.model_source import find_model
 from instep.recipes.export.trained_model import TrainedModel
@@ -122,13 +122,16 @@ def test_what_an_adapter_changes_in_its_base_is_not_in_the_file(tmp_path, config
     assert torch.equal(logits(model), before)
 
 
-def test_a_merge_fails_if_its_base_changes_on_the_way(tmp_path):
+def test_a_merge_fails_if_its_base_changes_on_the_way(tmp_path, monkeypatch):
+    def overwriting(model):
+        defer_merges(model)
+        overwrite(weights_of(base), weights_of(other).read_bytes())
+
     base, other = (save_tiny_model(tmp_path / str(seed), seed=seed) for seed in (0, 1))
-    merging = merge_gradually(build_model(ModelSpec(find_model(base), lora=Lora(4, 8)), "auto"))
-    next(merging)
-    overwrite(weights_of(base), weights_of(other).read_bytes())
+    adapter = find_model(save_adapter(tmp_path / "adapter", base))
+    monkeypatch.setattr("instep.lm.lora.inject.defer_merges", overwriting)
     with pytest.raises(InputError, match="was overwritten"):
-        list(merging)
+        build_model(ModelSpec(adapter), "auto")
 
 
 @pytest.mark.parametrize("lora", [Lora(4, 8), None], ids=["adapter", "model"])

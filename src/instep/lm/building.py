@@ -5,6 +5,7 @@ modules that need peft are imported where they are used, so that a run without a
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -14,8 +15,9 @@ from transformers import PreTrainedModel
 from instep.distributed.world import World
 from instep.engine.parallel.placement import HOST
 from instep.errors import InputError
-from instep.lm.hf.deferred import fill, source_of
+from instep.lm.hf.deferred import Source, defer, fill, source_of
 from instep.lm.hf.loading import freeze_other_towers, is_rearranged, load_config, load_model, load_skeleton
+from instep.lm.hf.mapped_files import require_unchanged_files
 from instep.lm.hf.nf4 import Quantizer
 from instep.lm.hf.score_head import draw_head, has_trained_head
 from instep.lm.hf.stochastic_rounding import rounded
@@ -103,13 +105,8 @@ def build_model(
         notice(f"{whole.name} is stored in {stored.format}. Its weights are dequantized, and exports hold them so.")
     quantizer = Quantizer(weights_to_quantize(model, spec), spec.double_quant, device)  # before adapters wrap them
     _complete(model, spec)
-    if spec.source.base and not spec.lora and not spec.quantize:
-        from instep.lm.lora.inject import merge_gradually
-
-        for name, parameter in merge_gradually(model):
-            parameter.requires_grad_()
-            if parameter.dtype == torch.float32:
-                parameter.data = rounded(parameter.data, dtype if isinstance(dtype, torch.dtype) else merged, name)
+    if merges := bool(spec.source.base and not spec.lora and not spec.quantize):
+        _merge_adapter(model, dtype if isinstance(dtype, torch.dtype) else merged)
         if spec.source.trained_in_4_bits and not is_stored_in_4_bits(whole):
             notice(f"{spec.source.name} was trained on 4-bit weights. Unquantized, its numbers are not the run's.")
     if deferred:
@@ -123,6 +120,8 @@ def build_model(
                 parameter.data = parameter.data.to(dtype)
     if spec.lora:
         freeze_other_towers(model)
+    if merges and not deferred:
+        require_unchanged_files(model)
     return model
 
 
@@ -160,6 +159,20 @@ def build_skeleton(spec: ModelSpec) -> PreTrainedModel:
 def is_reward_model(source: ModelSource) -> bool:
     """Whether it comes with a trained score head."""
     return has_trained_head(load_config(source))
+
+
+def _merge_adapter(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Make it a plain model that trains. Its weights are deferred, and those in fp32 read as rounded to `dtype`."""
+    from instep.lm.lora.inject import defer_merges
+
+    def read(source: Source, name: str) -> torch.Tensor:
+        return rounded(source.read(), dtype, name)
+
+    defer_merges(model)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_()
+        if parameter.dtype == torch.float32 != dtype:
+            defer(parameter, Source(partial(read, source_of(parameter), name)), dtype)
 
 
 def _check_head(spec: ModelSpec) -> None:

@@ -1,11 +1,16 @@
 """`instep export`: a transformers model from one of a run's checkpoints."""
 
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import TYPE_CHECKING, Literal
 
 from instep.cli.training.recipes import show_gaps
 from instep.config import parser
+from instep.jobs.command import run_on_ranks
 from instep.text import printable
+
+if TYPE_CHECKING:
+    from instep.distributed.world import World
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +36,22 @@ class ExportConfig:
     """The dtype of the model's weights. By default its source's. fp32 rounds nothing."""
     check: bool = True
     """Measure the export against the trained model, and write nothing if it is not that model."""
+    processes: int | None = None
+    """Processes on this machine, which divide the work among them. They need no device. By default one."""
 
 
 def main(argv: list[str]) -> int:
     config = parser.parse(ExportConfig, argv, command="export", positional=("run",))
+    if config.processes is None:
+        _export(config, None)
+        return 0
+    return run_on_ranks(partial(_export, config), device="cpu", processes=config.processes)
+
+
+def _export(config: ExportConfig, world: "World | None") -> None:
     from instep.workflows.export import export
 
+    speaks = world is None or world.rank == 0
     step, folder = export(
         config.run,
         config.step,
@@ -47,7 +62,8 @@ def main(argv: list[str]) -> int:
         dtype=config.dtype,
         check=config.check,
         merge_into=config.merge_into,
-        measured=show_gaps,
+        measured=show_gaps if speaks else lambda gaps: None,
+        world=world,
     )
-    print(printable(f"Wrote the {'model' if config.merge else 'adapter'} of step {step} to {folder}"))
-    return 0
+    if speaks:
+        print(printable(f"Wrote the {'model' if config.merge else 'adapter'} of step {step} to {folder}"))

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from instep.distributed.host_sharing import map_on_host
 from instep.distributed.world import World
-from instep.engine.parallel.placement import is_borrowed
+from instep.engine.parallel.placement import HOST, is_borrowed
 from instep.lm.hf.four_bit import FourBit
 from instep.lm.hf.mapped_files import OpenFile, require_unchanged
 from instep.lm.hf.quantized_files import BitsAndBytesTensor
@@ -40,13 +40,14 @@ class Source:
     """Those 4 bits, if they are one tensor there."""
 
 
-def defer(parameter: nn.Parameter, source: Source) -> None:
-    parameter.data = _placeholder(parameter.shape, parameter.dtype)
+def defer(parameter: nn.Parameter, source: Source, dtype: torch.dtype | None = None) -> None:
+    """`dtype` is that of the source's values, if it is not the parameter's."""
+    parameter.data = _placeholder(parameter.shape, dtype or parameter.dtype, parameter.device)
     vars(parameter)[_SOURCE] = source
 
 
-def _placeholder(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    return torch.full((), torch.nan, dtype=dtype).expand(shape)
+def _placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device = HOST) -> Tensor:
+    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
 
 
 def _is_deferred(parameter: Tensor) -> bool:

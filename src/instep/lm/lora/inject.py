@@ -1,21 +1,21 @@
 """Injecting LoRA adapters into a transformers model with peft, and merging them again. The model keeps its class."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from instep.errors import InputError
-from instep.lm.hf.deferred import fill
-from instep.lm.hf.mapped_files import require_unchanged_files
+from instep.lm.hf.deferred import Source, defer, fill, source_of
 from instep.lm.hf.vocabulary import correct_tie
 from instep.lm.lora.targets import choose_targets
 from instep.lm.lora.trainable_tokens import add_rows, fold_rows, token_layers
@@ -114,10 +114,10 @@ def _original(layer: Any) -> Any:
     return layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
 
 
-def merge_gradually(model: PreTrainedModel) -> Iterator[tuple[str, nn.Parameter]]:
-    """Merge the adapters into the base, and yield the plain model's parameters one by one.
+def defer_merges(model: PreTrainedModel) -> None:
+    """Make the model a plain one, whose adapted weights are deferred: each is merged in fp32 when it is read.
 
-    Each is merged in fp32 only when its turn comes, so the caller can cast it or write it away before the next.
+    So a caller can cast a weight or write it away before the next, and a rank merges only what it reads.
     """
     layers = list(token_layers(model).values())
     if _is_tied(model) and any(isinstance(layer, BaseTunerLayer) for layer in layers):
@@ -127,20 +127,27 @@ def merge_gradually(model: PreTrainedModel) -> Iterator[tuple[str, nn.Parameter]
     adapters = _unwrap(model)
     correct_tie(model)
     del model.peft_config
-    seen: set[int] = set()
-    for module_name, module in model.named_modules():
-        fill(*module.parameters(recurse=module in adapters))
-        if module in adapters:
-            for parameter in module.parameters():
-                parameter.data = parameter.data.to(torch.float32, copy=True)
-            with peft_errors("Can't merge the adapter into its base"), torch.no_grad():
-                for adapter in adapters.pop(module):
-                    adapter.merge()
-        for name, parameter in module.named_parameters(module_name, recurse=False):
-            if id(parameter) not in seen:
-                seen.add(id(parameter))
-                yield name, parameter
-    require_unchanged_files(model)
+    for module, wrappers in adapters.items():
+        sources = {name: source_of(parameter) for name, parameter in module.named_parameters(recurse=False)}
+        for name in sources:
+            read = partial(_merged, module, wrappers, sources, name)
+            defer(module.get_parameter(name), Source(read), torch.float32)
+
+
+def _merged(module: nn.Module, wrappers: list[Any], sources: Mapping[str, Source], name: str) -> Tensor:
+    """One of the module's parameters with its adapters merged. peft does that in place, so it is given copies."""
+    before = dict(module.named_parameters(recurse=False))
+    try:
+        for key, source in sources.items():
+            setattr(module, key, nn.Parameter(source.read().to(torch.float32, copy=True), requires_grad=False))
+        with peft_errors("Can't merge the adapter into its base"), torch.no_grad():
+            for wrapper in wrappers:
+                wrapper.merge()
+                wrapper.merged_adapters.clear()
+        return module.get_parameter(name).data
+    finally:
+        for key, parameter in before.items():
+            setattr(module, key, parameter)
 
 
 def _unwrap(parent: nn.Module) -> dict[nn.Module, list[BaseTunerLayer]]:

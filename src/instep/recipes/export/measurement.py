@@ -8,6 +8,7 @@ with one block in that dtype at a time.
 import gc
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,18 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from instep.devices.contract import DTYPES
 from instep.devices.cpu.accelerator import Cpu
+from instep.distributed.errors import LostRankError, WorkFailedError
+from instep.distributed.world import World
 from instep.errors import InstepError
 from instep.lm.building import ModelSpec, build_model
 from instep.lm.forward.layerwise import layerwise
-from instep.lm.hf.loading import quietly
+from instep.lm.hf.loading import is_rearranged, quietly
 from instep.lm.hf.score_head import is_scorer
 from instep.lm.record import ModelFindings, Prompting
 from instep.model_source import stored_quantization
 from instep.recipes.export.gap import Gap
 from instep.recipes.export.loader import Loader
+from instep.recipes.export.relay import relayed
 from instep.recipes.export.sample import Sample
 from instep.seeds import derive_seed
 from instep.text import describe_error
@@ -42,32 +46,45 @@ class WrongExportError(InstepError):
 
 
 class Measurement:
-    """The trained model's outputs on a sample, to hold its exports against. `dtype` is that of the whole model's."""
+    """The trained model's outputs on a sample, to hold its exports against. `dtype` is that of the whole model's.
+
+    With a `world`, all ranks make the same calls, and each reads and runs only some of the blocks.
+    """
 
     def __init__(
-        self, record: RunRecord, spec: ModelSpec, trained: Mapping[str, Any], sample: Sample, dtype: torch.dtype
+        self,
+        record: RunRecord,
+        spec: ModelSpec,
+        trained: Mapping[str, Any],
+        sample: Sample,
+        dtype: torch.dtype,
+        world: World | None = None,
     ) -> None:
         self._record, self._sample, self._dtype = record, sample, dtype
         # What was trained without ever being whole and unquantized must be measured so.
         self._deferred = bool(spec.quantize or stored_quantization(spec.source))
+        # No rank may hold a copy of the whole model, as loading a rearranged one makes it.
+        self._deferred |= world is not None and is_rearranged(spec.source.whole)
+        self._outputs = outputs = partial(_outputs, sample, world)
 
         def checkpoint(name: str, own: Tensor) -> Tensor:
             return trained[name].read() if name in trained else own
 
         def before_and_after(model: PreTrainedModel) -> tuple[Tensor, Tensor]:
-            untrained = _outputs(model, sample)
+            untrained = outputs(model)
             for name, buffer in model.named_buffers():
                 buffer.data = checkpoint(name, buffer.data)
-            return untrained, _outputs(model, sample, checkpoint)
+            return untrained, outputs(model, checkpoint)
 
-        in_4_bits = before_and_after(build_model(spec, "auto")) if spec.quantize else None
+        in_4_bits = before_and_after(build_model(spec, "auto", deferred=world is not None)) if spec.quantize else None
         gc.collect()
-        model = build_model(replace(spec, quantize=None), "auto", merged=dtype, deferred=self._deferred)
+        is_merged = bool(spec.source.base and not spec.lora)
+        model = build_model(replace(spec, quantize=None), "auto", merged=dtype, deferred=self._deferred or is_merged)
         self._unquantized = before_and_after(model)
         self._as_trained = in_4_bits or self._unquantized
         self._rounding = 0.0
         if dtype != torch.float32:
-            noisy = _outputs(model, sample, _with_rounding_noise(checkpoint, dtype))
+            noisy = outputs(model, _with_rounding_noise(checkpoint, dtype))
             self._rounding = _distance(noisy, self._unquantized[1])
 
     def gap(self, folder: Path, loader: Loader) -> Gap:
@@ -75,9 +92,9 @@ class Measurement:
         try:
             model = loader.load(folder, deferred=self._deferred)
             fault = tokens_fault(folder, self._record, self._sample) or self._pad_token_fault(model)
-            outputs = _outputs(model, self._sample)
+            outputs = self._outputs(model)
         except Exception as error:  # whatever transformers and peft make of a bad folder
-            if Cpu().is_out_of_memory(error):
+            if Cpu().is_out_of_memory(error) or isinstance(error, LostRankError | WorkFailedError):
                 raise
             raise WrongExportError(f"it does not load and run ({describe_error(error)})") from error
         trained = self._as_trained[1]
@@ -119,18 +136,23 @@ def tokens_fault(folder: Path, record: RunRecord, sample: Sample) -> str | None:
 
 @torch.no_grad()
 def _outputs(
-    model: PreTrainedModel, sample: Sample, read: Callable[[str, Tensor], Tensor] = lambda name, own: own
+    sample: Sample,
+    world: World | None,
+    model: PreTrainedModel,
+    read: Callable[[str, Tensor], Tensor] = lambda name, own: own,
 ) -> Tensor:
     """For each token of the sample, its log-probability, or a scorer's number at it."""
     width = max(map(len, sample.rows))
     # A causal model never sees what follows a row, so the padding needs no mask.
     ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in sample.rows])
-    with quietly(), layerwise(model, None, torch.float32, read):
+    with quietly(), relayed(model, world, read) if world else layerwise(model, None, torch.float32, read):
         if is_scorer(model):
             values = model.score(model.base_model(input_ids=ids, use_cache=False)[0])[:, 1:]
         else:
             values = model(input_ids=ids, use_cache=False).logits[:, :-1].log_softmax(2).gather(2, ids[:, 1:, None])
     outputs = torch.cat([found[: len(row) - 1, 0] for found, row in zip(values, sample.rows, strict=True)])
+    if world and outputs.isnan().any():
+        raise ValueError("the model gave NaN, as one does that uses a block's weights outside of it")
     # Only differences of scores mean anything, and the shift that rounding gives to all is too erratic to estimate.
     return outputs - outputs.mean() if is_scorer(model) else outputs
 

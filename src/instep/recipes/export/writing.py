@@ -3,16 +3,22 @@
 import gc
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from instep.distributed.errors import LostRankError, WorkFailedError
+from instep.distributed.rank_zero import on_rank_zero
+from instep.distributed.world import World
 from instep.errors import InstepError
 from instep.lm.building import ModelSpec
 from instep.lm.hf.loading import stored_dtypes
+from instep.lm.hf.saving import write_errors
 from instep.lm.record import ModelFindings
 from instep.model_source import is_stored_in_4_bits
 from instep.notices import notice
@@ -48,32 +54,43 @@ def write_export(
     trained: Mapping[str, Any],
     folders: Mapping[str, Path],
     options: ExportOptions,
+    world: World,
 ) -> dict[str, Gap]:
     """Fill the empty folders for the "adapter" and the "model", as far as they are given. Gives the gap of each.
 
-    It raises if either is not the trained model, so the caller should give them their names only afterwards.
+    It raises if either is not the trained model, so the caller should give them their names only afterwards. Every
+    rank calls it.
     """
-    record = run.require_record()
-    for folder in folders.values():
-        _copy_tokenizer(run, folder)
+    record = on_rank_zero(world, run.require_record)
+    on_rank_zero(world, partial(_copy_tokenizer, run, folders.values()))
     into_4_bits = (options.merge_into or record.settings_as(LoraConfig).merge_into) == "quantized"
     into_4_bits |= bool(spec.quantize) and is_stored_in_4_bits(spec.source)  # it has no other weights
-    model = TrainedModel(spec, record.findings_as(ModelFindings), trained, into_4_bits=into_4_bits)
+    model = TrainedModel(spec, record.findings_as(ModelFindings), trained, into_4_bits=into_4_bits, world=world)
     loaders = _write_weights(model, folders, options)
     del model
     gc.collect()  # a fully trained mixture of experts is in memory whole
-    gaps = _measure(run, step, spec, trained, folders, loaders, options) if options.check else {}
-    for kind, folder in folders.items():
-        write_model_card(folder, record, metrics.read(run.metrics), step, loaders[kind], gaps.get(kind))
-    for kind, gap in gaps.items():
-        (folders[kind] / GAP_FILE).write_text(json.dumps({"step": step, **asdict(gap)}, indent=2) + "\n")
-        for warning in gap.warnings():
-            notice(f"The exported {kind} {warning}")
+    gaps: dict[str, Gap] = {}
+    if options.check:
+        dtype = options.dtype or stored_dtypes(spec.source.whole)("")
+        measurement = partial(Measurement, record, spec, trained, on_rank_zero(world, partial(Sample.read, run)), dtype)
+        gaps = _measure(step, measurement, {kind: (folder, loaders[kind]) for kind, folder in folders.items()}, world)
+
+    @write_errors()
+    def describe() -> None:
+        for kind, folder in folders.items():
+            write_model_card(folder, record, metrics.read(run.metrics), step, loaders[kind], gaps.get(kind))
+        for kind, gap in gaps.items():
+            (folders[kind] / GAP_FILE).write_text(json.dumps({"step": step, **asdict(gap)}, indent=2) + "\n")
+            for warning in gap.warnings():
+                notice(f"The exported {kind} {warning}")
+
+    on_rank_zero(world, describe)
     return gaps
 
 
-def _copy_tokenizer(run: RunFolder, folder: Path) -> None:
-    for path in run.files_of(run.tokenizer.name):
+@write_errors()
+def _copy_tokenizer(run: RunFolder, folders: Iterable[Path]) -> None:
+    for folder, path in product(folders, run.files_of(run.tokenizer.name)):
         copy = folder / path.relative_to(run.tokenizer)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
@@ -89,20 +106,34 @@ def _write_weights(model: TrainedModel, folders: Mapping[str, Path], options: Ex
 
 
 def _measure(
-    run: RunFolder,
-    step: int,
-    spec: ModelSpec,
-    trained: Mapping[str, Any],
-    folders: Mapping[str, Path],
-    loaders: Mapping[str, Loader],
-    options: ExportOptions,
+    step: int, measurement: Callable[..., Measurement], exports: Mapping[str, tuple[Path, Loader]], world: World
+) -> dict[str, Gap]:
+    """The gaps, measured by all ranks together. If that finds a fault or fails, rank 0 measures alone and decides."""
+    if world.size == 1:
+        return _measure_alone(step, measurement, exports)
+    try:
+        together = measurement(world)
+        return world.all_gather_object({kind: together.gap(*export) for kind, export in exports.items()})[0]
+    except WorkFailedError as error:
+        reasons = error.reasons
+    except LostRankError:
+        raise
+    except Exception as error:
+        reasons = world.mark_failed(describe_error(error))
+    gc.collect()
+    if gaps := on_rank_zero(world, partial(_measure_alone, step, measurement, exports)):
+        notice(f"One rank measured the export, which is slower. Together, they met {reasons[min(reasons)]}")
+    return gaps
+
+
+def _measure_alone(
+    step: int, measurement: Callable[..., Measurement], exports: Mapping[str, tuple[Path, Loader]]
 ) -> dict[str, Gap]:
     gaps = {}
     try:
-        dtype = options.dtype or stored_dtypes(spec.source.whole)("")
-        measurement = Measurement(run.require_record(), spec, trained, Sample.read(run), dtype)
-        for kind, folder in folders.items():
-            gaps[kind] = measurement.gap(folder, loaders[kind])
+        trained = measurement()
+        for kind, export in exports.items():
+            gaps[kind] = trained.gap(*export)
     except WrongExportError as error:
         raise InstepError(
             f"The exported {kind} is not the model that was trained: {printable(str(error))}. Nothing was exported, "

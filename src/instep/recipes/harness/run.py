@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from instep.distributed.divided import hashing_for_rank_zero
 from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.report import UpdateFailedError
@@ -80,7 +81,7 @@ def run_algorithm(algorithm: Algorithm[Any], config: RecipeConfig, world: World,
             inputs = replace(inputs, start=replace(inputs.start, afresh=False))
             restarts += 1
         step, exported_step = ending
-        return on_rank_zero(world, partial(_finish, run, inputs, step, exported_step))
+        return _finish(run, inputs, step, exported_step, world)
 
 
 @contextmanager
@@ -116,7 +117,7 @@ def _train(
     layout, reason = choose_layout(algorithm.sizes(config, spec), world, config, longest_row)
     identity = resume.identity(start.record, config)
     planned = partial(_planned_rows, order, start)
-    open_folder = cache(partial(on_rank_zero, world, partial(_begin, run, inputs)))
+    open_folder = cache(partial(hashing_for_rank_zero, world, run.path, partial(_begin, run, inputs)))
     setup = Setup(config, world, inputs.tokenizer, inputs.data, spec, layout, run, identity, planned, open_folder)
     setup.steps = range(start.record.origin.step + 1, start.record.steps + 1)
     setup.add_model(spec, lr=config.lr or 0.0)
@@ -173,11 +174,11 @@ def _mend_tokenizer(run: RunFolder, inputs: Inputs) -> None:
         _save_tokenizer(run, inputs)
 
 
-def _finish(run: RunFolder, inputs: Inputs, step: int, exported_step: int) -> Finished:
-    _mend_tokenizer(run, inputs)
-    gaps = export_run(run, exported_step)
-    run.mark_finished(step)
-    return Finished(step, run.exported() or run.model, exported_step, gaps)
+def _finish(run: RunFolder, inputs: Inputs, step: int, exported_step: int, world: World) -> Finished:
+    on_rank_zero(world, partial(_mend_tokenizer, run, inputs))
+    gaps = export_run(run, exported_step, world)
+    hashing_for_rank_zero(world, run.path, partial(run.mark_finished, step))
+    return Finished(step, on_rank_zero(world, run.exported) or run.model, exported_step, gaps)
 
 
 def _summary(algorithm: Algorithm[Any], setup: Setup[Any], steps: int, reason: str) -> dict[str, str]:
