@@ -49,7 +49,7 @@ class ChunkedScan:
             output = scores @ written
             outputs.append(output if states is None else output + (query * decayed.exp()) @ states)
             if count := len(key) if final else wave.continued:
-                states = _after(*(_first(each, count) for each in (key, written, decayed)), states)
+                states = _after(_first(key, count), _first(written, count), _first(decayed, count), states)
                 if final:
                     final.note(number, states.flatten(1, 2))
         output = torch.cat([each.movedim(-2, 1) for each in outputs]).flatten(2, 3).flatten(0, 1)

@@ -113,8 +113,10 @@ def _mamba2(
     x, dt, key, query = (each.squeeze(0) for each in (hidden_states, dt.float(), B, C))
     dt = dt if dt_bias is None else dt + dt_bias
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
-    output = recurrence.scan(Scan(query, key, x, (dt * A)[..., None], dt, delta=False))
-    return (output if D is None else output + D[:, None] * x)[None]
+    # Falcon-H1's multipliers widen these to fp32, though they leave its convolution in the weights' precision.
+    dtype = D.dtype if D is not None and D.itemsize < x.itemsize else x.dtype
+    output = recurrence.scan(Scan(query.to(dtype), key.to(dtype), x.to(dtype), (dt * A)[..., None], dt, delta=False))
+    return (output if D is None else output + D[:, None] * x).to(x.dtype)[None]
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {

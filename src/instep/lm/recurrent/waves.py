@@ -54,7 +54,8 @@ def waves(packing: Packing, send: Send, longest: int | None = None) -> list[Wave
     for piece in children[::-1]:
         heights[parents[piece]] = max(heights[parents[piece]], heights[piece] + 1)
 
-    found, numbers = [], np.zeros(len(starts), np.int64)
+    found: list[Wave] = []
+    numbers = np.zeros(len(starts), np.int64)
     for pieces in np.split(np.lexsort((-heights, depths)), np.cumsum(np.bincount(depths))[:-1]):
         numbers[pieces] = np.arange(len(pieces))
         sources = numbers[parents[pieces]]
@@ -63,7 +64,7 @@ def waves(packing: Packing, send: Send, longest: int | None = None) -> list[Wave
             Wave(
                 starts[pieces],
                 ends[pieces],
-                continued=np.count_nonzero(heights[pieces]),
+                continued=int(np.count_nonzero(heights[pieces])),
                 parents=None if in_order else send(torch.from_numpy(sources)),
                 closes=np.flatnonzero(np.isin(ends[pieces], packing.bounds)),
             )

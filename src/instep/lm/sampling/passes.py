@@ -120,7 +120,7 @@ class Passes:
         inputs = ids, table.entries
         if not self.states:
             return self._kernels.replay(self._replayable_step, depends_on, *inputs)
-        depends_on += tuple(layer.data_ptr() for layer in self.states.layers)
+        depends_on += (tuple(layer.data_ptr() for layer in self.states.layers),)
         stay, advance = self._booleans
         return self._kernels.replay(self._replayable_step, depends_on, *inputs, advance, idle=(*inputs, stay))
 

@@ -1,6 +1,6 @@
 """The recurrent states of a hybrid model's running replies, and the `Recurrence`s that fill and advance them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 from itertools import count
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from instep.devices.ops.attention import Send
 from instep.lm.recurrent.convolution import Windows
-from instep.lm.recurrent.row import RowRecurrence
+from instep.lm.recurrent.row import RowRecurrence, ScanKernel
 from instep.lm.recurrent.scan import Scan, step
 from instep.lm.recurrent.waves import FinalStates
 
@@ -70,6 +70,7 @@ class PrefillRecurrence:
         self._row, self._states, self._rows = row, states, row.send(torch.from_numpy(rows))
         self._layer_numbers = count()
         self._windows = cache(partial(Windows, row.packing, last_tokens, send=row.send))
+        self._final: Callable[[ScanKernel], FinalStates]
         self._final = cache(lambda kernel: FinalStates(kernel.waves, last_tokens, row.send))
 
     def convolve(self, x: Tensor, taps: Tensor) -> Tensor:
