@@ -9,6 +9,8 @@ from typing import Protocol
 
 import numpy as np
 
+from instep.lm.sampling.text import Detokenizer
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -24,6 +26,8 @@ class Sampling:
     """Keep this many of the likeliest tokens. 0 keeps all."""
     max_new_tokens: int = 256
     stop_ids: Sequence[int] = ()
+    detokenizer: Callable[[], Detokenizer] | None = None
+    """Makes one for each reply, which then also ends at that one's stop strings."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +52,7 @@ class Reply:
     log_probs: list[float]
     """Each token's, at the temperature (at 1 if that is 0), before the penalty, top-k and top-p."""
     ended: bool
-    """Whether it ended with a stop token, and not at its length limit."""
+    """Whether it ended with a stop token or a stop string, and not at its length limit."""
 
 
 class Sampler(Protocol):

@@ -90,11 +90,7 @@ class TokenSampler:
                         "The model's logits are not finite, so there is nothing to sample from. Its weights may have "
                         "diverged, or it may need a higher --precision."
                     )
-                state.ids.append(token := int(number))
-                state.log_probs.append(log_prob)
-                state.ended = token in state.settings.stop_ids
-                if state.on_token:
-                    state.on_token(token)
+                state.append(int(number), log_prob)
                 if state.done:
                     done.append(state)
         return done

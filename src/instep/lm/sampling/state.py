@@ -12,6 +12,7 @@ import numpy as np
 
 from instep.errors import InputError
 from instep.lm.sampling.interface import Request, Sampling
+from instep.lm.sampling.text import Detokenizer
 from instep.seeds import derive_seed
 
 
@@ -33,6 +34,22 @@ class ReplyState:
     ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     ended: bool = False
+    detokenizer: Detokenizer | None = None
+    """Its text so far, if the settings ask for one."""
+
+    def __post_init__(self) -> None:
+        if self.detokenizer is None and self.settings.detokenizer:
+            self.detokenizer = self.settings.detokenizer()
+
+    def append(self, token: int, log_prob: float) -> None:
+        self.ids.append(token)
+        self.log_probs.append(log_prob)
+        self.ended = token in self.settings.stop_ids
+        if self.detokenizer:
+            self.detokenizer.add(token)
+            self.ended |= self.detokenizer.stopped is not None
+        if self.on_token:
+            self.on_token(token)
 
     @property
     def done(self) -> bool:
