@@ -150,7 +150,7 @@ def test_half_precision_goes_through_flash_linear_attention(world, monkeypatch, 
         asked[1].prompt_ids[:12] = asked[0].prompt_ids[:12]
         calls.clear()
         groups = sampler.sample(asked, WARM)
-    assert calls == {RULES[family]: 2}  # the shared prefix, and then both branches
+    assert calls == {RULES[family]: 2 * len(patch.mixers(make()))}  # the shared prefix, and then both branches
     assert fast_paths == FAST and not any("slower" in text for text in said)
     assert gradient_error(steps[0][1], plain_steps(make)[0][1]) < 0.05
     assert_log_probs(make(), asked, groups, WARM.temperature, tolerance=0.03)

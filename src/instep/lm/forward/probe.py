@@ -29,7 +29,7 @@ _LENGTHS = (14, 9, 12)
 _SHARED = 9
 # Relative to the spread of the log-probabilities, which in an untrained model is tiny. Rounding gives about 1e-5.
 _TOLERANCE = 5e-4
-# Where one of these is installed, the model's own recurrent layers multiply in TF32. Leaks have an exact check.
+# Where one of these is installed, the model's own recurrent layers round more in fp32. Leaks have an exact check.
 _ROUNDING_LIBRARIES, _TOLERANCE_BESIDE_THEM = ("fla", "mamba_ssm"), 5e-3
 # The kinds of layer that hybrids have besides attention.
 _HYBRID_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "mlp", "moe"}
