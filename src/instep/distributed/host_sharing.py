@@ -32,7 +32,7 @@ class _Published:
     def mapped(self) -> Tensor:
         """Copy-on-write, so that a rank which changes it changes only its own."""
         size = self.shape.numel() * self.dtype.itemsize
-        storage = torch.UntypedStorage.from_file(self.path, shared=False, nbytes=size)
+        storage: Any = torch.UntypedStorage.from_file(self.path, shared=False, nbytes=size)
         return torch.empty(0, dtype=self.dtype).set_(storage).view(self.shape)
 
 

@@ -58,7 +58,7 @@ class ChatModel:
         chosen = choose_precision(world, precision)
         # Below fp32 the files' own dtypes are kept, so that the probe sees weights that were not rounded twice.
         dtype = torch.float32 if chosen == "fp32" else "auto"
-        model = build_model(self.spec, dtype, merged=DTYPES[chosen], device=world.device)
+        model = build_model(self.spec, dtype, merged=DTYPES[chosen], device=world.device, world=world)
         return make_sampler(make_language_model(model, None, world, precision=chosen, layout=layout))
 
     def text(self, ids: Sequence[int]) -> str:

@@ -71,7 +71,9 @@ class RewardModel:
         spec = ModelSpec.of_saved(source, "score")
         hardware = HardwareConfig(precision=cast(Any, precision), micro_tokens=micro_tokens)
         layout = layout or choose_layout([ModelSizes.of(spec, trains=False)], world, hardware)[0]
-        model = build_model(spec, "auto", merged=DTYPES[choose_precision(world, precision)], device=world.device)
+        model = build_model(
+            spec, "auto", merged=DTYPES[choose_precision(world, precision)], device=world.device, world=world
+        )
         lm = make_language_model(model, None, world, precision=precision, micro_tokens=micro_tokens, layout=layout)
         return cls(source, lm, tokenizer, prompting)
 
