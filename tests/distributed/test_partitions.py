@@ -30,7 +30,7 @@ def test_a_mesh_shards_and_divides_rows_among_neighbours(ranks):
     [
         ({"strategy": "shard", "shard_size": 4}, "--shard-size is 4, but 6 ranks .* It can be 1, 2, 3, 6"),
         ({"context_parallel": 0}, "--context-parallel is 0"),
-        ({"shard_size": 2}, "replicate shards nothing"),
+        ({"strategy": "shard-optimizer", "shard_size": 2}, "goes with the strategy shard only"),
         ({"strategy": "zero"}, "no strategy 'zero'"),
     ],
 )

@@ -61,6 +61,7 @@ def fit(
     workers: int = 0,
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32",
     strategy: Literal["replicate", "shard-optimizer", "shard"] = "replicate",
+    shard_size: int | None = None,
     blocks: Sequence[nn.Module] = (),
     cost: RowMeasure | None = None,
     micro_cost: float | None = None,
@@ -96,7 +97,8 @@ def fit(
         "keep_best": keep_best, "save_every": save_every,
         "save_minutes": save_minutes, "keep_checkpoints": keep_checkpoints, "start_over": start_over, "log_to": log_to,
         "device": device, "processes": processes, "precision": precision, "strategy": strategy,
-        "max_memory": max_memory, "max_restarts": max_restarts, "timeout": timeout, "profile": profile,
+        "shard_size": shard_size, "max_memory": max_memory, "max_restarts": max_restarts, "timeout": timeout,
+        "profile": profile,
     }  # fmt: skip
     config = parser.from_keywords(LoopConfig, keywords, call="instep.fit")
     if eval_every is None:
@@ -120,7 +122,9 @@ def fit(
     if not count:
         return call.run_here(job, config)
     fitted = call.run_in_ranks(job, config, count)
-    on_host = replace(config, device="cpu", processes=1, precision="fp32", strategy="replicate", max_memory=None)
+    on_host = replace(
+        config, device="cpu", processes=1, precision="fp32", strategy="replicate", shard_size=None, max_memory=None
+    )
     call.run_here(partial(load_result, arguments, on_host, fitted), on_host)
     return fitted
 

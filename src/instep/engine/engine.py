@@ -50,7 +50,7 @@ class Engine:
             gathers them one at a time, so each block's weights may be used only by calling that block.
         strategy: What is sharded: nothing (`replicate`, as in DDP), the master weights and the optimizer's state
             (`shard-optimizer`, ZeRO-1), or also the model's weights and gradients (`shard`, FSDP or ZeRO-3).
-        shard_size: Shard within groups of so many consecutive ranks, and replicate across them. By default one group.
+        shard_size: Under `shard`, shard within groups of so many consecutive ranks, and replicate across them.
         offload: Keep the master weights and the optimizer on the host. Under `shard`, frozen weights too.
         context_parallel: Groups of so many ranks get the same micro-batches, for a model that divides each among its
             `context_group`. All ranks of a group must return the whole sums, of which each trains an equal fraction.

@@ -117,6 +117,7 @@ def make_language_model(
             max_grad_norm=max_grad_norm,
             blocks=repeated_blocks(model),
             strategy=layout.strategy,
+            shard_size=layout.shard_size,
             offload=layout.offload,
             context_parallel=layout.context_parallel,
         )

@@ -116,6 +116,9 @@ class HardwareConfig:
     the weights and gradients too (shard, FSDP / ZeRO-3). auto takes the fastest that fits."""
     context_parallel: int | None = _not_inherited(None)
     """Context parallelism: divide each row among this many processes, for rows too long for one."""
+    shard_size: int | None = _not_inherited(None)
+    """Hybrid sharding (HSDP): the strategy shard within groups of so many processes, such as those of a host, with
+    replicas across the groups."""
     offload: bool | None = _not_inherited(None)
     """Offload the optimizer's state and the master weights to CPU memory. By default only if they don't fit."""
     activation_checkpointing: bool | None = _not_inherited(None)
@@ -136,7 +139,7 @@ class HardwareConfig:
     """Write a torch profiler trace of three steps into the run's folder."""
 
     def __post_init__(self) -> None:
-        at_least(self, 1, "processes", "context_parallel", "micro_tokens")
+        at_least(self, 1, "processes", "shard_size", "context_parallel", "micro_tokens")
         at_least(self, 0, "max_restarts")
         above_zero(self, "timeout")
         if self.offload_activations and self.activation_checkpointing is False:

@@ -351,6 +351,7 @@ class Loop:
             "processes": self._world.size,
             "precision": engine.precision,
             "strategy": engine.strategy,
+            "shard_size": engine.mesh.shards,
             **{name: getattr(self._config, name) for name in MEMORY_SETTINGS},
         }
 

@@ -25,7 +25,7 @@ class Mesh:
     ranks: int
     strategy: Strategy = "replicate"
     shard_size: int | None = None
-    """The ranks in one sharding group. By default all of them."""
+    """The ranks in one sharding group under `shard`. By default all of them."""
     context_parallel: int = 1
     """The ranks among which one row is divided."""
 
@@ -38,10 +38,9 @@ class Mesh:
                     f"{flag} is {degree}, but {counted(self.ranks, 'rank')} can't form groups of that size. "
                     f"It can be {', '.join(map(str, divisors(self.ranks)))}."
                 )
-        if self.strategy == "replicate" and self.shard_size not in (None, 1):
+        if self.shard_size is not None and self.strategy != "shard":
             raise InputError(
-                f"--shard-size is {self.shard_size}, but the strategy replicate shards nothing. "
-                "Use the strategy shard or shard-optimizer, or leave the size out."
+                f"--shard-size goes with the strategy shard only, and this is {self.strategy}. Leave one of them out."
             )
 
     @property

@@ -241,8 +241,6 @@ def _has_the_rows_of(weight: Tensor, value: Tensor) -> bool:
 
 def check_mesh(mesh: Mesh, model: nn.Module, blocks: Sequence[nn.Module], world: World) -> None:
     """Refuse a mesh that can't take this model on this device."""
-    if mesh.strategy == "shard-optimizer" and mesh.replicas > 1:
-        raise InputError("shard-optimizer shards over all ranks. Use the strategy shard, or leave --shard-size out.")
     if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
         raise InputError("The model is sharded already. Call `release()` on its engine first, or build it anew.")
     if mesh.strategy != "shard":

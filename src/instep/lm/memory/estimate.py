@@ -83,7 +83,7 @@ def estimate(needs: Sequence[ModelSizes], layout: Layout, machine: Machine) -> M
 
 
 def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryEstimate:
-    size = machine.processes
+    size = layout.shard_size or machine.processes
     compute = DTYPES[machine.precision].itemsize
     trained, frozen = need.whole.trained, need.whole.frozen
     if not trained and machine.can_shard:

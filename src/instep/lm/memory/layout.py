@@ -20,6 +20,8 @@ class Layout:
     """What the longest row is expected to need. Only estimates read it: a run chooses for each micro-batch."""
     host_embedding: bool = False
     """Whether a frozen embedding stays on the host, unless it is also the LM head."""
+    shard_size: int | None = None
+    """The ranks of one sharding group under `shard`. By default all."""
     context_parallel: int = 1
     """The ranks among which each row is divided."""
 
@@ -43,6 +45,7 @@ class Layout:
 
     def describe(self) -> str:
         extras = ["offload"] * self.offload + self.savings(1).names(1) + ["a host embedding"] * self.host_embedding
+        extras += [f"groups of {self.shard_size} ranks"] * bool(self.shard_size)
         extras += [f"rows divided among {self.context_parallel} ranks"] * (self.context_parallel > 1)
         return f"{self.strategy} with {' and '.join(extras)}" if extras else self.strategy
 

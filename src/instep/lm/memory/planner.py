@@ -6,7 +6,7 @@ with offloading to the host, and for long rows with activation checkpointing, of
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from instep.distributed.world import World
 from instep.engine.parallel.mesh import Mesh
@@ -28,13 +28,14 @@ def candidates(
     activation_checkpointing: bool | None = None,
     offload_activations: bool | None = None,
     context_parallel: int = 1,
+    shard_size: int | None = None,
 ) -> list[Layout]:
     """The layouts that differ on this machine and have the settings that are given, the fastest first.
 
     They checkpoint all layers or none.
     """
     asked_for = Layout(activation_checkpointing=activation_checkpointing, offload_activations=offload_activations)
-    asked_for = replace(asked_for, context_parallel=context_parallel)
+    asked_for = replace(asked_for, context_parallel=context_parallel, shard_size=shard_size)
     layers = trained_layers(needs)
     offloads = [False, True] if offload is None else [offload]
     ladder = asked_for.ladder(layers, on_host=machine.on_host)
@@ -73,12 +74,13 @@ def fastest_fitting(
     activation_checkpointing: bool | None = None,
     offload_activations: bool | None = None,
     context_parallel: int = 1,
+    shard_size: int | None = None,
 ) -> tuple[Layout, str]:
     """The fastest layout that fits, and the reason. Settings that are given are kept.
 
     If nothing fits, it is the layout that comes closest.
     """
-    settings = strategy, offload, activation_checkpointing, offload_activations, context_parallel
+    settings = strategy, offload, activation_checkpointing, offload_activations, context_parallel, shard_size
     layouts = candidates(needs, machine, *settings)
     longest = machine.longest_row or machine.tokens
     # Small micro-batches cost less than activation checkpointing or offloading does.
@@ -127,6 +129,8 @@ class LayoutSettings(Protocol):
     @property
     def strategy(self) -> str: ...
     @property
+    def shard_size(self) -> int | None: ...
+    @property
     def offload(self) -> bool | None: ...
     @property
     def activation_checkpointing(self) -> bool | None: ...
@@ -153,6 +157,7 @@ def choose_layout(
 
 def layout_for(needs: Sequence[ModelSizes], machine: Machine, config: LayoutSettings) -> tuple[Layout, str]:
     """`fastest_fitting`, with a config's settings."""
-    settings = config.strategy, config.offload, config.activation_checkpointing, config.offload_activations
-    mesh = Mesh(machine.processes, context_parallel=config.context_parallel or 1)
-    return fastest_fitting(needs, machine, *settings, mesh.context_parallel)
+    strategy: Any = "shard" if config.strategy == "auto" and config.shard_size else config.strategy
+    mesh = Mesh(machine.processes, strategy.replace("auto", "shard"), config.shard_size, config.context_parallel or 1)
+    settings = strategy, config.offload, config.activation_checkpointing, config.offload_activations
+    return fastest_fitting(needs, machine, *settings, mesh.context_parallel, mesh.shard_size)

@@ -19,7 +19,7 @@ def frozen_weight_bytes(need: ModelSizes, layout: Layout, machine: Machine) -> t
     if layout.strategy != "shard":
         return plain + quantized, embedding
     whole = 0 if SHARDS_QUANTIZED else quantized
-    shard = (plain + quantized - whole) / machine.processes
+    shard = (plain + quantized - whole) / (layout.shard_size or machine.processes)
     return (whole, shard + embedding) if layout.offload and not machine.on_host else (shard + whole, embedding)
 
 

@@ -157,6 +157,7 @@ def _make_engine(fit: FitArguments, config: LoopConfig, world: World) -> tuple[E
         lockstep=fit.objective.split == "ranks",
         blocks=fit.blocks,
         strategy="replicate" if config.strategy == "auto" else config.strategy,
+        shard_size=config.shard_size,
     )
     if callable(scheduler):
         scheduler = scheduler(engine.optimizer)
