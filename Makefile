@@ -10,7 +10,7 @@ BUILD_FILES := pyproject.toml setup.py $(shell find src -name '*.[ch]')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_ASK := printf '%s\n' 'What is the capital of Italy?' /clear 'What is a dolphin?' | $(BIN)/instep chat --temperature 0 --max-new-tokens 40
 
-.PHONY: demo test quick kernels lint kill-loop sweeps families versions install-check hosts slurm ray gpu gpu-wheels gpu-rehearsal counts
+.PHONY: demo test quick kernels lint kill-loop sweeps families traces versions install-check hosts slurm ray gpu gpu-wheels gpu-rehearsal counts
 
 demo: $(VENV)/.installed
 	@echo '--- Before training: "What is the capital of Italy?" and "What is a dolphin?"'
@@ -50,6 +50,7 @@ sweeps: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.data.excess
 	$(BIN)/python -m tests.kill_sweep
 	INSTEP_TEST_ALL_LAYOUTS=1 $(BIN)/python -m pytest tests/lm/test_context_parallel.py tests/recipes/test_context_parallel.py
+	INSTEP_TEST_ALL_LAYOUTS=1 $(BIN)/python -m pytest tests/recipes/test_hybrid.py
 	$(BIN)/python -m tests.longest_row
 
 # The core tests on the oldest torch, transformers and peft that pyproject.toml allows, and on the newest that install.
@@ -64,6 +65,10 @@ versions-%: $(VENV)/%/.installed
 # Every family of models, from packing to export. It writes the table in docs/models.md.
 families: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.families
+
+# One rank of jobs of 8B and 70B, traced with fake tensors, beside what `plan` says of it.
+traces: $(VENV)/.installed-for-tests
+	$(BIN)/python -m tests.traced_rank
 
 # Builds the wheel and the sdist, and trains from an installed copy outside the checkout.
 install-check: $(VENV)/.installed-for-tests

@@ -1,13 +1,11 @@
 """The calculated tables of docs/scaling.md and docs/memory.md, from `instep plan`. Nothing is measured."""
 
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import transformers
 
 from instep.lm.memory.layout import Layout
-from instep.lm.memory.planner import fastest_fitting
 from instep.workflows.plan.config import plan_config_class
 from instep.workflows.plan.run import estimate_layout, plan
 
@@ -33,33 +31,29 @@ ON_ONE_CARD = (
     ("70B", 2048, 2, 24),
 )
 """The model, the tokens of a row, and the cards with the GB of each."""
-# Assumed: what a device sustains in bf16.
-FLOPS = 400e12
+ROWS_A_DEVICE = 4
 
 
 def table() -> list[str]:
     lines = [
         "| model | devices | `replicate` (DDP) | `shard-optimizer` (ZeRO-1) | `shard` (FSDP) "
-        "| `shard` with activation checkpointing | `auto` takes | it sends | in seconds | tokens to match |",
-        "|---|--:|--:|--:|--:|--:|---|--:|--:|--:|",
+        "| `shard` with activation checkpointing | `auto` takes "
+        "| messages | GB sent | in seconds | not hidden | computing |",
+        "|---|--:|--:|--:|--:|--:|---|--:|--:|--:|--:|--:|",
     ]
     with tempfile.TemporaryDirectory() as folder:
         for name, shape in MODELS.items():
             config = Path(folder) / f"{name}.json"
             transformers.LlamaConfig(**COMMON, **shape).to_json_file(config)
-            made = plan("sft", plan_config_class("sft")(model=str(config), device_memory="80GB"))
+            job = {"model": str(config), "device_memory": "80GB"}
             for devices in DEVICES:
-                machine = replace(made.machine, processes=devices)
-                totals = [estimate_layout(made.needs, layout, machine).estimate.total for layout in LAYOUTS]
-                chosen = estimate_layout(made.needs, fastest_fitting(made.needs, machine)[0], machine)
-                sent = chosen.estimate.moved
-                seconds = replace(chosen.estimate, copied=0).transfer_seconds(machine)
-                again = chosen.layout.expected.checkpointed / made.layers
-                flops_a_token = (6 + 2 * again) * made.needs[0].whole.trained
-                tokens = seconds * FLOPS / flops_a_token
-                choice = "" if chosen.fits == "no" else chosen.layout.describe()
-                cells = [name, devices, *(f"{total / 1e9:,.0f}" for total in totals), choice]
-                cells += [f"{sent / 1e9:.0f}", f"{seconds:.1f}", f"{round(tokens, -2):,.0f}"]
+                made = plan("sft", plan_config_class("sft")(**job, devices=devices, batch_size=ROWS_A_DEVICE * devices))
+                totals = [estimate_layout(made.needs, layout, made.machine).estimate.total for layout in LAYOUTS]
+                step = made.step
+                cells = [name, devices, *(f"{total / 1e9:,.0f}" for total in totals)]
+                cells += [made.chosen.describe() if made.fits else "", f"{step.messages.count:,}"]
+                cells += [f"{step.messages.sent / 1e9:,.0f}"]
+                cells += [f"{each:.1f}" for each in (step.messages.seconds, step.exposed_seconds, step.compute_seconds)]
                 lines.append(f"| {' | '.join(map(str, cells))} |")
     return lines
 

@@ -145,12 +145,13 @@ def with_norm():
         (3, "cpu", {"make": with_norm, "batch_size": 5}),  # an epoch's last batch leaves a rank without rows
         (2, "cpu", {"micro_cost": 2, "strategy": "shard-optimizer"}),
         (2, "cpu", {"micro_cost": 2, "strategy": "shard"}),
+        (2, "cpu", {"strategy": "shard", "shard_size": 1}),
         (1, "sim", {"make": with_norm}),
     ],
 )
 def test_the_result_does_not_depend_on_the_hardware(tmp_path, ranks, size, device, settings):
     settings = {"eval_data": HELD_OUT, "keep_best": "loss", **settings}
-    alone = settings | {"strategy": "replicate", "micro_cost": None}
+    alone = settings | {"strategy": "replicate", "shard_size": None, "micro_cost": None}
     ((expected, weights, _),) = ranks(1).run(partial(attempt, **alone), tmp_path / "one")
     for history, own, said in ranks(size, device).run(partial(attempt, **settings), tmp_path / "many"):
         assert history == [pytest.approx(line, rel=2e-4) for line in expected]

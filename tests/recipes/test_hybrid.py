@@ -1,4 +1,6 @@
-"""Every recipe gives the same run on four ranks as two sharding groups of two."""
+"""A recipe gives the same run on four ranks as two sharding groups of two. INSTEP_TEST_ALL_LAYOUTS=1 tries each."""
+
+import os
 
 import pytest
 
@@ -6,9 +8,11 @@ from instep.testing.faults import Fault
 from tests.ranks import RankFailure
 from tests.recipes.strategies import assert_agree, runs_of, traced
 
+RECIPES = [("grpo", None), ("sft", None), ("reward", 2), ("dpo", None), ("ppo", 2)]
+
 
 @pytest.mark.parametrize(
-    ("command", "lora_rank"), [("sft", None), ("reward", 2), ("dpo", None), ("ppo", 2), ("grpo", None)]
+    ("command", "lora_rank"), RECIPES if os.environ.get("INSTEP_TEST_ALL_LAYOUTS") else RECIPES[:1]
 )
 def test_hybrid_sharding_agrees_with_one_process(ranks, tmp_path, command, lora_rank):
     runs = runs_of(command, tmp_path, ranks)

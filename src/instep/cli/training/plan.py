@@ -55,20 +55,34 @@ def _as_json(recipe: str, plan: "Plan") -> dict[str, Any]:
         "options": [
             _settings(option.layout, plan.layers)
             | {name: round(size) for name, size in asdict(option.estimate).items()}
-            | {"transfer_seconds": None if machine.on_host else option.estimate.transfer_seconds(machine)}
+            | {"transfer_seconds": None if machine.on_host else option.transfer_seconds}
             | {"total": round(option.estimate.total), "fits": option.fits != "no"}
             for option in plan.options
         ],
         "chosen": _settings(plan.chosen, plan.layers) | {"fits": plan.fits, "reason": plan.reason},
+        "step": _step(plan),
         "kv_cache": plan.kv_cache and asdict(plan.kv_cache),
         "checked_on_a_card": [],
     }
+
+
+def _step(plan: "Plan") -> dict[str, Any]:
+    step = plan.step
+    times = {
+        "seconds": step.messages.seconds,
+        "exposed_seconds": step.exposed_seconds,
+        "compute_seconds": step.compute_seconds,
+    }
+    counts = {"micro_batches": step.micro_batches, "messages": step.messages.count, "sent": round(step.messages.sent)}
+    return counts | {name: None if plan.machine.on_host else seconds for name, seconds in times.items()}
 
 
 def _settings(layout: "Layout", layers: int) -> dict[str, Any]:
     savings = layout.savings(layers)
     return {
         "strategy": layout.strategy,
+        "shard_size": layout.shard_size,
+        "context_parallel": layout.context_parallel,
         "offload": layout.offload,
         "activation_checkpointing": bool(savings.checkpointed),
         "checkpointed_layers": savings.checkpointed,
@@ -104,10 +118,17 @@ def _remarks(plan: "Plan") -> Iterator[str]:
     machine, size = plan.machine, plan.taken.estimate
     if size.host and machine.host_memory is None:
         yield f"That takes {format_bytes(size.host)} of the host's memory for each device."
-    if (size.moved or size.copied) and not machine.on_host:
+    if (step := plan.step).messages.count and not machine.on_host:
+        yield (
+            f"In a step of {counted(step.micro_batches, 'micro-batch', 'micro-batches')}, a device sends "
+            f"{format_bytes(step.messages.sent)} in {counted(step.messages.count, 'message')}. On usual links they "
+            f"take {step.messages.seconds:,.2f} s, of which {step.exposed_seconds:,.2f} s are not hidden behind "
+            f"{step.compute_seconds:,.2f} s of computation."
+        )
+    if size.copied and not machine.on_host:
         amounts = {"to and from the host": size.copied, "to the other ranks": size.moved}
         moves = " and ".join(f"{format_bytes(amount)} {where}" for where, amount in amounts.items() if amount)
-        seconds = size.transfer_seconds(machine)
+        seconds = plan.taken.transfer_seconds
         yield f"A step of one micro-batch moves {moves}: about {seconds:,.2f} s on usual links, if nothing hides it."
     if cache := plan.kv_cache:
         yield (
@@ -127,6 +148,7 @@ def _table(plan: "Plan") -> list[str]:
         some = f" {savings.checkpointed}/{plan.layers}" if savings.checkpointed < plan.layers else ""
         marks = (f" +checkpointing{some}", " +to-host", " +tiles")
         name += "".join(mark for mark, is_on in zip(marks, savings, strict=True) if is_on)
+        name += f" +groups-of-{layout.shard_size}" * bool(layout.shard_size)
         name += " +host-embedding" * layout.host_embedding
         sizes = [size.weights + size.copies, size.gradients, size.optimizer, size.micro_batch]
         cells = [format_bytes(each) if each else "-" for each in (*sizes, size.total, size.host, size.moved)]

@@ -11,6 +11,9 @@ from instep.distributed.world import World
 HOST = torch.device("cpu")
 SHARDS_QUANTIZED = torch.__version__ >= "2.13"
 """Whether FSDP2 takes parameters of integers. In torch 2.11 it raises."""
+MEMORY_FRACTION_FOR_HOLDING = 0.25
+"""How much of the free memory FSDP's whole gradients may take, so that only a step's last micro-batch reduces them.
+Beyond about a half, the smaller micro-batches would send more than that saves."""
 _OUTSIDE = -1  # in place of a block's index
 
 

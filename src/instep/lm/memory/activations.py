@@ -86,9 +86,12 @@ class Activations:
 
     def exchanged(self, tokens: int, savings: Savings) -> float:
         """What attention sends to the ranks that have the rest of the row, in all passes."""
+        return self.layer_passes(savings) * tokens * 2 * (self._queries + self._keys) * (1 - 1 / self.context_parallel)
+
+    def layer_passes(self, savings: Savings) -> int:
+        """How many forward and backward passes of a layer a micro-batch makes."""
         layers = self.need.layers
-        passes = 2 * layers + min(savings.checkpointed, layers) if self.need.whole.trained else layers
-        return passes * tokens * 2 * (self._queries + self._keys) * (1 - 1 / self.context_parallel)
+        return 2 * layers + min(savings.checkpointed, layers) if self.need.whole.trained else layers
 
     def logits(self, tokens: int) -> float:
         """A chunk of logits in fp32, its copy in the compute precision, and the gradients that wait for backward."""

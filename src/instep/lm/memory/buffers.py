@@ -72,7 +72,7 @@ def _replicated(need: ModelSizes, layout: Layout, machine: Machine, shards: int)
 def _sharded(need: ModelSizes, layout: Layout, machine: Machine, shards: int) -> Buffers:
     """FSDP2 receives a unit's weights in one message and copies them out. It keeps the outer ones throughout."""
     compute, head = DTYPES[machine.precision].itemsize, _trained_head(need)
-    outer, block = _unit_bytes(need, layout, machine)
+    outer, block = unit_bytes(need, layout, machine)
     message = block if shards > 1 else 0
     prefetched = block / shards if layout.offload else 0
     # Alone, a rank copies the outer weights one at a time, of which the embedding is the largest.
@@ -104,12 +104,12 @@ def _in_heap(need: ModelSizes, layout: Layout, machine: Machine, shards: int) ->
     total = (_FP32 + 2 * compute) * need.largest_trained + dequantized_bytes(need, machine)
     if layout.strategy != "shard":
         return total + _zero_message(need, shards)
-    outer, block = _unit_bytes(need, layout, machine)
+    outer, block = unit_bytes(need, layout, machine)
     total += outer + 3 * block  # the blocks that are prefetched, running and being reduced
     return total + (compute + _FP32) * need.block.trained + _FP32 * need.outer.trained * (1 + 1 / shards)
 
 
-def _unit_bytes(need: ModelSizes, layout: Layout, machine: Machine) -> tuple[float, float]:
+def unit_bytes(need: ModelSizes, layout: Layout, machine: Machine) -> tuple[float, float]:
     """The whole weights outside the blocks, and those of a block."""
     compute = DTYPES[machine.precision].itemsize
     outer, block = (

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from instep.devices.contract import DTYPES
 from instep.lm.memory.activations import Activations
 from instep.lm.memory.buffers import Buffers, probing_bytes
+from instep.lm.memory.communication import Communication
 from instep.lm.memory.layout import Layout
 from instep.lm.memory.machine import Machine
 from instep.lm.memory.sizes import ModelSizes
@@ -17,9 +18,6 @@ _RUNTIME_ON_HOST = 480_000_000
 """Python with torch and transformers."""
 _RUNTIME_ON_DEVICE = 1_000_000_000
 """The driver's context and the libraries' workspaces."""
-# Assumed, for one device: PCIe 4 to its host, NVLink within it, and 400 Gbit/s beyond.
-_BYTES_A_SECOND_TO_HOST, _BYTES_A_SECOND_IN_A_HOST, _BYTES_A_SECOND_BETWEEN_HOSTS = 25e9, 300e9, 50e9
-_DEVICES_IN_A_HOST = 8
 
 
 @dataclass(frozen=True)
@@ -59,20 +57,13 @@ class MemoryEstimate:
     def total(self) -> float:
         return max(self.held + max(self.micro_batch, self.gathered + self.kv_cache), self.loading) + self.runtime
 
-    def transfer_seconds(self, machine: Machine) -> float:
-        """How long `moved` and `copied` take on usual links between accelerators, if no computation hides them."""
-        to_others = (
-            _BYTES_A_SECOND_IN_A_HOST if machine.processes <= _DEVICES_IN_A_HOST else _BYTES_A_SECOND_BETWEEN_HOSTS
-        )
-        return self.moved / to_others + self.copied / _BYTES_A_SECOND_TO_HOST
-
     def fits(self, machine: Machine) -> bool:
         return machine.holds(self.total) and machine.host_holds(self.host)
 
 
 def estimate(needs: Sequence[ModelSizes], layout: Layout, machine: Machine) -> MemoryEstimate:
     """The peak memory of a run's models. They take turns, so only the largest micro-batch counts."""
-    each = [_estimate_one(need, layout, machine) for need in needs]
+    each = [_estimate_one(need, layout_of(need, layout, machine), machine) for need in needs]
     busiest = max(each, key=lambda one: one.micro_batch)
     additive = ("weights", "gradients", "optimizer", "copies", "host", "moved", "copied")
     sums = {name: sum(getattr(one, name) for one in each) for name in additive}
@@ -82,12 +73,15 @@ def estimate(needs: Sequence[ModelSizes], layout: Layout, machine: Machine) -> M
     return replace(busiest, **sums, host_activations=offloaded, kv_cache=max(one.kv_cache for one in each))
 
 
+def layout_of(need: ModelSizes, layout: Layout, machine: Machine) -> Layout:
+    """The layout that one of a run's models takes."""
+    return layout.for_frozen_model() if not need.whole.trained and machine.can_shard else layout
+
+
 def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryEstimate:
     size = layout.shard_size or machine.processes
     compute = DTYPES[machine.precision].itemsize
-    trained, frozen = need.whole.trained, need.whole.frozen
-    if not trained and machine.can_shard:
-        layout = layout.for_frozen_model()
+    trained = need.whole.trained
     offload = layout.offload and not machine.on_host
     fsdp = layout.strategy == "shard"
     owners = 1 if layout.strategy == "replicate" else size
@@ -95,18 +89,12 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
     optimizer = optimizer_state_bytes(need) / owners
     frozen_on_device, frozen_on_host = frozen_weight_bytes(need, layout, machine)
     copies = ((_FP32 if fsdp and not offload else compute) * need.snapshots + (_FP32 if need.average else 0)) * owned
-    others = (size - 1) / size
     if fsdp:
         weights = gradients = 0.0 if offload else _FP32 * owned
-        in_blocks = trained + frozen - need.outer.trained - need.outer.frozen
-        gathered_again = in_blocks if trained else 0  # for backward
-        moved = others * (compute * (trained + frozen + gathered_again) + _FP32 * trained)
-        moved += others * need.bytes_per_quantized * need.whole.quantized * (2 if trained else 1)
     else:
         masters = 0 if compute == _FP32 or offload else _FP32 * owned
         weights = compute * trained + masters
         gradients = _FP32 * trained
-        moved = others * trained * (_FP32 + (_FP32 if layout.strategy == "replicate" else compute))
     casts = 0 if compute == _FP32 else compute * owned
     host = frozen_on_host + (2 * _FP32 * owned + casts + optimizer + copies if offload else 0)
     # Gradients go to the host, and weights come back: under FSDP, for forward and again for backward.
@@ -130,7 +118,7 @@ def _estimate_one(need: ModelSizes, layout: Layout, machine: Machine) -> MemoryE
         runtime=usual if machine.runtime is None else machine.runtime,
         host=host,
         host_activations=offloaded,
-        moved=moved + activations.exchanged(tokens, savings),
+        moved=Communication.of(need, layout, machine, tokens).in_step(1).sent,
         copied=copied + 2 * offloaded,
     )
 

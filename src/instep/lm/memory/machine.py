@@ -12,6 +12,8 @@ WORTHWHILE_TOKENS = 2048
 """Smaller micro-batches leave an accelerator idle."""
 USABLE = 0.95
 """The fraction of memory that an estimate may fill, since it leaves out the allocator's gaps."""
+FILLED = 0.85
+"""The fraction of the free memory that a micro-batch is planned to take. The rest is for the allocator's gaps."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class Machine:
     """Bytes that each process may offload, where that is known."""
     fastest_tokens: int = Accelerator.fastest_micro_tokens
     """In the micro-batch beyond which the device gets no faster."""
+    micro_tokens: int | None = None
+    """The most in a micro-batch, where the user has set that."""
+    step_tokens: float | None = None
+    """In a global batch. By default each rank has one row."""
+    devices_in_a_host: int = 8
 
     def holds(self, size: float) -> bool:
         return size <= USABLE * self.memory
@@ -63,4 +70,5 @@ class Machine:
             can_shard=can_shard(world),
             host_memory=min(host for _, host in found),
             fastest_tokens=world.accelerator.fastest_micro_tokens,
+            devices_in_a_host=world.local_size,
         )

@@ -18,13 +18,12 @@ from instep.lm.forward.logprobs import Forward
 from instep.lm.hf.score_head import is_scorer
 from instep.lm.memory.activations import Activations
 from instep.lm.memory.layout import Layout
+from instep.lm.memory.machine import FILLED
 
 _TRIAL_TOKENS = 13
 """Hardly any weight has a side of this length, so that activations can be told from weights by their shapes."""
 _GRANULE = 32
 """A coarse size keeps small differences in free memory from changing how a step is split and rounded."""
-_FILLED = 0.85
-"""The fraction of the free memory that a micro-batch is planned to take. The rest is for the allocator's gaps."""
 _IDLE_BELOW = 16
 """At this many times fewer tokens than its fastest micro-batch, a device loses more than checkpointing costs."""
 
@@ -42,7 +41,7 @@ class MicroBatchSize:
 
         They are estimates: the engine corrects them if it must.
         """
-        room = _FILLED * (engine.world.accelerator.memory().available - self.fixed - engine.bytes_to_hold())
+        room = FILLED * (engine.world.accelerator.memory().available - self.fixed - engine.bytes_to_hold())
         activations, fastest = self.activations, engine.world.accelerator.fastest_micro_tokens
         trains = engine.optimizer is not None
         ladder = self.layout.ladder(activations.need.layers if trains else 0, on_host=activations.machine.on_host)

@@ -113,8 +113,9 @@ def _train(
     """The last step and the one to export, or None if the run must start again from its checkpoint."""
     config, start, order = inputs.config, inputs.start, inputs.order
     spec = spec_of(start.record, inputs.source)
-    longest_row = int(inputs.data.train.lengths.max()) + config.reply_budget(inputs.tokenizer.max_length)
-    layout, reason = choose_layout(algorithm.sizes(config, spec), world, config, longest_row)
+    lengths, reply = inputs.data.train.lengths, config.reply_budget(inputs.tokenizer.max_length)
+    longest_row, step_tokens = int(lengths.max()) + reply, config.batch_size * (float(lengths.mean()) + reply)
+    layout, reason = choose_layout(algorithm.sizes(config, spec), world, config, longest_row, step_tokens)
     identity = resume.identity(start.record, config)
     planned = partial(_planned_rows, order, start)
     open_folder = cache(partial(hashing_for_rank_zero, world, run.path, partial(_begin, run, inputs)))

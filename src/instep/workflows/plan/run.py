@@ -26,6 +26,7 @@ from instep.lm.memory.estimate import MemoryEstimate, estimate, kv_cache_bytes
 from instep.lm.memory.layout import Layout
 from instep.lm.memory.machine import USABLE, WORTHWHILE_TOKENS, Machine
 from instep.lm.memory.sizes import ModelSizes
+from instep.lm.memory.step_time import StepEstimate, estimate_step, transfer_seconds
 from instep.model_source import ModelSource, find_model
 from instep.recipes.harness.algorithm import Algorithm
 from instep.recipes.harness.model_spec import with_lora
@@ -43,6 +44,8 @@ class LayoutEstimate:
     estimate: MemoryEstimate
     fits: Literal["yes", "small micro-batches", "no"]
     """With "small micro-batches" it fits only if a micro-batch is no longer than the longest row."""
+    transfer_seconds: float
+    """The time of the estimate's `moved` and `copied`, if no computation hides them."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,11 @@ class Plan:
         return next(option for option in self.options if option.layout == self.chosen)
 
     @property
+    def step(self) -> StepEstimate:
+        """A step under the chosen layout."""
+        return estimate_step(self.needs, self.chosen, self.machine)
+
+    @property
     def fits(self) -> bool:
         return self.taken.fits != "no"
 
@@ -95,7 +103,7 @@ def plan(recipe: str, config: Any) -> Plan:
         needs = algorithm.sizes(config, spec)
         if assumes_reward_model:
             needs.append(ModelSizes.of(ModelSpec(source, head="score"), trains=False))
-        device, machine = _machine(config, _longest_row(algorithm, config, source))
+        device, machine = _machine(config, *_row_lengths(algorithm, config, source))
     chosen, reason = planner.layout_for(needs, machine, config)
     kv_cache = _kv_cache(needs, chosen, machine, config.batch_size) if needs[0].samples else None
     options, advice = _options(needs, chosen, machine), _advice(config, machine.processes)
@@ -109,7 +117,9 @@ def _options(needs: Sequence[ModelSizes], chosen: Layout, machine: Machine) -> l
     def place(layout: Layout) -> tuple[bool, bool, Savings, int]:
         return layout.offload, layout.host_embedding, layout.savings(layers), STRATEGIES.index(layout.strategy)
 
-    candidates = planner.candidates(needs, machine, context_parallel=chosen.context_parallel)
+    candidates = planner.candidates(
+        needs, machine, context_parallel=chosen.context_parallel, shard_size=chosen.shard_size
+    )
     layouts = {place(layout): layout for layout in (*candidates, chosen)}
     options, fitting = [], set()
     for (offload, _, savings, strategy), layout in sorted(layouts.items()):
@@ -148,13 +158,13 @@ def _advice(config: Any, devices: int) -> list[str]:
 def estimate_layout(needs: Sequence[ModelSizes], layout: Layout, machine: Machine) -> LayoutEstimate:
     """The estimate with micro-batches that are large enough to be fast, or with the smallest if only those fit."""
     longest = machine.longest_row or machine.tokens
-    fast = estimate(needs, layout, replace(machine, tokens=max(longest, machine.tokens)))
-    small = estimate(needs, layout, replace(machine, tokens=longest))
-    if fast.fits(machine):
-        return LayoutEstimate(layout, fast, "yes")
-    if small.fits(machine):
-        return LayoutEstimate(layout, small, "small micro-batches")
-    return LayoutEstimate(layout, fast, "no")
+    fast, small = replace(machine, tokens=max(longest, machine.tokens)), replace(machine, tokens=longest)
+
+    def sized(sizing: Machine, fits: Literal["yes", "small micro-batches", "no"]) -> LayoutEstimate:
+        return LayoutEstimate(layout, estimate(needs, layout, sizing), fits, transfer_seconds(needs, layout, sizing))
+
+    options = sized(fast, "yes"), sized(small, "small micro-batches")
+    return next((option for option in options if option.estimate.fits(machine)), replace(options[0], fits="no"))
 
 
 @contextmanager
@@ -176,22 +186,24 @@ def _open_model(name: str) -> Iterator[ModelSource]:
             raise InputError(str(error).replace(f"{folder}/config.json", name).replace(folder, name)) from error
 
 
-def _longest_row(algorithm: Algorithm[Any], config: Any, source: ModelSource) -> int:
-    """The tokens of the longest row, with its sampled reply. Both sides of a pair share a micro-batch, and so count."""
+def _row_lengths(algorithm: Algorithm[Any], config: Any, source: ModelSource) -> tuple[int, float]:
+    """The tokens of the longest row and of the mean one, with the sampled reply, or with both sides of a pair."""
     if config.data == NO_DATA:
         limit = getattr(load_config(source).get_text_config(), "max_position_embeddings", None) or DEFAULT_MAX_LENGTH
-        return (config.max_length or min(limit, DEFAULT_MAX_LENGTH)) * (2 if algorithm.row_format == "pairs" else 1)
+        row = (config.max_length or min(limit, DEFAULT_MAX_LENGTH)) * (2 if algorithm.row_format == "pairs" else 1)
+        return row, row
     tokenizer = load_tokenizer(source, config)
     rows = prepare(config, tokenizer, seed=config.seed, kind=algorithm.row_format).train
     reply = config.reply_budget(tokenizer.max_length) if algorithm.row_format == "prompts" else 0
-    return int(rows.lengths.max()) + reply
+    return int(rows.lengths.max()) + reply, float(rows.lengths.mean()) + reply
 
 
-def _machine(config: Any, longest_row: int) -> tuple[str, Machine]:
+def _machine(config: Any, longest_row: int, mean_row: float) -> tuple[str, Machine]:
     """The name of the device to plan for, and the machine."""
     device, machine = _described_machine(config) if config.device_memory else _this_machine(config)
     memory = min(machine.memory, parse_bytes(config.max_memory)) if config.max_memory else machine.memory
     tokens = config.micro_tokens or machine.tokens
+    machine = replace(machine, micro_tokens=config.micro_tokens, step_tokens=config.batch_size * mean_row)
     return device, replace(machine, memory=memory, tokens=tokens, longest_row=longest_row)
 
 

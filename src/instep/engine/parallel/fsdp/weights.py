@@ -21,6 +21,7 @@ from instep.engine.parallel.fsdp.schedule import BlockSchedule, FsdpUnit
 from instep.engine.parallel.grad_buffer import GradBuffer, scale, sums_of_squares
 from instep.engine.parallel.mesh import Mesh
 from instep.engine.parallel.placement import (
+    MEMORY_FRACTION_FOR_HOLDING,
     SHARDS_QUANTIZED,
     Holders,
     compute_dtype,
@@ -32,8 +33,6 @@ from instep.engine.parallel.shards import Shard, unshard
 
 # Whole weights may take this much of the free memory. The rest is for activations, and for a sampler's KV cache.
 _MEMORY_FRACTION_FOR_GATHERING = 0.75
-# Whole gradients may take this much. Beyond about a half, the smaller micro-batches would send more than they save.
-_MEMORY_FRACTION_FOR_HOLDING = 0.25
 
 
 class FsdpWeights:
@@ -176,7 +175,7 @@ class FsdpWeights:
 
     def bytes_to_hold(self) -> int:
         """The size of the whole gradients, if this rank has room to keep them between micro-batches, and else 0."""
-        room = _MEMORY_FRACTION_FOR_HOLDING * self._world.accelerator.memory().available
+        room = MEMORY_FRACTION_FOR_HOLDING * self._world.accelerator.memory().available
         return self._whole_gradient_bytes if self._group.size > 1 and self._whole_gradient_bytes <= room else 0
 
     def expect(self, micro_batches: int, *, short_of_memory: bool) -> None:
