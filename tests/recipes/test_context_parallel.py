@@ -40,8 +40,9 @@ def test_a_recipe_agrees_with_one_process(ranks, tmp_path, command, lora_rank):
 def test_a_run_that_is_killed_on_one_mesh_resumes_on_another_and_is_evaluated_on_a_third(ranks, tmp_path):
     runs = runs_of("sft", tmp_path, ranks)
     runs.settings |= {"steps": 5, "batch_size": 5, "save_every": 1, "eval_every": 5}
-    with pytest.raises(RankFailure, match="its process ended"):
-        runs.attempt("moved", 2, [Fault("kill", step=4, phase="backward")], context_parallel=2, strategy="shard")
+    with pytest.raises(RankFailure, match="its process ended") as failure:
+        runs.attempt("moved", 4, [Fault("kill", 3, 4, "backward")], context_parallel=2, strategy="shard")
+    assert [outcome.error.ranks for outcome in failure.value.outcomes[:3]] == [(3,)] * 3  # in its group or not
     assert 0 < runs.steps("moved")[-1] < 4
     assert_same_run(runs.finish("moved", 4, context_parallel=4), runs.finish("alone"))
 
