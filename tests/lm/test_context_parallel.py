@@ -17,7 +17,7 @@ from tests.hearing import notices
 from tests.lm.peaks import LAYERS, estimate_over_peak
 from tests.lm.steps import BATCHES, assert_agrees, plain_steps, sequences, trained, tuned_steps
 from tests.lm.with_adapters import adapted_model
-from tests.tiny import ARCHITECTURES, OTHER_ATTENTION, VOCABULARY, gemma4_config, tiny_model
+from tests.tiny import ARCHITECTURES, HYBRIDS, OTHER_ATTENTION, VOCABULARY, gemma4_config, tiny_model
 
 
 def nine_heads():
@@ -26,11 +26,11 @@ def nine_heads():
     return transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes)
 
 
-CONFIGS = ARCHITECTURES | OTHER_ATTENTION | {"gemma4": gemma4_config, "nine_heads": nine_heads}
+CONFIGS = ARCHITECTURES | OTHER_ATTENTION | HYBRIDS | {"gemma4": gemma4_config, "nine_heads": nine_heads}
 # Llama has fewer key heads than four ranks, Phi-3's RoPE goes by the last position, and gpt-oss has sinks and windows.
-CASES = [("llama", 4, 4), ("nine_heads", 4, 2), ("phi3", 2, 2), ("gpt_oss", 2, 2)]
+CASES = [("llama", 4, 4), ("nine_heads", 4, 2), ("phi3", 2, 2), ("gpt_oss", 2, 2), ("qwen3_5", 4, 4)]
 if IS_SWEEP := bool(os.environ.get("INSTEP_TEST_ALL_LAYOUTS")):
-    CASES += [("nine_heads", 4, 4)] + [(name, 3, 3) for name in CONFIGS.keys() - {"qwen3_5"}]
+    CASES += [("nine_heads", 4, 4), ("kimi_linear", 2, 2)] + [(name, 3, 3) for name in CONFIGS.keys() - {"kimi_linear"}]
 
 
 def sgd(parameters):

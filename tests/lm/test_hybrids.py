@@ -130,14 +130,6 @@ def test_a_hybrid_whose_scan_is_unknown_runs_a_row_at_a_time(world):
     assert "JambaMambaMixer layers carry a state" in said[0]
 
 
-def test_context_parallelism_is_refused(ranks):
-    def body(world):
-        with pytest.raises(instep.InputError, match="among 2 ranks: its recurrent layers need a whole row"):
-            tuned_steps(world, partial(tiny_model, "lfm2"), 400, context_parallel=2)
-
-    ranks(2).run(body)
-
-
 @pytest.mark.parametrize("family", RULES)
 def test_half_precision_goes_through_flash_linear_attention(world, monkeypatch, family):
     make = partial(tiny_model, family)

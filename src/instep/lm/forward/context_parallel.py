@@ -1,14 +1,14 @@
 """Context parallelism: the ranks of a group each compute a share of one packed row, as in Ulysses (Jacobs et al. 2023).
 
-Only attention looks along the row. Around it an all-to-all trades each rank's share of the tokens, with all heads, for
-all tokens with a share of the heads. So the kernel sees the whole row, with its segments and shared prefixes.
+Only attention and recurrence look along the row. Around them an all-to-all trades each rank's share of the tokens, with
+all heads, for all tokens with a share of the heads. So a kernel sees the whole row, with its segments and prefixes.
 
 Tokens are dealt out in turn. Consecutive slices would leave a prompt to some ranks, and the LM head to the others.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -19,6 +19,8 @@ from torch.autograd.function import once_differentiable
 
 from instep.distributed.world import World
 from instep.lm.forward.attention import ModelAttention
+from instep.lm.recurrent.row import Recurrence
+from instep.lm.recurrent.scan import Scan
 
 _Move = Callable[[Tensor], Tensor]
 
@@ -107,6 +109,25 @@ class RowShare:
         output = attention(*(states.transpose(0, 1)[None] for states in whole), sinks=sinks, **options)
         return self._own_tokens(output.squeeze(0), shares)[None]
 
+    def convolve(self, recurrence: Recurrence, x: Tensor, taps: Tensor) -> Tensor:
+        """Each channel has a filter of its own, and so counts as a head."""
+        shares = head_shares(self._group.size, x.shape[1], x.shape[1])
+        output = recurrence.convolve(self._own_heads(x, shares), taps[:, shares[self._group.rank].queries])
+        return self._own_tokens(output, shares)
+
+    def scan(self, recurrence: Recurrence, scan: Scan) -> Tensor:
+        """Here the heads are those of the values, and groups of them share both queries and keys."""
+        shares = head_shares(self._group.size, scan.value.shape[1], scan.key.shape[1])
+        whole = replace(
+            scan,
+            query=self._own_keys(scan.query, shares),
+            key=self._own_keys(scan.key, shares),
+            value=self._own_heads(scan.value, shares),
+            log_decay=self._own_heads(scan.log_decay, shares),
+            strength=self._own_heads(scan.strength, shares),
+        )
+        return self._own_tokens(recurrence.scan(whole), shares)
+
     def _own_heads(self, states: Tensor, shares: Sequence[HeadShare]) -> Tensor:
         heads = [share.queries for share in shares]
         return _Exchange.apply(states, partial(self._by_heads, heads), partial(self._by_tokens, heads))
@@ -148,6 +169,13 @@ class RowShare:
 
     def _send(self, array: np.ndarray) -> Tensor:
         return self._group.accelerator.send(torch.from_numpy(array), self._group.device)
+
+
+class DividedRecurrence:
+    """The `Recurrence` for a rank's tokens, from the one for the whole row."""
+
+    def __init__(self, share: RowShare, whole: Recurrence) -> None:
+        self.convolve, self.scan = partial(share.convolve, whole), partial(share.scan, whole)
 
 
 class _Exchange(torch.autograd.Function):

@@ -18,7 +18,7 @@ from instep.distributed.world import World
 from instep.lm.experts.routers import Routers
 from instep.lm.forward.attention import ModelAttention, RowAttention, packed_arguments
 from instep.lm.forward.chunked_head import ChunkedHead, LogitTransform
-from instep.lm.forward.context_parallel import RowShare
+from instep.lm.forward.context_parallel import DividedRecurrence, RowShare
 from instep.lm.forward.packing import pack, packed_length
 from instep.lm.forward.rope import RopeSwitch
 from instep.lm.lora.trainable_tokens import head_parts
@@ -219,7 +219,8 @@ class Forward:
             attention = partial(share.attend, attention) if share else attention
             arguments |= packed_arguments(self._send(positions[None]), attention)
             if self.recurrence:
-                arguments[RECURRENCE] = self.recurrence(row.packing)
+                recurrence = self.recurrence(row.packing)
+                arguments[RECURRENCE] = DividedRecurrence(share, recurrence) if share else recurrence
         elif len(ids) > len(inputs[0]):
             arguments["position_ids"] = self._send(positions[None])
 

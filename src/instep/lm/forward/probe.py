@@ -122,8 +122,6 @@ class _Probe:
         """Likewise for context parallelism, under which a rank that meets one must release those that wait for it."""
         if not fast_paths.packing:
             return "they can't be packed"
-        if self._is_hybrid:
-            return "its recurrent layers need a whole row"
         if (heads := getattr(self._model.config.get_text_config(), "num_attention_heads", group.size)) < group.size:
             return f"each needs an attention head, and it has {heads}"
         try:
@@ -145,7 +143,7 @@ class _Probe:
             self.prepare(fast_paths)
             forward = Forward(model, self._world, fast_paths).divided_among(group)
             micro = forward.load(self._sequences)
-            with finding_leaks(model, micro[0].inputs.get(RECURRENCE)) as leaking:
+            with finding_leaks(model, None if group else micro[0].inputs.get(RECURRENCE)) as leaking:
                 found = forward.values(model, micro) if is_scorer(model) else torch.cat(forward.log_probs(model, micro))
             difference = float((found.cpu() - self._expected).abs().max())
         except Exception as error:  # whatever a model makes of a call that it was not written for
