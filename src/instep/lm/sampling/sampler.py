@@ -159,7 +159,8 @@ class InProcessSampler:
         reply_bytes = fixed_bytes + token_bytes * min(_SHORT_REPLY, *(state.max_length for state in states))
         batch_size = max(1, min(wanted, int(memory / reply_bytes)))
         cache_tokens = min(self._ceiling.cache_tokens, (memory - batch_size * fixed_bytes) / token_bytes)
-        prefill_tokens = min(self._ceiling.prefill_tokens, self._engine.memory_plan.map_cost or math.inf)
+        own_tokens = (self._engine.memory_plan.map_cost or math.inf) / self._engine.mesh.context_parallel
+        prefill_tokens = min(self._ceiling.prefill_tokens, max(1, own_tokens))
         self._latest = BatchLimits(batch_size, int(prefill_tokens), max(1, int(cache_tokens)))
         return self._latest
 
