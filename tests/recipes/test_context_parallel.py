@@ -18,10 +18,10 @@ MESHES = {
     "2, on a device": {"size": 2, "context_parallel": 2, "device": "sim", "offload_activations": True, "offload": True},
 }
 IS_SWEEP = bool(os.environ.get("INSTEP_TEST_ALL_LAYOUTS"))
-CASES = {("dpo", 2): ["2 x 2, sharded"], ("ppo", None): ["2"]}
+CASES = {("ppo", None): ["2"]}
 if IS_SWEEP:
     CASES |= {(command, None): list(MESHES) for command in ("sft", "reward", "dpo", "ppo", "grpo")}
-    CASES |= {("sft", 2): ["2, on a device"], ("grpo", 2): ["2 x 2, sharded"]}
+    CASES |= {("sft", 2): ["2, on a device"], ("dpo", 2): ["2 x 2, sharded"], ("grpo", 2): ["2 x 2, sharded"]}
 
 
 @pytest.mark.parametrize(("command", "lora_rank"), CASES)
@@ -53,4 +53,4 @@ def test_a_run_that_is_killed_on_one_mesh_resumes_on_another_and_is_evaluated_on
 
 
 def test_a_degree_that_does_not_divide_the_ranks_is_refused(ranks, tmp_path):
-    runs_of("sft", tmp_path, ranks).refused("run", "--context-parallel is 3, but 4 ranks", 4, context_parallel=3)
+    runs_of("sft", tmp_path, ranks).refused("run", "--context-parallel is 3, but 2 ranks", 2, context_parallel=3)
