@@ -1,6 +1,6 @@
 """The recurrent states of a hybrid model's running replies, and the `Recurrence`s that fill and advance them."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache, partial
 from itertools import count
 
@@ -70,8 +70,8 @@ class PrefillRecurrence:
         self._row, self._states, self._rows = row, states, row.send(torch.from_numpy(rows))
         self._layer_numbers = count()
         self._windows = cache(partial(Windows, row.packing, last_tokens, send=row.send))
-        self._final: Callable[[ScanKernel], FinalStates]
-        self._final = cache(lambda kernel: FinalStates(kernel.waves, last_tokens, row.send))
+        self._last_tokens = last_tokens
+        self._finals: dict[ScanKernel, FinalStates] = {}
 
     def convolve(self, x: Tensor, taps: Tensor) -> Tensor:
         self._states.store(next(self._layer_numbers), self._rows, self._windows(len(taps))(x)[:, 1:])
@@ -79,7 +79,9 @@ class PrefillRecurrence:
 
     def scan(self, scan: Scan) -> Tensor:
         kernel = self._row.kernel_for(scan)
-        output = kernel(scan, final := self._final(kernel))
+        if kernel not in self._finals:
+            self._finals[kernel] = FinalStates(kernel.waves, self._last_tokens, self._row.send)
+        output = kernel(scan, final := self._finals[kernel])
         self._states.store(next(self._layer_numbers), self._rows, final.take())
         return output
 
