@@ -156,6 +156,8 @@ def test_tokens_are_added_to_an_adapter_that_grew_the_vocabulary(base, tmp_path,
 
 @pytest.mark.parametrize("method", ["pissa_niter_4", "pissa", "olora", "loftq", "eva", "orthogonal", "gaussian"])
 def test_an_adapter_is_one_model_however_it_was_initialized(base, tmp_path, method):
+    if method == "loftq":
+        pytest.importorskip("peft", "0.22", "before, its LoftQ needs a GPU")
     adapter = save_adapter(tmp_path, base("llama"), {"target_modules": ["q_proj", "up_proj"]})
     changed(
         adapter, init_lora_weights=method, loftq_config={"loftq_bits": 4, "loftq_iter": 1} if method == "loftq" else {}
