@@ -28,7 +28,8 @@ def train(world, settings, run, **changes):
 
 
 def doctor_passes(world):
-    assert [result for result in run_checks(world, None) if result.status != "passed"] == []
+    failed = [result for result in run_checks(world, None) if result.status != "passed"]
+    assert not failed, failed
 
 
 def half_precision_stays_near_fp32(world, settings, run, reference, precision):

@@ -31,6 +31,8 @@ def layouts_of(world: World) -> dict[str, Layout]:
         layouts |= {f"{each}, offload": Layout(each, offload=True) for each in strategies}
         layouts["offloaded activations"] = Layout(offload_activations=True)
     sizes = divisors(world.size)[1:]
+    if len(sizes) > 1 and can_shard(world):
+        layouts[f"shard size {sizes[0]}"] = Layout("shard", shard_size=sizes[0])
     if sizes and sizes[0] <= HEADS:
         layouts[f"context parallel {sizes[0]}"] = Layout(strategies[-1], context_parallel=sizes[0])
     return layouts
