@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from instep.devices.contract import Accelerator
@@ -19,7 +20,7 @@ def step_optimizer(
     # Guarded too: after a failed allocation, glibc would take new memory before the reserve just freed.
     with accelerator.guard_memory():
         if isinstance(optimizer, AdamW):
-            working = {weights.masters[name]: cast for name, cast in weights.casts.items()}
+            working: dict[Tensor, Tensor] = {weights.masters[name]: cast for name, cast in weights.casts.items()}
             optimizer.step(grad_factor=grad_factor, working=working)
         else:
             optimizer.step()
