@@ -2,14 +2,19 @@
 
 import random
 import re
+from functools import cache
 from importlib.metadata import distribution
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from instep.data.chat.replies import ReplyParser
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.config import DataConfig
 from instep.data.schema.messages import Conversation
+from tests.data import publishers
+from tests.data.template_sweep import trained
 from tests.tiny import tiny_tokenizer
 
 FIELDS = {"city": {"type": "string", "description": "Where."}, "days": {"type": "integer", "description": "How long."}}
@@ -80,6 +85,48 @@ def test_a_rendered_turn_is_read_back_and_no_damage_to_it_raises(name, kinds):
         for _ in range(20):
             start, end = sorted(generator.choices(range(len(text) + 1), k=2))
             assert parser.parse(text[:start] + text[end:], ASKED)["role"] == "assistant"
+
+
+CURRENT = {
+    "qwen3_8_v2": TURNS,
+    "qwen3_coder_v2": ["plain", "call", "calls"],
+    "llama3_2": ["plain", "call"],
+    "mistral_large_4_v2": TURNS,
+    "gemma4_v10": TURNS,
+    "glm5_3_v2": TURNS,
+    "gptoss": ["plain", "thought", "call"],
+}
+"""The newest template of each family, and the kinds of turn that it has a place for."""
+SWITCHES = {"gemma4_v10": {"enable_thinking": True}}
+
+
+@cache
+def parser_for(name):
+    raw = publishers.reference(name)
+    stops = raw.convert_tokens_to_ids(publishers.stops(name))
+    return ReplyParser(ChatTokenizer(raw, config=DataConfig(model="-", data="-"), declared_stop_ids=stops))
+
+
+@pytest.mark.parametrize("name", CURRENT)
+def test_what_training_teaches_is_read_back_and_no_text_raises(name, tmp_path):
+    asked, texts = Conversation(ASKED.messages, TOOLS, SWITCHES.get(name, {})), []
+    for kind in CURRENT[name]:
+        turn = {"role": "assistant", **TURNS[kind]}
+        row = {"messages": [*asked.messages, turn], "tools": TOOLS}
+        [(whole, [(start, end)])], _ = trained(name, row, tmp_path, template_args=asked.template_args)
+        texts.append(re.split("|".join(map(re.escape, publishers.stops(name))), whole[start:end])[0])
+        assert parser_for(name).parse(texts[-1], asked) == turn, texts[-1]
+
+    odd = st.text(st.characters(), max_size=3) | st.sampled_from(["", "\ud800", "1e999", "9" * 5000, "[" * 2000, "{1}"])
+
+    @given(st.sampled_from(texts), st.lists(st.tuples(st.integers(0, 300), st.integers(-9, 9), odd), max_size=3))
+    def edited(text, edits):
+        for start, length, inserted in edits:
+            start %= len(text) + 1
+            text = text[:start] + inserted + text[max(0, start + length) :]
+        assert isinstance(parser_for(name).parse(text, asked)["content"], str)
+
+    edited()
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,9 @@ class _ReplyForm:
             for calls in ([probe], [probe, probe])
         )
         self._calls = _CallForm(one_call, two_calls)
+        before, said, _ = self._written(_turn("", _CONTENT, [probe])).partition(_CONTENT)
+        self._after_calls = before.rpartition("}")[2] if said and _NAME in before else ""
+        """What ends the calls where content follows them, as in Gemma 4."""
         self._layouts: dict[tuple[str, ...], list[str]] = {}
         """For the parts that a reply may have, what is written before each and after the last."""
         # Content can hold anything, so the layouts that leave the least to it come first.
@@ -69,6 +72,9 @@ class _ReplyForm:
             if parts == (_CONTENT,) or (found := _between(literals, text)) is None:
                 continue
             values = dict(zip(parts, found, strict=True))
+            if self._after_calls and self._after_calls in values.get(_NAME, ""):
+                written, end, values[_CONTENT] = values[_NAME].rpartition(self._after_calls)
+                values[_NAME] = written + end
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 calls = list(self._calls.read(values[_NAME], tools)) if _NAME in values else []
                 turn = _turn(values.get(_THOUGHT, ""), values.get(_CONTENT, ""), calls)
@@ -200,6 +206,9 @@ def _typed(value: str) -> Any:
     with suppress(ValueError):
         if not isinstance(parsed := json.loads(value), str):
             return parsed
+    if value.startswith(("[", "{")):  # Some templates print a list or an object as Python does.
+        with suppress(ValueError, SyntaxError, TypeError), warnings.catch_warnings(action="ignore"):
+            return json.loads(json.dumps(ast.literal_eval(value)))
     return _PYTHON_CONSTANTS.get(value, value)
 
 
