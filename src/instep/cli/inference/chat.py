@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -27,6 +27,10 @@ class ChatConfig:
     """A system turn to open the conversation. By default the one that the run was trained with, if any."""
     template_args: dict[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, on top of those that the run trained with, as in: enable_thinking=false"""
+    tools: tuple[str, ...] = ()
+    """Python functions that the model may call, as file.py or file.py:function. They need types and a docstring."""
+    max_turns: int = 8
+    """The most turns that the model gets for one message, with its tools' results between them."""
     max_new_tokens: int = 512
     """The longest reply."""
     temperature: float = 0.6
@@ -45,7 +49,7 @@ class ChatConfig:
     """auto takes this chip's fastest."""
 
     def __post_init__(self) -> None:
-        at_least(self, 1, "max_new_tokens")
+        at_least(self, 1, "max_new_tokens", "max_turns")
         at_least(self, 0, "temperature", "top_k")
         require(self, "top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
         above_zero(self, "repetition_penalty")
@@ -56,15 +60,25 @@ def main(argv: list[str]) -> int:
     config = parser.parse(ChatConfig, argv, command="chat", positional=("model",))
     from instep.distributed.startup import start
     from instep.lm.sampling import Sampling
+    from instep.rl.tools import Toolbox
     from instep.workflows.chat import Chat
     from instep.workflows.chat_model import ChatModel
 
+    tools = Toolbox.load(config.tools) if config.tools else None
     # Small models, sampled without a penalty, can fall into repeating a sentence until the limit.
     penalty = config.repetition_penalty or (1.1 if config.temperature else 1.0)
     sampling = Sampling(config.temperature, config.top_p, penalty, config.top_k, config.max_new_tokens)
     with start(config.device) as world:
         model = ChatModel(config.model, config.system_prompt, config.template_args)
-        chat = Chat(model, world, sampling=sampling, seed=config.seed, precision=config.precision)
+        chat = Chat(
+            model,
+            world,
+            sampling=sampling,
+            seed=config.seed,
+            precision=config.precision,
+            tools=tools,
+            max_turns=config.max_turns,
+        )
         interactive = sys.stdin.isatty()
         messages = _typed() if interactive else _piped()
         for message in messages:
@@ -95,8 +109,22 @@ def _piped() -> Iterator[str]:
 
 
 def _answer(chat: "Chat", message: str, interactive: bool) -> None:
+    output, is_in_line = sys.stdout, False
+
+    def show_text(text: str) -> None:
+        nonlocal is_in_line
+        is_in_line = True
+        print(printable(text), end="", file=output, flush=True)
+
+    def show_result(turn: dict[str, Any]) -> None:
+        nonlocal is_in_line
+        print(end="\n" * is_in_line, file=output, flush=True)
+        is_in_line = False
+        say(printable(f"({turn['name']} gave: {turn['content']})"))
+
     try:
-        ended = chat.reply(message, lambda text: print(printable(text), end="", flush=True))
+        with redirect_stdout(sys.stderr):  # what a tool prints is no part of the reply
+            ended = chat.reply(message, show_text, show_result)
     except (InputError, KeyboardInterrupt) as error:
         if not interactive:
             raise
