@@ -10,7 +10,7 @@ BUILD_FILES := pyproject.toml setup.py $(shell find src -name '*.[ch]')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_ASK := printf '%s\n' 'What is the capital of Italy?' /clear 'What is a dolphin?' | $(BIN)/instep chat --temperature 0 --max-new-tokens 40
 
-.PHONY: demo test quick kernels lint kill-loop sweeps families traces versions install-check hosts slurm ray gpu gpu-wheels gpu-rehearsal counts
+.PHONY: demo test quick kernels lint kill-loop sweeps families servers traces versions install-check hosts slurm ray gpu gpu-wheels gpu-rehearsal counts
 
 demo: $(VENV)/.installed
 	@echo '--- Before training: "What is the capital of Italy?" and "What is a dolphin?"'
@@ -70,6 +70,10 @@ families: $(VENV)/.installed-for-tests
 traces: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.traced_rank
 
+# GGUF files of each family in the real llama.cpp and Ollama, whose programs must be on the PATH.
+servers: $(VENV)/.installed-for-tests
+	$(BIN)/python -m pytest tests/recipes/export/in_real_servers.py $(PYTEST_FLAGS)
+
 # Builds the wheel and the sdist, and trains from an installed copy outside the checkout.
 install-check: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.install
@@ -115,7 +119,7 @@ $(VENV)/.installed-for-tests: $(VENV)/.installed
 $(VENV)/oldest/.installed $(VENV)/newest/.installed: $(VENV)/%/.installed: $(BUILD_FILES)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile $(PINS_$*) --editable '.[quantize]' \
-		pytest pytest-xdist pytest-timeout hypothesis scikit-learn
+		gguf pytest pytest-xdist pytest-timeout hypothesis scikit-learn
 	@touch $@
 
 # In a folder of its own, since other libraries act differently when they find Triton.

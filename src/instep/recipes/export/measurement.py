@@ -65,7 +65,7 @@ class Measurement:
         self._deferred = bool(spec.quantize or stored_quantization(spec.source))
         # No rank may hold a copy of the whole model, as loading a rearranged one makes it.
         self._deferred |= world is not None and is_rearranged(spec.source.whole)
-        self._outputs = outputs = partial(_outputs, sample, world)
+        self._outputs = outputs = partial(sample_outputs, sample, world)
 
         def checkpoint(name: str, own: Tensor) -> Tensor:
             return trained[name].read() if name in trained else own
@@ -84,7 +84,7 @@ class Measurement:
         self._as_trained = in_4_bits or self._unquantized
         self._rounding = 0.0
         if dtype != torch.float32:
-            noisy = outputs(model, _with_rounding_noise(checkpoint, dtype))
+            noisy = outputs(model, with_rounding_noise(checkpoint, torch.finfo(dtype).eps))
             self._rounding = _distance(noisy, self._unquantized[1])
 
     def gap(self, folder: Path, loader: Loader) -> Gap:
@@ -135,7 +135,7 @@ def tokens_fault(folder: Path, record: RunRecord, sample: Sample) -> str | None:
 
 
 @torch.no_grad()
-def _outputs(
+def sample_outputs(
     sample: Sample,
     world: World | None,
     model: PreTrainedModel,
@@ -157,10 +157,10 @@ def _outputs(
     return outputs - outputs.mean() if is_scorer(model) else outputs
 
 
-def _with_rounding_noise(read: Callable[[str, Tensor], Tensor], dtype: torch.dtype) -> Callable[[str, Tensor], Tensor]:
-    """`read`, with errors of the size that rounding to `dtype` makes. It does not use the code that it judges."""
+def with_rounding_noise(read: Callable[[str, Tensor], Tensor], epsilon: float) -> Callable[[str, Tensor], Tensor]:
+    """`read`, with the errors of rounding to a dtype of this epsilon. It does not use the code that it judges."""
     noise = torch.randn(_NOISE_LENGTH, generator=torch.Generator().manual_seed(0))
-    factors = 1 + _ROUNDING_ERROR * torch.finfo(dtype).eps * noise
+    factors = 1 + _ROUNDING_ERROR * epsilon * noise
 
     def noisy(name: str, own: Tensor) -> Tensor:
         weight = read(name, own).to(torch.float32, copy=True, memory_format=torch.contiguous_format)

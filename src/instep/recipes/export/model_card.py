@@ -7,8 +7,10 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from instep.lm.record import ModelFindings, Prompting
+from instep.model_source import ADAPTER_CONFIG
 from instep.recipes.export.gap import Gap
 from instep.recipes.export.loader import Loader
+from instep.recipes.export.vllm import vllm_advice
 from instep.recipes.lora_config import LoraConfig
 from instep.recipes.registry import find_recipe
 from instep.text import counted
@@ -47,6 +49,7 @@ def write_model_card(
         f"These are the weights after step {step:,} of a run of {counted(record.steps, 'step')}, made with "
         f"{versions}. The terms of the base model and of the training data apply to them.",
         _usage(record, loader),
+        vllm_advice(folder) if (folder / ADAPTER_CONFIG).exists() and not is_reward_model else "",
         f"## Training\n\n```yaml\n{_as_yaml(_settings(record, base))}\n```",
         _results(lines, step),
         _gap(gap),

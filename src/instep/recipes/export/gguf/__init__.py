@@ -1,0 +1,1 @@
+"""The export of a model as one GGUF file, for llama.cpp and Ollama."""
