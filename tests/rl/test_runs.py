@@ -266,7 +266,8 @@ def test_a_single_update_makes_no_forward_pass_that_it_does_not_need(grpo):
             def started(self, *_):
                 started.append(True)
 
-            def stepped(self, line): ...
+            def stepped(self, line):
+                started.clear()  # what follows measures the export
 
         started = []
         with torch.nn.modules.module.register_module_forward_pre_hook(note):

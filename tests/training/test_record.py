@@ -12,7 +12,8 @@ from instep.training.config import FREE, SHAPING, LoopConfig, free_settings, set
 from instep.training.run.folder import RunFolder
 from instep.training.run.record import Origin, RunRecord
 
-RELEASED = sorted((Path(__file__).parents[1] / "compatibility").rglob("config.yaml"))
+STORED = Path(__file__).parents[1] / "compatibility"
+RELEASED = sorted(STORED.rglob("config.yaml"))
 
 
 @pytest.mark.parametrize("file", RELEASED, ids=lambda file: f"{file.parents[1].name}/{file.parent.name}")
@@ -23,7 +24,7 @@ def test_a_released_record_is_written_again_whole(file):
 
 
 def test_what_an_older_release_lacked_reads_as_its_default():
-    record = RunFolder(RELEASED[0].parent).require_record()
+    record = RunFolder(STORED / "format-1" / "run").require_record()
     assert "lora_rank" not in record.settings and "head" not in record.findings
     assert record.settings_as(LoraConfig) == LoraConfig()
     found = record.findings_as(ModelFindings)
@@ -64,6 +65,7 @@ def test_a_setting_says_itself_whether_it_defines_a_run():
         "quantize",
         "double_quant",
         "quantize_experts",
+        "optimizer",
     ]
 
 
