@@ -44,13 +44,12 @@ lint: $(VENV)/.installed-for-tests
 kill-loop: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.kill_loop --kills 100
 
-# Every publisher's chat template; inputs past each limit; a kill before each rename and deletion; divided rows.
+# Every publisher's chat template; inputs past each limit; a kill before each rename and deletion; every layout.
 sweeps: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.data.template_sweep
 	$(BIN)/python -m tests.data.excess
 	$(BIN)/python -m tests.kill_sweep
-	INSTEP_TEST_ALL_LAYOUTS=1 $(BIN)/python -m pytest tests/lm/test_context_parallel.py tests/recipes/test_context_parallel.py
-	INSTEP_TEST_ALL_LAYOUTS=1 $(BIN)/python -m pytest tests/recipes/test_hybrid.py
+	INSTEP_TEST_ALL_LAYOUTS=1 $(BIN)/python -m pytest $$(grep -rl --include="test_*.py" INSTEP_TEST_ALL_LAYOUTS tests)
 	$(BIN)/python -m tests.longest_row
 
 # The core tests on the oldest torch, transformers and peft that pyproject.toml allows, and on the newest that install.
