@@ -2,7 +2,7 @@
 
 import datetime
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from instep.console.messages import console
 from instep.text import printable
 
 _RECENT_STEPS = 20
+_SHOWN_SAMPLES, _SAMPLE_CHARACTERS = 2, 200
 _SHOWN = ("loss", "accuracy", "reward", "kl")
 _SHOWN_OF_ROLLOUTS = ("reward", "kl", "reply_length", "flat_groups")
 """Their loss stays near 0 however the run goes."""
@@ -56,6 +57,14 @@ class _ProgressDisplay:
         if evaluation := _evaluation(line, "eval_"):
             self._print(f"after step {step}  {evaluation}")
 
+    def sampled(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
+        """Show a few of an evaluation's answers to held-out prompts."""
+        self._print(f"held-out answers {f'after step {step}' if step else 'before training'}")
+        for sample in samples[:_SHOWN_SAMPLES]:
+            reward = "not scored" if sample["reward"] is None else f"reward {sample['reward']:.4g}"
+            self._print(f"  > {_excerpt(sample['prompt'])}")
+            self._print(f"    {_excerpt(sample['reply'])}  ({reward}{'' if sample['ended'] else ', cut off'})")
+
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
@@ -63,6 +72,11 @@ class _ProgressDisplay:
 
     def _print(self, text: str) -> None:
         self._console.print(printable(text), soft_wrap=True)
+
+
+def _excerpt(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _SAMPLE_CHARACTERS else f"{line[:_SAMPLE_CHARACTERS]} [...]"
 
 
 def _figures(line: Mapping[str, Any]) -> str:

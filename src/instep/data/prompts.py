@@ -1,8 +1,9 @@
 """Rows read for their prompts. The answer and all other columns are kept for rewards, apart from the prompt."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any, Literal, Self
 
 from instep.data.readers.files import DataFile
@@ -30,6 +31,8 @@ class Prompt:
     """Every column, as in the file."""
     answer: str | None = None
     origin: str = "a prompt"
+    calls: list[dict[str, Any]] | None = None
+    """The tool calls of the reply with which the row's conversation goes on. None if it ends here."""
 
     def __post_init__(self) -> None:
         if isinstance(self.conversation, list):
@@ -41,12 +44,12 @@ class Prompt:
 
     @classmethod
     def unpack(cls, packed: bytes, origin: str) -> Self:
-        conversation, row, answer = json.loads(packed)
-        return cls(Conversation(**conversation), row, answer, origin)
+        conversation, row, answer, calls = json.loads(packed)
+        return cls(Conversation(**conversation), row, answer, origin, calls)
 
     def pack(self) -> bytes:
         conversation = {name: getattr(self.conversation, name) for name in _PACKED}
-        return as_json([conversation, self.row, self.answer]).encode()
+        return as_json([conversation, self.row, self.answer, self.calls]).encode()
 
     def with_reply(self, reply: str | Message) -> Conversation:
         """The conversation that ends with this reply, which is a turn or the text of one."""
@@ -105,9 +108,13 @@ def prompt_of(example: Example) -> Prompt:
     """An example's prompt. With no column for the answer, that is the reply with which the conversation goes on."""
     conversation = conversation_before_reply(example)
     main, answer = example.main, example.answer
-    if answer is None and isinstance(main, Conversation) and main.messages[len(conversation.messages) :]:
-        answer = main.messages[-1]["content"]
-    return Prompt(conversation, example.columns or {}, answer if answer and answer.strip() else None)
+    rest = main.messages[len(conversation.messages) :] if isinstance(main, Conversation) else []
+    if answer is None and rest:
+        answer = rest[-1]["content"]
+    replies = takewhile(lambda turn: turn["role"] == "assistant", rest)
+    is_approved = example.answer != ""
+    calls = [call for turn in replies for call in turn.get("tool_calls", ())] if rest and is_approved else None
+    return Prompt(conversation, example.columns or {}, answer if answer and answer.strip() else None, calls=calls)
 
 
 def read_prompts(names: Sequence[str], columns: Mapping[str, str] | None = None, **options: Any) -> list[Prompt]:
@@ -124,11 +131,12 @@ def prompts_in(
     skip_bad_rows: bool = False,
     pairs: bool = False,
     names_unread: bool = False,
+    origins: Collection[str] | None = None,
 ) -> Iterator[Prompt]:
     """The prompts of these sources, streamed. With `pairs`, a row that is no preference pair is a bad one.
 
     Skipped rows get a notice. So does what the prompts leave unread, if `names_unread`: rows that are only passed on
-    to a run are accounted for there.
+    to a run are accounted for there. With `origins`, only the rows at those places are read.
     """
     column_map = ColumnMap.parse(columns)
     reader = ExampleReader(column_map)
@@ -139,6 +147,8 @@ def prompts_in(
             try:
                 for place, row in file.records():
                     origin = place.within(name)
+                    if origins is not None and origin not in origins:
+                        continue
                     try:
                         if pairs:
                             reader.read(row).require_pair()

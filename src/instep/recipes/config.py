@@ -1,13 +1,17 @@
 """The settings of `sft`, `reward` and `dpo`. They stand apart from the recipes so that the help loads no torch."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
-from instep.config.checks import require
+from instep.config.checks import at_least, require
 from instep.data.config import DataConfig
 from instep.errors import InputError
 from instep.recipes.lora_config import LoraConfig
-from instep.training.config import SHAPING, LoopConfig
+from instep.rl.rewards.config import RewardsConfig
+from instep.text import flag
+from instep.training.config import FREE, SHAPING, LoopConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,10 +32,61 @@ class RecipeConfig(DataConfig, LoopConfig, LoraConfig):
         require(self, "optimizer", self.optimizer in ("adamw", "adamw-8bit"), "adamw or adamw-8bit")
         require(self, "router_aux_loss_coef", self.router_aux_loss_coef >= 0, "0 or more")
 
+    def eval_rewards(self) -> RewardsConfig | None:
+        """What --eval-reward names, in a recipe that has it."""
+        return None
+
 
 @dataclass(frozen=True, kw_only=True)
-class SftConfig(RecipeConfig):
+class EvalRewardConfig:
+    """Scoring the model's answers at each evaluation."""
+
+    eval_reward: tuple[str, ...] = ()
+    """Answer the held-out prompts greedily, and log the mean of this reward as eval_reward: number, math, exact,
+    tool_calls, regex:PATTERN, file.py:name or a reward model. Several are added up."""
+    eval_reward_weights: tuple[float, ...] = ()
+    """One weight for each --eval-reward value. By default each counts once."""
+    eval_reward_timeout: float = field(default=RewardsConfig.reward_timeout, metadata=FREE)
+    """Seconds that a function may take over one reply. It is then ended, and the reply is skipped."""
+    eval_prompts: int = 256
+    """The most prompts to answer."""
+    eval_max_new_tokens: int = 256
+    """The longest answer."""
+
+    def __post_init__(self) -> None:
+        at_least(self, 1, "eval_prompts", "eval_max_new_tokens")
+        if rewards := self.eval_rewards():
+            object.__setattr__(self, "eval_reward", rewards.reward)
+            object.__setattr__(self, "eval_reward_weights", rewards.reward_weights)
+        elif given := [
+            each.name for each in fields(EvalRewardConfig) if getattr(self, each.name) not in (each.default, [])
+        ]:
+            raise InputError(f"{flag(given[0])} does nothing without --eval-reward. Add that, or leave it out.")
+
+    def eval_rewards(self) -> RewardsConfig | None:
+        if not self.eval_reward:
+            return None
+        with naming_eval_reward():
+            weights, timeout = self.eval_reward_weights, self.eval_reward_timeout
+            return RewardsConfig(reward=self.eval_reward, reward_weights=weights, reward_timeout=timeout)
+
+
+@contextmanager
+def naming_eval_reward() -> Iterator[None]:
+    """Word the rewards' errors with the flags that the user has typed."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error).replace("--reward", "--eval-reward")) from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class SftConfig(EvalRewardConfig, RecipeConfig):
     """Fine-tune a model on conversations or text. Run again, the same command resumes."""
+
+    def __post_init__(self) -> None:
+        RecipeConfig.__post_init__(self)
+        EvalRewardConfig.__post_init__(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +115,7 @@ class RewardConfig(PairConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DpoConfig(PairConfig):
+class DpoConfig(EvalRewardConfig, PairConfig):
     """Tune a model directly on pairs of a better and a worse reply. Run again, the same command resumes."""
 
     beta: float = 0.1
@@ -73,7 +128,8 @@ class DpoConfig(PairConfig):
     """The weight of a supervised loss on the chosen replies."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        PairConfig.__post_init__(self)
+        EvalRewardConfig.__post_init__(self)
         require(self, "beta", self.beta > 0, "above 0")
         require(self, "loss", self.loss in ("sigmoid", "ipo"), "sigmoid or ipo")
         require(self, "label_smoothing", 0 <= self.label_smoothing < 0.5, "at least 0 and below 0.5")

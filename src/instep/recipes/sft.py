@@ -11,6 +11,7 @@ from instep.data.tokenized.dataset import Rows
 from instep.lm.forward.logprobs import MicroBatch
 from instep.recipes.config import SftConfig
 from instep.recipes.harness.algorithm import Algorithm, Setup
+from instep.recipes.harness.by_source import losses_by_source
 from instep.recipes.harness.step_metrics import naming_the_row, step_metrics
 
 
@@ -19,7 +20,7 @@ class Sft:
 
     def __init__(self, setup: Setup[SftConfig]) -> None:
         self._engine, self._forward = setup.policy.engine, setup.policy.forward
-        self._data, self._arithmetic = setup.data, setup.policy.arithmetic
+        self._config, self._data, self._arithmetic = setup.config, setup.data, setup.policy.arithmetic
         self.engines = {"model": self._engine}
 
     def step(self, items: list[int]) -> dict[str, Any]:
@@ -42,8 +43,12 @@ class Sft:
         items = range(len(rows))
         with naming_the_row(rows, items):
             sums = self._engine.map(items, partial(self._row_losses, rows), cost=rows.lengths.item)
-        loss = sum(map(float, sums)) / int(rows.trained_counts.sum())
-        return {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700))}
+
+        def mean(some: Any) -> float:
+            return sum(float(sums[item]) for item in some) / int(rows.trained_counts[some].sum())
+
+        loss, by_source = mean(items), losses_by_source(self._config, rows, mean)
+        return {"eval_loss": loss, "eval_perplexity": math.exp(min(loss, 700)), **by_source}
 
     def _load(self, rows: Rows, items: list[int]) -> MicroBatch:
         return self._forward.load([sequence for item in items for sequence in rows[item]])
@@ -55,5 +60,9 @@ class Sft:
 
 
 ALGORITHM = Algorithm(
-    command="sft", method="supervised fine-tuning", make=Sft, evaluation_metrics=("eval_loss", "eval_perplexity")
+    command="sft",
+    method="supervised fine-tuning",
+    make=Sft,
+    evaluation_metrics=("eval_loss", "eval_perplexity"),
+    measures_sources=True,
 )

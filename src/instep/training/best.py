@@ -19,7 +19,8 @@ class Best:
 
     def after(self, step: int, value: float) -> "Best":
         """The best so far, after an evaluation that measured `value`."""
-        lower = self.metric.endswith(_LOWER_IS_BETTER) if self.lower_is_better is None else self.lower_is_better
+        is_loss = self.metric.endswith(_LOWER_IS_BETTER) or self.metric.startswith("eval_loss/")
+        lower = is_loss if self.lower_is_better is None else self.lower_is_better
         sign = -1 if lower else 1
         if math.isfinite(value) and (self.value is None or sign * value > sign * self.value):
             return replace(self, value=value, step=step, evaluations_since=0)

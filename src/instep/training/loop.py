@@ -2,7 +2,7 @@
 
 import datetime
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol, runtime_checkable
@@ -105,14 +105,16 @@ class Loop:
         saves_frozen: bool = False,
         best: Best | None = None,
         meter: Meter | None = None,
+        evaluator: Callable[[int], Mapping[str, float]] | None = None,
     ) -> None:
         """Resumes from the folder's newest whole checkpoint, if there is one.
 
         `rows_per_step` replaces a batch size that counts something other than rows. Without `sets_lr`, the recipe has
         a learning rate schedule of its own and reports `lr`. `best` replaces the one that `keep_best` names.
+        `evaluator` is given the step at each evaluation, and adds its metrics to the recipe's.
         """
         self._recipe = recipe
-        self._meter = meter
+        self._meter, self._evaluator = meter, evaluator
         self._config = config
         self._run = run
         self._world = world
@@ -171,7 +173,7 @@ class Loop:
         self._exchange_status(StopRequest())
 
     def _train(self, request: StopRequest, observer: Observer | None) -> None:
-        at_start = self._recipe.evaluate() if self.step == 0 else {}
+        at_start = self._held_out_metrics() if self.step == 0 else {}
         if self._unevaluated is not None:
             self._saved_step = -1  # its checkpoint is outdated once the evaluation is in
             self._end_step(self._unevaluated, request, observer)
@@ -251,10 +253,13 @@ class Loop:
         """The evaluation's metrics, with its out-of-memory retries added to the step's `retries`."""
         engines = self._recipe.engines.values()
         retries -= sum(engine.retries for engine in engines)
-        measured = self._recipe.evaluate()
+        measured = self._held_out_metrics()
         if self.best is not None:
             self.best = self.best.after(self.step, measured[self.best.metric])
         return {**measured, "retries": retries + sum(engine.retries for engine in engines)}
+
+    def _held_out_metrics(self) -> dict[str, float]:
+        return {**self._recipe.evaluate(), **(self._evaluator(self.step) if self._evaluator else {})}
 
     def _out_of_patience(self) -> bool:
         best, patience = self.best, self._config.patience

@@ -16,11 +16,14 @@ from instep.lm.memory.sizes import ModelSizes
 from instep.lm.record import Prompting
 from instep.model_source import find_model
 from instep.notices import notice
-from instep.recipes.harness.algorithm import Algorithm, Setup
+from instep.recipes.config import EvalRewardConfig
+from instep.recipes.harness.algorithm import Algorithm, Setup, with_eval_reward
+from instep.recipes.harness.eval_reward import open_eval_reward
 from instep.recipes.harness.model_spec import unchanged_source, with_lora
 from instep.recipes.harness.run import open_recipe
 from instep.recipes.lora_config import LoraConfig
 from instep.recipes.registry import find_recipe
+from instep.rl.rewards.config import names_code
 from instep.rl.rewards.model import require_trained_head
 from instep.text import flag, printable
 from instep.training.config import TrainingConfig, free_settings
@@ -68,13 +71,13 @@ def evaluate(
     config = replace(config, max_length=tokenizer.max_length)
     spec = ModelSpec.of_saved(source, algorithm.head)
     needs = [ModelSizes.of(each, trains=False) for each in (spec, reference_spec) if each]
-    layout, _ = choose_layout(needs, world, config, int(data.held_out.lengths.max()))
+    layout, _ = choose_layout(with_eval_reward(config, needs), world, config, int(data.held_out.lengths.max()))
     setup = Setup(config, world, tokenizer, data, spec, layout)
     vocabulary = setup.add_model(setup.spec).model.get_input_embeddings().num_embeddings
     if reference_spec:
         setup.reference = setup.add_model(replace(reference_spec, vocabulary=vocabulary))
-    with open_recipe(algorithm, setup) as made:
-        return {"recipe": name, "rows": len(data.held_out), **made.evaluate()}
+    with open_eval_reward(setup) as evaluator, open_recipe(algorithm, setup) as made:
+        return {"recipe": name, "rows": len(data.held_out), **made.evaluate(), **(evaluator(0) if evaluator else {})}
 
 
 def _config(name: str, model: str, record: RunRecord | None, changes: Mapping[str, Any]) -> Any:
@@ -96,6 +99,13 @@ def _config(name: str, model: str, record: RunRecord | None, changes: Mapping[st
         settings |= {"mix": (), "eval_data": (), "eval_share": 0, "columns": {}, "encoding": None}
     if "reward" in changes and changes["reward"] != settings.get("reward"):
         settings.pop("reward_weights", None)
+    if "eval_reward" in changes and changes["eval_reward"] != settings.get("eval_reward"):
+        settings.pop("eval_reward_weights", None)
+    elif "eval_reward" not in changes and any(map(names_code, settings.get("eval_reward", ()))):
+        notice(f"The --eval-reward of {model} is a function, which is run only if you pass it again.")
+        settings = {
+            key: v for key, v in settings.items() if key not in {each.name for each in fields(EvalRewardConfig)}
+        }
     config = config_class(**{**settings, **changes, "model": model, "out": "unused"})
     terms = config.reward_terms() if "reward" in known and "reward" not in changes else ()
     if any(term.kind in ("file", "python") for term in terms):

@@ -43,6 +43,8 @@ class EvalConfig(InferenceHardware):
     """For dpo, as in training."""
     reward: tuple[str, ...] = ()
     """For ppo and grpo, as in training."""
+    eval_reward: tuple[str, ...] = ()
+    """For sft and dpo, as in training."""
     max_new_tokens: int | None = None
     """For ppo and grpo, the longest reply."""
     context_parallel: int | None = None

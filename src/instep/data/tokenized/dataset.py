@@ -42,6 +42,10 @@ class Rows:
         columns = [store.column(name) for store in self._stores]
         return np.concatenate([np.empty(0, np.int64), *columns])[self._selection]
 
+    def sources(self) -> NDArray[np.int64]:
+        """The number of each row's store."""
+        return np.searchsorted(self._starts, self._selection, side="right") - 1
+
     def take(self, indices: NDArray[np.int64]) -> "Rows":
         return Rows(self._stores, self._selection[indices])
 

@@ -19,7 +19,8 @@ from instep.lm.building import ModelSpec, build_model
 from instep.lm.memory.layout import Layout
 from instep.lm.memory.sizes import ModelSizes
 from instep.lm.model import LanguageModel, make_language_model
-from instep.recipes.config import RecipeConfig
+from instep.recipes.config import RecipeConfig, naming_eval_reward
+from instep.rl.rewards.sources import reward_models
 from instep.training.loop import Recipe
 from instep.training.run.folder import RunFolder
 
@@ -91,6 +92,8 @@ class Algorithm(Generic[Config]):
     make: Callable[[Setup[Config]], Recipe]
     evaluation_metrics: Sequence[str]
     """The metrics that --keep-best may watch."""
+    measures_sources: bool = False
+    """Whether it also gives each source's held-out loss, with `losses_by_source`."""
     row_format: RowFormat = "sft"
     reference: Literal["none", "optional", "required"] = "none"
     """Whether its held-out metrics compare the model with the one that it began as."""
@@ -107,8 +110,17 @@ class Algorithm(Generic[Config]):
     def sizes(self, config: Config, spec: ModelSpec) -> list[ModelSizes]:
         """Its `needs`, with the run's optimizer and loss."""
         in_8_bits, keeps = config.optimizer == "adamw-8bit", self.row_format != "sft"
-        needs = self.needs(config, spec)
+        needs = with_eval_reward(config, self.needs(config, spec))
         return [replace(need, moments_in_8_bits=in_8_bits, keeps_logit_gradients=keeps) for need in needs]
+
+
+def with_eval_reward(config: RecipeConfig, needs: Sequence[ModelSizes]) -> Sequence[ModelSizes]:
+    """The models' needs, the policy's first, with what --eval-reward adds: a KV cache, and any reward models."""
+    if (rewards := config.eval_rewards()) is None:
+        return needs
+    with naming_eval_reward():
+        scorers = [ModelSpec.of_saved(source, "score") for source in reward_models(rewards)]
+    return [replace(needs[0], samples=True), *needs[1:], *(ModelSizes.of(one, trains=False) for one in scorers)]
 
 
 def _adamw(config: RecipeConfig, world: World, lr: float, parameters: list[nn.Parameter]) -> AdamW:

@@ -2,7 +2,6 @@
 
 import datetime
 import hashlib
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,11 +20,13 @@ from instep.lm.hf.loading import load_config
 from instep.lm.hf.score_head import choose_pad_token
 from instep.lm.record import ModelFindings
 from instep.model_source import ModelSource, find_model, require_bitsandbytes
-from instep.recipes.config import RecipeConfig
+from instep.recipes.config import EvalRewardConfig, RecipeConfig, naming_eval_reward
 from instep.recipes.harness.algorithm import Algorithm
+from instep.recipes.harness.by_source import source_metrics
 from instep.recipes.harness.model_spec import added_token_ids, tokens_to_train, with_lora
 from instep.recipes.harness.restated import restated_settings, with_recorded_texts
 from instep.recipes.lora_config import resolve_lora
+from instep.rl.rewards.sources import require_extras, reward_models, rewards_digest
 from instep.training.order import Order
 from instep.training.run import host_checks, resume
 from instep.training.run.folder import RunFolder
@@ -79,7 +80,7 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
         lr=_default_lr(algorithm, config, shape.hidden_size) if config.lr is None else config.lr,
         epochs=config.epochs or (None if config.steps else 1),
         max_length=tokenizer.max_length,
-        keep_best=_watched_metric(config.keep_best, algorithm.evaluation_metrics, data),
+        keep_best=_watched_metric(algorithm, config, data),
     )
     # Only the user's tokens grow the embeddings. Some tokenizers list unused ones beyond them.
     vocabulary = max(added_token_ids(config, tokenizer), default=-1) + 1
@@ -98,7 +99,8 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
 
     def digests() -> dict[str, str]:
         template = hashlib.sha256(str(tokenizer.tokenizer.chat_template).encode()).hexdigest()
-        return {"model": fingerprint(source), **data.digests, "chat_template": template, **algorithm.contents(config)}
+        own = {**algorithm.contents(config), **_eval_reward_contents(config, data)}
+        return {"model": fingerprint(source), **data.digests, "chat_template": template, **own}
 
     fingerprints = Fingerprints(earlier)
     contents = host_checks.agreed_contents(world, partial(fingerprints.contents, digests))
@@ -121,7 +123,8 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
 def check_settings(algorithm: Algorithm[Any], config: RecipeConfig, source: ModelSource, data: Prepared) -> None:
     """Refuse what is wrong with the settings of a run that can't start yet. `source` has the shapes of its model."""
     require_trackers(config.log_to)
-    _watched_metric(config.keep_best, algorithm.evaluation_metrics, data)
+    _watched_metric(algorithm, config, data)
+    _eval_reward_contents(config, data)
     build_skeleton(with_lora(ModelSpec(source, head=algorithm.head), resolve_lora(config, source)))
 
 
@@ -130,10 +133,27 @@ def _default_lr(algorithm: Algorithm[Any], config: RecipeConfig, hidden_size: in
     return float(f"{min(lr, _HIGHEST_DEFAULT_LR):.1e}")
 
 
-def _watched_metric(name: str | None, known: Sequence[str], data: Prepared) -> str | None:
-    if name is None:
+def _eval_reward_contents(config: RecipeConfig, data: Prepared) -> dict[str, str]:
+    """The digest of --eval-reward, which is part of what defines the run, since --keep-best may watch it."""
+    if (rewards := config.eval_rewards()) is None:
+        return {}
+    if not len(data.held_out):
+        raise InputError("--eval-reward needs held-out prompts to answer. Pass --eval-data or --eval-share.")
+    with naming_eval_reward():
+        require_extras(rewards)
+        if inside := [one.name for one in reward_models(rewards) if one.lies_in(Path(config.out).expanduser())]:
+            raise InputError(f"--reward {inside[0]} lies in --out, where the run would replace it. Name another --out.")
+        return {"eval_reward": rewards_digest(rewards)}
+
+
+def _watched_metric(algorithm: Algorithm[Any], config: RecipeConfig, data: Prepared) -> str | None:
+    if (name := config.keep_best) is None:
         return None
     metric = name if name.startswith("eval_") else f"eval_{name}"
+    known = [*algorithm.evaluation_metrics, *(["eval_reward"] if config.eval_rewards() else [])]
+    known += source_metrics(config, data.held_out) if algorithm.measures_sources else []
+    if metric == "eval_reward" and metric not in known and isinstance(config, EvalRewardConfig):
+        raise InputError("--keep-best eval_reward needs a reward to watch. Name one with --eval-reward.")
     if metric not in known:
         raise InputError(f"--keep-best takes {' or '.join(known)}, not {name!r}.")
     if not len(data.held_out):

@@ -26,6 +26,7 @@ from instep.recipes.export.gap import Gap
 from instep.recipes.export.rehearsal import rehearse_export
 from instep.recipes.export.sample import Sample
 from instep.recipes.harness.algorithm import Algorithm, Setup
+from instep.recipes.harness.eval_reward import open_eval_reward
 from instep.recipes.harness.export import export_run
 from instep.recipes.harness.inputs import Inputs, read_inputs
 from instep.recipes.harness.model_spec import spec_of
@@ -123,10 +124,11 @@ def _train(
     setup.steps = range(start.record.origin.step + 1, start.record.steps + 1)
     setup.add_model(spec, lr=config.lr or 0.0)
     on_rank_zero(world, partial(_rehearse, run, inputs))
-    with open_recipe(algorithm, setup) as recipe:
+    show_samples = getattr(observer, "sampled", None)
+    with open_eval_reward(setup, show_samples) as evaluator, open_recipe(algorithm, setup) as recipe:
         open_folder()
-        meter = Throughput(setup.models)
-        loop = Loop(recipe, config, run, start, world, len(inputs.data.train), rows_per_step=order.size, meter=meter)
+        rows, meter = len(inputs.data.train), Throughput(setup.models)
+        loop = Loop(recipe, config, run, start, world, rows, rows_per_step=order.size, meter=meter, evaluator=evaluator)
         if observer and world.rank == 0:
             observer.started(_summary(algorithm, setup, start.record.steps, reason), loop.step, start.record.steps)
         try:

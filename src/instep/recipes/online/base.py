@@ -35,7 +35,7 @@ from instep.rl.episodes import Episode, EpisodeBatch, measure, minibatches, toke
 from instep.rl.losses import clipped_policy_losses
 from instep.rl.rewards.calling import Completion, TrainerState
 from instep.rl.rewards.combined import Rewards, Scores
-from instep.rl.rewards.sources import find_reward_model, require_extras, rewards_digest
+from instep.rl.rewards.sources import require_extras, reward_models, rewards_digest
 from instep.rl.sample_log import SampleLog
 from instep.seeds import derive_seed
 
@@ -282,10 +282,6 @@ class RolloutRecipe:
 
     def _retries(self) -> int:
         return sum(model.engine.retries for model in self._setup.models)
-
-
-def reward_models(config: RolloutConfig) -> Iterator[ModelSource]:
-    return (find_reward_model(term) for term in config.reward_terms() if term.kind == "model")
 
 
 def rollout_contents(config: RolloutConfig) -> dict[str, str]:

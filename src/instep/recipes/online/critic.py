@@ -9,8 +9,9 @@ from instep.lm.fingerprint import fingerprint
 from instep.lm.hf.loading import load_config
 from instep.model_source import ModelSource, find_model
 from instep.notices import notice
-from instep.recipes.online.base import require_outside_the_run, reward_models
+from instep.recipes.online.base import require_outside_the_run
 from instep.recipes.online.config import PpoConfig
+from instep.rl.rewards.sources import reward_models
 
 
 def critic_spec(config: PpoConfig, policy: ModelSpec, tokenizer: ChatTokenizer, vocabulary: int) -> ModelSpec:

@@ -11,6 +11,7 @@ from torch import Tensor
 from instep.data.tokenized.dataset import Rows
 from instep.recipes.config import DpoConfig
 from instep.recipes.harness.algorithm import Algorithm, Setup
+from instep.recipes.harness.by_source import losses_by_source
 from instep.recipes.preference.pairs import longer_wins, map_pairs, ranking_sums, sides, train_on_pairs
 from instep.recipes.preference.reference import reference_log_probs, reply_log_probs
 
@@ -75,12 +76,17 @@ class Dpo:
         items = list(range(len(rows)))
         log_probs = map_pairs(setup.policy, rows, items, partial(reply_log_probs, setup.policy, rows))
         lengths = _lengths(rows, items)
-        means = {
-            f"eval_{name}": float(total / (lengths[:, 0].sum() if name == "sft_loss" else len(rows)))
-            for name, total in self._sums(log_probs, self._held_out_reference, lengths).items()
-        }
-        loss = means["eval_preference_loss"] + means.get("eval_sft_loss", 0.0)
-        return {"eval_loss": loss, **means, "eval_longer_wins": longer_wins(rows, setup.tokenizer)}
+
+        def means(some: Any) -> dict[str, float]:
+            sums = self._sums(log_probs[some], self._held_out_reference[some], lengths[some])
+            found = {
+                f"eval_{name}": float(total / (lengths[some, 0].sum() if name == "sft_loss" else len(some)))
+                for name, total in sums.items()
+            }
+            return {"eval_loss": found["eval_preference_loss"] + found.get("eval_sft_loss", 0.0), **found}
+
+        by_source = losses_by_source(setup.config, rows, lambda some: means(some)["eval_loss"])
+        return {**means(items), "eval_longer_wins": longer_wins(rows, setup.tokenizer), **by_source}
 
     def _sums(self, log_probs: Tensor, reference: Tensor, lengths: Tensor) -> dict[str, Tensor]:
         """The loss's terms and the metrics, summed over these pairs."""
@@ -106,4 +112,5 @@ ALGORITHM = Algorithm(
     row_format="pairs",
     lr_times_hidden_size=0.006,
     evaluation_metrics=("eval_loss", "eval_accuracy", "eval_margin"),
+    measures_sources=True,
 )

@@ -9,6 +9,7 @@ from torch import Tensor
 from instep.data.tokenized.dataset import Rows
 from instep.recipes.config import RewardConfig
 from instep.recipes.harness.algorithm import Algorithm, Setup
+from instep.recipes.harness.by_source import losses_by_source
 from instep.recipes.preference.pairs import longer_wins, map_pairs, ranking_sums, sides, train_on_pairs
 
 
@@ -36,8 +37,11 @@ class RewardModeling:
         rows = self._setup.data.held_out
         if not len(rows):
             return {}
-        sums = self._sums(map_pairs(self._scorer, rows, range(len(rows)), partial(self._scores, rows)))
-        means = {f"eval_{name}": float(total) / len(rows) for name, total in sums.items()}
+        scores = map_pairs(self._scorer, rows, range(len(rows)), partial(self._scores, rows))
+        means = {f"eval_{name}": float(total) / len(rows) for name, total in self._sums(scores).items()}
+        means |= losses_by_source(
+            self._setup.config, rows, lambda some: float(self._sums(scores[some])["loss"]) / len(some)
+        )
         return means | {"eval_longer_wins": longer_wins(rows, self._setup.tokenizer)}
 
     def _scores(self, rows: Rows, model: Any, items: list[int]) -> Tensor:
@@ -60,4 +64,5 @@ ALGORITHM = Algorithm(
     head="score",
     lr_times_hidden_size=0.03,
     evaluation_metrics=("eval_loss", "eval_accuracy", "eval_margin"),
+    measures_sources=True,
 )

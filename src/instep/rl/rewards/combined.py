@@ -24,6 +24,7 @@ from instep.rl.rewards.final_answer import final_answer
 from instep.rl.rewards.functions import CallResult, Request, RewardFunction
 from instep.rl.rewards.model import RewardModel
 from instep.rl.rewards.sources import model_name, require_extras
+from instep.rl.rewards.tool_calls import expected_calls, same_calls
 from instep.rl.rewards.verifiers import same_number, same_text
 from instep.text import printable
 
@@ -129,6 +130,8 @@ class Rewards:
                 values = np.array(self._function_scores(term, convention, scoring), np.float64)
             elif term.kind == "model":
                 values = np.array(_model_scores(self.models[term.name], scoring.groups), np.float64)
+            elif term.kind == "tool_calls":
+                values = np.array(self._call_scores(term, scoring), np.float64)
             else:
                 values = np.array(self._verifier_scores(term, scoring), np.float64)
             parts[term.name] = np.where(np.isfinite(values), values, math.nan)
@@ -178,6 +181,19 @@ class Rewards:
             problem = _answer_problem(term, prompt) or f"has no formula in its answer, {quoted(prompt.answer or '')}"
             scoring.gaps[term.name, "answer"] = f"{prompt.origin} {problem}, so --reward {term.kind} skips its replies."
         return values
+
+    def _call_scores(self, term: RewardTerm, scoring: _Scoring) -> list[float]:
+        def score(item: tuple[Prompt, Completion]) -> float:
+            prompt, reply = item
+            if (expected := expected_calls(prompt)) is None:
+                return math.nan
+            turn = reply.parser.parse(reply.text, prompt.conversation) if reply.parser else {}
+            return same_calls(turn.get("tool_calls", ()), expected)
+
+        if prompt := next((prompt for prompt, _ in scoring.groups if _answer_problem(term, prompt)), None):
+            gap = f"{prompt.origin} has no answer, so --reward tool_calls skips its replies."
+            scoring.gaps[term.name, "answer"] = gap
+        return map_divided(self._world, score, [(prompt, one) for prompt, replies in scoring.groups for one in replies])
 
     def _math_verdicts(
         self, term: RewardTerm, pairs: dict[tuple[str, str], Prompt], scoring: _Scoring
@@ -270,6 +286,13 @@ def _check_answers(term: RewardTerm, prompts: Sequence[Prompt], which: str) -> N
             )
             raise InputError(printable(message + advice))
         notice(printable(f"--reward {term.kind} will skip {len(unusable):,} {among}: {problem}.{advice}"))
+    if term.kind == "tool_calls" and (silent := sum(expected_calls(prompt) == [] for prompt in checked)):
+        if silent + len(unusable) == len(checked):
+            raise InputError(
+                f"--reward tool_calls found no tool call to compare with in any {among}. It reads a conversation's "
+                "last reply, or a column such as tool_calls or ground_truth."
+            )
+        notice(f"In {silent:,} {among} the answer calls no tool, so there a reply is right if it calls none.")
     if term.kind == "number" and (spelled := [p for p in checked if isinstance(_expected(p), str)]):
         message = (
             f"In {len(spelled):,} {among} the answer is no plain number, as in {spelled[0].origin}: "
@@ -285,8 +308,8 @@ def _expected(prompt: Prompt) -> Fraction | str | None:
 
 def _answer_problem(term: RewardTerm, prompt: Prompt) -> str | None:
     """Why the verifier can't use the prompt's answer, if that can be seen without a reply."""
-    if prompt.answer is None:
+    if (expected_calls(prompt) if term.kind == "tool_calls" else prompt.answer) is None:
         return "has no answer"
     if term.kind == "number" and _expected(prompt) is None:
-        return f"has no number in its answer, {quoted(prompt.answer)}"
+        return f"has no number in its answer, {quoted(prompt.answer or '')}"
     return None

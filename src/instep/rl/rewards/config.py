@@ -11,8 +11,8 @@ from instep.config.checks import require
 from instep.errors import InputError
 from instep.training.config import FREE
 
-RewardKind = Literal["model", "number", "math", "exact", "regex", "file", "python"]
-VERIFIERS: tuple[RewardKind, ...] = ("number", "math", "exact")
+RewardKind = Literal["model", "number", "math", "exact", "tool_calls", "regex", "file", "python"]
+VERIFIERS: tuple[RewardKind, ...] = ("number", "math", "exact", "tool_calls")
 """The rewards that compare a reply with its row's answer."""
 _FILE_AND_FUNCTION = re.compile(r"(?P<file>.+\.py)(?::(?P<function>.*))?", re.DOTALL)
 
@@ -42,8 +42,8 @@ class RewardsConfig:
     """Rewards."""
 
     reward: tuple[str, ...]
-    """A reward model; a check of the reply: number, math or exact (against the row's answer), or regex:PATTERN; or
-    your function, as file.py:name, which may be one written for TRL. Several are added up."""
+    """A reward model; a check of the reply: number, math, exact or tool_calls (against the row's answer), or
+    regex:PATTERN; or your function, as file.py:name, which may be one written for TRL. Several are added up."""
     reward_weights: tuple[float, ...] = ()
     """One weight for each --reward value. By default each counts once."""
     reward_timeout: float = field(default=30.0, metadata=FREE)
@@ -61,7 +61,7 @@ class RewardsConfig:
         object.__setattr__(self, "reward_weights", (weights,) if isinstance(weights, int | float) else tuple(weights))
         if not self.reward or "" in self.reward:
             raise InputError(
-                "--reward is empty. Name a reward model, number, math, exact, regex:PATTERN or file.py:name."
+                "--reward is empty. Name a model, number, math, exact, tool_calls, regex:PATTERN or file.py:name."
             )
         if len(self.reward_weights) not in (0, len(self.reward)):
             raise InputError(
@@ -84,6 +84,11 @@ class RewardsConfig:
                 name += f"_{taken[name]}"
             terms.append(RewardTerm(given, kind, name, weight, target, function))
         return terms
+
+
+def names_code(given: str) -> bool:
+    """Whether a --reward value is a function of the user's."""
+    return given.startswith("python:") or _parse(given)[0] == "file"
 
 
 def _named(reward: Any) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import re
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from enum import Enum
 from functools import partial
 from importlib.util import find_spec
@@ -30,10 +30,14 @@ def find_reward_model(term: RewardTerm) -> ModelSource:
     return source
 
 
+def reward_models(config: RewardsConfig) -> Iterator[ModelSource]:
+    return (find_reward_model(term) for term in config.reward_terms() if term.kind == "model")
+
+
 def model_name(term: RewardTerm) -> str:
     if "/" not in term.target and not Path(term.target).expanduser().exists():
         raise InputError(
-            f"--reward {term.target} is no model folder, and none of number, math, exact, regex:PATTERN, "
+            f"--reward {term.target} is no model folder, and none of number, math, exact, tool_calls, regex:PATTERN, "
             f"file.py:name and OWNER/MODEL.{suggestion(term.target, VERIFIERS)}"
         )
     return term.target
