@@ -185,13 +185,30 @@ def write_output(path: Path, text: str) -> None:
     path = path.resolve()
     if path.is_file() and not path.stat().st_size:  # as mktemp leaves it
         path.unlink()
-    ledger = Ledger(path.parent)
-    if not ledger.folder.is_dir():
-        with suppress(OSError):  # a cache that can't be written must not cost the output
-            cached = Ledger(path.parent, files.user_cache() / "outputs" / _short_digest(path.parent))
-            cached.write(path.name, text.encode())
-            return
-    ledger.write(path.name, text.encode())
+    with suppress(OSError):  # a cache that can't be written must not cost the output
+        _ledger_beside(path).write(path.name, text.encode())
+        return
+    Ledger(path.parent).write(path.name, text.encode())
+
+
+@contextmanager
+def appending_to_output(path: Path) -> Iterator[None]:
+    """Record on leaving what has been added to a file that `write_output` began, unless it had changed before."""
+    path = path.resolve()
+    ledger = _ledger_beside(path)
+    is_own = ledger.knows(path.name) and not ledger.changed(path.name)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # the file then counts as edited
+            if is_own:
+                ledger.adopt(path.name, [path])
+
+
+def _ledger_beside(path: Path) -> Ledger:
+    own = Ledger(path.parent)
+    cached = files.user_cache() / "outputs" / _short_digest(path.parent)
+    return own if own.folder.is_dir() else Ledger(path.parent, cached)
 
 
 def _short_digest(name: str | Path) -> str:

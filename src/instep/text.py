@@ -1,6 +1,7 @@
 """Pieces of messages, and text from data, models and paths made safe to show."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterable
 from unicodedata import is_normalized, normalize
@@ -12,6 +13,14 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey instead of showing."""
     return _UNSAFE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def json_line(value: object) -> str:
+    """One JSON line. Letters of any alphabet stay readable, while all that a terminal would obey is escaped."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    if text.isprintable():
+        return f"{text}\n"
+    return "".join(c if c == printable(c) and c not in "\u2028\u2029" else json.dumps(c)[1:-1] for c in text) + "\n"
 
 
 def composed(text: str) -> str:

@@ -44,6 +44,7 @@ def test_no_command_is_left_out():
         "rl/test_runs.py": ["ppo", "grpo"],
         "workflows/test_pipeline.py": ["pipeline"],
         "workflows/test_compare.py": ["compare"],
+        "workflows/test_generate.py": ["generate"],
         "workflows/test_plan.py": ["plan"],
     }
     assert set(COMMANDS) - {"data", "bench", "report", "ray"} == {

@@ -20,6 +20,7 @@ _BY_FOLDER = {
     },
     "inference": {
         "chat": "talk to a model",
+        "generate": "write a model's replies to a file of prompts, and score them",
         "score": "score replies with a reward model",
         "compare": "put models' answers side by side",
         "eval": "measure a saved model on held-out data",

@@ -9,7 +9,7 @@ from typing import Any
 from instep.distributed.world import World
 from instep.ledger import Ledger
 from instep.notices import notice
-from instep.text import printable
+from instep.text import json_line
 from instep.training.run.folder import RunFolder
 
 
@@ -48,7 +48,4 @@ def _precedes(line: str, step: int, held_out: bool) -> bool:
 
 
 def _line(sample: Mapping[str, Any]) -> str:
-    """One JSON line. Letters of any alphabet stay readable, while all that a terminal would obey is escaped."""
-    finite = {key: None if isinstance(v, float) and math.isnan(v) else v for key, v in sample.items()}
-    text = json.dumps(finite, ensure_ascii=False)
-    return "".join(c if c == printable(c) and c not in "\u2028\u2029" else json.dumps(c)[1:-1] for c in text) + "\n"
+    return json_line({key: None if isinstance(v, float) and math.isnan(v) else v for key, v in sample.items()})

@@ -8,13 +8,10 @@ import torch
 from instep.data.chat.adapt import Notes
 from instep.data.chat.loss_mask import LossMasker
 from instep.data.chat.replies import ReplyParser
-from instep.data.prompts import with_system_prompt
 from instep.data.schema.messages import Conversation
-from instep.data.schema.records import BadRowError, UnusableRowError
 from instep.devices.contract import DTYPES
 from instep.distributed.world import World
 from instep.engine.precision import choose_precision
-from instep.errors import InputError
 from instep.lm.building import ModelSpec, build_model
 from instep.lm.memory.layout import Layout
 from instep.lm.memory.planner import choose_layout
@@ -23,7 +20,7 @@ from instep.lm.model import make_language_model
 from instep.lm.record import Prompting
 from instep.lm.sampling import Sampler, make_sampler
 from instep.model_source import find_model
-from instep.text import printable
+from instep.rl.answering import encode_prompt
 from instep.training.config import HardwareConfig
 
 
@@ -44,13 +41,7 @@ class ChatModel:
 
     def encode(self, conversation: Conversation, notes: Notes) -> list[int]:
         """The tokens after which the model replies, as in training. `notes` gets what had to be changed."""
-        try:
-            text = self._masker.prompt(with_system_prompt(conversation, self.tokenizer.system_prompt), notes).text
-        except UnusableRowError as error:
-            raise InputError(printable(f"this is a conversation {error}.")) from error
-        except BadRowError as error:
-            raise InputError(printable(f"{error.reason}.")) from error
-        return self.tokenizer.encode([text.encode(errors="replace").decode()])[0].ids.tolist()
+        return encode_prompt(self.tokenizer, self._masker, conversation, notes)
 
     def load_sampler(self, world: World, precision: str, layout: Layout | None = None) -> Sampler:
         """Load the weights, and return a sampler that holds them. By default their layout is the fastest that fits."""

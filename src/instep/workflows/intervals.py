@@ -19,6 +19,10 @@ class Interval:
     high: float | None
     """The bounds are None where a single value gives no idea of the spread."""
 
+    def __format__(self, style: str) -> str:
+        bounds = "" if self.low is None else f" ({self.low:{style}} to {self.high:{style}})"
+        return f"{self.value:{style}}{bounds}"
+
 
 def mean_of(values: np.ndarray) -> Interval:
     """The mean, with Student's interval."""

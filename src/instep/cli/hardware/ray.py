@@ -5,7 +5,7 @@ from instep.jobs.command import on_ray
 from instep.recipes.registry import RECIPES
 from instep.text import suggestion
 
-_COMMANDS = (*RECIPES, "pipeline", "score", "eval", "compare", "doctor", "bench")
+_COMMANDS = (*RECIPES, "pipeline", "score", "eval", "compare", "generate", "doctor", "bench")
 _HELP = f"""usage: instep ray COMMAND [options]
 
 Run a command on a Ray cluster, through Ray Train: the one that RAY_ADDRESS names, or that this host is part of.

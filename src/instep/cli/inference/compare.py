@@ -16,7 +16,6 @@ from instep.workflows.rescue import rescue
 if TYPE_CHECKING:
     from instep.distributed.world import World
     from instep.workflows.compare.results import Answer, Comparison
-    from instep.workflows.intervals import Interval
 
 _SHOWN_BESIDE_FIGURES = 5
 _PROMPT_CHARACTERS = 600
@@ -99,14 +98,14 @@ def show(comparison: "Comparison", prompts: int | None) -> None:
     columns = (Column(title, justify="right", no_wrap=True) for title in titles)
     table = Table(Column("model", overflow="fold"), *columns, box=None, pad_edge=False)
     for stats in comparison.model_stats():
-        reward = [_interval(stats.reward, ".3f")] if stats.reward else []
+        reward = [format(stats.reward, ".3f")] if stats.reward else []
         table.add_row(printable(stats.model), f"{stats.tokens:.1f}", f"{stats.ended:.0%}", *reward)
     out.print(table)
     if head_to_heads:
         out.print(f"\nOn {counted(len(comparison.scored()), 'prompt')}, with a tie counted as half a win:")
     for pair in head_to_heads:
         out.print(printable(f"{pair.model} against {pair.against}"), soft_wrap=True)
-        wins, gain = _interval(pair.win_rate, ".0%"), _interval(pair.gain, "+.3f")
+        wins, gain = format(pair.win_rate, ".0%"), format(pair.gain, "+.3f")
         out.print(f"  win rate {wins}, ties {pair.ties:.0%}, reward {gain}", soft_wrap=True)
 
 
@@ -115,8 +114,3 @@ def _cell(answer: "Answer") -> str:
     if answer.reward_parts:
         remarks.append("not scored" if answer.reward is None else f"reward {answer.reward:.3f}")
     return printable(answer.reply.strip() or "(empty)") + (f"\n({', '.join(remarks)})" if remarks else "")
-
-
-def _interval(interval: "Interval", style: str) -> str:
-    bounds = "" if interval.low is None else f" ({interval.low:{style}} to {interval.high:{style}})"
-    return f"{interval.value:{style}}{bounds}"

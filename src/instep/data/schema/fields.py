@@ -51,6 +51,9 @@ class FieldReader:
         return self.conversation(messages), None
 
     def _completed(self, prompt: list[Message]) -> list[Message]:
+        has_reply = "messages" in self._paths and prompt and prompt[-1]["role"] == "assistant"
+        if has_reply and self._values("completion") == [prompt[-1]["content"]]:
+            return prompt  # The column repeats the last turn, whatever its text may spell.
         reply = self._field("completion", "assistant")
         if not prompt or not reply:
             return prompt + reply

@@ -3,7 +3,6 @@
 import gc
 import itertools
 import math
-import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,7 +12,6 @@ from pathlib import Path
 from instep.data.chat.adapt import Notes
 from instep.data.prompts import Prompt, read_prompts, with_system_prompt
 from instep.data.schema.notes import Tally
-from instep.data.sources import find_source
 from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.precision import choose_precision
@@ -25,11 +23,13 @@ from instep.lm.sampling import Reply, Request, Sampling
 from instep.notices import notice
 from instep.rl.rewards.calling import Completion
 from instep.rl.rewards.combined import Rewards
+from instep.rl.rewards.tool_calls import before_last_calls
 from instep.text import counted, printable
 from instep.training.config import HardwareConfig
 from instep.workflows.chat_model import ChatModel
 from instep.workflows.compare.config import CompareConfig
 from instep.workflows.compare.results import Answer, Comparison, are_replies
+from instep.workflows.reply_files import check_out
 from instep.workflows.rescue import rescue
 
 _EVERYDAY_PROMPTS = (
@@ -110,19 +110,8 @@ def _write_replies(comparison: Comparison, out: Path) -> None:
 
 
 def _check_out(out: Path, data: Sequence[str]) -> None:
-    if out.is_dir():
-        raise InputError(f"--out {out} is a folder. Name a file for the replies, such as {out / 'replies.jsonl'}.")
-    if out.exists() and not out.is_file():
-        raise InputError(f"--out {out} is a device or a pipe. The replies need an ordinary file.")
-    if out.exists() and any(out.samefile(file) for name in data for file in find_source(name).files):
-        raise InputError(f"--out {out} is among the --data files, and the replies would overwrite it.")
+    check_out(out, data)
     refuse_foreign_file(out, "a comparison's replies", are_replies)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Can't make the folder for the replies, {out.parent}: {error.strerror}.") from error
-    if not os.access(out.parent, os.W_OK):
-        raise InputError(f"The replies can't be written to {out}: its folder is read-only.")
 
 
 def _read_prompts(config: CompareConfig) -> list[Prompt]:
@@ -131,6 +120,8 @@ def _read_prompts(config: CompareConfig) -> list[Prompt]:
     texts = config.prompt if config.prompt or config.data else _EVERYDAY_PROMPTS
     prompts = [replace(Prompt.of_text(text), origin=f"prompt {n}") for n, text in enumerate(texts, 1)]
     prompts += read_prompts(config.data, config.columns, encoding=config.encoding, skip_bad_rows=config.skip_bad_rows)
+    if "tool_calls" in config.reward:
+        prompts = before_last_calls(prompts)
     # A file of pairs often asks the same thing many times, and repeats would make the intervals too narrow.
     distinct: dict[str, Prompt] = {}
     for prompt in prompts:
@@ -194,14 +185,7 @@ def _sample(
         Request(ids, config.samples, (config.seed, "compare", index), limit - len(ids) if limit else None)
         for index, ids in enumerate(prompts)
     ]
-    settings = Sampling(
-        temperature=config.temperature,
-        top_k=config.top_k,
-        top_p=config.top_p,
-        repetition_penalty=config.repetition_penalty,
-        max_new_tokens=config.max_new_tokens,
-        stop_ids=model.tokenizer.stop_ids,
-    )
+    settings = Sampling(**config.sampling_settings(), stop_ids=model.tokenizer.stop_ids)
     return model.load_sampler(world, config.precision, layout).sample(requests, settings, on_token)
 
 

@@ -1,0 +1,1 @@
+"""`instep generate`: one model's replies to a file of prompts."""
