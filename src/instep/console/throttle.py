@@ -18,6 +18,7 @@ class _Throttled:
 
     def __init__(self, display: Observer) -> None:
         self._display = display
+        self.sampled = getattr(display, "sampled", None)
         self._steps = 0
         self._next_at = 0.0
 
