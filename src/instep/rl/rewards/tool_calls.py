@@ -80,7 +80,7 @@ def _before_last_call(prompt: Prompt) -> Prompt:
 def _read(value: Any) -> list[ExpectedCall]:
     """Calls in OpenAI's form, as names with arguments, in turns, or in BFCL's form. Raises on anything else."""
     value = json.loads(value) if isinstance(value, str) else value
-    calls = []
+    calls: list[ExpectedCall] = []
     for item in value if isinstance(value, list) else [value]:
         function = item.get("function", item)
         if "role" in item:
