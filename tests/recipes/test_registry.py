@@ -25,7 +25,7 @@ run(["--help"])
 run(["plan", "simpo", *flags, "--beta", "3"])
 run(["simpo", *flags, "--beta", "3", "--lr", "0.01", "--steps", "2", "--out", out])
 instep.simpo(config=f"{out}/config.yaml", steps=3)
-run(["eval", out, "--json", "--device", "cpu"])
+run(["eval", out, "--json", "--device", "cpu", "--precision", "fp32"])
 """
 
 
