@@ -82,6 +82,10 @@ def test_a_rendered_turn_is_read_back_and_no_damage_to_it_raises(name, kinds):
         turn = {"role": "assistant", **TURNS[kind]}
         text = as_sampled(tokenizer, turn | {"thinking": "Hm.\nYes"} if (name, kind) == ("gptoss", "thought") else turn)
         assert parser.parse(text, ASKED) == turn, text
+        unfinished = [parser.parse_unfinished(text[:end], ASKED) for end in range(len(text) + 1)]
+        for part in ("content", "reasoning_content"):  # a stream never takes text back, and holds none for long
+            assert all(turn.get(part, "").startswith(each.get(part, "")) for each in unfinished), (text, unfinished)
+            assert unfinished[-1].get(part, "") == turn.get(part, ""), text
         for _ in range(20):
             start, end = sorted(generator.choices(range(len(text) + 1), k=2))
             assert parser.parse(text[:start] + text[end:], ASKED)["role"] == "assistant"

@@ -16,7 +16,7 @@ from instep.lm.building import ModelSpec, build_model
 from instep.lm.memory.layout import Layout
 from instep.lm.memory.planner import choose_layout
 from instep.lm.memory.sizes import ModelSizes
-from instep.lm.model import make_language_model
+from instep.lm.model import LanguageModel, make_language_model
 from instep.lm.record import Prompting
 from instep.lm.sampling import Sampler, make_sampler
 from instep.model_source import find_model
@@ -44,13 +44,17 @@ class ChatModel:
         return encode_prompt(self.tokenizer, self._masker, conversation, notes)
 
     def load_sampler(self, world: World, precision: str, layout: Layout | None = None) -> Sampler:
-        """Load the weights, and return a sampler that holds them. By default their layout is the fastest that fits."""
+        """Load the weights, and return a sampler that holds them."""
+        return make_sampler(self.load(world, precision, layout))
+
+    def load(self, world: World, precision: str, layout: Layout | None = None) -> LanguageModel:
+        """Load the weights. By default their layout is the fastest that fits."""
         layout = layout or choose_layout([self.need], world, HardwareConfig(precision=cast(Any, precision)))[0]
         chosen = choose_precision(world, precision)
         # Below fp32 the files' own dtypes are kept, so that the probe sees weights that were not rounded twice.
         dtype = torch.float32 if chosen == "fp32" else "auto"
         model = build_model(self.spec, dtype, merged=DTYPES[chosen], device=world.device, world=world)
-        return make_sampler(make_language_model(model, None, world, precision=chosen, layout=layout))
+        return make_language_model(model, None, world, precision=chosen, layout=layout)
 
     def text(self, ids: Sequence[int]) -> str:
         """A reply's text, without the token that ends it."""

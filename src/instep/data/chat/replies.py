@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import product
+from itertools import product, zip_longest
 from typing import Any
 
 from instep.data.chat.loss_mask import LossMasker
@@ -39,6 +39,11 @@ class ReplyParser:
     def parse(self, text: str, prompt: Conversation) -> Message:
         """The assistant's turn that `text` spells after `prompt`. The text comes without its end token."""
         return self._form(as_json(prompt.template_args)).read(text.lstrip(" "), prompt.tools or [])
+
+    def parse_unfinished(self, text: str, prompt: Conversation) -> Message:
+        """The reasoning and content that are certain in a reply that is still being written. It has no calls."""
+        form = self._form(as_json(prompt.template_args))
+        return form.read(form.settled(text.lstrip(" ")), [])
 
 
 class _ReplyForm:
@@ -85,6 +90,20 @@ class _ReplyForm:
         if not is_marked_plain and (reasoned := self._with_open_reasoning(text)):
             return reasoned
         return _turn("", text.removeprefix(plain[0]).removesuffix(plain[1]), [])
+
+    def settled(self, text: str) -> str:
+        """The text up to any call, and without an ending that may yet turn out to be a marker or space before one."""
+        before = None
+        while text != before:
+            before, text = text, text.rstrip()
+            for parts, (opening, *markers) in self._layouts.items():
+                if opening.startswith(text) or (parts[0] == _NAME and opening and text.startswith(opening)):
+                    return ""
+                for part, marker in zip_longest(parts[1:], map(str.strip, markers)):
+                    text = text.partition(marker)[0] if part == _NAME and marker else text
+                    begun = (length for length in range(len(marker) - 1, 0, -1) if text.endswith(marker[:length]))
+                    text = text[: len(text) - next(begun, 0)]
+        return text
 
     def _with_open_reasoning(self, text: str) -> Message | None:
         """The turn, if its reasoning was cut off, or was opened by the prompt and is closed in some other way."""

@@ -1,6 +1,6 @@
 """The forward pass from token sequences to log-probabilities and scores, on the fast paths that the model allows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass
@@ -185,6 +185,18 @@ class Forward:
         log_probs, entropies = zip(*(self._log_probs(model, call, temperature, entropy) for call in micro), strict=True)
         found = [each for each in entropies if each is not None]
         return TokenValues(_flat(micro, log_probs), _flat(micro, found) if entropy else None)
+
+    def logits(self, model: PreTrainedModel, ids: np.ndarray, start: int) -> Iterator[Tensor]:
+        """The logits that predict one sequence's tokens from `start` on, a chunk at a time: (tokens, vocabulary)."""
+        [call] = self.load([TokenSequence(ids, (np.arange(len(ids)) >= start).astype(np.float32))])
+        count = len(ids) - start
+        if not self.fast_paths.chunked_head:
+            yield from self._run(model, model, call).logits[0].index_select(0, call.indices)[:count].split(self._chunk)
+            return
+        scale, cap = self._transform.scale, self._transform.soft_cap
+        for hidden in self._hidden(model, call)[:count].split(self._chunk):
+            logits = model.get_output_embeddings()(hidden).float() * scale
+            yield logits if cap is None else cap * torch.tanh(logits / cap)
 
     def values(self, model: PreTrainedModel, micro: MicroBatch) -> Tensor:
         """A scorer's number in fp32 at each position that was loaded, in order."""

@@ -73,6 +73,9 @@ class TokenSampler:
         scores = logits if (self._penalties[rows] == 1).all() else self._penalized(rows, logits)
         drawn = self._kernels.draw(logits, scores, draws, self._send)
         self._history.view(-1).index_copy_(0, self._places(slots, len(logits), back=0), drawn[:, 0].long())
+        for row, slot in enumerate(slots):
+            if (state := self._states[slot]) and state.on_logits:
+                state.on_logits(int(draws["number"][row]), logits[row])
         self._draws["number"][slots] += 1
         self._accelerator.end_step()
         self._readback.put(drawn)

@@ -22,8 +22,8 @@ from instep.lm.forward.attention import short_spans
 from instep.lm.model import LanguageModel
 from instep.lm.sampling.decoding import CachedDecoder
 from instep.lm.sampling.hf_generate import GenerateDecoder
-from instep.lm.sampling.interface import Reply, Request, Sampler, Sampling
-from instep.lm.sampling.state import BatchLimits, Decoder, ReplyState, initial_states
+from instep.lm.sampling.interface import Reply, Request, Sampling
+from instep.lm.sampling.state import BatchLimits, Decoder, Feed, ReplyState, initial_states
 from instep.notices import notice
 from instep.text import counted
 
@@ -45,7 +45,7 @@ _PROBE_TOLERANCES = {"fp32": 2e-4, "fp16": 0.03, "bf16": 0.2}
 """For the mean difference, relative to the log-probabilities' standard deviation where that is above 1."""
 
 
-def make_sampler(policy: LanguageModel) -> Sampler:
+def make_sampler(policy: LanguageModel) -> "InProcessSampler":
     """The fastest sampler that gives this model's own log-probabilities. Every rank calls it."""
     sampler = cached_sampler(policy)
     if not isinstance(sampler, str):
@@ -58,7 +58,7 @@ def make_sampler(policy: LanguageModel) -> Sampler:
     return InProcessSampler(policy, GenerateDecoder(policy.model, policy.engine.world, batched=False))
 
 
-def cached_sampler(policy: LanguageModel) -> Sampler | str:
+def cached_sampler(policy: LanguageModel) -> "InProcessSampler | str":
     """The sampler over instep's own KV cache, or why this model can't have it."""
     if not policy.forward.fast_paths.packing:
         return "it can't run packed rows"
@@ -89,13 +89,17 @@ class InProcessSampler:
         replies = iter(self._run(initial_states(requests, settings, on_token)))
         return [list(islice(replies, request.count)) for request in requests]
 
-    def _run(self, states: Sequence[ReplyState]) -> list[Reply]:
+    def follow(self, feed: Feed) -> None:
+        """Decode the feed's replies until none is left, or it closes the batch. The world must be of one rank."""
+        self._run(feed.states, feed)
+
+    def _run(self, states: Sequence[ReplyState], feed: Feed | None = None) -> list[Reply]:
         """Each rank takes an equal, consecutive slice, so few prompts are prefilled on two ranks."""
         world, engine = self._world, self._engine
         start, stop = (math.ceil(len(states) * rank / world.size) for rank in (world.rank, world.rank + 1))
-        local = states[start:stop]
+        local = states if feed else states[start:stop]
         notices: list[str] = []
-        work = partial(self._decode_local, local, notices)
+        work = partial(self._decode_local, local, feed, notices)
         with engine.gathered() as gathered:
             while True:
                 try:
@@ -117,7 +121,7 @@ class InProcessSampler:
         return [reply for replies, _ in results for reply in replies]
 
     def _decode_local(
-        self, states: Sequence[ReplyState], notices: list[str], gathered: bool, *_: object
+        self, states: Sequence[ReplyState], feed: Feed | None, notices: list[str], gathered: bool, *_: object
     ) -> list[tuple[list[Reply], list[str]]]:
         """Finish this rank's replies. After running out of memory they go on where they were, in a smaller batch.
 
@@ -128,10 +132,12 @@ class InProcessSampler:
         announce = partial(self._world.hooks.emit, EngineEvent("map", self._engine.steps, self._engine))
         while unfinished := [state for state in states if not state.done]:
             try:
-                _decode(self._decoder, unfinished, self._fitting_limits(unfinished), gathered, announce)
+                limits = self._fitting_limits(unfinished, feed.batch_size if feed else len(unfinished))
+                _decode(self._decoder, unfinished, limits, gathered, announce, feed)
                 break
             except Exception as error:
-                if not (gathered and accelerator.is_out_of_memory(error) and self._shrink(unfinished, notices)):
+                at_fault = feed.states if feed else unfinished
+                if not (gathered and accelerator.is_out_of_memory(error) and self._shrink(at_fault, notices)):
                     raise
             gc.collect()
             accelerator.release_memory()
@@ -150,10 +156,10 @@ class InProcessSampler:
         )
         return True
 
-    def _fitting_limits(self, states: Sequence[ReplyState]) -> BatchLimits:
+    def _fitting_limits(self, states: Sequence[ReplyState], count: int) -> BatchLimits:
         """Share the free memory between the logits, any recurrent states and the KV cache."""
         memory = _MEMORY_FRACTION * self._world.accelerator.memory().available
-        wanted = min(self._ceiling.batch_size, 1 << (len(states) - 1).bit_length())
+        wanted = min(self._ceiling.batch_size, 1 << (count - 1).bit_length())
         token_bytes = max(1, self._decoder.bytes_per_token)  # a model may have no attention at all
         fixed_bytes = self._logit_bytes + self._decoder.bytes_per_reply
         reply_bytes = fixed_bytes + token_bytes * min(_SHORT_REPLY, *(state.max_length for state in states))
@@ -166,12 +172,19 @@ class InProcessSampler:
 
 
 def _decode(
-    decoder: Decoder, states: Sequence[ReplyState], limits: BatchLimits, gathered: bool, after_pass: Callable[[], None]
+    decoder: Decoder,
+    states: Sequence[ReplyState],
+    limits: BatchLimits,
+    gathered: bool,
+    after_pass: Callable[[], None],
+    feed: Feed | None = None,
 ) -> None:
     with decoder.batch(limits, gathered=gathered, after_pass=after_pass) as batch:
         batch.add(states)
         while batch:
             batch.step()
+            if feed and not feed.after_step(batch):
+                break
 
 
 def _probe_all_ranks(decoder: Decoder, policy: LanguageModel) -> str | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+from torch import Tensor
 
 from instep.errors import InputError
 from instep.lm.sampling.interface import Request, Sampling
@@ -36,6 +37,8 @@ class ReplyState:
     ended: bool = False
     detokenizer: Detokenizer | None = None
     """Its text so far, if the settings ask for one."""
+    on_logits: Callable[[int, Tensor], None] | None = None
+    """Called before `on_token` with a token's index in `ids` and its logits, which are valid only during the call."""
 
     def __post_init__(self) -> None:
         if self.detokenizer is None and self.settings.detokenizer:
@@ -94,6 +97,18 @@ class Batch(Protocol):
 
     def abort(self, state: ReplyState) -> None:
         """Give the reply no more tokens, and free its KV cache."""
+
+
+class Feed(Protocol):
+    """Replies that come and go while others are being decoded, as a server's do."""
+
+    batch_size: int
+    """The most that may ever run at once."""
+    states: list[ReplyState]
+    """Those that have come and are still wanted. After running out of memory, a new batch starts with them."""
+
+    def after_step(self, batch: Batch) -> bool:
+        """Add to the batch and to `states`, or take from both. False closes the batch, though not its replies."""
 
 
 class Decoder(Protocol):
