@@ -10,7 +10,7 @@ BUILD_FILES := pyproject.toml setup.py $(shell find src -name '*.[ch]')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_ASK := printf '%s\n' 'What is the capital of Italy?' /clear 'What is a dolphin?' | $(BIN)/instep chat --temperature 0 --max-new-tokens 40
 
-.PHONY: demo test quick kernels lint kill-loop sweeps families servers traces versions install-check hosts slurm ray gpu gpu-wheels gpu-rehearsal counts
+.PHONY: demo test quick kernels lint kill-loop sweeps families servers llama-cpp evaluation-harness traces versions install-check hosts slurm ray gpu gpu-wheels gpu-rehearsal counts
 
 demo: $(VENV)/.installed
 	@echo '--- Before training: "What is the capital of Italy?" and "What is a dolphin?"'
@@ -73,6 +73,17 @@ traces: $(VENV)/.installed-for-tests
 servers: $(VENV)/.installed-for-tests
 	$(BIN)/python -m pytest tests/recipes/export/in_real_servers.py $(PYTEST_FLAGS)
 
+# `instep verify` on the real llama.cpp, with each fault planted in it. RUN calls tools; STALE is a GGUF of other weights.
+llama-cpp: $(VENV)/.installed-for-tests $(RUN)/model-q8_0.gguf
+	$(BIN)/python -m tests.llama_cpp $(RUN) --right $(RUN)/model-q8_0.gguf --stale $(STALE)
+
+%/model-q8_0.gguf: %/model/config.json
+	$(BIN)/instep export $* --format gguf --gguf-type q8_0 --out $@
+
+# lm-evaluation-harness through `instep serve` and through transformers. GSM8K is a file of that data set's rows.
+evaluation-harness: $(VENV)/harness/.installed
+	$(VENV)/harness/bin/python -m tests.evaluation_harness $(GSM8K)
+
 # Builds the wheel and the sdist, and trains from an installed copy outside the checkout.
 install-check: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.install
@@ -119,6 +130,13 @@ $(VENV)/oldest/.installed $(VENV)/newest/.installed: $(VENV)/%/.installed: $(BUI
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile $(PINS_$*) --editable '.[quantize]' \
 		gguf pytest pytest-xdist pytest-timeout hypothesis scikit-learn
+	@touch $@
+
+# The harness comes second, since it needs an older chardet than instep does.
+$(VENV)/harness/.installed: $(BUILD_FILES)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile $(TORCH) --editable '.[serve]'
+	$(@D)/bin/python -m pip install --quiet --no-compile 'lm-eval[api,hf]==0.4.13'
 	@touch $@
 
 # In a folder of its own, since other libraries act differently when they find Triton.

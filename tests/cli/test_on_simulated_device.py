@@ -39,6 +39,8 @@ def test_no_command_is_left_out():
     """A new command that runs a model needs a test on the simulated device."""
     tested_in = {
         "cli/test_on_simulated_device.py": ["sft", "chat", "export"],
+        "workflows/serving/test_serve.py": ["serve"],
+        "workflows/serving/test_verify.py": ["verify"],
         "workflows/test_doctor.py": ["doctor"],
         "recipes/test_pairs.py": ["reward", "dpo", "score", "eval"],
         "rl/test_runs.py": ["ppo", "grpo"],

@@ -24,6 +24,8 @@ _BY_FOLDER = {
         "score": "score replies with a reward model",
         "compare": "put models' answers side by side",
         "eval": "measure a saved model on held-out data",
+        "serve": "serve a model through OpenAI's API",
+        "verify": "check that a server answers as a run's model does",
     },
     "results": {
         "report": "draw runs' curves in an HTML page",
