@@ -52,5 +52,7 @@ def assert_agree(found, expected):
     # Only the first step's updates start from equal weights.
     assert max(errors[: len(errors) // 2]) < 1e-5 and max(errors) < 1e-3
     for line, reference, tolerance in zip(found[0], expected[0], (1e-5, 1e-4), strict=True):
-        keys = reference.keys() & {"loss", "grad_norm", "tokens", "reward", "kl", "eval_loss", "eval_reward"}
+        keys = reference.keys() & {"loss", "grad_norm", "tokens", "reward", "eval_loss", "eval_reward"}
         assert {k: line[k] for k in keys} == pytest.approx({k: reference[k] for k in keys}, rel=tolerance, abs=2e-6)
+        # The KL is a small difference of log-probabilities, which Adam's first update moves by its rounding.
+        assert line.get("kl") == pytest.approx(reference.get("kl"), abs=tolerance)
