@@ -16,7 +16,7 @@ if os.environ.get("INSTEP_TEST_ALL_LAYOUTS"):
 def set_headroom(world, filled):
     from instep.lm.memory import micro_batch
 
-    before, micro_batch._FILLED = micro_batch._FILLED, filled
+    before, micro_batch.FILLED = micro_batch.FILLED, filled
     return before
 
 
