@@ -27,7 +27,8 @@ def write_file(
     """Write the metadata, and the model's tensors in llama.cpp's layout. Matrices take `kind`, and vectors fp32."""
     computed, headers = architecture.computed_tensors(), read_headers(source)
     stored = {name: tensor for own, tensor in headers.items() if (name := architecture.tensor_name(own))}
-    shapes = {name: tuple(tensor.shape) for name, tensor in (*computed.items(), *stored.items())}
+    shapes = {name: tuple(tensor.shape) for name, tensor in computed.items()}
+    shapes |= {name: tensor.shape for name, tensor in stored.items()}
     elements = {name: _element(shape, kind) for name, shape in shapes.items()}
     with closing(gguf.GGUFWriter(path, architecture.name)) as writer:
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
@@ -64,7 +65,7 @@ def weights_in(path: Path, architecture: Architecture) -> Callable[[str, Tensor]
     return read
 
 
-def _element(shape: tuple[int, ...], kind: GgufType) -> _Element:
+def _element(shape: tuple[int, ...], kind: GgufType) -> gguf.GGMLQuantizationType:
     if len(shape) == 1:
         return _Element.F32
     has_whole_blocks = shape[-1] % gguf.GGML_QUANT_SIZES[_Element.Q8_0][0] == 0

@@ -22,7 +22,7 @@ _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]
 LLAMA_3 = _CONTRACTIONS + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _WHITE
 QWEN_2 = LLAMA_3.replace("{1,3}", "")
 TEKKEN = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*" + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _WHITE
-_PRE_TOKENIZERS = {
+_PRE_TOKENIZERS: dict[tuple[tuple[str | None, ...], bool], str] = {
     (("words",), False): "gpt-2",
     (("digits", "words"), False): "smollm",
     ((LLAMA_3, "bytes"), True): "llama-bpe",
