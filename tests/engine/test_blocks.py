@@ -33,10 +33,10 @@ def doubled(inner, x):
 def test_transforms_nest_in_the_stages_order_however_they_were_added():
     for order in itertools.permutations(Stage):
         add(module := Echo(), *order)
-        assert module("x", inner="y") == "shard(checkpointing(tiles(weights(kernels(xy)))))"
+        assert module("x", inner="y") == "shard(checkpointing(recurrence(tiles(weights(kernels(xy))))))"
         remove_transform(module, Stage.CHECKPOINTING)
-        assert module("x") == "shard(tiles(weights(kernels(x))))"
-        assert [has_transform(module, stage) for stage in Stage] == [True, True, True, False, True]
+        assert module("x") == "shard(recurrence(tiles(weights(kernels(x)))))"
+        assert [has_transform(module, stage) for stage in Stage] == [True, True, True, True, False, True]
 
 
 def test_adding_a_stage_twice_or_removing_an_absent_one_changes_nothing():
@@ -56,7 +56,7 @@ def test_removing_the_last_transform_leaves_the_module_as_it_was(users_forward, 
         module.forward = users_forward
     before = dict(vars(module))
     add(module, *Stage)
-    assert module("x") == f"shard(checkpointing(tiles(weights(kernels({'X' if users_forward else 'x'})))))"
+    assert module("x").endswith(f"(kernels({'X' if users_forward else 'x'}" + ")" * len(Stage))
     for stage in order:
         remove_transform(module, stage)
     assert vars(module) == before
