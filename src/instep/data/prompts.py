@@ -32,7 +32,7 @@ class Prompt:
     answer: str | None = None
     origin: str = "a prompt"
     calls: list[dict[str, Any]] | None = None
-    """The tool calls of the reply with which the row's conversation goes on. None if it ends here."""
+    """The tool calls of the reply with which the row's conversation goes on, if it makes any."""
 
     def __post_init__(self) -> None:
         if isinstance(self.conversation, list):
@@ -113,8 +113,9 @@ def prompt_of(example: Example) -> Prompt:
         answer = rest[-1]["content"]
     replies = takewhile(lambda turn: turn["role"] == "assistant", rest)
     is_approved = example.answer != ""
-    calls = [call for turn in replies for call in turn.get("tool_calls", ())] if rest and is_approved else None
-    return Prompt(conversation, example.columns or {}, answer if answer and answer.strip() else None, calls=calls)
+    calls = [call for turn in replies for call in turn.get("tool_calls", ())] if is_approved else []
+    answer = answer if answer and answer.strip() else None
+    return Prompt(conversation, example.columns or {}, answer, calls=calls or None)
 
 
 def read_prompts(names: Sequence[str], columns: Mapping[str, str] | None = None, **options: Any) -> list[Prompt]:
