@@ -132,11 +132,11 @@ $(VENV)/oldest/.installed $(VENV)/newest/.installed: $(VENV)/%/.installed: $(BUI
 		gguf pytest pytest-xdist pytest-timeout hypothesis scikit-learn
 	@touch $@
 
-# The harness comes second, since it needs an older chardet than instep does.
+# instep comes second, since the harness brings an older chardet than instep can use.
 $(VENV)/harness/.installed: $(BUILD_FILES)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile $(TORCH) --editable '.[serve]'
-	$(@D)/bin/python -m pip install --quiet --no-compile 'lm-eval[api,hf]==0.4.13'
+	$(@D)/bin/python -m pip install --quiet --no-compile $(TORCH) 'lm-eval[api,hf]==0.4.13'
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable '.[serve]'
 	@touch $@
 
 # In a folder of its own, since other libraries act differently when they find Triton.

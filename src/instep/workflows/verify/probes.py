@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from itertools import chain, count, islice, zip_longest
 from typing import Any
 
-from instep.data.chat.render import prompt_hash
 from instep.data.chat.tokenizer import load_tokenizer
 from instep.data.prepare import prepare
 from instep.data.prompts import Prompt, prompts_in, with_system_prompt
@@ -76,7 +75,9 @@ def _held_out(model: ChatModel) -> Iterable[Prompt]:
     try:
         sources = list(map(find_source, config.eval_data or config.data))
     except InputError as error:
-        raise InputError(f"The run's data is gone, so name prompts with --data. {error}") from None
+        raise InputError(
+            f"Can't find the run's data. Go to where it was trained, or name prompts with --data. {error}"
+        ) from None
     options = {name: getattr(config, name) for name in ("encoding", "text_rows", "skip_bad_rows")}
     prompts = prompts_in(sources, config.columns, **options)
     if config.eval_data:
@@ -86,8 +87,7 @@ def _held_out(model: ChatModel) -> Iterable[Prompt]:
     if not len(held_out):
         notice("The run held no rows out, so the prompts are from its training data.")
         return prompts
-    hashes = set(held_out.column("prompt_hash").tolist())
-    return (prompt for prompt in prompts if prompt_hash(prompt.messages) in hashes)
+    return prompts_in(sources, config.columns, origins=set(map(held_out.origin, range(len(held_out)))), **options)
 
 
 def _with_first_call(prompt: Prompt) -> Iterator[Prompt]:
