@@ -44,12 +44,13 @@ def main():
     parser.add_argument("run")
     parser.add_argument("--right", nargs="+", required=True, help="GGUF files of the run's model")
     parser.add_argument("--stale", nargs="+", required=True, help="GGUF files with its tokenizer and other weights")
+    parser.add_argument("--data", nargs="+", default=(), help="rows in place of those that the run held out")
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--max-new-tokens", type=int, default=48)
     arguments = parser.parse_args()
     model, length = ChatModel(arguments.run), arguments.max_new_tokens
     template, file = model.tokenizer.template.sources["default"], arguments.right[-1]
-    probes = choose_probes(model, (), {}, arguments.prompts, length)
+    probes = choose_probes(model, arguments.data, {}, arguments.prompts, length)
     with llama_server(file) as url:
         client = Client(url, None, None)
         answers = (client.chat(probe.request, length) for probe in probes if probe.conversation.tools)
@@ -74,7 +75,9 @@ def main():
         for planted, served, flags in cases:
             with llama_server(served, *flags) as url:
                 number = 1 if planted else arguments.prompts
-                config = VerifyConfig(model=arguments.run, url=url, prompts=number, max_new_tokens=length)
+                config = VerifyConfig(
+                    model=arguments.run, url=url, data=arguments.data, prompts=number, max_new_tokens=length
+                )
                 verdict = verify(config, world)
             found = {fault.name: fault.evidence for fault in verdict.faults}
             right &= (is_right := set(found) == {planted} - {None})
