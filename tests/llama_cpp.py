@@ -55,8 +55,10 @@ def main():
         client = Client(url, None, None)
         answers = (client.chat(probe.request, length) for probe in probes if probe.conversation.tools)
         called = next(answer for answer in answers if answer.message.get("tool_calls"))
+        plain = next(client.chat(probe.request, length) for probe in probes if not probe.conversation.tools)
     print("A parsed call:", called.message["tool_calls"][0]["function"], flush=True)
-    wrong_end = called.ids[len(called.ids) // 2]
+    # llama-server dropped the connection when its end token was one from within a call.
+    wrong_end = next(token for token in plain.ids if token not in called.ids)
 
     right = True
     with tempfile.TemporaryDirectory() as folder, instep.start("cpu") as world:
