@@ -55,10 +55,7 @@ def main():
         client = Client(url, None, None)
         answers = (client.chat(probe.request, length) for probe in probes if probe.conversation.tools)
         called = next(answer for answer in answers if answer.message.get("tool_calls"))
-        plain = next(client.chat(probe.request, length) for probe in probes if not probe.conversation.tools)
     print("A parsed call:", called.message["tool_calls"][0]["function"], flush=True)
-    # llama-server dropped the connection when its end token was one from within a call.
-    wrong_end = next(token for token in plain.ids if token not in called.ids)
 
     right = True
     with tempfile.TemporaryDirectory() as folder, instep.start("cpu") as world:
@@ -71,7 +68,7 @@ def main():
             *((None, each, ()) for each in arguments.right),
             ("wrong template", file, given("other", template.replace("assistant\\n", "assistant:\\n"))),
             ("doubled start token", file, given("doubled", "{{- bos_token }}" + template)),
-            ("wrong stop token", file, ("--override-kv", f"tokenizer.ggml.eos_token_id=int:{wrong_end}")),
+            ("wrong stop token", file, ("--ignore-eos",)),  # with an end token from within a call, it hangs up
             *(("stale weights", each, given("own", template)) for each in arguments.stale),
         ]
         for planted, served, flags in cases:
