@@ -1,10 +1,11 @@
 """Every command gives a model the tokens that training gave it for the same row."""
 
+import datetime
 import json
 import shutil
+from unittest import mock
 
 import pytest
-import yaml
 
 import instep
 from instep.cli.main import run
@@ -59,11 +60,9 @@ def folder(tmp_path_factory):
     data = write_rows(folder / "pairs.jsonl", PAIRS)
     for name, template, settings in (("sft", POLICY_TEMPLATE, POLICY), ("reward", SCORER_TEMPLATE, SCORER)):
         base = save_tiny_model(folder / f"{name}-base", template=template)
-        getattr(instep, name)(model=base, data=data, out=folder / name, **settings, **ONE_STEP)
-        record = folder / name / "config.yaml"
-        content = yaml.safe_load(record.read_text())
-        content["resolved"]["date"] = DATE
-        record.write_text(yaml.safe_dump(content, sort_keys=False))
+        with mock.patch("instep.recipes.harness.inputs.datetime") as clock:
+            clock.date.today.return_value = datetime.date.fromisoformat(DATE)
+            getattr(instep, name)(model=base, data=data, out=folder / name, **settings, **ONE_STEP)
     return folder
 
 
