@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """A run collects garbage several times, and visiting the imports' objects would be most of a tiny one's time."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,7 @@
 """Real rank processes for tests. They are forked from a server that has torch loaded, and kept between tests."""
 
 import faulthandler
+import gc
 import io
 import marshal
 import multiprocessing
@@ -46,6 +47,7 @@ def _serve(pipe, environment, device):
 
     import instep
 
+    gc.freeze()  # as in conftest.py
     world = None
     while True:
         try:
