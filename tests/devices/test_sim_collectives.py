@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from instep.testing.sim import in_flight, simulate_interconnect
+from tests.ranks import Pool
 
 
 @pytest.fixture
@@ -71,7 +72,7 @@ def test_a_slow_link_counts_the_time_that_computation_did_not_hide(on_two):
     assert on_two(body) == [expected] * 2
 
 
-def test_only_an_abort_ends_the_wait_for_a_stalled_collective(on_two):
+def test_only_an_abort_ends_the_wait_for_a_stalled_collective():
     def body(world):
         order = []
         before = signal.signal(signal.SIGALRM, lambda *_: order.append("signal"))
@@ -85,4 +86,5 @@ def test_only_an_abort_ends_the_wait_for_a_stalled_collective(on_two):
         signal.signal(signal.SIGALRM, before)
         return order, math.isnan(values.item())
 
-    assert on_two(body) == [(["abort", "signal"], True)] * 2
+    with Pool(2, "sim") as pool:  # of its own, since an aborted group is no use to later tests
+        assert pool.run(body) == [(["abort", "signal"], True)] * 2
