@@ -25,7 +25,8 @@ test: $(VENV)/.installed-for-tests
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
 
 # The step, the data, the checkpoints and a resume of every recipe, in under two minutes.
-QUICK_TESTS := compatibility config data engine training lm/test_same_step.py recipes/test_sft.py
+QUICK_TESTS := compatibility config training data/schema data/test_loss_mask.py data/test_prepare.py \
+	engine/test_verbs.py engine/test_faults.py lm/test_same_step.py
 quick: $(VENV)/.installed-for-tests
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(addprefix tests/,$(QUICK_TESTS)) $(PYTEST_FLAGS)
 
