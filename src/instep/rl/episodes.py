@@ -30,12 +30,16 @@ SupervisedRow = tuple[str, Sequence[TokenSequence]]
 
 @dataclass(eq=False)
 class Episode:
-    """A prompt and one reply. Its tensors have a number for each token of the reply, and are filled phase by phase."""
+    """A prompt and the policy's reply, which with tools has several turns.
+
+    Its tensors have a number for each token that the policy sampled, in order, and are filled phase by phase.
+    """
 
     group: int
     """Its prompt's place in the step. Episodes of one prompt form a group."""
     origin: str
-    sequence: TokenSequence
+    sequences: Sequence[TokenSequence]
+    """Its tokens, with a weight of 1 on the policy's own. One sequence, unless the template rewrites earlier turns."""
     ended: bool
     reward: float
     """NaN if the reply is skipped."""
@@ -83,6 +87,10 @@ class _Item:
 
 def token_count(episodes: Sequence[Episode]) -> int:
     return sum(episode.length for episode in episodes)
+
+
+def sequences_of(episodes: Sequence[Episode]) -> list[TokenSequence]:
+    return [sequence for episode in episodes for sequence in episode.sequences]
 
 
 def groups_of(episodes: Sequence[Episode]) -> list[list[Episode]]:
@@ -148,7 +156,7 @@ def _run_as_items(
     The engine can't split an item. So each must fit every rank's micro-batch, and leave work for every rank.
     """
     engine, groups = lm.engine, groups_of(episodes)
-    sequences = [episode.sequence for episode in episodes] + [one for _, row in supervised for one in row]
+    sequences = sequences_of(episodes) + [one for _, row in supervised for one in row]
     lm.arithmetic.add(sequences, trains=verb == "step")
     cost = partial(_cost, lm)
     budgets = engine.world.all_gather_object(engine.memory_plan.budget(verb) or math.inf)
@@ -182,8 +190,10 @@ def _split(group: list[Episode], cost: Callable[[Sequence[Episode]], int], limit
 
 def _cost(lm: LanguageModel, episodes: Sequence[Episode]) -> int:
     """The tokens that replies to one prompt take in a micro-batch. Those that begin alike may take a little fewer."""
-    prompt = len(episodes[0].sequence.ids) - episodes[0].length
-    return token_count(episodes) + prompt * (1 if lm.forward.fast_paths.sharing else len(episodes))
+    first, *others = sequences = sequences_of(episodes)
+    prompt = first.ids[: first.weights.argmax()]
+    repeats = sum(np.array_equal(one.ids[: len(prompt)], prompt) for one in others if lm.forward.fast_paths.sharing)
+    return sum(len(one.ids) for one in sequences) - repeats * len(prompt)
 
 
 def _load(lm: LanguageModel, items: list[_Item]) -> EpisodeBatch:
@@ -191,7 +201,7 @@ def _load(lm: LanguageModel, items: list[_Item]) -> EpisodeBatch:
     episodes = [episode for item in items for episode in item.episodes]
     return EpisodeBatch(
         episodes,
-        micro=load([episode.sequence for episode in episodes]),
+        micro=load(sequences_of(episodes)),
         supervised=load([sequence for item in items for sequence in item.supervised]),
         send=lambda tensor: world.accelerator.send(tensor, world.device),
     )

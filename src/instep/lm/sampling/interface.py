@@ -1,11 +1,7 @@
-"""The sampler's interface: requests, settings and replies.
-
-Callers know nothing else of a sampler, so an outside engine can take the place of instep's own.
-"""
+"""What a sampler is asked and what it gives: requests, settings and replies."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -53,15 +49,3 @@ class Reply:
     """Each token's, at the temperature (at 1 if that is 0), before the penalty, top-k and top-p."""
     ended: bool
     """Whether it ended with a stop token or a stop string, and not at its length limit."""
-
-
-class Sampler(Protocol):
-    """Anything that samples replies from a model's current weights."""
-
-    def sample(
-        self, requests: Sequence[Request], settings: Sampling, on_token: Callable[[int], None] | None = None
-    ) -> list[list[Reply]]:
-        """Each request's replies under the weights as they are now. Every rank makes the same call and gets them all.
-
-        `on_token` is called with each token as it is sampled, on the rank that sampled it.
-        """

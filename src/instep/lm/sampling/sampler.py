@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from instep.lm.model import LanguageModel
 from instep.lm.sampling.decoding import CachedDecoder
 from instep.lm.sampling.hf_generate import GenerateDecoder
 from instep.lm.sampling.interface import Reply, Request, Sampling
-from instep.lm.sampling.state import BatchLimits, Decoder, Feed, ReplyState, initial_states
+from instep.lm.sampling.state import BatchLimits, Decoder, Feed, ReplyState, initial_states, run_batch
 from instep.notices import notice
 from instep.text import counted
 
@@ -43,6 +44,25 @@ _PROBE_LENGTHS = (PAGE - 1, 6)
 _PROBE_TOKENS = 3
 _PROBE_TOLERANCES = {"fp32": 2e-4, "fp16": 0.03, "bf16": 0.2}
 """For the mean difference, relative to the log-probabilities' standard deviation where that is above 1."""
+
+
+class Sampler(Protocol):
+    """Anything that samples replies from a model's current weights.
+
+    Callers know nothing else of a sampler, so an outside engine can take the place of instep's own. It needs only a
+    `Batch`: `initial_states` and `run_batch` then make both of these calls.
+    """
+
+    def sample(
+        self, requests: Sequence[Request], settings: Sampling, on_token: Callable[[int], None] | None = None
+    ) -> list[list[Reply]]:
+        """Each request's replies under the weights as they are now. Every rank makes the same call and gets them all.
+
+        `on_token` is called with each token as it is sampled, on the rank that sampled it.
+        """
+
+    def follow(self, feed: Feed) -> None:
+        """Decode turns as they come, until none is left or the feed closes the batch. Each rank has its own feed."""
 
 
 def make_sampler(policy: LanguageModel) -> "InProcessSampler":
@@ -90,7 +110,6 @@ class InProcessSampler:
         return [list(islice(replies, request.count)) for request in requests]
 
     def follow(self, feed: Feed) -> None:
-        """Decode the feed's replies until none is left, or it closes the batch. The world must be of one rank."""
         self._run(feed.states, feed)
 
     def _run(self, states: Sequence[ReplyState], feed: Feed | None = None) -> list[Reply]:
@@ -109,7 +128,7 @@ class InProcessSampler:
                     rank = error.index
                 shrunk = world.rank == rank and self._shrink(local, notices)
                 if not any(world.all_gather_object(shrunk)):
-                    longest = max((state.max_length for state in states), default=0)
+                    longest = max(world.all_gather_object(max((state.max_length for state in states), default=0)))
                     raise InputError(
                         f"Sampling a single reply of up to {longest:,} tokens, prompt included, does not fit in rank "
                         f"{rank}'s memory. Lower --max-new-tokens, shorten the prompts, or give each rank more memory."
@@ -180,11 +199,7 @@ def _decode(
     feed: Feed | None = None,
 ) -> None:
     with decoder.batch(limits, gathered=gathered, after_pass=after_pass) as batch:
-        batch.add(states)
-        while batch:
-            batch.step()
-            if feed and not feed.after_step(batch):
-                break
+        run_batch(batch, states, feed)
 
 
 def _probe_all_ranks(decoder: Decoder, policy: LanguageModel) -> str | None:

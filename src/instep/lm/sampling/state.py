@@ -93,14 +93,17 @@ class Batch(Protocol):
         """Queue replies that are not done. Each goes on from the tokens that it has."""
 
     def step(self) -> list[ReplyState]:
-        """Advance the replies, and give those that are newly done. Tokens may reach a reply some steps late."""
+        """Advance the replies, and give those that are newly done. Tokens may reach a reply some steps late.
+
+        A batch that only waits for another process returns every few milliseconds, since a feed works between steps.
+        """
 
     def abort(self, state: ReplyState) -> None:
         """Give the reply no more tokens, and free its KV cache."""
 
 
 class Feed(Protocol):
-    """Replies that come and go while others are being decoded, as a server's do."""
+    """Replies that come and go while others are being decoded, as a server's do, and the turns of episodes."""
 
     batch_size: int
     """The most that may ever run at once."""
@@ -108,7 +111,10 @@ class Feed(Protocol):
     """Those that have come and are still wanted. After running out of memory, a new batch starts with them."""
 
     def after_step(self, batch: Batch) -> bool:
-        """Add to the batch and to `states`, or take from both. False closes the batch, though not its replies."""
+        """Add to the batch and to `states`, or take from both. False closes the batch, though not its replies.
+
+        While the batch is empty it may wait for more. It may abort a reply that is done, to free its KV cache.
+        """
 
 
 class Decoder(Protocol):
@@ -126,6 +132,15 @@ class Decoder(Protocol):
 
         `gathered`: a forward pass needs no all-gather of weights. `after_pass` is called after each.
         """
+
+
+def run_batch(batch: Batch, states: Sequence[ReplyState], feed: Feed | None = None) -> None:
+    """Decode these replies and any that the feed adds, until the batch is empty or the feed closes it."""
+    batch.add(states)
+    while batch:
+        batch.step()
+        if feed and not feed.after_step(batch):
+            break
 
 
 def initial_states(

@@ -31,7 +31,7 @@ from instep.notices import notice
 from instep.recipes.harness.algorithm import Algorithm, Setup
 from instep.recipes.online.config import GrpoConfig, PpoConfig, RolloutConfig
 from instep.recipes.online.learning import LearningWatch
-from instep.rl.episodes import Episode, EpisodeBatch, measure, minibatches, token_count
+from instep.rl.episodes import Episode, EpisodeBatch, measure, minibatches, sequences_of, token_count
 from instep.rl.losses import clipped_policy_losses
 from instep.rl.rewards.calling import Completion, TrainerState
 from instep.rl.rewards.combined import Rewards, Scores
@@ -195,7 +195,7 @@ class RolloutRecipe:
             **rollout.metrics(),
             "reward_std": float(np.std(rewards)) if rewards else math.nan,
             **{name: fmean(report.metrics.get(name, math.nan) for report in reports) for name in names},
-            "tokens": sum(len(episode.sequence.ids) for episode in rollout.sampled),
+            "tokens": sum(len(sequence.ids) for sequence in sequences_of(rollout.sampled)),
             "sampled_tokens": token_count(rollout.sampled),
             "trained_tokens": token_count(trained),
             "retries": self._retries() - rollout.retries_before,
@@ -254,12 +254,12 @@ class RolloutRecipe:
                 loss_mask = np.repeat(np.array([0, 1], np.float32), [len(ids), len(reply.ids)])
                 sequence = TokenSequence(np.concatenate([ids, reply.ids]), loss_mask)
                 log_probs = torch.tensor(reply.log_probs, dtype=torch.float32)
-                rollout.sampled.append(Episode(place, prompt.origin, sequence, reply.ended, reward, log_probs))
+                rollout.sampled.append(Episode(place, prompt.origin, [sequence], reply.ended, reward, log_probs))
             first = {"reply": completions[place][0].text, "reward": rewards[place][0], "ended": group[0].ended}
             if extras := rollout.scores.extras.get(place):
                 first["extra"] = {column: values[0] for column, values in extras.items() if values}
             rollout.shown.append({"prompt": prompt.text, **first})
-        self.policy.arithmetic.add((episode.sequence for episode in rollout.sampled), trains=False)
+        self.policy.arithmetic.add(sequences_of(rollout.sampled), trains=False)
         return rollout
 
     def _completions(self, groups: Sequence[Sequence[Reply]]) -> list[list[Completion]]:
