@@ -18,7 +18,7 @@ _FILE_AND_FUNCTION = re.compile(r"(?P<file>.+\.py)(?::(?P<function>.*))?", re.DO
 
 
 class FunctionName(str):
-    """The name, in a run's record, of a reward function that was passed from Python. It carries the function."""
+    """The name, in a run's record, of a reward or a loss that was passed from Python. It carries the function."""
 
     function: Callable[..., Any]
 
@@ -56,7 +56,7 @@ class RewardsConfig:
 
     def __post_init__(self) -> None:
         given: Any = self.reward if isinstance(self.reward, tuple | list) else [self.reward]
-        object.__setattr__(self, "reward", tuple(map(_named, given)))
+        object.__setattr__(self, "reward", tuple(map(named, given)))
         weights: Any = self.reward_weights
         object.__setattr__(self, "reward_weights", (weights,) if isinstance(weights, int | float) else tuple(weights))
         if not self.reward or "" in self.reward:
@@ -91,7 +91,8 @@ def names_code(given: str) -> bool:
     return given.startswith("python:") or _parse(given)[0] == "file"
 
 
-def _named(reward: Any) -> str:
+def named(reward: Any) -> str:
+    """A setting's value as text. A function gets a name that carries it."""
     if not callable(reward):
         return reward if isinstance(reward, str) else str(reward)
     name = FunctionName("python:" + getattr(reward, "__name__", type(reward).__name__).strip("<>"))

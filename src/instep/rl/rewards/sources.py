@@ -51,6 +51,13 @@ def rewards_digest(config: RewardsConfig) -> str:
     return "+".join(hashlib.sha256("\0".join(texts).encode()).hexdigest() for texts in parts)
 
 
+def function_digest(given: FunctionName) -> str:
+    """A digest of one function's source. That of a partial's function and arguments follows after a "+"."""
+    function = given.function
+    texts = [_source(function) or given, *([_described(function)] if isinstance(function, partial) else [])]
+    return "+".join(hashlib.sha256(text.encode()).hexdigest() for text in texts)
+
+
 def _described(value: Any) -> str:
     """A partial or one of its arguments, in words that are the same in every process. Of an object, only its type."""
     if isinstance(value, partial):

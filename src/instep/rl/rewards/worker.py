@@ -55,9 +55,9 @@ def serve(connection: Connection, function: Callable[..., Any] | None = None) ->
             except _MisuseError as error:
                 answer = {"error": str(error)}
             except Exception as error:
-                answer = {"error": _described(error), "retry_after": _retry_after(error)}
+                answer = {"error": described(error), "retry_after": _retry_after(error)}
             except BaseException as error:
-                answer = {"error": _described(error)}
+                answer = {"error": described(error)}
             faulthandler.cancel_dump_traceback_later()
             sys.stdout.flush()
             try:
@@ -75,14 +75,20 @@ def _load(request: Mapping[str, Any]) -> Callable[..., Any]:
         same_math = importlib.import_module("instep.rl.rewards.verifiers").same_math
         same_math("1", "1")  # the first call imports and builds a parser, which no reply's time should pay for
         return lambda reply, answer: [same_math(reply, answer)]
-    file = os.path.abspath(request["target"])
-    sys.path[:] = [os.path.dirname(file), *request["path"]]
-    spec: Any = importlib.util.spec_from_file_location("instep_reward", file)
+    sys.path[:] = request["path"]
+    return load_function(request["target"], request["function"], module_name="instep_reward")
+
+
+def load_function(file: str, name: str, *, module_name: str) -> Callable[..., Any]:
+    """Run a user's file as a module, which may import its neighbours, and give its function of that name."""
+    file = os.path.abspath(file)
+    sys.path.insert(0, os.path.dirname(file))
+    spec: Any = importlib.util.spec_from_file_location(module_name, file)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     # Not through the loader, whose cached bytecode can hide an edit made within the same second.
     with open(file, "rb") as source:
         exec(compile(source.read(), file, "exec"), vars(module))
-    function = getattr(module, request["function"], None)
+    function = getattr(module, name, None)
     if not callable(function):
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == spec.name]
         raise _MisuseError(f"is not in its file, which defines {', '.join(own) or 'no function'}")
@@ -187,9 +193,11 @@ def _retry_after(error: BaseException) -> float:
     return 0.0
 
 
-def _described(error: BaseException) -> str:
-    """The error, with the innermost line of the file that holds the function."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+def described(error: BaseException) -> str:
+    """The error, with the innermost line of the file that holds the function. Call it where it is caught."""
+    if isinstance(error, _MisuseError):
+        return str(error)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if frame.filename != __file__]
     own = [frame for frame in frames if frame.filename == frames[0].filename]
     where = f" (line {own[-1].lineno} of {os.path.basename(own[-1].filename)})" if own else ""
     return f"raised {type(error).__name__}: {str(error)[:300]}{where}"
