@@ -36,8 +36,9 @@ class DataConfig:
     """Train every assistant turn, only the last one, or the whole conversation."""
     max_length: int | None = None
     """The most tokens in a sequence. By default 2048, or the model's own limit if that is lower."""
-    overlong: Literal["cut", "drop"] = "cut"
-    """What happens to a longer row: keep its first --max-length tokens, or drop it."""
+    overlong: Literal["cut", "drop", "split"] = "cut"
+    """What happens to a longer row: keep its first --max-length tokens, drop it, or split it into rows and lose no
+    token. Only text and token ids are split; conversations and pairs are then cut."""
     system_prompt: str | None = None
     """A system turn for the conversations that have none."""
     chat_template: str | None = None

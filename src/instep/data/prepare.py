@@ -116,10 +116,17 @@ def select(
             notices.append(f"--template-args {name} has no effect: the chat template never reads it.")
     rows = Rows([part.store for part in training])
     prompts = rows.column("prompt_hash")
-    target = 0 if evaluation else held_out_target(len(rows), config.eval_share)
-    held = hold_out(prompts, target, seed)
+    as_read = prompts[rows.first_pieces()]  # A split document counts once, however many pieces it has.
+    target = 0 if evaluation else held_out_target(len(as_read), config.eval_share)
+    held = np.isin(prompts, as_read[hold_out(as_read, target, seed)])
     if target and not held.any():
-        notices.append("Held nothing out for evaluation: all rows have the same prompt.")
+        is_one_document = len(as_read) == 1 < len(rows)
+        why = (
+            "a document's pieces stay together. Pass --eval-data"
+            if is_one_document
+            else "all rows have the same prompt"
+        )
+        notices.append(f"Held nothing out for evaluation: {why}.")
     held_out = Rows([part.store for part in evaluation]) if evaluation else rows.take(np.flatnonzero(held))
     if evaluation and (shared := int(np.isin(held_out.column("prompt_hash"), prompts).sum())):
         notices.append(f"The training data has the prompt of {counted(shared, 'evaluation row')} of {len(held_out):,}.")

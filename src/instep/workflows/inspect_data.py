@@ -59,6 +59,10 @@ class DataReport:
     tokens: int
     trained_tokens: int
     cut: int
+    split: int
+    """Rows that --overlong split divides."""
+    pieces: int
+    """The rows that those become."""
     duplicates: int
     """Rows that the model would see exactly as it sees an earlier one."""
     kind: str | None
@@ -79,25 +83,30 @@ def inspect_data(config: DataConfig, samples: int = 3) -> DataReport:
     training, evaluation = tokenise(config, tokenizer, kind=None)
     summaries = [part.store.summary for part in training]
     rows = Rows([part.store for part in training])
-    uncut = rows.column("uncut")
+    uncut, pieces, as_read = rows.column("uncut"), rows.column("piece"), rows.first_pieces()
     return DataReport(
         rows=sum(summary.rows for summary in summaries),
-        used=len(rows),
+        used=int(as_read.sum()),
         tokens=int(rows.lengths.sum()),
         trained_tokens=int(rows.trained_counts.sum()),
-        cut=int((uncut > tokenizer.max_length).sum()),
-        duplicates=len(rows) - len(np.unique(rows.column("content_hash"))),
+        cut=int((uncut[pieces == 0] > tokenizer.max_length).sum()),
+        split=int((pieces == 1).sum()),
+        pieces=int((pieces > 0).sum()),
+        duplicates=int(as_read.sum()) - len(np.unique(rows.column("content_hash")[as_read])),
         kind=summaries[0].kind,
         formats=list(dict.fromkeys(name for summary in summaries for name in summary.formats)),
         shapes=dict(sum((Counter(summary.shapes) for summary in summaries), Counter())),
         template=tokenizer.template_origin,
         end_token=tokenizer.traits.reply_end,
         max_length=tokenizer.max_length,
-        histogram=_histogram(uncut),
+        histogram=_histogram(uncut[as_read]),
         evaluation=_overlap(rows, evaluation) if evaluation else None,
         notices=select(config, tokenizer, training, evaluation, seed=0).notices,
         samples=[
-            SampleRow(rows.origin(index), [_spans(sequence, tokenizer) for sequence in rows[index]])
+            SampleRow(
+                rows.origin(index) + (f", piece {pieces[index]}" if pieces[index] else ""),
+                [_spans(sequence, tokenizer) for sequence in rows[index]],
+            )
             for index in range(min(samples, len(rows)))
         ],
     )
@@ -114,6 +123,7 @@ def _histogram(lengths: np.ndarray) -> list[LengthBin]:
 
 def _overlap(rows: Rows, evaluation: list[Tokenised]) -> EvalOverlap:
     held_out = Rows([part.store for part in evaluation])
+    held_out = held_out.take(np.flatnonzero(held_out.first_pieces()))
     shared = [int(np.isin(held_out.column(name), rows.column(name)).sum()) for name in ("prompt_hash", "content_hash")]
     return EvalOverlap(sum(part.store.summary.rows for part in evaluation), len(held_out), *shared)
 

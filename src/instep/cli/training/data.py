@@ -102,6 +102,7 @@ def _facts(report: "DataReport") -> list[tuple[str, str]]:
         ("Template", f"{report.template}; a turn ends with {report.end_token or 'no token'}"),
         ("Rows", f"{report.rows:,} read, {report.used:,} used, {report.rows - report.used:,} skipped"),
         ("Cut", f"{counted(report.cut, 'row')}, at {report.max_length:,} tokens"),
+        *([("Split", f"{counted(report.split, 'row')}, into {report.pieces:,} pieces")] if report.split else []),
         ("Duplicates", counted(report.duplicates, "row")),
         ("Tokens", f"{report.tokens:,}, of which {report.trained_tokens:,} are trained{share}"),
     ]

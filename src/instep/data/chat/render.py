@@ -12,6 +12,7 @@ from instep.data.prompts import conversation_before_reply, prompt_of
 from instep.data.schema.formats import Example
 from instep.data.schema.messages import Message
 from instep.data.schema.records import BadRowError, UnusableRowError, quoted
+from instep.data.schema.token_ids import TokenRow
 
 RowFormat = Literal["sft", "pairs", "prompts"]
 
@@ -33,10 +34,12 @@ def natural_kind(example: Example) -> RowFormat:
     """The kind of training that an example is made for."""
     if example.rejected is not None:
         return "pairs"
-    return "sft" if example.schema.paths.keys() & {"messages", "completion", "text"} else "prompts"
+    return "sft" if example.schema.paths.keys() & {"messages", "completion", "text", "input_ids"} else "prompts"
 
 
 def render_row(example: Example, kind: RowFormat, train_on: str, masker: LossMasker) -> RenderedRow:
+    if example.tokens:
+        return _token_row(example.tokens, kind)
     notes: Notes = set()
     main = example.main
     if kind == "pairs":
@@ -62,6 +65,16 @@ def render_row(example: Example, kind: RowFormat, train_on: str, masker: LossMas
             "holds bytes that don't decode, or half of a surrogate pair",
             "If the file is not UTF-8, name its --encoding. Otherwise fix the row, or pass --skip-bad-rows.",
         ) from None
+
+
+def _token_row(tokens: TokenRow, kind: RowFormat) -> RenderedRow:
+    """A row of token ids, which has no text. Its prompt is what precedes its first target, or else all of it."""
+    if kind != "sft":
+        raise BadRowError("is token ids, which only supervised training takes", "Give the rows as text or as turns.")
+    first_target = int(tokens.trained.argmax()) if len(tokens.ids) else 0
+    ids = tokens.ids.astype("<i8")
+    opening = _hash((ids[:first_target] if first_target > 1 else ids).tobytes().hex())
+    return RenderedRow([], set(), opening, _hash(ids.tobytes().hex(), tokens.trained.tobytes().hex()), b"")
 
 
 def prompt_hash(messages: list[Message]) -> int:

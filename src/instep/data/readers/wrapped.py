@@ -92,12 +92,19 @@ def _lists_objects(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
+def _is_one_row_of_ids(key: str, value: Any) -> bool:
+    is_flat = isinstance(value, list) and not any(isinstance(item, list) for item in value)
+    return is_flat and FIELDS.get(plain_name(key)) == "input_ids"
+
+
 def _columns_to_rows(table: dict[str, Any]) -> list[Any] | None:
     """Rows from columns: a list for each, or as in pandas' default an object keyed by row number."""
     first = next(iter(table.values()))
     if isinstance(first, dict) and first and all(key.isdecimal() for key in first):
         if all(isinstance(column, dict) and column.keys() == first.keys() for column in table.values()):
             return [{name: column[key] for name, column in table.items()} for key in first]
+    elif any(map(_is_one_row_of_ids, table, table.values())):
+        return None
     elif all(isinstance(column, list) and len(column) == len(first) for column in table.values()):
         rows = [dict(zip(table, cells, strict=True)) for cells in zip(*table.values(), strict=True)]
         if rows and not any(isinstance(cell, dict) for cell in rows[0].values()):

@@ -22,6 +22,7 @@ FIELDS = _by_alias(
     completion="completions response responses output outputs answer answers reply target targets solution "
     "assistant output_text target_text",
     text="",
+    input_ids="token_ids",
     chosen="chosen_response response_chosen chosen_answer chosen_completion chosen_messages preferred "
     "preferred_output accepted response_j",
     rejected="rejected_response response_rejected rejected_answer rejected_completion rejected_messages "

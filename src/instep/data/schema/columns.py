@@ -14,6 +14,7 @@ from instep.data.schema.cells import as_structure
 from instep.data.schema.labels import LabelRules, is_label, side_of
 from instep.data.schema.media import holds_media
 from instep.data.schema.records import BadRowError, listed, quoted
+from instep.data.schema.token_ids import LAYOUT_NAMES, LOSS_MASK_NAME
 from instep.errors import InputError
 
 _WITHIN_TURNS = ("role", "content", "user", "assistant", "weight", "masked")
@@ -26,6 +27,7 @@ _DATASET_FORMATS = {
     "completion": "prompt and completion",
     "prompt": "prompt only",
     "text": "text",
+    "input_ids": "token ids",
 }
 _STEP = re.compile(r"[^.\[\]]+")
 
@@ -164,6 +166,8 @@ def find_schema(columns: tuple[Any, ...], column_map: ColumnMap, *, for_prompt: 
         with suppress(BadRowError):  # It may be a key of the turns.
             labels = _paths(column_map.labels.source, columns)
     paths = _field_paths(columns, told, {path[0] for path in labels})
+    if "input_ids" in paths:
+        paths |= _token_paths(columns, reads_masks="mask" not in column_map.ignored)
     read = {path[0] for path in chain(labels, *paths.values())}
     left = [column for column in columns if column not in read]
     if column_map.labels.source is None:
@@ -182,6 +186,16 @@ def find_schema(columns: tuple[Any, ...], column_map: ColumnMap, *, for_prompt: 
     vital = ("media",) if "messages" in paths else ("media", "tool_use")
     others = {column: _is_vital(column, vital, paths) for column in left if column not in used}
     return RowSchema(paths, labels, masks, others)
+
+
+def _token_paths(columns: tuple[Any, ...], *, reads_masks: bool) -> dict[str, tuple[FieldPath, ...]]:
+    """The columns that go with token ids."""
+    names = {plain_name(column): ((column,),) for column in columns}
+    return {
+        name: path
+        for name, path in names.items()
+        if name in LAYOUT_NAMES or (reads_masks and LOSS_MASK_NAME.fullmatch(name))
+    }
 
 
 def _is_vital(column: Any, kinds: tuple[str, ...], fields: Collection[str]) -> bool:
@@ -241,6 +255,11 @@ def _wanted(present: set[str], told: set[str], columns: tuple[Any, ...]) -> set[
     """Of the fields present, those that make one dataset format together."""
     if "text" in told:
         return {"text"}
+    # Text is sure to suit the model's tokenizer, so ids count only where there is none, or if --columns says so.
+    has_text = present & {"text", "messages", "completion", "chosen", "rejected", "prompt"}
+    if "input_ids" in told or ("input_ids" in present and not has_text):
+        return {"input_ids"}
+    present = present - {"input_ids"}
     if "completion" in told and not told & {"chosen", "rejected"}:
         present = present - {"chosen", "rejected"}
     if "messages" in told:

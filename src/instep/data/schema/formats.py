@@ -16,6 +16,7 @@ from instep.data.schema.labels import Label, LabelRules
 from instep.data.schema.messages import Conversation, is_message
 from instep.data.schema.raw_row import as_json
 from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError, quoted
+from instep.data.schema.token_ids import TokenRow, hides_tokens, read_token_row
 from instep.data.schema.turns import TurnReader
 from instep.text import composed
 
@@ -37,6 +38,8 @@ class Example:
     """What was not read, beside the schema's unread columns, as in: key "id" of a turn."""
     notes: Collection[str] = ()
     """What its labels and the like changed, each as a sentence in which "{rows}" stands for the count."""
+    tokens: TokenRow | None = None
+    """The ids of a row that came tokenised. Its `main` is an empty text."""
 
     @property
     def characters(self) -> int:
@@ -80,7 +83,13 @@ class ExampleReader:
         schema, account = _schema_of(row, self._schema), KeyAccount(self._columns.ignored)
         schema.check_unread(row, account)
         turns = self._unjudged_turns if "rejected" in schema.paths else self._turns
-        example = Example(schema, *FieldReader(row, schema, account, turns, self._system_prompt).sides())
+        if "input_ids" in schema.paths:
+            cells = {name: schema.values(row, name)[0] for name in schema.paths}
+            example = Example(schema, "", tokens=read_token_row(cells))
+        else:
+            example = Example(schema, *FieldReader(row, schema, account, turns, self._system_prompt).sides())
+            if "input_ids" in schema.others:
+                self._account_for_ids(row, schema, account)
         if schema.labels:
             self._obey_labels(example, schema.label_values(row), account)
         elif self._columns.labels.source and not account.labelled:
@@ -98,6 +107,8 @@ class ExampleReader:
         row = self._renamed(columns := _with_named_columns(row))
         schema, account = _schema_of(row, self._prompt_schema), KeyAccount(self._columns.ignored)
         schema.check_unread(row, account)
+        if "input_ids" in schema.paths:
+            raise BadRowError("has only token ids, where a prompt is needed", "Give the prompts as text or as turns.")
         reader = FieldReader(row, schema, account, self._unjudged_turns, self._system_prompt)
         if "text" in schema.paths or {"chosen", "rejected"} <= schema.paths.keys():
             example = Example(schema, *reader.sides())
@@ -110,6 +121,17 @@ class ExampleReader:
             example.answer = ""
             account.notes.add("Took no answer from the reply in {rows} whose label does not approve of it")
         return _settled(example, account)
+
+    def _account_for_ids(self, row: dict[Any, Any], schema: RowSchema, account: KeyAccount) -> None:
+        """A row with both text and ids is read as text, unless that would train what its labels hide."""
+        if self._columns.fields or "mask" in account.ignored:
+            return
+        if "text" in schema.paths and hides_tokens(row.get("labels"), row.get("attention_mask")):
+            raise BadRowError(
+                'has a text, and "labels" that leave some of its token ids untrained',
+                "Choose with --columns input_ids=input_ids, or train the whole text with --columns text=text.",
+            )
+        account.notes.add("Read the text of {rows} with token ids too; --columns input_ids=input_ids trains the ids")
 
     def _renamed(self, row: dict[Any, Any]) -> dict[Any, Any]:
         """The row with those columns renamed of which only the values tell what they are, unless --columns does."""

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 from instep.data.chat.adapt import Notes
@@ -17,6 +18,7 @@ from instep.data.schema.formats import Example, ExampleReader
 from instep.data.schema.notes import notes_on_reading
 from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError
 from instep.data.sources import Source
+from instep.data.tokenized.documents import TokenRowEncoder, pieces
 from instep.data.tokenized.store import Encoded, StoreWriter, Summary, TokenBatch, Where
 from instep.data.tokenized.workers import map_in_order
 
@@ -38,6 +40,7 @@ class StoreBuilder:
         examples = ExampleReader(self._columns, config.system_prompt)
         self._read = examples.read_prompt if kind == "prompts" else examples.read
         self._masker = LossMasker(tokenizer)
+        self._token_rows = TokenRowEncoder(tokenizer)
         self._reply_budget = config.reply_budget(tokenizer.max_length) if kind == "prompts" else 0
 
     def build(self, source: Source, folder: Path) -> None:
@@ -85,12 +88,15 @@ class StoreBuilder:
     def _tokenise(self, batch: _RawBatch) -> TokenBatch:
         tokenised = TokenBatch()
         rows = list(self._rendered_rows(batch, tokenised.summary))
-        texts = [self._tokenizer.clip(one.text + one.tail) for _, _, row in rows for one in row.renderings]
+        texts = [self._needed(one.text + one.tail, example) for _, example, row, _ in rows for one in row.renderings]
         encodings = iter(self._tokenizer.encode(texts))
-        for where, example, row in rows:
+        for where, example, row, given in rows:
             encoded = [(rendered, next(encodings)) for rendered in row.renderings]
-            sequences = [self._sequence(rendered, tokens, row.notes) for rendered, tokens in encoded]
+            sequences = given or [self._sequence(rendered, tokens, row.notes) for rendered, tokens in encoded]
             uncut = max([len(ids) for ids, _ in sequences])
+            if uncut > self._tokenizer.max_length and self._splits(example):
+                self._add_pieces(tokenised, sequences, row, uncut, where)
+                continue
             try:
                 if self._reply_budget and uncut + self._reply_budget > self._tokenizer.max_length:
                     raise UnusableRowError(
@@ -106,28 +112,60 @@ class StoreBuilder:
             except UnusableRowError as error:
                 tokenised.summary.count(note := f"Skipped {{rows}} {error}", where)
                 if uncut > self._tokenizer.max_length:
-                    self._count_lost(tokenised.summary, note, example, encoded, kept=0)
+                    self._count_lost(tokenised.summary, note, example, encoded, given, kept=0)
                 continue
             if uncut > self._tokenizer.max_length:
-                row.notes.add(note := f"Cut {{rows}} to --max-length {self._tokenizer.max_length}")
-                self._count_lost(tokenised.summary, note, example, encoded, sum(len(ids) for ids, _ in sequences))
-            tokenised.add(sequences, (uncut, row.prompt_hash, row.content_hash, *where), row.prompt)
+                why = ", since only text and token ids are split" if self._config.overlong == "split" else ""
+                row.notes.add(note := f"Cut {{rows}} to --max-length {self._tokenizer.max_length}{why}")
+                kept = sum(len(ids) for ids, _ in sequences)
+                self._count_lost(tokenised.summary, note, example, encoded, given, kept)
+            tokenised.add(sequences, (uncut, row.prompt_hash, row.content_hash, 0, *where), row.prompt)
             for note in row.notes:
                 tokenised.summary.count(note, where)
         return tokenised
 
-    def _count_lost(
-        self, summary: Summary, note: str, example: Example, encoded: list[tuple[RenderedText, Tokens]], kept: int
+    def _splits(self, example: Example) -> bool:
+        """Whether the row is split if it is long. A conversation is not: its replies would lose their prompts."""
+        return self._config.overlong == "split" and self._kind == "sft" and isinstance(example.main, str)
+
+    def _needed(self, text: str, example: Example) -> str:
+        return text if self._splits(example) else self._tokenizer.clip(text)
+
+    def _add_pieces(
+        self, tokenised: TokenBatch, sequences: list[Encoded], row: RenderedRow, uncut: int, where: Where
     ) -> None:
-        """Count the tokens that a long row loses. A far end, never rendered or tokenised, counts at the rest's rate."""
+        """Add a long document as several rows. They share its prompt hash, so they are held out together."""
+        tokenizer, limit = self._tokenizer, self._tokenizer.max_length
+        start_id = tokenizer.tokenizer.bos_token_id if tokenizer.start_text else None
+        for number, piece in enumerate(chain.from_iterable(pieces(one, limit, start_id) for one in sequences), 1):
+            tokenised.add([piece], (uncut, row.prompt_hash, row.content_hash ^ number, number, *where), row.prompt)
+        for note in (*row.notes, f"Split {{rows}} into pieces of at most --max-length {limit}"):
+            tokenised.summary.count(note, where)
+
+    def _count_lost(
+        self,
+        summary: Summary,
+        note: str,
+        example: Example,
+        encoded: list[tuple[RenderedText, Tokens]],
+        given: list[Encoded],
+        kept: int,
+    ) -> None:
+        """Count the tokens that a long row loses, of its texts or of the `given` ids that it came with.
+
+        A far end, never rendered or tokenised, counts at the rest's rate.
+        """
         texts = [rendered.text + rendered.tail for rendered, _ in encoded]
         read = sum(len(self._tokenizer.clip(text)) for text in texts)
         whole = max(sum(map(len, texts)), 0 if self._kind == "prompts" else example.characters)
-        lost = sum(len(tokens.ids) for _, tokens in encoded) * whole // read - kept
-        summary.lost_tokens[note] = summary.lost_tokens.get(note, 0) + lost
+        tokens = sum(len(ids) for ids, _ in given) or sum(len(one.ids) for _, one in encoded) * whole // read
+        summary.lost_tokens[note] = summary.lost_tokens.get(note, 0) + tokens - kept
         summary.lost_is_estimate |= read < whole
 
-    def _rendered_rows(self, batch: _RawBatch, summary: Summary) -> Iterator[tuple[Where, Example, RenderedRow]]:
+    def _rendered_rows(
+        self, batch: _RawBatch, summary: Summary
+    ) -> Iterator[tuple[Where, Example, RenderedRow, list[Encoded]]]:
+        """The usable rows, each with its sequences if it came as token ids."""
         for where, packed in batch:
             summary.rows += 1
             try:
@@ -137,7 +175,13 @@ class StoreBuilder:
                 for note in notes_on_reading(example):
                     summary.count(note, where)
                 self._kind = self._kind or natural_kind(example)
-                yield where, example, render_row(example, self._kind, self._config.train_on, self._masker)
+                row = render_row(example, self._kind, self._config.train_on, self._masker)
+                yield (
+                    where,
+                    example,
+                    row,
+                    self._token_rows.sequences(example.tokens, row.notes) if example.tokens else [],
+                )
             except UnusableRowError as error:
                 summary.count(f"Skipped {{rows}} {error}", where)
             except (BadRowError, UnreadableFileError) as error:

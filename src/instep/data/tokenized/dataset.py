@@ -23,7 +23,7 @@ class Rows:
         return len(self._selection)
 
     def __getitem__(self, index: int) -> tuple[TokenSequence, ...]:
-        """A row's sequences: usually one; several where a row was split; (chosen, rejected) for a pair."""
+        """A row's sequences: usually one; several where a template rewrites turns; (chosen, rejected) for a pair."""
         store, row = self._locate(index)
         return store.sequences(row)
 
@@ -45,6 +45,10 @@ class Rows:
     def sources(self) -> NDArray[np.int64]:
         """The number of each row's store."""
         return np.searchsorted(self._starts, self._selection, side="right") - 1
+
+    def first_pieces(self) -> NDArray[np.bool_]:
+        """A mark on one row for each that was read: the row itself, or the first piece of a split document."""
+        return self.column("piece") <= 1
 
     def take(self, indices: NDArray[np.int64]) -> "Rows":
         return Rows(self._stores, self._selection[indices])
