@@ -206,6 +206,26 @@ class Engine:
         results = {index: result for local in by_rank for index, result in local.items()}
         return [results[index] for index in range(len(items))]
 
+    @contextmanager
+    def lent_to(self, other: "Engine") -> Iterator[Callable[[Callable[[Any], Any], float], Any]]:
+        """Gives `run(fn, cost)`, which calls `fn(model)` without gradients from the `load` of the other's steps.
+
+        The other engine retries what does not fit, and keeps the ranks in lockstep if this model is sharded.
+        """
+
+        def run(fn: Callable[[Any], Any], cost: float) -> Any:
+            savings = self.saver.choose(self.memory_plan, "map", cost, 1)
+            with torch.no_grad(), self.saver.applied(savings), self._weights.micro_batch(), self._casting():
+                return self._weights.forward(partial(fn, self.model))
+
+        self._require_own_weights("lent_to")
+        before = other._loss_communicates
+        other._loss_communicates |= self._weights.communicates and not other._weights.communicates
+        try:
+            yield run
+        finally:
+            other._loss_communicates = before
+
     def snapshot(self) -> Snapshot:
         """The trained weights as they are now, for `using`."""
         self._require_own_weights("snapshot")

@@ -1,17 +1,19 @@
-"""The settings of `sft`, `reward` and `dpo`. They stand apart from the recipes so that the help loads no torch."""
+"""The settings of the recipes with no reward. They stand apart from the recipes so that the help loads no torch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from typing import Literal
 
-from instep.config.checks import at_least, require
+from instep.config.checks import above_zero, at_least, require
 from instep.data.config import DataConfig
 from instep.errors import InputError
 from instep.recipes.lora_config import LoraConfig
 from instep.rl.rewards.config import RewardsConfig
 from instep.text import flag
 from instep.training.config import FREE, SHAPING, LoopConfig
+
+_DEFAULT_NEW_TOKENS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +89,59 @@ class SftConfig(EvalRewardConfig, RecipeConfig):
     def __post_init__(self) -> None:
         RecipeConfig.__post_init__(self)
         EvalRewardConfig.__post_init__(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillConfig(EvalRewardConfig, RecipeConfig):
+    """Teach a model the predictions of a larger one. Run again, the same command resumes."""
+
+    teacher: str
+    """The model to learn from. It needs the vocabulary of --model, the student."""
+    replies: Literal["data", "student"] = "data"
+    """Whose replies the two are compared on: the data's, or those that the student samples to the data's prompts."""
+    reverse_kl: float = 0.0
+    """The share of KL(student || teacher) in the loss, from 0 to 1. The rest is the forward KL(teacher || student)."""
+    temperature: float = 1.0
+    """Both models' logits are divided by this, and the divergence is multiplied by its square."""
+    sft_weight: float = 0.0
+    """The weight of a supervised loss on the data's replies."""
+    max_new_tokens: int | None = None
+    """The most tokens in a reply of the student's. By default 256, or half of --max-length if that is less."""
+    sampling_temperature: float = 1.0
+    """The temperature at which the student samples. At 0 it takes the likeliest token."""
+    teacher_strategy: Literal["replicate", "shard"] | None = field(default=None, metadata=FREE)
+    """Whether each process holds the whole teacher or a shard of it. By default it is sharded if the student's weights
+    are, and under --offload."""
+
+    def __post_init__(self) -> None:
+        RecipeConfig.__post_init__(self)
+        EvalRewardConfig.__post_init__(self)
+        object.__setattr__(self, "teacher", str(self.teacher))
+        require(self, "replies", self.replies in ("data", "student"), "data or student")
+        require(self, "reverse_kl", 0 <= self.reverse_kl <= 1, "from 0 to 1")
+        require(self, "teacher_strategy", self.teacher_strategy in (None, "replicate", "shard"), "replicate or shard")
+        above_zero(self, "temperature", "max_new_tokens")
+        at_least(self, 0, "sft_weight", "sampling_temperature")
+        for name in ("sft_weight", "train_on") if self.samples else ("max_new_tokens", "sampling_temperature"):
+            if getattr(self, name) != getattr(DistillConfig, name):
+                raise InputError(f"{flag(name)} does nothing with --replies {self.replies}. Leave it out.")
+
+    @property
+    def samples(self) -> bool:
+        return self.replies == "student"
+
+    def reply_budget(self, max_length: int) -> int:
+        return sampled_reply_budget(self.max_new_tokens, max_length) if self.samples else 0
+
+
+def sampled_reply_budget(max_new_tokens: int | None, max_length: int) -> int:
+    """--max-new-tokens, with its default resolved."""
+    if max_new_tokens is not None and max_new_tokens >= max_length:
+        raise InputError(
+            f"--max-new-tokens {max_new_tokens} leaves no room for a prompt: --max-length is {max_length}, "
+            "and counts prompt and reply together. Lower the one or raise the other."
+        )
+    return max_new_tokens or min(_DEFAULT_NEW_TOKENS, max_length // 2)
 
 
 @dataclass(frozen=True, kw_only=True)

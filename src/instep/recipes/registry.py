@@ -45,6 +45,11 @@ RECIPES = {
         "instep.recipes.preference.dpo",
         "instep.recipes.config:DpoConfig",
     ),
+    "distill": RecipeEntry(
+        "teach a model the predictions of a larger one",
+        "instep.recipes.distillation.distill",
+        "instep.recipes.config:DistillConfig",
+    ),
     "ppo": RecipeEntry(
         "raise a reward, with a critic", "instep.recipes.online.ppo", "instep.recipes.online.config:PpoConfig"
     ),

@@ -11,6 +11,7 @@ from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, is_reward_model
+from instep.lm.fingerprint import fingerprint
 from instep.lm.memory.planner import choose_layout
 from instep.lm.memory.sizes import ModelSizes
 from instep.lm.record import Prompting
@@ -48,11 +49,11 @@ def evaluate(
     else:
         record = None
         name = recipe or ("reward" if is_reward_model(source) else "sft")
-    algorithm = find_recipe(name).algorithm()
     prompting = on_rank_zero(world, partial(Prompting.of, source))
     prompting = prompting.changed(changes.get("system_prompt"), changes.get("template_args"))
     changes |= {"system_prompt": prompting.system_prompt, "template_args": prompting.template_args}
     config = _config(name, model, record, changes)
+    algorithm = find_recipe(name).algorithm().under(config)
     if algorithm.head == "score":
         require_trained_head(source)
     reference_spec = _reference(algorithm, reference, record, world)
@@ -63,6 +64,8 @@ def evaluate(
         data = replace(data, held_out=data.train)
     elif record and any(record.contents[key] != digest for key, digest in data.digests.items()):
         notice("The run's data has changed since it was trained, so these may be other rows than it held out.")
+    if record and "teacher" in record.contents and "teacher" not in changes:
+        on_rank_zero(world, partial(_note_changed_teacher, record, config.teacher))
     if not len(data.held_out):
         raise InputError(f"The run in {model} held no rows out. Name rows to measure with --data.")
     for text in data.notices:
@@ -71,6 +74,7 @@ def evaluate(
     config = replace(config, max_length=tokenizer.max_length)
     spec = ModelSpec.of_saved(source, algorithm.head)
     needs = [ModelSizes.of(each, trains=False) for each in (spec, reference_spec) if each]
+    needs += algorithm.frozen(config)
     layout, _ = choose_layout(with_eval_reward(config, needs), world, config, int(data.held_out.lengths.max()))
     setup = Setup(config, world, tokenizer, data, spec, layout)
     vocabulary = setup.add_model(setup.spec).model.get_input_embeddings().num_embeddings
@@ -106,6 +110,8 @@ def _config(name: str, model: str, record: RunRecord | None, changes: Mapping[st
         settings = {
             key: v for key, v in settings.items() if key not in {each.name for each in fields(EvalRewardConfig)}
         }
+    if "teacher" in known and "teacher" not in settings | dict(changes):
+        raise InputError(f"The metrics of {name} compare a model with a teacher. Name one with --teacher.")
     config = config_class(**{**settings, **changes, "model": model, "out": "unused"})
     terms = config.reward_terms() if "reward" in known and "reward" not in changes else ()
     if any(term.kind in ("file", "python") for term in terms):
@@ -114,6 +120,11 @@ def _config(name: str, model: str, record: RunRecord | None, changes: Mapping[st
             "a run's folder names. If you trust it, pass it with --reward."
         )
     return config
+
+
+def _note_changed_teacher(record: RunRecord, teacher: str) -> None:
+    if fingerprint(find_model(teacher)) != record.contents["teacher"]:
+        notice(f"The teacher, {teacher}, has changed since the run learnt from it.")
 
 
 def _reference(

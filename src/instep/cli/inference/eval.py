@@ -39,6 +39,8 @@ class EvalConfig(InferenceHardware):
     """Arguments for the chat template, on top of those that the run trained with, as in: enable_thinking=false"""
     reference: str | None = None
     """For dpo, ppo and grpo, the model to compare with. By default the one that the run began as."""
+    teacher: str | None = None
+    """For distill, as in training."""
     beta: float | None = None
     """For dpo, as in training."""
     reward: tuple[str, ...] = ()

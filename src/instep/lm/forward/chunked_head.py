@@ -1,6 +1,8 @@
 """The LM head at trained positions only, in chunks, so that a micro-batch's full logits never exist."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,10 @@ from instep.lm.lora.trainable_tokens import HeadParts
 
 # Bytes kept for backward for each logit of a chunk. On CPU that covers most micro-batches; the rest is recomputed.
 KEPT_BYTES = 8
+
+LogitLoss = Callable[[Tensor, slice, bool], Tensor]
+"""Takes a chunk's logits in fp32, which tokens they are of, and whether to overwrite them with the loss's gradient by
+them. Gives each token's loss."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,11 @@ class LogitTransform:
         soft_cap = None if self.soft_cap is None else self.soft_cap / temperature
         return LogitTransform(self.scale / temperature, soft_cap)
 
+    def apply_(self, logits: Tensor) -> Tensor:
+        if self.soft_cap is not None:
+            return logits.mul_(self.scale / self.soft_cap).tanh_().mul_(self.soft_cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
 
 @dataclass(frozen=True)
 class ChunkedHead:
@@ -58,13 +69,32 @@ class ChunkedHead:
         kernels = self.kernels
         waits = kernels.fuses and not kernels.reads_half_logits and len(targets) <= self._kept_chunks() * self.chunk
         if _needs_gradient(inputs) and not waits:
-            return _LossWithGradients.apply(*inputs, self, targets, weights)
+            # Nothing here takes a difference of log-probabilities, as DPO and RL do. So the logits may be rounded to
+            # half precision, as the model's own are, unless trained rows add small changes to them.
+            in_fp32 = not kernels.reads_half_logits or inputs.changes is not None
+            read = partial(_Chunk, self, targets=targets, in_fp32=in_fp32)
+            loss, losses = _LossWithGradients.apply(*inputs, self, read, weights)
+            return loss, -losses
         log_probs, _ = self._log_probs(inputs, targets, entropy=False)
         return -(log_probs * weights).sum(), log_probs.detach()
 
     def log_probs(self, hidden: Tensor, targets: Tensor, *, entropy: bool = False) -> tuple[Tensor, Tensor | None]:
         """Each log p(target), for any loss, and if asked each distribution's entropy, which carries no gradient."""
         return self._log_probs(self._inputs(hidden), targets, entropy=entropy)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The logits of one chunk of tokens in fp32, without gradients."""
+        with torch.no_grad():
+            return self.transform.apply_(_product(self, self._inputs(hidden), slice(None)))
+
+    def loss_of(self, hidden: Tensor, weights: Tensor, loss: LogitLoss) -> Tensor:
+        """The weighted sum of any loss of each token's logits."""
+        inputs = self._inputs(hidden)
+        if _needs_gradient(inputs):
+            return _LossWithGradients.apply(*inputs, self, partial(_LossChunk, self, loss=loss), weights)[0]
+        starts = range(0, len(hidden), self.chunk)
+        losses = torch.cat([_LossChunk(self, inputs, start, loss, grads=False).losses for start in starts])
+        return (losses * weights).sum()
 
     def _log_probs(self, inputs: "_Inputs", targets: Tensor, *, entropy: bool) -> tuple[Tensor, Tensor | None]:
         return _LogProbs.apply(*inputs, self, targets, entropy, self._kept_chunks() if _needs_gradient(inputs) else 0)
@@ -91,6 +121,14 @@ def _needs_gradient(inputs: _Inputs) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
 
 
+def _product(head: ChunkedHead, inputs: _Inputs, span: slice, *, in_fp32: bool = True) -> Tensor:
+    """Some tokens' logits, before the transform."""
+    logits = head.kernels.matmul(inputs.hidden[span], inputs.weight.T, inputs.bias, in_fp32=in_fp32)
+    if inputs.changes is not None and head.parts.row_ids is not None:
+        logits.index_add_(1, head.parts.row_ids, inputs.changes[span])
+    return logits
+
+
 class _Chunk:
     """One chunk's log-probabilities and, if asked, its entropies and logit gradients."""
 
@@ -98,19 +136,16 @@ class _Chunk:
         self,
         head: ChunkedHead,
         inputs: _Inputs,
-        targets: Tensor,
         start: int,
+        targets: Tensor,
         *,
         grads: bool = True,
         entropy: bool = False,
         in_fp32: bool = True,
     ) -> None:
         self.span = slice(start, start + head.chunk)
-        logits = head.kernels.matmul(inputs.hidden[self.span], inputs.weight.T, inputs.bias, in_fp32=in_fp32)
-        if inputs.changes is not None and head.parts.row_ids is not None:
-            logits.index_add_(1, head.parts.row_ids, inputs.changes[self.span])
         self.log_probs, self.entropy, logit_grads = head.kernels.read_logits(
-            logits,
+            _product(head, inputs, self.span, in_fp32=in_fp32),
             targets[self.span],
             head.transform.scale,
             head.transform.soft_cap,
@@ -120,9 +155,26 @@ class _Chunk:
         self.logit_grads = logit_grads
         """The gradient of -log p(target) by each scaled logit, in the weight's dtype."""
 
+    @property
+    def losses(self) -> Tensor:
+        return -self.log_probs
+
+
+class _LossChunk:
+    """One chunk's losses under a `LogitLoss` and, if asked, their gradients by the scaled logits."""
+
+    def __init__(self, head: ChunkedHead, inputs: _Inputs, start: int, loss: LogitLoss, *, grads: bool = True) -> None:
+        self.span = slice(start, start + head.chunk)
+        logits, cap = head.transform.apply_(_product(head, inputs, self.span)), head.transform.soft_cap
+        cap_derivative = (logits / cap).square_().neg_().add_(1) if cap and grads else None
+        self.losses = loss(logits, self.span, grads)
+        if cap_derivative is not None:
+            logits.mul_(cap_derivative)
+        self.logit_grads = logits.to(inputs.weight.dtype) if grads else None
+
 
 class _Gradients:
-    """The gradients of the sum of -factor * log p(target) by each of the inputs, accumulated a chunk at a time."""
+    """The gradients of the sum of factor * each token's loss by each of the inputs, accumulated a chunk at a time."""
 
     def __init__(
         self,
@@ -143,7 +195,7 @@ class _Gradients:
         self._returns_weight = weight_sum is None
         self._bias: Tensor | None = None
 
-    def add(self, chunk: _Chunk) -> None:
+    def add(self, chunk: _Chunk | _LossChunk) -> None:
         weight = self._inputs.weight
         logit_grads, factors = chunk.logit_grads, self._factors[chunk.span]
         assert logit_grads is not None
@@ -169,29 +221,25 @@ class _Gradients:
 class _LossWithGradients(torch.autograd.Function):
     """The weighted loss, with its gradients computed in the forward pass.
 
-    The loss is linear in each log-probability, so a chunk's gradients can be taken while its logits are there. Backward
-    then only scales them, and no logit is kept or computed twice.
-
-    Nothing here takes a difference of log-probabilities, as DPO and RL do. So the logits may be rounded to half
-    precision, as the model's own are, unless trained rows add small changes to them.
+    It is linear in each token's loss, so a chunk's gradients can be taken while its logits are there. Backward then
+    only scales them, and no logit is kept or computed twice.
     """
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         inputs = _Inputs(*arguments[:4])
-        head, targets, weights = arguments[4:]
+        head, read, weights = arguments[4:]
         gradients = _Gradients(head, inputs, ctx.needs_input_grad, weights)
-        in_fp32 = not head.kernels.reads_half_logits or inputs.changes is not None
-        log_probs = []
-        for start in range(0, len(targets), head.chunk):
-            chunk = _Chunk(head, inputs, targets, start, in_fp32=in_fp32)
-            log_probs.append(chunk.log_probs)
+        parts = []
+        for start in range(0, len(weights), head.chunk):
+            chunk = read(inputs, start)
+            parts.append(chunk.losses)
             gradients.add(chunk)
             del chunk
         ctx.gradients, ctx.weight_id = gradients.result(), id(inputs.weight)
-        chosen = torch.cat(log_probs)
-        ctx.mark_non_differentiable(chosen)
-        return -(chosen * weights).sum(), chosen
+        losses = torch.cat(parts)
+        ctx.mark_non_differentiable(losses)
+        return (losses * weights).sum(), losses
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -214,7 +262,7 @@ class _LogProbs(torch.autograd.Function):
         ctx.save_for_backward(*inputs)
         log_probs, entropies = [], []
         for start in range(0, len(targets), head.chunk):
-            chunk = _Chunk(head, inputs, targets, start, grads=len(ctx.kept) < keep, entropy=with_entropy)
+            chunk = _Chunk(head, inputs, start, targets, grads=len(ctx.kept) < keep, entropy=with_entropy)
             log_probs.append(chunk.log_probs)
             if chunk.entropy is not None:
                 entropies.append(chunk.entropy)
@@ -233,5 +281,5 @@ class _LogProbs(torch.autograd.Function):
         weight_sum = grad_accumulation.take(id(head.parts.weight)) if ctx.needs_input_grad[1] else None
         gradients = _Gradients(head, inputs, ctx.needs_input_grad, -upstream, weight_sum)
         for start in range(0, len(ctx.targets), head.chunk):
-            gradients.add(ctx.kept.pop(start, None) or _Chunk(head, inputs, ctx.targets, start))
+            gradients.add(ctx.kept.pop(start, None) or _Chunk(head, inputs, start, ctx.targets))
         return (*gradients.result(), None, None, None, None)

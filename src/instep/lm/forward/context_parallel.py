@@ -86,7 +86,7 @@ class RowShare:
 
     def joined(self, values: Tensor) -> Tensor:
         """A value for each place that is read, from each rank's values for its own."""
-        return self._gathered(values).flatten().index_select(0, self._order)
+        return self._gathered(values).flatten(0, 1).index_select(0, self._order)
 
     def summed(self, value: Tensor) -> Tensor:
         return self._gathered(value[None]).sum()

@@ -19,6 +19,7 @@ from instep.lm.experts.routers import Routers
 from instep.lm.forward.attention import ModelAttention, RowAttention, packed_arguments
 from instep.lm.forward.chunked_head import ChunkedHead, LogitTransform
 from instep.lm.forward.context_parallel import DividedRecurrence, RowShare
+from instep.lm.forward.divergence import Divergence, OwnLogits, Predictions
 from instep.lm.forward.packing import pack, packed_length
 from instep.lm.forward.rope import RopeSwitch
 from instep.lm.lora.trainable_tokens import head_parts
@@ -198,6 +199,29 @@ class Forward:
             logits = model.get_output_embeddings()(hidden).float() * scale
             yield logits if cap is None else cap * torch.tanh(logits / cap)
 
+    def predictions(self, model: PreTrainedModel, micro: MicroBatch) -> Predictions:
+        """The distributions from which all trained tokens are predicted, in order."""
+        by_call = [self._predictions(model, call) for call in micro]
+        return Predictions(_flat(micro, [each.states for each in by_call]), by_call[0].head)
+
+    def divergence(
+        self, model: PreTrainedModel, micro: MicroBatch, other: Predictions, loss: Divergence
+    ) -> tuple[Tensor, Tensor]:
+        """The summed loss against another model's `predictions` of the same tokens, and each token's readings."""
+        counts = sorted(entry for call in micro for entry in call.counts.items())
+        starts = np.cumsum([0, *(count for _, count in counts)])
+        total, readings = torch.zeros((), device=self._device), []
+        for call in micro:
+            places = np.concatenate([np.arange(starts[index], starts[index + 1]) for index in call.counts])
+            places = call.share.of_read(places) if call.share else places
+            states = other.states.index_select(0, self._send(np.pad(places, (0, len(call.targets) - len(places)))))
+            own, read = loss(
+                self._predictions(model, call), Predictions(states, other.head), call.targets, call.weights
+            )
+            total = total + call.total(own)
+            readings.append(read)
+        return total, _flat(micro, readings)
+
     def values(self, model: PreTrainedModel, micro: MicroBatch) -> Tensor:
         """A scorer's number in fp32 at each position that was loaded, in order."""
         return _flat(micro, [self._values(model, call) for call in micro])
@@ -271,6 +295,12 @@ class Forward:
         log_softmax = (logits.float() / temperature).log_softmax(1)
         entropies = torch.special.entr(log_softmax.detach().exp()).sum(1) if entropy else None
         return log_softmax.gather(1, call.targets[:, None])[:, 0], entropies
+
+    def _predictions(self, model: PreTrainedModel, call: _ModelCall) -> Predictions:
+        if self.fast_paths.chunked_head:
+            return Predictions(self._hidden(model, call), self._head(model, 1.0))
+        logits = self._run(model, model, call).logits[0].index_select(0, call.indices)
+        return Predictions(logits, OwnLogits(self._chunk))
 
     def _values(self, model: PreTrainedModel, call: _ModelCall) -> Tensor:
         hidden = self._run(model, model.base_model, call)[0][0].index_select(0, call.indices)

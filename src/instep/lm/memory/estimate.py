@@ -75,6 +75,7 @@ def estimate(needs: Sequence[ModelSizes], layout: Layout, machine: Machine) -> M
 
 def layout_of(need: ModelSizes, layout: Layout, machine: Machine) -> Layout:
     """The layout that one of a run's models takes."""
+    layout = layout.with_strategy(need.strategy)
     return layout.for_frozen_model() if not need.whole.trained and machine.can_shard else layout
 
 

@@ -29,6 +29,12 @@ class Layout:
         """The layout for a model with no optimizer. Only its weights can be offloaded, and that takes FSDP."""
         return replace(self, strategy="shard") if self.offload else self
 
+    def with_strategy(self, strategy: Strategy | None) -> "Layout":
+        """The layout for a frozen model that has a strategy of its own, if it has."""
+        if strategy == "replicate":
+            return replace(self, strategy=strategy, offload=False, shard_size=None)
+        return replace(self, strategy=strategy or self.strategy)
+
     def savings(self, layers: int) -> Savings:
         """The longest row's savings in a model of so many layers: those asked for, and those expected."""
         return self._asked_for(layers).combined(self.expected)

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from instep.devices.ops.quantized_moments import is_quantizable
 from instep.engine.parallel.placement import Holders, is_quantized
+from instep.engine.parallel.strategy import Strategy
 from instep.lm import building
 from instep.lm.experts.stacks import CHOICES, DOWN, Experts, experts_in
 from instep.lm.forward.tileable import candidates, is_mlp
@@ -103,6 +104,8 @@ class ModelSizes:
     average: bool = False
     samples: bool = False
     """Whether it writes replies, and so needs a KV cache."""
+    strategy: Strategy | None = None
+    """A frozen model's own, in place of the run's."""
 
     @classmethod
     def of(

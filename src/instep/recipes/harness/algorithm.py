@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 from torch import nn
@@ -62,8 +62,8 @@ class Setup(Generic[Config]):
         """The model that the run trains and exports. In `reward`, that is the reward model."""
         return self.models[0]
 
-    def add_model(self, spec: ModelSpec, *, lr: float | None = None) -> LanguageModel:
-        """Load a model in the run's precision and layout. It trains if it has a learning rate."""
+    def add_model(self, spec: ModelSpec, *, lr: float | None = None, layout: Layout | None = None) -> LanguageModel:
+        """Load a model in the run's precision, and by default in its layout. It trains if it has a learning rate."""
         config = self.config
         merged = DTYPES[choose_precision(self.world, config.precision) if lr is None else "fp32"]
         language_model = make_language_model(
@@ -73,7 +73,7 @@ class Setup(Generic[Config]):
             precision=config.precision,
             micro_tokens=config.micro_tokens,
             max_grad_norm=config.max_grad_norm,
-            layout=self.layout,
+            layout=layout or self.layout,
             moments_in_8_bits=config.optimizer == "adamw-8bit",
             aux_loss_coef=0.0 if self.models else config.router_aux_loss_coef,  # only the policy's
         )
@@ -106,11 +106,22 @@ class Algorithm(Generic[Config]):
     """A digest for each further setting that names files. It is asked before any model loads, so it may refuse them."""
     needs: Callable[[Config, ModelSpec], Sequence[ModelSizes]] = lambda config, spec: [ModelSizes.of(spec)]
     """All models that the recipe will hold, the policy first, for the memory planner."""
+    frozen: Callable[[Config], Sequence[ModelSizes]] = lambda config: []
+    """Further models that run inside the policy's micro-batches, in training and in `instep eval`."""
+    varies: Callable[[Config], Mapping[str, Any]] = lambda config: {}
+    """The fields above that some settings change, with their values."""
+
+    def under(self, config: Config) -> "Algorithm[Config]":
+        """The description that holds for these settings."""
+        return replace(self, **self.varies(config))
 
     def sizes(self, config: Config, spec: ModelSpec) -> list[ModelSizes]:
         """Its `needs`, with the run's optimizer and loss."""
-        in_8_bits, keeps = config.optimizer == "adamw-8bit", self.row_format != "sft"
-        needs = with_eval_reward(config, self.needs(config, spec))
+        in_8_bits, frozen = config.optimizer == "adamw-8bit", self.frozen(config)
+        keeps = self.row_format != "sft" or bool(frozen)  # a teacher's head and states take the room of those gradients
+        policy, *others = self.needs(config, spec)
+        policy = replace(policy, samples=policy.samples or self.row_format == "prompts")
+        needs = with_eval_reward(config, [policy, *others, *frozen])
         return [replace(need, moments_in_8_bits=in_8_bits, keeps_logit_gradients=keeps) for need in needs]
 
 

@@ -63,6 +63,7 @@ def run_recipe(name: str, config: RecipeConfig, world: World, observer: Observer
 
 def run_algorithm(algorithm: Algorithm[Any], config: RecipeConfig, world: World, observer: Observer | None) -> Finished:
     """As `run_recipe`, for an algorithm that need not be the registry's."""
+    algorithm = algorithm.under(config)
     host_checks.require_same_settings(world, algorithm.command, config, ("torch", "transformers", "tokenizers"))
     run = RunFolder(config.out)
     with _locking(run, world), watching_mapped_files(world.hooks):

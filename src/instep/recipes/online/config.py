@@ -5,11 +5,9 @@ from os import PathLike
 
 from instep.config.checks import require
 from instep.errors import InputError
-from instep.recipes.config import RecipeConfig
+from instep.recipes.config import RecipeConfig, sampled_reply_budget
 from instep.rl.rewards.config import RewardsConfig
 from instep.training.config import FREE
-
-_DEFAULT_NEW_TOKENS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,12 +55,7 @@ class RolloutConfig(RewardsConfig, RecipeConfig):
         return self.batch_size
 
     def reply_budget(self, max_length: int) -> int:
-        if self.max_new_tokens is not None and self.max_new_tokens >= max_length:
-            raise InputError(
-                f"--max-new-tokens {self.max_new_tokens} leaves no room for a prompt: --max-length is {max_length}, "
-                "and counts prompt and reply together. Lower the one or raise the other."
-            )
-        return self.max_new_tokens or min(_DEFAULT_NEW_TOKENS, max_length // 2)
+        return sampled_reply_budget(self.max_new_tokens, max_length)
 
 
 @dataclass(frozen=True, kw_only=True)

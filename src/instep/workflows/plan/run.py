@@ -95,7 +95,7 @@ class Plan:
 
 def plan(recipe: str, config: Any) -> Plan:
     """Plan a run of the recipe. `config` is of the recipe's `plan_config_class`."""
-    algorithm = RECIPES[recipe].algorithm()
+    algorithm = RECIPES[recipe].algorithm().under(config)
     assumes_reward_model = getattr(config, "assumes_reward_model", False)
     with _open_model(config.model) as source:
         config = resolve_lora(config, source)

@@ -83,7 +83,7 @@ def _held_out(model: ChatModel) -> Iterable[Prompt]:
     if config.eval_data:
         return prompts
     tokenizer = load_tokenizer(source, config, date=model.tokenizer.date)
-    held_out = prepare(config, tokenizer, seed=config.seed, kind=recipe.algorithm().row_format).held_out
+    held_out = prepare(config, tokenizer, seed=config.seed, kind=recipe.algorithm().under(config).row_format).held_out
     if not len(held_out):
         notice("The run held no rows out, so the prompts are from its training data.")
         return prompts

@@ -1,0 +1,1 @@
+"""Knowledge distillation: a student model learns a teacher's next-token distributions."""
