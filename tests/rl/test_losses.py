@@ -8,7 +8,8 @@ import pytest
 import torch
 import transformers
 
-from instep.recipes.online import base
+from instep.recipes.online import base, grpo, ppo
+from instep.recipes.online.policy_loss import policy_sums
 from instep.rl import losses
 from tests.agreement import gradient_error
 from tests.rl.kit import save_reward_model, watched
@@ -233,16 +234,18 @@ def test_before_a_rollouts_first_update_every_ratio_is_one(runs, temperature):
     """Within 1e-4, both against the trainer's old log-probabilities and against the sampler's."""
 
     def body(world, command, settings):
-        gaps, sums = {}, base.RolloutRecipe.policy_sums
+        gaps, recipe = {}, {"ppo": ppo, "grpo": grpo}[command]
 
-        def spy(recipe, model, batch, low, high):
-            found = sums(recipe, model, batch, low, high)
-            for name in ("old_log_probs", "sampled_log_probs"):
-                gap = float((found[1].detach() - batch.tokens(name)).expm1().abs().max())
-                gaps.setdefault(recipe.policy.engine.steps, []).append(gap)
-            return found
+        def spy(policy, model, batch, token_losses, **keywords):
+            def noting(log_probs, *others):
+                for name in ("old_log_probs", "sampled_log_probs"):
+                    gap = float((log_probs.detach() - batch.tokens(name)).expm1().abs().max())
+                    gaps.setdefault(policy.engine.steps, []).append(gap)
+                return token_losses(log_probs, *others)
 
-        with patch.object(base.RolloutRecipe, "policy_sums", spy):
+            return policy_sums(policy, model, batch, noting, **keywords)
+
+        with patch.object(recipe, "policy_sums", spy):
             watched(world, command, settings)
         return [max(gaps[update]) for update in range(8)]
 

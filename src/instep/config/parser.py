@@ -90,6 +90,8 @@ def _from_python(config_class: type, keywords: Mapping[str, Any], call: str) -> 
             raise InputError(f"{call} has no setting {name!r}.{suggestion(name, fields)}")
         if (section := fields[name].metadata.get("section")) and isinstance(value, Mapping):
             given[name] = _from_python(section, value, f"{call}'s {name}")
+        elif callable(value) and fields[name].metadata.get("takes_function"):
+            given[name] = value
         else:
             given[name] = values.from_python(value, types[name], name)
     return given
@@ -128,7 +130,11 @@ def _layered(
     settings = _overridden(_read_yaml(Path(file), config_class) if file else {}, given, config_class)
     if inherited and (parent := inherited(settings)):
         recorded = _read_yaml(parent, config_class)
+        changed = {name for name, value in settings.items() if value != recorded.get(name, _default(fields[name]))}
+        # A default that follows from another setting is worked out anew if that one changes.
+        outdated = {name for name in recorded if fields[name].metadata.get("follows") in changed}
         kept = {name: value for name, value in recorded.items() if fields[name].metadata.get("inherited", True)}
+        kept = {name: value for name, value in kept.items() if name not in outdated}
         settings = _overridden(kept, settings, config_class)
     return settings, [name for name, field in fields.items() if name not in settings and _default(field) is _REQUIRED]
 

@@ -1,10 +1,14 @@
-"""The arithmetic of PPO and GRPO, as functions of tensors.
+"""The arithmetic of PPO, GRPO and their variants, as functions of tensors.
 
 PPO: Schulman et al. 2017, with GAE (Schulman et al. 2015) and the per-token KL penalty of Ziegler et al. 2019.
 GRPO: Shao et al. 2024, with DAPO's two clips and token-level mean (Yu et al. 2025).
+Dr. GRPO (Liu et al. 2025) is GRPO's loss on unscaled advantages, over a constant number of tokens.
+
+A tensor of (tokens,) holds the policy's own tokens of some replies, one reply after another. `lengths` divides it.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -54,6 +58,14 @@ def group_advantages(rewards: Tensor, *, scale: bool) -> Tensor:
     return centred / (rewards.std() + _STD_EPSILON) if scale else centred
 
 
+def leave_one_out_advantages(rewards: Tensor, *, scale: bool) -> Tensor:
+    """RLOO's advantages: each reward less the mean of its group's other rewards. rewards: (replies,).
+
+    Of n replies, that is n / (n - 1) times the distance from the mean of all.
+    """
+    return group_advantages(rewards, scale=scale) * len(rewards) / max(len(rewards) - 1, 1)
+
+
 def clipped_policy_losses(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, low: float, high: float
 ) -> tuple[Tensor, Tensor]:
@@ -61,7 +73,55 @@ def clipped_policy_losses(
 
     The loss is -min(ratio * A, clip(ratio, 1 - low, 1 + high) * A), with ratio = policy / old policy. All: (tokens,).
     """
-    ratios = (log_probs - old_log_probs).exp()
+    return _clipped_surrogate(log_probs - old_log_probs, advantages, low, high)
+
+
+def gspo_losses(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, lengths: Sequence[int], low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    """GSPO (Zheng et al. 2025): the clipped loss, with the geometric mean of a reply's ratios for each of its tokens.
+
+    So the clip acts on whole replies. All tensors: (tokens,).
+    """
+    replies = (log_probs - old_log_probs).split(list(lengths))
+    return _clipped_surrogate(torch.cat([reply.mean().expand_as(reply) for reply in replies]), advantages, low, high)
+
+
+def rloo_losses(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, lengths: Sequence[int], low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    """RLOO (Ahmadian et al. 2024): a reply is one action, whose ratio is the product of its tokens'.
+
+    Each token has its reply's loss. The paper is on-policy, where the clip never acts. All tensors: (tokens,).
+    """
+    replies = (log_probs - old_log_probs).split(list(lengths))
+    return _clipped_surrogate(torch.cat([reply.sum().expand_as(reply) for reply in replies]), advantages, low, high)
+
+
+def cispo_losses(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    """CISPO (MiniMax 2025): -clip(ratio, 1 - low, 1 + high) * A * log p, with no gradient through the ratio.
+
+    The clip limits a token's weight, where PPO's takes its gradient away. All: (tokens,).
+    """
+    ratios = (log_probs.detach() - old_log_probs).exp()
+    weights = ratios.clamp(1 - low, 1 + high)
+    return -weights * advantages * log_probs, weights != ratios
+
+
+def truncated_importance_weights(old_log_probs: Tensor, sampled_log_probs: Tensor, cap: float) -> Tensor:
+    """min(trainer's probability / sampler's, cap): corrects for an outside sampler, at bounded variance. (tokens,)."""
+    return (old_log_probs - sampled_log_probs).exp().clamp(max=cap)
+
+
+def sum_of_reply_means(losses: Tensor, lengths: Sequence[int]) -> Tensor:
+    """The sum over the replies of each one's mean loss. losses: (tokens,)."""
+    return torch.stack([reply.mean() for reply in losses.split(list(lengths))]).sum()
+
+
+def _clipped_surrogate(log_ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    ratios = log_ratios.exp()
     unclipped, clipped = -advantages * ratios, -advantages * ratios.clamp(1 - low, 1 + high)
     is_clipped = clipped > unclipped
     return torch.where(is_clipped, clipped, unclipped), is_clipped

@@ -31,8 +31,7 @@ from instep.notices import notice
 from instep.recipes.harness.algorithm import Algorithm, Setup
 from instep.recipes.online.config import GrpoConfig, PpoConfig, RolloutConfig
 from instep.recipes.online.learning import LearningWatch
-from instep.rl.episodes import Episode, EpisodeBatch, measure, minibatches, sequences_of, token_count
-from instep.rl.losses import clipped_policy_losses
+from instep.rl.episodes import Episode, measure, minibatches, sequences_of, token_count
 from instep.rl.rewards.calling import Completion, TrainerState
 from instep.rl.rewards.combined import Rewards, Scores
 from instep.rl.rewards.sources import require_extras, reward_models, rewards_digest
@@ -85,7 +84,7 @@ class RolloutRecipe:
     """The base of a recipe whose step samples a rollout and learns from it. A subclass adds `engines` and `step`.
 
     Its `step` calls `roll_out`, `split_into_minibatches`, `compute_old_log_probs` and `compare_with_reference`, makes
-    its updates with `policy_sums` in the loss, and ends with `finish_step`.
+    its updates with `policy_loss.policy_sums`, and ends with `finish_step`.
     """
 
     def __init__(self, setup: Setup[Any], *, group_size: int, epochs: int) -> None:
@@ -154,26 +153,6 @@ class RolloutRecipe:
             own = episode.sampled_log_probs if episode.old_log_probs is None else episode.old_log_probs
             episode.reference_log_probs, episode.log_ratios = log_probs, own - log_probs
         rollout.kl = _mean(np.array([float(episode.log_ratios.sum()) for episode in episodes]))
-
-    def policy_sums(self, model: Any, batch: EpisodeBatch, low: float, high: float) -> tuple[dict[str, Tensor], Tensor]:
-        """The clipped loss and its metrics, summed over the micro-batch's tokens; and those tokens' log-probabilities.
-
-        The probability ratio is clipped to [1 - low, 1 + high].
-        """
-        found = self.policy.forward.token_log_probs(
-            model, batch.micro, temperature=self._sampling.temperature, entropy=True
-        )
-        log_probs = found.log_probs
-        assert found.entropy is not None
-        old = log_probs.detach() if batch.episodes[0].old_log_probs is None else batch.tokens("old_log_probs")
-        losses, is_clipped = clipped_policy_losses(log_probs, old, batch.tokens("advantages"), low, high)
-        sums = {
-            "loss": losses.sum(),
-            "entropy": found.entropy.sum(),
-            "clip_fraction": is_clipped.float().sum(),
-            "sampler_gap": (old - batch.tokens("sampled_log_probs")).abs().sum(),
-        }
-        return sums, log_probs
 
     def finish_step(
         self, rollout: Rollout, trained: list[Episode], reports: Sequence[StepReport], flat: str | None

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 from os import PathLike
+from typing import Literal
 
 from instep.config.checks import require
 from instep.errors import InputError
 from instep.recipes.config import RecipeConfig, sampled_reply_budget
-from instep.rl.rewards.config import RewardsConfig
+from instep.rl.rewards.config import RewardsConfig, named
+from instep.text import flag, printable, suggestion
 from instep.training.config import FREE
 
 
@@ -112,6 +114,29 @@ class PpoConfig(RolloutConfig):
             raise InputError("The supervised loss has settings but nothing to train on. Add --sft-data.")
 
 
+@dataclass(frozen=True)
+class GrpoLoss:
+    """One of GRPO's losses: what it is a mean over, and its defaults."""
+
+    mean_over: Literal["tokens", "replies", "budget"]
+    """`budget` is all the tokens that the replies could have had."""
+    scale_advantages: bool
+    clip_low: float | None = None
+    clip_high: float | None = None
+
+
+GRPO_LOSSES = {
+    "dapo": GrpoLoss("tokens", True, 0.2, 0.28),
+    "grpo": GrpoLoss("replies", True, 0.2, 0.2),
+    "dr_grpo": GrpoLoss("budget", False, 0.2, 0.2),
+    "rloo": GrpoLoss("replies", False, 0.2, 0.2),
+    "gspo": GrpoLoss("replies", True, 3e-4, 4e-4),
+    "cispo": GrpoLoss("tokens", True, 1.0, 4.0),
+}
+_OWN_LOSS = GrpoLoss("tokens", True)
+_FOLLOWS_LOSS = {"follows": "loss"}
+
+
 @dataclass(frozen=True, kw_only=True)
 class GrpoConfig(RolloutConfig):
     """Raise a reward with GRPO, which compares the replies to one prompt. Run again, the same command resumes."""
@@ -120,14 +145,19 @@ class GrpoConfig(RolloutConfig):
     """Replies to each prompt."""
     grpo_epochs: int = 1
     """Epochs of updates on each rollout."""
-    scale_advantages: bool = True
-    """Divide a group's advantages by the standard deviation of its rewards."""
-    clip_low: float = 0.2
-    """How far a token's probability ratio may fall below 1 and still be pushed down."""
-    clip_high: float = 0.28
-    """How far it may rise above 1 and still be pushed up."""
+    loss: str = field(default="dapo", metadata={"takes_function": True})
+    """dapo, grpo, dr_grpo (Dr. GRPO), rloo, gspo or cispo; or your function of one reply's log_probs, old_log_probs
+    and advantages, as file.py:name."""
+    scale_advantages: bool | None = field(default=None, metadata=_FOLLOWS_LOSS)
+    """Divide a group's advantages by the standard deviation of its rewards. On by default, except in dr_grpo and
+    rloo."""
+    clip_low: float | None = field(default=None, metadata=_FOLLOWS_LOSS)
+    """How far a probability ratio may fall below 1 before it is clipped. By default 0.2; 0.0003 in gspo; 1 in cispo."""
+    clip_high: float | None = field(default=None, metadata=_FOLLOWS_LOSS)
+    """How far it may rise above 1. By default 0.28 in dapo; 0.0004 in gspo; 4 in cispo; otherwise 0.2."""
     kl_weight: float = 0.0
-    """The weight of the KL from the reference (the starting model) in the loss. At 0 no reference is kept."""
+    """The weight of the KL from the reference (the starting model) in the loss, or in rloo in the reward. At 0 no
+    reference is kept."""
     mask_unended: bool = False
     """Leave replies that reach --max-new-tokens out of the loss. Their rewards still count in their group's mean."""
 
@@ -137,10 +167,29 @@ class GrpoConfig(RolloutConfig):
         require(self, "batch_size", whole_groups, f"a multiple of --group-size {self.group_size}, as it counts replies")
         super().__post_init__()
         require(self, "grpo_epochs", self.grpo_epochs >= 1, "at least 1")
-        require(self, "clip_low", 0 < self.clip_low <= 1, "above 0 and at most 1")
-        require(self, "clip_high", self.clip_high > 0, "above 0")
+        self._resolve_loss()
+        require(self, "clip_low", self.clip_low is None or 0 < self.clip_low <= 1, "above 0 and at most 1")
+        require(self, "clip_high", self.clip_high is None or self.clip_high > 0, "above 0")
         require(self, "kl_weight", self.kl_weight >= 0, "at least 0")
 
     @property
     def prompts_per_step(self) -> int:
         return self.batch_size // self.group_size
+
+    @property
+    def has_own_loss(self) -> bool:
+        return self.loss not in GRPO_LOSSES
+
+    def _resolve_loss(self) -> None:
+        """Check --loss, and fill in the defaults that follow from it, so that the run records their values."""
+        object.__setattr__(self, "loss", named(self.loss))
+        source, _, name = self.loss.rpartition(":")
+        if self.has_own_loss and source != "python" and not (source.endswith(".py") and name.isidentifier()):
+            known = f"{', '.join(GRPO_LOSSES)} or file.py:name"
+            raise InputError(printable(f"--loss takes {known}, not {self.loss!r}.{suggestion(self.loss, GRPO_LOSSES)}"))
+        for setting in ("scale_advantages", "clip_low", "clip_high"):
+            default = getattr(GRPO_LOSSES.get(self.loss, _OWN_LOSS), setting)
+            if getattr(self, setting) is None:
+                object.__setattr__(self, setting, default)
+            elif default is None:
+                raise InputError(f"{flag(setting)} does not reach a loss of your own. Clip within the function.")

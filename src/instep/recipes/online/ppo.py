@@ -22,6 +22,7 @@ from instep.recipes.harness.algorithm import Setup
 from instep.recipes.online.base import Rollout, RolloutRecipe, rollout_algorithm, rollout_contents, rollout_needs
 from instep.recipes.online.config import PpoConfig
 from instep.recipes.online.critic import critic_digest, critic_spec, likely_critic_spec
+from instep.recipes.online.policy_loss import policy_sums
 from instep.rl import losses
 from instep.rl.episodes import Episode, EpisodeBatch, measure, token_count, update
 from instep.seeds import derive_seed
@@ -157,8 +158,9 @@ class Ppo(RolloutRecipe):
         return update(self.policy, minibatch, partial(self._actor_loss, scale), supervised)
 
     def _actor_loss(self, supervised_scale: float, model: Any, batch: EpisodeBatch) -> dict[str, Tensor]:
-        clip = self._config.ratio_clip
-        sums = self.policy_sums(model, batch, clip, clip)[0] if batch.episodes else {}
+        clip, temperature = self._config.ratio_clip, self._config.temperature
+        clipped = partial(losses.clipped_policy_losses, low=clip, high=clip)
+        sums = policy_sums(self.policy, model, batch, clipped, temperature=temperature) if batch.episodes else {}
         if batch.supervised:
             sums["sft_loss"] = self.policy.forward.loss(model, batch.supervised) * supervised_scale
             sums["loss"] = self._config.sft_weight * sums["sft_loss"] + sums.get("loss", 0.0)
