@@ -43,6 +43,8 @@ def test_no_command_is_left_out():
         "workflows/serving/test_verify.py": ["verify"],
         "workflows/test_doctor.py": ["doctor"],
         "recipes/test_pairs.py": ["reward", "dpo", "score", "eval"],
+        "recipes/test_kto.py": ["kto"],
+        "recipes/test_distill.py": ["distill"],
         "rl/test_runs.py": ["ppo", "grpo"],
         "workflows/test_pipeline.py": ["pipeline"],
         "workflows/test_compare.py": ["compare"],

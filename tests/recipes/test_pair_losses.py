@@ -1,6 +1,8 @@
 """One step of `reward` and of `dpo` against a plain loop over the unmodified model, a side at a time."""
 
 import math
+import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -14,8 +16,11 @@ from instep.model_source import find_model
 from instep.recipes.config import DpoConfig, RewardConfig
 from instep.recipes.harness.algorithm import Setup
 from instep.recipes.preference import dpo, reward_model
+from instep.recipes.preference.pair_losses import orpo_losses
+from instep.workflows.evaluate import evaluate
 from tests.agreement import assert_same_step, gradient_error, gradients
 from tests.recipes.rendering import rendered
+from tests.recipes.runs import Runs
 from tests.tiny import pairs, save_tiny_model, tiny_model, write_rows
 
 ROWS = pairs(7)
@@ -27,7 +32,7 @@ def one_step(world, algorithm, config, count, weights):
     """The recipe is made on the model in the config, and then takes a step from the given weights."""
     source = find_model(config.model)
     tokenizer = load_tokenizer(source, config)
-    data = prepare(config, tokenizer, seed=0, kind="pairs")
+    data = prepare(config, tokenizer, seed=0, kind=algorithm.row_format)
     spec = ModelSpec(source, head=algorithm.head)
     setup = Setup(config, world, tokenizer, data, spec, Layout(), planned_rows=lambda: torch.arange(count).numpy())
     engine = setup.add_model(spec, lr=0.0).engine
@@ -45,6 +50,12 @@ def check_layouts(ranks, algorithm, config_class, settings, model, plain_step, l
             assert_same_step((metrics["loss"], found), (expected["loss"], expected_gradients))
             assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
     assert gradient_error(found, plain_step(ROWS[:count], shift=1)[1]) > 0.01
+
+
+def reply_log_probs(model, row, side, shift=0):
+    ids, start = rendered(row, side)
+    every = model(ids[None]).logits[0, :-1].log_softmax(1)[torch.arange(len(ids) - 1), ids[1:]]
+    return every[start - 1 - shift : -1 - shift]
 
 
 def finished(model, loss, chosen, rejected):
@@ -92,10 +103,7 @@ def test_the_dpo_step_agrees_with_separate_rows(ranks, settings, options):
     beta, smoothing = options.get("beta", 0.1), options.get("label_smoothing", 0)
 
     def plain_step(rows, shift=0):
-        def log_probs(model, row, side):
-            ids, start = rendered(row, side)
-            every = model(ids[None]).logits[0, :-1].log_softmax(1)[torch.arange(len(ids) - 1), ids[1:]]
-            return every[start - 1 - shift : -1 - shift]
+        log_probs = partial(reply_log_probs, shift=shift)
 
         def ratios(side, total):
             return torch.stack(
@@ -114,3 +122,36 @@ def test_the_dpo_step_agrees_with_separate_rows(ranks, settings, options):
 
     layouts = LAYOUTS if "sft_weight" in options else LAYOUTS[:1]
     check_layouts(ranks, dpo.ALGORITHM, DpoConfig, settings | options, model, plain_step, layouts)
+
+
+@pytest.mark.parametrize("options", [{"loss": "orpo"}, {"loss": "simpo", "label_smoothing": 0.1}], ids=str)
+def test_the_losses_without_a_reference_agree_with_separate_rows(ranks, settings, options):
+    model = tiny_model(seed=1)
+
+    def plain_step(rows, shift=0):
+        tokens = {side: [reply_log_probs(model, r, side, shift) for r in rows] for side in ("chosen", "rejected")}
+        chosen, rejected = (torch.stack([reply.mean() for reply in replies]) for replies in tokens.values())
+        if options["loss"] == "simpo":
+            right = torch.sigmoid(2 * (chosen - rejected) - 0.5)
+            return finished(model, -(0.9 * right.log() + 0.1 * (1 - right).log()).mean(), 2 * chosen, 2 * rejected)
+        odds, other_odds = (p / (1 - p) for p in (chosen.exp(), rejected.exp()))
+        loss = -torch.cat(tokens["chosen"]).mean() - 0.1 * (odds / (odds + other_odds)).log().mean()
+        return finished(model, loss, 0.1 * chosen, 0.1 * rejected)
+
+    check_layouts(ranks, dpo.ALGORITHM, DpoConfig, settings | options, model, plain_step, LAYOUTS[1:3])
+
+
+def test_the_odds_of_a_certain_reply_stay_finite():
+    means = torch.tensor([[0.0, -1.0], [-1.0, 0.0], [0.0, 0.0]], requires_grad=True)
+    losses = orpo_losses(means, beta=1.0)
+    losses.sum().backward()
+    assert losses.isfinite().all() and means.grad.isfinite().all() and losses[0] < losses[2] < losses[1]
+
+
+def test_orpo_computes_no_reference_and_is_evaluated_without_one(ranks, tmp_path):
+    runs = Runs(tmp_path, ranks, "dpo", pairs)
+    lines, out = runs.finish("run", loss="orpo", steps=1), tmp_path / "run"
+    assert not (out / "reference.safetensors").exists() and "(ORPO)" in (out / "model/README.md").read_text()
+    shutil.rmtree(runs.settings["model"])
+    [measured] = ranks(1).run(lambda world: evaluate(str(out), world, precision="fp32"))
+    assert measured["eval_loss"] == pytest.approx(lines[-1]["eval_loss"], rel=1e-4)

@@ -98,6 +98,14 @@ def test_one_file_through_all_stages_stopped_and_continued(ranks, flags, tmp_pat
     assert [line["reply"] for line in rows_of(calm / "comparison.jsonl")] == [line["reply"] for line in replies]
 
 
+def test_kto_is_a_last_stage_on_single_replies(ranks, tiny, tmp_path):
+    rows = [row | {"label": number % 2 == 0} for number, row in enumerate(conversations(24))]
+    argv = ["--model", tiny, "--data", write_rows(tmp_path / "rows.jsonl", rows), "--out", tmp_path / "out"]
+    argv += ["--steps", 1, "--algorithm", "kto", "--split", 1, 0, 1, "--max-new-tokens", 2, "--precision", "fp32"]
+    assert isinstance(ranks(1).run(command, [*argv, "--device", "cpu"])[0], str)
+    assert {line["model"] for line in rows_of(tmp_path / "out/comparison.jsonl")} == {"base", "sft", "kto"}
+
+
 def test_dpo_on_the_simulated_device_and_starting_over(ranks, flags, tmp_path):
     argv = [*flags, "--out", tmp_path / "out", "--steps", 1, "--algorithm", "dpo", "--device", "sim"]
     assert "Finished" in ranks(1, "sim").run(command, [*argv, "--split", 0, 0, 1])[0]

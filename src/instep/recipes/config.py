@@ -173,21 +173,51 @@ class RewardConfig(PairConfig):
 class DpoConfig(EvalRewardConfig, PairConfig):
     """Tune a model directly on pairs of a better and a worse reply. Run again, the same command resumes."""
 
-    beta: float = 0.1
-    """How closely the policy is held to the reference, which is the model that it starts as."""
-    loss: Literal["sigmoid", "ipo"] = "sigmoid"
-    """DPO's own loss, or IPO's, which aims at a fixed margin in the log-probability of a mean token."""
+    beta: float | None = None
+    """How closely the policy is held to the reference, which is the model that it starts as. In orpo, the weight of
+    the odds ratio; in simpo, the reward's scale. By default 0.1, or 2 in simpo."""
+    loss: Literal["sigmoid", "ipo", "orpo", "simpo"] = "sigmoid"
+    """DPO's own loss; IPO's, which aims at a fixed margin in the log-probability of a mean token; or ORPO's or SimPO's,
+    which need no reference."""
     label_smoothing: float = 0.0
     """The fraction of pairs that are taken to be labelled the wrong way round."""
-    sft_weight: float = 0.0
-    """The weight of a supervised loss on the chosen replies."""
+    sft_weight: float | None = None
+    """The weight of a supervised loss on the chosen replies. By default 0, or 1 in orpo."""
+    simpo_gamma: float = 0.5
+    """In simpo, how far the chosen reply's reward should lie above the other's."""
 
     def __post_init__(self) -> None:
         PairConfig.__post_init__(self)
         EvalRewardConfig.__post_init__(self)
-        require(self, "beta", self.beta > 0, "above 0")
-        require(self, "loss", self.loss in ("sigmoid", "ipo"), "sigmoid or ipo")
+        require(self, "loss", self.loss in ("sigmoid", "ipo", "orpo", "simpo"), "sigmoid, ipo, orpo or simpo")
+        if self.beta is None:
+            object.__setattr__(self, "beta", 2.0 if self.loss == "simpo" else 0.1)
+        if self.sft_weight is None:
+            object.__setattr__(self, "sft_weight", float(self.loss == "orpo"))
+        above_zero(self, "beta")
+        at_least(self, 0, "sft_weight", "simpo_gamma")
         require(self, "label_smoothing", 0 <= self.label_smoothing < 0.5, "at least 0 and below 0.5")
-        require(self, "sft_weight", self.sft_weight >= 0, "0 or more")
-        if self.loss == "ipo" and self.label_smoothing:
-            raise InputError("--label-smoothing belongs to the sigmoid loss. Leave it out with --loss ipo.")
+        if self.loss in ("ipo", "orpo") and self.label_smoothing:
+            raise InputError(f"--label-smoothing belongs to the sigmoid loss. Leave it out with --loss {self.loss}.")
+        if self.loss != "simpo" and self.simpo_gamma != DpoConfig.simpo_gamma:
+            raise InputError("--simpo-gamma does nothing without --loss simpo. Add that, or leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class KtoConfig(EvalRewardConfig, RecipeConfig):
+    """Tune a model on single replies labelled good or bad, or on pairs. Run again, the same command resumes."""
+
+    beta: float = 0.1
+    """How closely the policy is held to the reference, which is the model that it starts as."""
+    desirable_weight: float = 1.0
+    """The weight of a good reply in the loss. Raise it if they are the rarer kind."""
+    undesirable_weight: float = 1.0
+    """The weight of a bad reply in the loss."""
+
+    def __post_init__(self) -> None:
+        RecipeConfig.__post_init__(self)
+        EvalRewardConfig.__post_init__(self)
+        above_zero(self, "beta")
+        at_least(self, 0, "desirable_weight", "undesirable_weight")
+        if self.train_on != "assistant":
+            raise InputError("--train-on has no meaning for feedback: the reply that a label judges counts.")

@@ -45,6 +45,11 @@ RECIPES = {
         "instep.recipes.preference.dpo",
         "instep.recipes.config:DpoConfig",
     ),
+    "kto": RecipeEntry(
+        "tune a model on single replies, labelled good or bad",
+        "instep.recipes.preference.kto",
+        "instep.recipes.config:KtoConfig",
+    ),
     "distill": RecipeEntry(
         "teach a model the predictions of a larger one",
         "instep.recipes.distillation.distill",

@@ -38,17 +38,17 @@ class EvalConfig(InferenceHardware):
     template_args: dict[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, on top of those that the run trained with, as in: enable_thinking=false"""
     reference: str | None = None
-    """For dpo, ppo and grpo, the model to compare with. By default the one that the run began as."""
+    """For dpo, kto, ppo and grpo, the model to compare with. By default the one that the run began as."""
     teacher: str | None = None
     """For distill, as in training."""
     beta: float | None = None
-    """For dpo, as in training."""
+    """For dpo and kto, as in training."""
     reward: tuple[str, ...] = ()
     """For ppo and grpo, as in training."""
     eval_reward: tuple[str, ...] = ()
-    """For sft and dpo, as in training."""
+    """For sft, dpo, kto and distill, as in training."""
     max_new_tokens: int | None = None
-    """For ppo and grpo, the longest reply."""
+    """For ppo, grpo and distill, the longest reply."""
     context_parallel: int | None = None
     """Context parallelism: divide each row among this many processes, for rows too long for one."""
     json: bool = False

@@ -14,7 +14,7 @@ from instep.data.schema.messages import Message
 from instep.data.schema.records import BadRowError, UnusableRowError, quoted
 from instep.data.schema.token_ids import TokenRow
 
-RowFormat = Literal["sft", "pairs", "prompts"]
+RowFormat = Literal["sft", "pairs", "feedback", "prompts"]
 
 
 @dataclass(slots=True)
@@ -44,6 +44,8 @@ def render_row(example: Example, kind: RowFormat, train_on: str, masker: LossMas
     main = example.main
     if kind == "pairs":
         renderings = _pair(example, masker, notes)
+    elif kind == "feedback":
+        renderings = [_labelled_reply(example, masker, notes)]
     elif kind == "prompts":
         renderings = [masker.prompt(conversation_before_reply(example), notes)]
     elif natural_kind(example) == "prompts":
@@ -122,6 +124,19 @@ def _pair(example: Example, masker: LossMasker, notes: Notes) -> list[RenderedTe
             notes.add("Used an empty rejected reply, of which only the end token counts, in {rows}")
         renderings.append(last)
     return renderings
+
+
+def _labelled_reply(example: Example, masker: LossMasker, notes: Notes) -> RenderedText:
+    """The text of one of `labelled_replies`."""
+    if isinstance(example.main, str):
+        return masker.text(example.main, notes)
+    is_silent = not example.desirable and is_empty(example.main.messages[-1])
+    *earlier, last = masker.conversation(example.main, "assistant", notes, train_empty=is_silent)
+    if earlier:
+        raise UnusableRowError("whose reply has several turns, which the chat template can't show at once")
+    if is_silent:
+        notes.add("Used an empty undesirable reply, of which only the end token counts, in {rows}")
+    return last
 
 
 def _weighted(message: Message, weight: float) -> Message:

@@ -40,6 +40,9 @@ class Example:
     """What its labels and the like changed, each as a sentence in which "{rows}" stands for the count."""
     tokens: TokenRow | None = None
     """The ids of a row that came tokenised. Its `main` is an empty text."""
+    desirable: bool | None = None
+    """What the label of a row that was read as feedback says."""
+    has_turn_labels: bool = False
 
     @property
     def characters(self) -> int:
@@ -207,7 +210,7 @@ def _answers_by_reply(example: Example) -> bool:
 def _settled(example: Example, account: KeyAccount) -> Example:
     """The finished example, with the account of all that it leaves out of its row."""
     account.close()
-    example.unread, example.notes = account.unread, account.notes
+    example.unread, example.notes, example.has_turn_labels = account.unread, account.notes, account.labelled
     example.main = _composed(example.main, example)
     if example.rejected is not None:
         example.rejected = _composed(example.rejected, example)

@@ -93,6 +93,32 @@ class LabelRules:
                 )
         return bad, [key for key, _ in unclear]
 
+    def feedback(self, labels: Sequence[Label]) -> tuple[bool | None, list[Any]]:
+        """Whether these mark a reply as desirable, or None if they don't say; and the keys that are no labels."""
+        given = [(key, plain_name(key), value) for key, value in labels if not is_blank(value)]
+        verdicts: set[bool | None] = set()
+        unclear = []
+        for key, name, value in given:
+            word = _word(value)
+            if self.good or self.bad:
+                is_bad = _among(word, self.bad) or (not self.bad and not _among(word, self.good))
+                verdicts.add(False if is_bad else (not self.good or _among(word, self.good) or None))
+            elif (verdict := _approves(name, word)) is None or (name in _SCALES and word in ("0", "1")):
+                unclear.append((key, name, value))
+            else:
+                verdicts.add(verdict)
+        has_verdict_column = any(plain_name(key) in _VERDICTS | _INVERTED for key, _ in labels)
+        for key, name, value in unclear if self.source or not verdicts else ():
+            is_detail = (name in _MAY_BE_PROSE and _is_prose(value)) or (name in _SCALES and has_verdict_column)
+            if self.source or not is_detail:
+                example = "good=4..5 bad=1..2" if _number(_word(value)) is not None else "good=VALUE bad=VALUE"
+                column = f"{key}.KEY" if isinstance(value, dict) else key
+                raise UnreadableFileError(
+                    f"{quoted(key)} is {quoted(value)}, and it is unclear whether that marks a desirable reply. Name "
+                    f"the values of each kind, as in --columns label={column} {example}. Others are then skipped."
+                )
+        return (verdicts.pop() if len(verdicts) == 1 else None), [key for key, _, _ in unclear]
+
     def rejects_answer(self, labels: Sequence[Label]) -> bool:
         """Whether a row's reply is surely no right answer. Beside a prompt, a number may well be the answer's class."""
         return any(

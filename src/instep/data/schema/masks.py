@@ -41,6 +41,14 @@ class MaskReader:
                 weights.add(0.0)
         return math.prod(weights) if weights else None
 
+    def feedback(self, turn: Entry) -> bool | None:
+        """Whether a reply's own labels mark it as desirable. None if it has none that say."""
+        turn.account.labelled |= turn.has(*self._labels.keys)
+        desirable, others = self._labels.feedback(turn.take_each(self._labels.keys))
+        for key in others:
+            turn.account.name(key, turn.holder)
+        return desirable
+
     def row_weight(self, entry: Entry) -> float | None:
         """The weight of a whole row. A column may also be about something else, such as the weight of a parcel."""
         for name in _EVERYDAY_WORDS:

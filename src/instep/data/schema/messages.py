@@ -11,7 +11,7 @@ Message = dict[str, Any]
 
 A reply whose text is unevenly weighted also has `segments`: a list of [text, weight], whose texts make up the content
 and whose weights multiply the turn's. A tool turn that was given as an object or a list, or in `tool_responses`,
-has that value as `result`.
+has that value as `result`. A reply that was read as feedback may have its label, as `desirable`.
 """
 
 
@@ -50,6 +50,7 @@ class Draft:
     result: Any = None
     names: dict[str, str] = field(default_factory=dict)
     """Its name and tool_call_id."""
+    desirable: bool | None = None
 
     @property
     def scale(self) -> float:
@@ -68,6 +69,7 @@ class Draft:
         self.reasoning += later.reasoning
         self.calls += later.calls
         self.names = later.names | self.names
+        self.desirable = self.desirable if later.desirable is None else later.desirable
 
     def message(self) -> Message:
         message: Message = {"role": self.role, "content": self.content}
@@ -78,6 +80,8 @@ class Draft:
         if self.reasoning:
             message["reasoning_content"] = "".join([text for text, _ in self.reasoning])
         message |= self.names
+        if self.desirable is not None:
+            message["desirable"] = self.desirable
         if self.result is not None and len(self.texts) == 1:
             message["result"] = self.result
         return message | self._loss_mask()

@@ -44,9 +44,13 @@ def read_transcript(text: str) -> list[Message]:
 
 
 class TurnReader:
-    """Reads lists of turns. `names` holds the file's own words for role, content, user, assistant and masks."""
+    """Reads lists of turns. `names` holds the file's own words for role, content, user, assistant and masks.
 
-    def __init__(self, names: Mapping[str, str], labels: LabelRules) -> None:
+    A reply with a bad label gets the weight 0, unless it `keeps_labels`.
+    """
+
+    def __init__(self, names: Mapping[str, str], labels: LabelRules, *, keeps_labels: bool = False) -> None:
+        self._keeps_labels = keeps_labels
         self._role_keys, self._content_keys = (
             (plain_name(names[name]),) if name in names else spellings(name) for name in ("role", "content")
         )
@@ -156,7 +160,8 @@ class TurnReader:
             content, spelled = split_calls(content) if isinstance(content, str) else ("", [content])
             calls = [call for one in spelled for call in read_calls(one, turn)] or [read_call(turn)]
         role = "assistant" if role == "tool_call" else role
-        first = Draft(role, turn.what, self.masks.weight(turn, of_reply=role == "assistant"))
+        desirable = self.masks.feedback(turn) if role == "assistant" and self._keeps_labels else None
+        first = Draft(role, turn.what, self.masks.weight(turn, of_reply=role == "assistant" and not self._keeps_labels))
         if role == "assistant":
             thoughts = turn.take(*(name for name in _REASONING if not isinstance(turn.peek(name), bool)))
             if reasoning := read_reasoning(thoughts, turn):
@@ -173,6 +178,7 @@ class TurnReader:
             before, after = ([one for one in some if not one.is_empty] for some in ([first], drafts))
             drafts = [*before, *results, *after]
         if own := [draft for draft in drafts if draft.role == role]:
+            own[-1].desirable = desirable
             for key in ("name", "tool_call_id"):
                 if value := turn.take(key):
                     own[0].names.setdefault(key, as_text(value, f"the {key} in {turn.what}"))

@@ -14,6 +14,7 @@ from instep.data.chat.word_cache import Tokens
 from instep.data.config import DataConfig
 from instep.data.readers.files import DataFile
 from instep.data.schema.columns import ColumnMap
+from instep.data.schema.feedback import FeedbackReader, labelled_replies
 from instep.data.schema.formats import Example, ExampleReader
 from instep.data.schema.notes import notes_on_reading
 from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError
@@ -37,7 +38,7 @@ class StoreBuilder:
         self._tokenizer = tokenizer
         self._kind = kind
         self._columns = ColumnMap.parse(config.columns)
-        examples = ExampleReader(self._columns, config.system_prompt)
+        examples = (FeedbackReader if kind == "feedback" else ExampleReader)(self._columns, config.system_prompt)
         self._read = examples.read_prompt if kind == "prompts" else examples.read
         self._masker = LossMasker(tokenizer)
         self._token_rows = TokenRowEncoder(tokenizer)
@@ -119,7 +120,8 @@ class StoreBuilder:
                 row.notes.add(note := f"Cut {{rows}} to --max-length {self._tokenizer.max_length}{why}")
                 kept = sum(len(ids) for ids, _ in sequences)
                 self._count_lost(tokenised.summary, note, example, encoded, given, kept)
-            tokenised.add(sequences, (uncut, row.prompt_hash, row.content_hash, 0, *where), row.prompt)
+            figures = (uncut, row.prompt_hash, row.content_hash, 0, example.desirable is False, *where)
+            tokenised.add(sequences, figures, row.prompt)
             for note in row.notes:
                 tokenised.summary.count(note, where)
         return tokenised
@@ -138,7 +140,7 @@ class StoreBuilder:
         tokenizer, limit = self._tokenizer, self._tokenizer.max_length
         start_id = tokenizer.tokenizer.bos_token_id if tokenizer.start_text else None
         for number, piece in enumerate(chain.from_iterable(pieces(one, limit, start_id) for one in sequences), 1):
-            tokenised.add([piece], (uncut, row.prompt_hash, row.content_hash ^ number, number, *where), row.prompt)
+            tokenised.add([piece], (uncut, row.prompt_hash, row.content_hash ^ number, number, 0, *where), row.prompt)
         for note in (*row.notes, f"Split {{rows}} into pieces of at most --max-length {limit}"):
             tokenised.summary.count(note, where)
 
@@ -175,13 +177,12 @@ class StoreBuilder:
                 for note in notes_on_reading(example):
                     summary.count(note, where)
                 self._kind = self._kind or natural_kind(example)
-                row = render_row(example, self._kind, self._config.train_on, self._masker)
-                yield (
-                    where,
-                    example,
-                    row,
-                    self._token_rows.sequences(example.tokens, row.notes) if example.tokens else [],
-                )
+                for one in labelled_replies(example) if self._kind == "feedback" else [example]:
+                    try:
+                        row = render_row(one, self._kind, self._config.train_on, self._masker)
+                        yield where, one, row, self._token_rows.sequences(one.tokens, row.notes) if one.tokens else []
+                    except UnusableRowError as error:  # The row's other replies may still do.
+                        summary.count(f"Skipped {{rows}} {error}", where)
             except UnusableRowError as error:
                 summary.count(f"Skipped {{rows}} {error}", where)
             except (BadRowError, UnreadableFileError) as error:

@@ -22,7 +22,7 @@ from instep.text import counted
 
 # The pieces of a document that was split are rows of their own, counted from 1. In any other row, "piece" is 0.
 _ROW_COLUMNS: tuple[str, ...] = ("sequences_end", "length", "trained", "uncut", "prompt_hash", "content_hash", "piece")
-_ROW_COLUMNS += ("file", "line", "row")
+_ROW_COLUMNS += ("undesirable", "file", "line", "row")
 # Each table's type code and width. A sequence is the end of its tokens and the end of its spans.
 _TABLES = {"ids": ("i", 1), "spans": ("d", 3), "sequences": ("q", 2), "rows": ("q", len(_ROW_COLUMNS))}
 # These two are empty unless the rows were read for their prompts.

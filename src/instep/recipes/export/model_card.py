@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path, PurePath
+from types import SimpleNamespace
 from typing import Any
 
 from instep.lm.record import ModelFindings, Prompting
@@ -41,7 +42,7 @@ def write_model_card(
     if found.revision:
         header["base_model"] = base
     kind = ("A LoRA adapter for a " if adapter else "A ") + ("reward model" if is_reward_model else "language model")
-    method = find_recipe(record.command).algorithm().method
+    method = find_recipe(record.command).algorithm().under(SimpleNamespace(**record.settings)).method
     versions = ", ".join(f"{name} {version}" for name, version in record.versions.items())
     sections = [
         f"---\n{_as_yaml(header)}\n---",

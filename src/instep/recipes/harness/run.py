@@ -39,7 +39,8 @@ from instep.training.run import host_checks, resume
 from instep.training.run.folder import RunFolder
 
 _UPDATE_RESTARTS = 3
-_BATCH_UNITS = {"sft": ("row", "rows"), "pairs": ("pair", "pairs"), "prompts": ("reply", "replies")}
+_REPLIES = ("reply", "replies")
+_BATCH_UNITS = {"sft": ("row", "rows"), "pairs": ("pair", "pairs"), "feedback": _REPLIES, "prompts": _REPLIES}
 """What --batch-size counts in each row format. Nothing else in the harness tells the formats apart."""
 
 

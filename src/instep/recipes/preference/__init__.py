@@ -1,1 +1,1 @@
-"""Recipes on pairs of a chosen and a rejected reply: the reward model and DPO."""
+"""Recipes on preferences: the reward model and DPO on pairs of replies, and KTO on single ones."""

@@ -1,4 +1,4 @@
-"""DPO's reference log-probabilities, from the model that a run starts as: computed once, and kept in its folder."""
+"""The log-probabilities under the model that a run starts as, in DPO and KTO: computed once, and kept in its folder."""
 
 import time
 import zlib
@@ -35,7 +35,7 @@ def reply_log_probs(language_model: LanguageModel, rows: Rows, model: Any, items
     return -language_model.forward.sequence_losses(model, language_model.forward.load(sides(rows, items)))
 
 
-def reference_log_probs(setup: Setup[Any]) -> tuple[Tensor, Tensor]:
+def reference_log_probs(setup: Setup[Any], unit: str = "pair") -> tuple[Tensor, Tensor]:
     """The reference's log-probabilities for the training rows that the run will draw, and for the held-out rows.
 
     Each is (rows, 2), on the host. In a run the policy computes them, since no checkpoint has been loaded yet.
@@ -52,7 +52,7 @@ def reference_log_probs(setup: Setup[Any]) -> tuple[Tensor, Tensor]:
     done, total = 0, sum(map(len, missing.values()))
     saved_at = time.monotonic()
     if file and total > _PAIRS_AT_A_TIME:
-        notice(f"Computing the reference log-probabilities of {counted(total, 'pair')}, once for the whole run.")
+        notice(f"Computing the reference log-probabilities of {counted(total, unit)}, once for the whole run.")
     for name, rows in splits.items():
         for start in range(0, len(missing[name]), _PAIRS_AT_A_TIME):
             items = missing[name][start : start + _PAIRS_AT_A_TIME].tolist()
@@ -63,7 +63,7 @@ def reference_log_probs(setup: Setup[Any]) -> tuple[Tensor, Tensor]:
                 on_rank_zero(world, lambda: _write(file, setup.identity, tables))
                 saved_at = time.monotonic()
                 if done < total:
-                    notice(f"The reference is computed for {done:,} of {total:,} pairs.")
+                    notice(f"The reference is computed for {done:,} of {total:,} {unit}s.")
     return torch.from_numpy(tables["train"]), torch.from_numpy(tables["held_out"])
 
 

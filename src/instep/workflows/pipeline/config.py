@@ -9,7 +9,7 @@ from instep.config.checks import require
 from instep.data.config import check_encoding
 from instep.errors import InputError
 from instep.files import require_utf8
-from instep.recipes.config import DpoConfig, RecipeConfig, RewardConfig, SftConfig
+from instep.recipes.config import DpoConfig, KtoConfig, RecipeConfig, RewardConfig, SftConfig
 from instep.recipes.lora_config import LoraConfig
 from instep.recipes.online.config import GrpoConfig, PpoConfig
 from instep.recipes.registry import RECIPES
@@ -17,9 +17,9 @@ from instep.text import flag, suggestion
 from instep.training.config import HardwareConfig
 from instep.workflows.compare.config import CompareConfig
 
-STAGES = {name: RECIPES[name].config_class() for name in ("sft", "reward", "ppo", "grpo", "dpo")}
+STAGES = {name: RECIPES[name].config_class() for name in ("sft", "reward", "ppo", "grpo", "dpo", "kto")}
 _SECTIONS: dict[str, type] = {**STAGES, "compare": CompareConfig}
-_LAST_STAGES = ("ppo", "grpo", "dpo")
+_LAST_STAGES = ("ppo", "grpo", "dpo", "kto")
 _SET_BY_THE_PIPELINE = {"out", "start_over", "from_", "models", "json"}
 _SET_AT_LAUNCH = {"device", "processes", "max_memory", "max_restarts", "timeout"}
 _CENTRING = 0.01
@@ -62,8 +62,8 @@ class CommonConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineConfig(CommonConfig, LoraConfig, HardwareConfig):
-    """From a base model to a chat model: SFT, a reward model, then PPO, GRPO or DPO, and a comparison of the models.
-    Run again, the same command continues in the stage where it stopped."""
+    """From a base model to a chat model: SFT, a reward model, then PPO, GRPO, DPO or KTO, and a comparison of the
+    models. Run again, the same command continues in the stage where it stopped."""
 
     model: str
     """The base model."""
@@ -79,7 +79,7 @@ class PipelineConfig(CommonConfig, LoraConfig, HardwareConfig):
     """The share of rows that no stage trains on. By default 5%, at most 256 rows, and 10% of under 100 rows."""
     columns: dict[str, str] = field(default_factory=dict)
     """Where the fields of --data are, if their names are the file's own."""
-    algorithm: Literal["ppo", "grpo", "dpo"] | None = None
+    algorithm: Literal["ppo", "grpo", "dpo", "kto"] | None = None
     """The last stage. By default the one that has settings, or else ppo."""
     sft: dict[str, Any] = field(default_factory=dict, metadata={"section": SftConfig})
     """Settings of `instep sft`, as in: data=chats.jsonl epochs=2"""
@@ -91,11 +91,13 @@ class PipelineConfig(CommonConfig, LoraConfig, HardwareConfig):
     """Settings of `instep grpo`, likewise."""
     dpo: dict[str, Any] = field(default_factory=dict, metadata={"section": DpoConfig})
     """Settings of `instep dpo`. The reward model then only judges the comparison."""
+    kto: dict[str, Any] = field(default_factory=dict, metadata={"section": KtoConfig})
+    """Settings of `instep kto`, likewise. With no reward stage, --data may hold single replies with labels."""
     compare: dict[str, Any] = field(default_factory=dict, metadata={"section": CompareConfig})
     """Settings of `instep compare`, as in: limit=16 temperature=0.7"""
     start_over: bool = False
     """Delete what the stages in --out have trained, and start again."""
-    redo: Literal["sft", "reward", "ppo", "grpo", "dpo"] | None = None
+    redo: Literal["sft", "reward", "ppo", "grpo", "dpo", "kto"] | None = None
     """Delete what this stage and those after it have trained, and keep the earlier ones."""
 
     def __post_init__(self) -> None:
@@ -144,7 +146,7 @@ class PipelineConfig(CommonConfig, LoraConfig, HardwareConfig):
                 continue
             if "data" in own or (self.data and share > 0):
                 stages.append(name)
-            elif own or name == last or (name == "reward" and last != "dpo"):
+            elif own or name == last or (name == "reward" and last in ("ppo", "grpo")):
                 raise InputError(
                     f"The {name} stage has no data. Give it a share of --data, or its own: --{name} data=FILE."
                 )

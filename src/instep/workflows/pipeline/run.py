@@ -142,7 +142,8 @@ def _checked(
         data = {name: _checked_data(config, name, stages, world) for name in stages}
         for name, stage in stages.items():  # up to the first that must train, since the later ones build on it
             if name not in kept:
-                read_inputs(RECIPES[name].algorithm(), replace(stage, start_over=True), RunFolder(stage.out), world)
+                algorithm = RECIPES[name].algorithm().under(stage)
+                read_inputs(algorithm, replace(stage, start_over=True), RunFolder(stage.out), world)
             if name not in kept or (result := _finished_before(name, kept, world)) is None:
                 break
             finished[name] = result
@@ -173,7 +174,7 @@ def _finished_before(name: str, stages: Mapping[str, RecipeConfig], world: World
         return None
     run = RunFolder(stages[name].out)
     try:
-        start = read_inputs(RECIPES[name].algorithm(), stages[name], run, world).start
+        start = read_inputs(RECIPES[name].algorithm().under(stages[name]), stages[name], run, world).start
     except InputError as error:
         cause = str(error).partition(_ADVICE_TO_A_SINGLE_RUN)[0]
         raise InputError(f"{cause} To train this stage and those after it anew, pass --redo {name}.") from error
@@ -209,7 +210,7 @@ def _checked_data(config: PipelineConfig, name: str, stages: Mapping[str, Recipe
     """
     stage = stages[name]
     model, is_merged = stage.model, False
-    algorithm = RECIPES[name].algorithm()
+    algorithm = RECIPES[name].algorithm().under(stage)
     if name != "sft" and "sft" in stages and "model" not in getattr(config, name):
         first = stages["sft"]
         model, is_merged = first.model, first.lora_rank == 0
