@@ -92,7 +92,9 @@ def from_python(given: Any, hint: Any, where: str) -> Any:
     if _is_sequence(first):
         if not isinstance(given, list | tuple):
             given = [] if given is None else [given]
-        return tuple(each if callable(each) else from_python(each, typing.get_args(first)[0], where) for each in given)
+        return tuple(
+            each if _holds_functions(each) else from_python(each, typing.get_args(first)[0], where) for each in given
+        )
     if _is_mapping(first) and isinstance(given, Mapping):
         check_size(given, where)
         for name, value in given.items():
@@ -105,6 +107,10 @@ def from_python(given: Any, hint: Any, where: str) -> Any:
         advice = " Save it in a folder, and name that." if hasattr(given, "save_pretrained") else ""
         raise InputError(f"{where} takes what its flag takes, not an object of type {type(given).__name__}.{advice}")
     return convert(given, hint, where)
+
+
+def _holds_functions(given: Any) -> bool:
+    return callable(given) or (isinstance(given, Mapping) and bool(given) and all(map(callable, given.values())))
 
 
 def _scalar(text: str, hint: Any) -> Any:

@@ -73,6 +73,11 @@ class World(Collectives):
         return backend_of(self.process_group, self.device.type)
 
     @property
+    def timeout(self) -> float:
+        """The seconds for which a rank waits for the others in a collective."""
+        return self._group.members.timeout
+
+    @property
     def filling(self) -> bool:
         """Whether this rank is running a dummy micro-batch, inside `filler`."""
         return self._filling or (self._parent is not None and self._parent.filling)
@@ -115,7 +120,7 @@ class World(Collectives):
                 raise MismatchError(f"subgroup: rank 0 listed {first} as its members and rank {rank} listed {theirs}.")
         if not chosen or len(set(chosen) & set(range(self.size))) != len(chosen):
             raise InputError(f"A subgroup needs distinct ranks from 0 to {self.size - 1}, and got {chosen}.")
-        timeout = self._group.members.timeout if timeout is None else timeout
+        timeout = self.timeout if timeout is None else timeout
         group = dist.new_group(chosen, timeout=backend_timeout(self.backend, timeout)) if self.process_group else None
         return self._world_of(group, timeout) if self.rank in chosen else None
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TypeVar
 
 from instep.data.chat.adapt import Notes
 from instep.data.chat.loss_mask import LossMasker
@@ -20,8 +21,12 @@ from instep.lm.sampling import Reply, Request, Sampler, Sampling
 from instep.lm.sampling.text import Detokenizer
 from instep.notices import notice
 from instep.rl.rewards.calling import Completion, TrainerState
-from instep.rl.rewards.combined import Rewards
+from instep.rl.rewards.combined import Rewards, Scores
+from instep.rl.tool_use.agent import Agent
+from instep.rl.tool_use.transcript import Transcript, score_episodes
 from instep.text import counted, printable
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class Answer:
     reward: float | None = None
     """None without rewards, or where they skipped it."""
     reward_parts: dict[str, float | None] = field(default_factory=dict)
+    transcript: Transcript | None = None
+    """With tools, the whole episode. `text` and `turn` are then the model's last."""
 
 
 def encode_prompt(tokenizer: ChatTokenizer, masker: LossMasker, conversation: Conversation, notes: Notes) -> list[int]:
@@ -101,9 +108,10 @@ class Answerer:
         *,
         stop: Sequence[str] = (),
         rewards: Rewards | None = None,
+        agent: Agent | None = None,
     ) -> None:
         self._sampler, self._tokenizer, self._world = sampler, tokenizer, world
-        self._stop, self._rewards = stop, rewards
+        self._stop, self._rewards, self._agent = stop, rewards, agent
         self._parser = ReplyParser(tokenizer)
         detokenizer = partial(Detokenizer, self._decode, stop) if stop else None
         self._sampling = replace(sampling, stop_ids=tokenizer.stop_ids, detokenizer=detokenizer)
@@ -119,6 +127,11 @@ class Answerer:
     ) -> list[list[Answer]]:
         """Each question's answers, which do not depend on the other questions."""
         limit = self._tokenizer.position_limit
+        if agent := self._agent:
+            keyed = [(one.prompt, (seed, "answer", one.index)) for one in questions]
+            played = agent.play(self._sampler, keyed, samples, self._sampling, max_length=limit, on_token=on_token)
+            scores = score_episodes(self._rewards, [one.prompt for one in questions], played, state)
+            return _grouped(_rewarded([_answer_of(one) for group in played for one in group], scores), samples)
         requests = [
             Request(one.ids, samples, (seed, "answer", one.index), limit - len(one.ids) if limit else None)
             for one in questions
@@ -127,15 +140,11 @@ class Answerer:
         replies = [(one.prompt, reply) for one, group in zip(questions, groups, strict=True) for reply in group]
         read = map_divided(self._world, lambda pair: self._read(*pair), replies)
         answers = [answer for answer, _ in read]
-        starts = range(0, len(read), samples)
         if self._rewards:
             completions = [replace(completion, parser=self._parser) for _, completion in read]
             prompts = [one.prompt for one in questions]
-            scores = self._rewards.score(prompts, [completions[at : at + samples] for at in starts], state)
-            for at, answer in enumerate(answers):
-                parts = {name: _finite(values[at]) for name, values in scores.parts.items()}
-                answers[at] = replace(answer, reward=_finite(scores.total[at]), reward_parts=parts)
-        return [answers[at : at + samples] for at in starts]
+            answers = _rewarded(answers, self._rewards.score(prompts, _grouped(completions, samples), state))
+        return _grouped(answers, samples)
 
     def _decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([token for token in ids if token not in self._tokenizer.stop_ids])
@@ -147,6 +156,26 @@ class Answerer:
             completion = replace(completion, text=cut.text.lstrip(" "), content=content)
         turn = self._parser.parse(completion.text, prompt.conversation)
         return Answer(completion.text, turn, len(reply.ids), reply.ended), completion
+
+
+def _answer_of(transcript: Transcript) -> Answer:
+    turn = transcript.replies[-1] if transcript.replies else {"role": "assistant", "content": ""}
+    return Answer(transcript.text, turn, len(transcript.ids), transcript.ended, transcript=transcript)
+
+
+def _rewarded(answers: Sequence[Answer], scores: Scores) -> list[Answer]:
+    return [
+        replace(
+            answer,
+            reward=_finite(scores.total[at]),
+            reward_parts={name: _finite(values[at]) for name, values in scores.parts.items()},
+        )
+        for at, answer in enumerate(answers)
+    ]
+
+
+def _grouped(items: list[Item], size: int) -> list[list[Item]]:
+    return [items[at : at + size] for at in range(0, len(items), size)]
 
 
 def _finite(value: float) -> float | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from instep.data.schema.messages import Message
 from instep.distributed.world import World
 from instep.ledger import Ledger
 from instep.notices import notice
@@ -37,6 +38,11 @@ class SampleLog:
         except OSError as error:
             notice(f"Can't write {self._path} ({error.strerror}), so this run shows no more of its replies.")
             self._path = None
+
+
+def shown_messages(messages: Sequence[Message]) -> list[Message]:
+    """A conversation as a line's `messages`, without the fields that repeat its text."""
+    return [{name: value for name, value in turn.items() if name not in ("segments", "result")} for turn in messages]
 
 
 def _precedes(line: str, step: int, held_out: bool) -> bool:

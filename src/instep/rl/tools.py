@@ -3,27 +3,34 @@
 import asyncio
 import inspect
 import json
+import os
 import runpy
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 from instep.data.schema.messages import Message
 from instep.errors import InputError
+from instep.rl.rewards.config import FunctionName
 from instep.text import describe_error, suggestion
 
 _MODULE = "instep_tools"
 
+Files = dict[str, Mapping[str, Any]]
+"""The globals of each file that has been run."""
+
 
 class Toolbox:
-    """Functions that a model may call. They run in this process, with all its rights."""
+    """Functions that a model may call. They run in the calling process, with all its rights."""
 
     def __init__(self, functions: Iterable[Callable[..., Any]] = ()) -> None:
         self._functions: dict[str, Callable[..., Any]] = {}
         self.schemas: list[dict[str, Any]] = []
         """The tools as a chat template takes them."""
-        for function in dict.fromkeys(functions):
+        self.functions = list(dict.fromkeys(functions))
+        for function in self.functions:
             schema = _schema(function)
             if (name := schema["function"]["name"]) in self._functions:
                 raise InputError(f"Two tools are named {name}, and a model could call only one. Rename the other.")
@@ -31,51 +38,98 @@ class Toolbox:
             self.schemas.append(schema)
 
     @classmethod
-    def load(cls, names: Sequence[str]) -> Self:
+    def load(cls, names: Sequence[str], files: Files | None = None) -> Self:
         """The tools named as `file.py:function`, or as `file.py` for all that it defines without a leading `_`."""
-        files: dict[str, Mapping[str, Any]] = {}
+        files = {} if files is None else files
         functions = []
         for name in names:
-            file, _, wanted = (name, "", "") if name.endswith(".py") or ":" not in name else name.rpartition(":")
-            if file not in files:  # once, so that its functions share their globals
-                files[file] = _run_file(file)
-            functions += _chosen(files[file], file, wanted)
+            if isinstance(name, FunctionName):
+                functions.append(name.function)
+            else:
+                file, wanted = file_and_name(name)
+                functions += _chosen(run_file(file, files, "--tools"), file, wanted)
         return cls(functions)
 
     def answer(self, call: Mapping[str, Any]) -> Message:
         """The tool's turn for one of a reply's `tool_calls`. An error is the result, for the model to read."""
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
         try:
-            fields = _as_fields(self._run(name, arguments))
+            fields = result_fields(self.run(call["function"]["name"], call["function"]["arguments"]))
         except (Exception, SystemExit) as error:
-            fields = _as_fields({"error": describe_error(error)})
-        return {"role": "tool", "name": name, **({"tool_call_id": call["id"]} if "id" in call else {}), **fields}
+            fields = result_fields({"error": describe_error(error)})
+        return result_turn(call, fields)
 
-    def _run(self, name: str, arguments: Mapping[str, Any]) -> Any:
+    def run(self, name: str, arguments: Mapping[str, Any]) -> Any:
         if name not in self._functions:
             raise LookupError(f"there is no tool {name}, only {', '.join(self._functions)}")
-        result = self._functions[name](**arguments)
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        return awaited(self._functions[name](**arguments))
 
 
-def _as_fields(result: Any) -> dict[str, Any]:
+def awaited(result: Any) -> Any:
+    """What a function gave, or if that is an awaitable, what it comes to."""
+    if not inspect.isawaitable(result):
+        return result
+    loop = _event_loop(os.getpid())
+    task = asyncio.ensure_future(result, loop=loop)
+    try:
+        return loop.run_until_complete(task)
+    finally:
+        task.cancel()  # if it was interrupted, it must not go on during the next call
+
+
+@cache
+def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """One loop for all of a process's calls, since a client that a tool keeps is bound to the first that it meets."""
+    return asyncio.new_event_loop()
+
+
+def result_turn(call: Mapping[str, Any], fields: Mapping[str, Any]) -> Message:
+    identifier = {"tool_call_id": call["id"]} if "id" in call else {}
+    return {"role": "tool", "name": call["function"]["name"], **identifier, **fields}
+
+
+def result_fields(result: Any) -> dict[str, Any]:
     """A result in the form that one in training data takes."""
-    if isinstance(result, str):
-        return {"content": result}
-    text = json.dumps(result, ensure_ascii=False, default=str)
+    result = text_of_blocks(result)
+    try:
+        text = json.dumps(result, ensure_ascii=False, default=str)
+    except (TypeError, ValueError):  # keys that are no text, or a circle
+        return {"content": str(result)}
     plain = json.loads(text)
     return {"content": plain if isinstance(plain, str) else text} | (
         {"result": plain} if isinstance(plain, dict | list) else {}
     )
 
 
-def _run_file(file: str) -> dict[str, Any]:
+def text_of_blocks(result: Any) -> Any:
+    """A list of content blocks, which TRL lets a tool give, as its text. Anything else stays as it is."""
+    if not (isinstance(result, list) and result):
+        return result
+    kinds = [block.get("type") if isinstance(block, dict) and len(block) == 2 else None for block in result]
+    if not all(kind in ("text", "image") and kind in block for kind, block in zip(kinds, result, strict=True)):
+        return result
+    if "image" in kinds:
+        raise InputError("it gave an image, and only text can go back to the model")
+    return "".join(block["text"] for block in result)
+
+
+def file_and_name(given: str) -> tuple[str, str]:
+    """The two parts of `file.py:name`, of which the second may be empty."""
+    file, _, name = (given, "", "") if given.endswith(".py") or ":" not in given else given.rpartition(":")
+    if file == "python":
+        raise InputError(f"{name} was passed from Python. Pass it again there, or name it as file.py:{name}.")
+    return file, name
+
+
+def run_file(file: str, files: Files, setting: str) -> Mapping[str, Any]:
+    """A file's globals. It is run once, so that all that is taken from it shares them."""
     path = Path(file).expanduser().absolute()
+    if str(path) in files:
+        return files[str(path)]
     if not path.is_file():
-        raise InputError(f"--tools names {file}, which is not a file. Write it as tools.py or tools.py:function.")
+        raise InputError(f"{setting} names {file}, which is not a file. Write it as tools.py or tools.py:function.")
     sys.path.insert(0, str(path.parent))  # as when Python runs it
     try:
-        return runpy.run_path(str(path), run_name=_MODULE)
+        return files.setdefault(str(path), runpy.run_path(str(path), run_name=_MODULE))
     except (Exception, SystemExit) as error:
         raise InputError(f"Can't load the tools in {file}: {describe_error(error)}") from error
 

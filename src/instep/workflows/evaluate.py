@@ -77,11 +77,13 @@ def evaluate(
     needs += algorithm.frozen(config)
     layout, _ = choose_layout(with_eval_reward(config, needs), world, config, int(data.held_out.lengths.max()))
     setup = Setup(config, world, tokenizer, data, spec, layout)
-    vocabulary = setup.add_model(setup.spec).model.get_input_embeddings().num_embeddings
-    if reference_spec:
-        setup.reference = setup.add_model(replace(reference_spec, vocabulary=vocabulary))
-    with open_eval_reward(setup) as evaluator, open_recipe(algorithm, setup) as made:
-        return {"recipe": name, "rows": len(data.held_out), **made.evaluate(), **(evaluator(0) if evaluator else {})}
+    with algorithm.before_models(setup):
+        vocabulary = setup.add_model(setup.spec).model.get_input_embeddings().num_embeddings
+        if reference_spec:
+            setup.reference = setup.add_model(replace(reference_spec, vocabulary=vocabulary))
+        with open_eval_reward(setup) as evaluator, open_recipe(algorithm, setup) as made:
+            metrics = {**made.evaluate(), **(evaluator(0) if evaluator else {})}
+    return {"recipe": name, "rows": len(data.held_out), **metrics}
 
 
 def _config(name: str, model: str, record: RunRecord | None, changes: Mapping[str, Any]) -> Any:
@@ -112,6 +114,12 @@ def _config(name: str, model: str, record: RunRecord | None, changes: Mapping[st
         }
     if "teacher" in known and "teacher" not in settings | dict(changes):
         raise InputError(f"The metrics of {name} compare a model with a teacher. Name one with --teacher.")
+    for code in ("tools", "environment"):
+        if settings.get(code) and code not in changes:
+            raise InputError(
+                f"{model} was trained with {flag(code)} {printable(' '.join(settings[code]))}, which is code, and is "
+                f"not run because a run's folder names it. If you trust it, pass it with {flag(code)}."
+            )
     config = config_class(**{**settings, **changes, "model": model, "out": "unused"})
     terms = config.reward_terms() if "reward" in known and "reward" not in changes else ()
     if any(term.kind in ("file", "python") for term in terms):

@@ -45,6 +45,10 @@ class EvalConfig(InferenceHardware):
     """For dpo and kto, as in training."""
     reward: tuple[str, ...] = ()
     """For ppo and grpo, as in training."""
+    tools: tuple[str, ...] = ()
+    """For ppo and grpo, as in training."""
+    environment: tuple[str, ...] = ()
+    """For ppo and grpo, as in training."""
     eval_reward: tuple[str, ...] = ()
     """For sft, dpo, kto and distill, as in training."""
     max_new_tokens: int | None = None

@@ -45,6 +45,11 @@ class ReplyParser:
         form = self._form(as_json(prompt.template_args))
         return form.read(form.settled(text.lstrip(" ")), [])
 
+    def has_broken_call(self, turn: Message, prompt: Conversation) -> bool:
+        """Whether a parsed turn's content holds the opening of a tool call, which then could not be read."""
+        opening = self._form(as_json(prompt.template_args)).call_opening
+        return bool(opening) and opening in turn["content"] and "tool_calls" not in turn
+
 
 class _ReplyForm:
     """How a template writes a reply under one set of arguments."""
@@ -71,6 +76,11 @@ class _ReplyForm:
             parts = tuple(filter(None, (thought, content, name)))
             if (name or content) and tuple(pieces[1::2]) == parts and all(pieces[2:-1:2]):
                 self._layouts[parts] = pieces[::2]
+        plain, calling = (self._layouts.get((part,), [""])[0] for part in (_CONTENT, _NAME))
+        opening = calling.removeprefix(plain).strip()
+        opening = opening.partition("{")[0].strip() or opening
+        self.call_opening = opening if len(opening) > 3 else ""
+        """What marks a call. Empty if that is so short that plain text has it too."""
 
     def read(self, text: str, tools: Tools) -> Message:
         for parts, literals in self._layouts.items():

@@ -44,7 +44,7 @@ class Passes:
         self._forward, self._gathered = forward, gathered
         self.states = states
         """None unless the model has recurrent layers."""
-        self._fixed_shapes = world.accelerator.limits.fixed_shapes
+        self.fixed_shapes = world.accelerator.limits.fixed_shapes
 
     @property
     def _replays(self) -> bool:
@@ -53,7 +53,7 @@ class Passes:
     def padded_size(self, rows: int) -> int:
         """The rows of a decode step, with its padding. Graphs come in sizes of 1, 2, 4, 8, 16, 24, 32, 48, 64, 96…"""
         size = 1 << (rows - 1).bit_length()
-        if self._fixed_shapes:
+        if self.fixed_shapes:
             return min(self._batch_size, max(_SMALLEST_COMPILED_BATCH, size))
         if self._replays:
             return size * 3 // 4 if 16 < rows <= size * 3 // 4 else size
@@ -96,17 +96,29 @@ class Passes:
             recurrence = PrefillRecurrence(row, self.states, np.array(last_tokens), rows)
         return self._logits_at(last_tokens, ids, positions, kernel, recurrence)
 
-    def extend(self, sequence: tuple[int, ...], pages: list[int]) -> Tensor:
-        """Run a sequence's tokens after its filled pages, each as a row of a decode step. `pages` gets their pages."""
-        first = len(pages) * PAGE
-        pages += [self._cache.take() for _ in range(len(pages), pages_for(len(sequence)))]
-        for start in range(first, len(sequence), self._batch_size):
-            ids = sequence[start : start + self._batch_size]
-            positions = start + np.arange(len(ids))
-            table = self._table(positions, np.tile(pages, (len(ids), 1)))
-            padded = self._send(np.pad(ids, (0, len(table.entries) - len(ids))))
-            logits = self._logits_at([len(ids) - 1], padded, table.positions, DecodeAttention(table, self._cache))
-        return logits
+    def extend(self, sequences: Sequence[tuple[int, ...]], pages: Sequence[list[int]], size: int) -> Tensor:
+        """Run sequences' tokens after their filled pages, as the rows of decode steps of up to `size` rows.
+
+        Each list of pages gets the rest. Where shapes are fixed there is one sequence, and steps have the batch's size.
+        """
+        size = self._batch_size if self.fixed_shapes else max(size, self._batch_size)
+        new = [np.arange(len(own) * PAGE, len(sequence)) for sequence, own in zip(sequences, pages, strict=True)]
+        tables = np.zeros((len(sequences), pages_for(max(map(len, sequences)))), np.int64)
+        for sequence, own, row in zip(sequences, pages, tables, strict=True):
+            own.extend(self._cache.take() for _ in range(len(own), pages_for(len(sequence))))
+            row[: len(own)] = own
+        ids = np.concatenate([sequence[own[0] :] for sequence, own in zip(sequences, new, strict=True)])
+        counts, positions = list(map(len, new)), np.concatenate(new)
+        owners, lasts = np.repeat(np.arange(len(new)), counts), np.cumsum(counts) - 1
+        found = []
+        for start in range(0, len(ids), size):
+            rows = slice(start, start + size)
+            table = self._table(positions[rows], tables[owners[rows]])
+            padded = self._send(np.pad(ids[rows], (0, len(table.entries) - len(ids[rows]))))
+            ending = [last - start for last in lasts.tolist() if start <= last < start + size]
+            logits = self._logits_at(ending or [0], padded, table.positions, DecodeAttention(table, self._cache))
+            found += [logits] if ending else []
+        return torch.cat(found)
 
     def decode(self, ids: Tensor, positions: np.ndarray, pages: np.ndarray) -> Tensor:
         """Run one token of each row. ids: (padded size,), on the device. pages: (rows, enough for the longest).
@@ -145,7 +157,7 @@ class Passes:
         """Padding is at position 0 of page 0."""
         rows, width = len(positions), pages_for(int(positions.max()) + 1)
         entries = PageTable.entries_of(positions, pages[:, :width])
-        if not (self._fixed_shapes or self._replays):
+        if not (self.fixed_shapes or self._replays):
             return PageTable(self._send(entries), positions + 1)
         wider = max(1 << (width - 1).bit_length(), min((layer.least_width for layer in self._cache.layers), default=1))
         return PageTable(self._send(np.pad(entries, ((0, self.padded_size(rows) - rows), (0, wider - width)))))
@@ -158,7 +170,7 @@ class Passes:
         kernel: ModelAttention,
         recurrence: Recurrence | None = None,
     ) -> Tensor:
-        padding = self.padded_size(len(places)) - len(places) if self._fixed_shapes else 0
+        padding = self.padded_size(len(places)) - len(places) if self.fixed_shapes else 0
         wanted = self._send(np.pad(places, (0, padding), mode="edge"))
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, inputs: (inputs[0].index_select(1, wanted),)):

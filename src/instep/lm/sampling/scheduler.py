@@ -17,6 +17,8 @@ _REFILL_FRACTION = 1 / 8
 """A prefill holds up all running replies, so it waits until this fraction of the batch and of the pages is free."""
 _HEADROOM = 64
 """Replies are admitted only while all have room for this many more tokens, so that few are pre-empted."""
+_EXTENSION_DIVISOR = 4
+"""A prefill's tokens over those of a pass that extends cached turns, in which each token reads the cache by itself."""
 
 
 @dataclass(eq=False)
@@ -97,16 +99,17 @@ class ContinuousBatch:
         prompt_pages = {id(row.state.prompt): row.pages[: len(row.state.prompt) // PAGE] for row in self._running}
         states: list[ReplyState] = []
         pages: list[list[int]] = []
-        tokens, earlier = 0, []
+        tokens, extends = 0, False
         for group in self._waiting:
             first = group[0]
             if self._rotary.frequencies(first.length) != self._frequencies:
                 continue
-            tokens += first.length
-            too_long = tokens > self._limits.prefill_tokens or first.previous in self._kept
-            if len(self._running) + len(states) + len(group) > size or (states and too_long):
-                break
             earlier = self._earlier_pages(first)
+            tokens += first.length - len(earlier) * PAGE
+            must_wait = tokens > self._limits.prefill_tokens or bool(earlier) != extends
+            if len(self._running) + len(states) + len(group) > size or (states and must_wait):
+                break
+            extends = bool(earlier)
             filled = earlier or prompt_pages.get(id(first.prompt), [])
             shared, own = first.length // PAGE - len(filled), _pages_soon(first, first.length) - first.length // PAGE
             self._cache.share(filled)  # first, since making room may drop the turn that holds them
@@ -121,12 +124,12 @@ class ContinuousBatch:
             states += group[:count]
             pages += [list(filled) for _ in range(count)]
             del group[:count]
-            if group or earlier:
+            if group or (extends and self._passes.fixed_shapes):
                 break
         if states:
             self._waiting = deque(filter(None, self._waiting))
             self._reserve(promised)
-            self._prefill(states, pages, extends=bool(earlier))
+            self._prefill(states, pages, extends=extends)
         return bool(states)
 
     def _earlier_pages(self, state: ReplyState) -> list[int]:
@@ -140,7 +143,8 @@ class ContinuousBatch:
 
     def _prefill(self, states: list[ReplyState], pages: list[list[int]], *, extends: bool) -> None:
         if extends:
-            logits = self._passes.extend(states[0].tokens(), pages[0])
+            size = self._limits.prefill_tokens // _EXTENSION_DIVISOR
+            logits = self._passes.extend([state.tokens() for state in states], pages, size)
         else:
             rows = self._arrange(states)[len(self._running) :]
             logits = self._passes.prefill([state.tokens() for state in states], pages, rows)

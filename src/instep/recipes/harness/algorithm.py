@@ -1,6 +1,7 @@
 """The interface between a recipe and the harness: `Algorithm` describes the recipe, and `Setup` is what it is given."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
@@ -21,6 +22,7 @@ from instep.lm.memory.sizes import ModelSizes
 from instep.lm.model import LanguageModel, make_language_model
 from instep.recipes.config import RecipeConfig, naming_eval_reward
 from instep.rl.rewards.sources import reward_models
+from instep.rl.tool_use.agent import Agent
 from instep.training.loop import Recipe
 from instep.training.run.folder import RunFolder
 
@@ -56,6 +58,8 @@ class Setup(Generic[Config]):
     """The reference model, given only where a saved model is evaluated."""
     models: list[LanguageModel] = field(default_factory=list)
     """Every model that is loaded, the policy first."""
+    agent: Agent | None = None
+    """What plays episodes, where the settings have tools or an environment."""
 
     @property
     def policy(self) -> LanguageModel:
@@ -106,6 +110,8 @@ class Algorithm(Generic[Config]):
     """A digest for each further setting that names files. It is asked before any model loads, so it may refuse them."""
     needs: Callable[[Config, ModelSpec], Sequence[ModelSizes]] = lambda config, spec: [ModelSizes.of(spec)]
     """All models that the recipe will hold, the policy first, for the memory planner."""
+    before_models: Callable[[Setup[Config]], AbstractContextManager[object]] = lambda setup: nullcontext()
+    """Entered before any model loads, and left after the recipe. A process forked later would keep the weights."""
     frozen: Callable[[Config], Sequence[ModelSizes]] = lambda config: []
     """Further models that run inside the policy's micro-batches, in training and in `instep eval`."""
     varies: Callable[[Config], Mapping[str, Any]] = lambda config: {}

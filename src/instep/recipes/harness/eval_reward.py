@@ -18,7 +18,7 @@ from instep.rl.answering import Answer, Answerer, Question, questions_of
 from instep.rl.rewards.calling import TrainerState
 from instep.rl.rewards.combined import Rewards
 from instep.rl.rewards.tool_calls import before_last_calls
-from instep.rl.sample_log import SampleLog
+from instep.rl.sample_log import SampleLog, shown_messages
 
 _LOGGED_SAMPLES = 8
 
@@ -80,7 +80,8 @@ def _held_out_prompts(setup: Setup[Any]) -> list[Prompt]:
 
 
 def _sample(question: Question, answer: Answer) -> dict[str, Any]:
-    return {"prompt": question.prompt.text, "reply": answer.text, "reward": answer.reward, "ended": answer.ended}
+    sample = {"prompt": question.prompt.text, "reply": answer.text, "reward": answer.reward, "ended": answer.ended}
+    return sample | {"messages": shown_messages([*question.prompt.messages, answer.turn])}
 
 
 def _metrics(answers: Sequence[Answer]) -> dict[str, float]:

@@ -124,10 +124,11 @@ def _train(
     open_folder = cache(partial(hashing_for_rank_zero, world, run.path, partial(_begin, run, inputs)))
     setup = Setup(config, world, inputs.tokenizer, inputs.data, spec, layout, run, identity, planned, open_folder)
     setup.steps = range(start.record.origin.step + 1, start.record.steps + 1)
-    setup.add_model(spec, lr=config.lr or 0.0)
-    on_rank_zero(world, partial(_rehearse, run, inputs))
-    show_samples = getattr(observer, "sampled", None)
-    with open_eval_reward(setup, show_samples) as evaluator, open_recipe(algorithm, setup) as recipe:
+    with algorithm.before_models(setup), ExitStack() as stack:
+        setup.add_model(spec, lr=config.lr or 0.0)
+        on_rank_zero(world, partial(_rehearse, run, inputs))
+        evaluator = stack.enter_context(open_eval_reward(setup, getattr(observer, "sampled", None)))
+        recipe = stack.enter_context(open_recipe(algorithm, setup))
         open_folder()
         rows, meter = len(inputs.data.train), Throughput(setup.models)
         loop = Loop(recipe, config, run, start, world, rows, rows_per_step=order.size, meter=meter, evaluator=evaluator)

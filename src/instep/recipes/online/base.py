@@ -3,9 +3,10 @@
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,7 +19,6 @@ from instep.data.chat.replies import ReplyParser
 from instep.data.prepare import Prepared
 from instep.data.prompts import Prompt
 from instep.data.tokenized.dataset import Rows
-from instep.data.tokenized.sequence import TokenSequence
 from instep.distributed.divided import map_divided
 from instep.engine.report import StepReport
 from instep.errors import InputError
@@ -35,7 +35,10 @@ from instep.rl.episodes import Episode, measure, minibatches, sequences_of, toke
 from instep.rl.rewards.calling import Completion, TrainerState
 from instep.rl.rewards.combined import Rewards, Scores
 from instep.rl.rewards.sources import require_extras, reward_models, rewards_digest
-from instep.rl.sample_log import SampleLog
+from instep.rl.sample_log import SampleLog, shown_messages
+from instep.rl.tool_use.agent import Agent, Key
+from instep.rl.tool_use.sources import tools_digests
+from instep.rl.tool_use.transcript import Transcript, episode_metrics, score_episodes, tool_time
 from instep.seeds import derive_seed
 
 _SHOWN_PER_STEP, _SHOWN_PER_EVALUATION = 2, 8
@@ -48,7 +51,9 @@ class Rollout:
     sampled: list[Episode] = field(default_factory=list)
     scores: Scores = field(init=False)
     shown: list[dict[str, Any]] = field(default_factory=list)
-    """Each prompt's first reply as text, for samples.jsonl."""
+    """The first episode of each of the first prompts, for samples.jsonl."""
+    transcripts: list[Transcript] = field(default_factory=list)
+    """Only with tools or an environment."""
     seconds: dict[str, float] = field(default_factory=dict)
     kl: float | None = None
     retries_before: int = 0
@@ -77,6 +82,7 @@ class Rollout:
             "ended": fmean(episode.ended for episode in self.sampled),
             "skipped_replies": len(self.sampled) - len(self.rewarded),
             "timed_out_replies": self.scores.timed_out,
+            **(episode_metrics(self.transcripts) if self.transcripts else {}),
         }
 
 
@@ -110,7 +116,9 @@ class RolloutRecipe:
         )
         setup.models += [model.lm for model in self._rewards.models.values()]
         try:
-            prepare_rewards(self._rewards, setup.data)
+            prepare_rewards(self._rewards, setup.data, environments=bool(config.environment))
+            if setup.agent:
+                setup.agent.prepare(chain(_Prompts(setup.data.train), _Prompts(setup.data.held_out)), self._rewards)
         except BaseException:
             self.close()
             raise
@@ -180,6 +188,7 @@ class RolloutRecipe:
             "retries": self._retries() - rollout.retries_before,
             "skipped": sum(report.skipped for report in reports),
             **{f"seconds_{phase}": round(seconds, 4) for phase, seconds in rollout.seconds.items()},
+            **(tool_time(rollout.transcripts) if rollout.transcripts else {}),
         }
 
     def evaluate(self) -> dict[str, float]:
@@ -215,31 +224,61 @@ class RolloutRecipe:
         self._rewards.close()
 
     def _sample(self, rows: Rows, items: Sequence[int], count: int, key: tuple[str | int, ...]) -> Rollout:
-        """Sample and reward `count` replies to each prompt. `key` and the seed decide the random numbers."""
+        """Sample and reward `count` episodes for each prompt. `key` and the seed decide the random numbers."""
         rollout = Rollout(retries_before=self._retries())
-        key = (self._setup.config.seed, *key)
         prompts = [rows.prompt(item) for item in items]
-        prompt_ids = [rows[item][0].ids for item in items]
+        keys = [(self._setup.config.seed, *key, place) for place in range(len(items))]
+        if agent := self._setup.agent:
+            groups = self._play(rollout, agent, prompts, keys, count)
+        else:
+            groups = self._reply(rollout, prompts, [rows[item][0].ids for item in items], keys, count)
+        rewards = rollout.scores.total.reshape(len(prompts), count).tolist()
+        for place, (prompt, group) in enumerate(zip(prompts, groups, strict=True)):
+            for one, reward in zip(group, rewards[place], strict=True):
+                log_probs = torch.tensor(one.log_probs, dtype=torch.float32)
+                rollout.sampled.append(Episode(place, prompt.origin, one.sequences, one.ended, reward, log_probs))
+            if place < _SHOWN_PER_EVALUATION:
+                rollout.shown.append(self._shown(prompt, group[0], rewards[place][0], rollout.scores.extras.get(place)))
+        self.policy.arithmetic.add(sequences_of(rollout.sampled), trains=False)
+        return rollout
+
+    def _play(
+        self, rollout: Rollout, agent: Agent, prompts: list[Prompt], keys: list[Key], count: int
+    ) -> list[list[Transcript]]:
+        """Episodes with tools. Their scores go into the rollout."""
+        keyed, max_length = list(zip(prompts, keys, strict=True)), self._setup.tokenizer.max_length
         with rollout.timing("sample"):
-            requests = [Request(ids.tolist(), count, (*key, place)) for place, ids in enumerate(prompt_ids)]
+            groups = agent.play(
+                self._sampler, keyed, count, self._sampling, max_length=max_length, step=self._steps + 1
+            )
+        with rollout.timing("reward"):
+            rewards = self._rewards if self._setup.config.reward else None
+            rollout.scores = score_episodes(rewards, prompts, groups, self._trainer_state())
+        rollout.transcripts = [one for group in groups for one in group]
+        return groups
+
+    def _reply(
+        self, rollout: Rollout, prompts: list[Prompt], prompt_ids: list[np.ndarray], keys: list[Key], count: int
+    ) -> list[list[Transcript]]:
+        """Episodes of one reply. Their scores go into the rollout."""
+        with rollout.timing("sample"):
+            requests = [Request(ids.tolist(), count, key) for ids, key in zip(prompt_ids, keys, strict=True)]
             groups = self._sampler.sample(requests, self._sampling)
         with rollout.timing("reward"):
             completions = self._completions(groups)
             rollout.scores = self._rewards.score(prompts, completions, self._trainer_state())
+        return [
+            [Transcript.of_reply(prompt, ids, reply, one.text) for reply, one in zip(group, decoded, strict=True)]
+            for prompt, ids, group, decoded in zip(prompts, prompt_ids, groups, completions, strict=True)
+        ]
 
-        rewards = rollout.scores.total.reshape(len(prompts), count).tolist()
-        for place, (prompt, ids, group) in enumerate(zip(prompts, prompt_ids, groups, strict=True)):
-            for reply, reward in zip(group, rewards[place], strict=True):
-                loss_mask = np.repeat(np.array([0, 1], np.float32), [len(ids), len(reply.ids)])
-                sequence = TokenSequence(np.concatenate([ids, reply.ids]), loss_mask)
-                log_probs = torch.tensor(reply.log_probs, dtype=torch.float32)
-                rollout.sampled.append(Episode(place, prompt.origin, [sequence], reply.ended, reward, log_probs))
-            first = {"reply": completions[place][0].text, "reward": rewards[place][0], "ended": group[0].ended}
-            if extras := rollout.scores.extras.get(place):
-                first["extra"] = {column: values[0] for column, values in extras.items() if values}
-            rollout.shown.append({"prompt": prompt.text, **first})
-        self.policy.arithmetic.add(sequences_of(rollout.sampled), trains=False)
-        return rollout
+    def _shown(self, prompt: Prompt, episode: Transcript, reward: float, extras: Any) -> dict[str, Any]:
+        """An episode as a line of samples.jsonl."""
+        turns = episode.turns if self._setup.agent else [self._parser.parse(episode.text, prompt.conversation)]
+        line = {"prompt": prompt.text, "reply": episode.text, "reward": reward, "ended": episode.ended}
+        if extras:
+            line["extra"] = {column: values[0] for column, values in extras.items() if values}
+        return line | {"messages": shown_messages([*episode.prompt.messages, *turns])}
 
     def _completions(self, groups: Sequence[Sequence[Reply]]) -> list[list[Completion]]:
         """The replies as rewards get them. Each is decoded by one rank, and only its text travels."""
@@ -264,11 +303,24 @@ class RolloutRecipe:
 
 
 def rollout_contents(config: RolloutConfig) -> dict[str, str]:
-    """The digest of the rewards, which are part of what defines the run."""
+    """The digests of the rewards and tools, which are part of what defines the run."""
     require_extras(config)
     for source in reward_models(config):
         require_outside_the_run(source, "--reward", config)
-    return {"reward": rewards_digest(config)}
+    return {"reward": rewards_digest(config), **tools_digests(config)}
+
+
+@contextmanager
+def _open_agent(setup: Setup[Any]) -> Iterator[None]:
+    config: RolloutConfig = setup.config
+    if not config.has_tools:
+        yield
+        return
+    with closing(Agent(config, setup.tokenizer, setup.world)) as setup.agent:
+        silent = [one.name for one in setup.agent.descriptions.values() if not one.has_reward]
+        if silent and not config.reward:
+            raise InputError(f"Nothing would reward the episodes: {silent[0]} has no get_reward. Add one, or --reward.")
+        yield
 
 
 def require_outside_the_run(source: ModelSource, setting: str, config: RolloutConfig) -> None:
@@ -278,9 +330,9 @@ def require_outside_the_run(source: ModelSource, setting: str, config: RolloutCo
         )
 
 
-def prepare_rewards(rewards: Rewards, data: Prepared) -> None:
+def prepare_rewards(rewards: Rewards, data: Prepared, *, environments: bool = False) -> None:
     """Check that the rows have what the rewards read."""
-    rewards.prepare(*(_Prompts(rows) for rows in (data.train, data.held_out) if len(rows)))
+    rewards.prepare(*(_Prompts(rows) for rows in (data.train, data.held_out) if len(rows)), environments=environments)
 
 
 @dataclass(frozen=True)
@@ -331,5 +383,6 @@ rollout_algorithm = partial(
     rows_per_step=lambda config: config.prompts_per_step,
     contents=rollout_contents,
     needs=rollout_needs,
+    before_models=_open_agent,
 )
 """Makes an `Algorithm`, with the fields filled in that all recipes with rollouts share."""

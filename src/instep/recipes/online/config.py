@@ -8,12 +8,13 @@ from instep.config.checks import require
 from instep.errors import InputError
 from instep.recipes.config import RecipeConfig, sampled_reply_budget
 from instep.rl.rewards.config import RewardsConfig, named
+from instep.rl.tool_use.config import ToolsConfig
 from instep.text import flag, printable, suggestion
 from instep.training.config import FREE
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutConfig(RewardsConfig, RecipeConfig):
+class RolloutConfig(ToolsConfig, RewardsConfig, RecipeConfig):
     """Rollouts (a step samples one, and makes all its updates).
 
     These are the settings that PPO and GRPO share. The line above is their heading in the help.
@@ -40,9 +41,12 @@ class RolloutConfig(RewardsConfig, RecipeConfig):
     """Replies to each held-out prompt. By default one, or a whole group if a reward is your own function."""
     accept_reward_edit: bool = field(default=False, metadata={**FREE, "inherited": False, "accepts": "reward"})
     """Resume although a reward's file or function has been edited. status.json records the step."""
+    accept_tool_edit: bool = field(default=False, metadata={**FREE, "inherited": False, "accepts": "tools environment"})
+    """The same, for a tool or an environment."""
 
     def __post_init__(self) -> None:
         RecipeConfig.__post_init__(self)
+        ToolsConfig.__post_init__(self)
         RewardsConfig.__post_init__(self)
         for name in ("minibatches", "max_new_tokens", "eval_replies"):
             require(self, name, getattr(self, name) is None or getattr(self, name) >= 1, "at least 1")
@@ -51,6 +55,10 @@ class RolloutConfig(RewardsConfig, RecipeConfig):
         require(self, "top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
         prompts = self.prompts_per_step
         require(self, "minibatches", self.minibatches <= prompts, f"at most the number of prompts in a step, {prompts}")
+
+    @property
+    def has_other_reward(self) -> bool:
+        return bool(self.environment)
 
     @property
     def prompts_per_step(self) -> int:

@@ -1,5 +1,6 @@
 """How a reward function is called: as TRL calls it, by name, or with the three lists (prompts, replies, rows)."""
 
+import base64
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -7,7 +8,7 @@ from typing import Any, Literal, Self
 from instep.data.chat.replies import ReplyParser
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.prompts import Prompt
-from instep.data.schema.messages import is_message
+from instep.data.schema.messages import Conversation, Message, is_message
 from instep.data.schema.records import listed
 from instep.data.schema.turns import is_transcript, opens_as_turns
 from instep.errors import InputError
@@ -33,6 +34,11 @@ class Completion:
     """The text as TRL decodes it, without special tokens. By default `text`."""
     parser: ReplyParser | None = None
     """That of the model which wrote it."""
+    prompt: Conversation | None = None
+    turns: Sequence[Message] = ()
+    """Of an episode with tools: its prompt as the model got it, and all later turns. `text` is the model's last."""
+    environment: bytes | None = None
+    """The data of the episode's environment, pickled by its worker."""
 
     @classmethod
     def decode(
@@ -87,7 +93,10 @@ class Convention:
             columns = {name: [prompt.row.get(name)] * count for name in self.columns}
             values |= columns | _trl_arguments(prompt, replies) | {"trainer_state": state}
         # The worker supplies log_metric and log_extra.
-        return {"style": self.style, "count": count, "arguments": {name: values.get(name) for name in self.names}}
+        request = {"style": self.style, "count": count, "arguments": {name: values.get(name) for name in self.names}}
+        if "environments" in self.names and replies[0].environment:
+            request["environments"] = [base64.b64encode(reply.environment or b"").decode() for reply in replies]
+        return request
 
 
 def choose_convention(function: str, signature: Signature, columns: Collection[str]) -> Convention:
@@ -133,13 +142,27 @@ def _by_name(subject: str, signature: Signature, columns: Collection[str]) -> Co
 
 
 def _trl_arguments(prompt: Prompt, replies: Sequence[Completion]) -> dict[str, Any]:
+    ids = [reply.ids for reply in replies]
+    if replies[0].turns:
+        prompts = [reply.prompt and reply.prompt.messages for reply in replies]
+        return {
+            "prompts": prompts,
+            "completions": [list(map(_as_in_trl, r.turns)) for r in replies],
+            "completion_ids": ids,
+        }
     contents: list[Any] = [reply.text if reply.content is None else reply.content for reply in replies]
     asked: Any = prompt.text
     if is_conversational(prompt):
         asked, contents = prompt.messages, [[{"role": "assistant", "content": content}] for content in contents]
     elif is_transcript(written := str(prompt.row.get("prompt"))):
         asked = written
-    return {"prompts": [asked] * len(replies), "completions": contents, "completion_ids": [r.ids for r in replies]}
+    return {"prompts": [asked] * len(replies), "completions": contents, "completion_ids": ids}
+
+
+def _as_in_trl(turn: Message) -> Message:
+    """There, a result that is a list stays one."""
+    fields = {name: value for name, value in turn.items() if name != "result"}
+    return fields | {"content": turn["result"]} if isinstance(turn.get("result"), list) else fields
 
 
 def is_conversational(prompt: Prompt) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
 from statistics import fmean
 from typing import Any, Self
@@ -48,6 +48,8 @@ class Scores:
     """The means of what functions gave `log_metric`, as TERM/NAME."""
     extras: dict[int, dict[str, list[Any]]]
     """What they gave `log_extra`, by the prompt's place."""
+    failed: NDArray[np.bool_] = field(default_factory=lambda: np.empty(0, bool))
+    """Where a reply was skipped for more than that no term applied to it."""
 
 
 @dataclass
@@ -100,13 +102,19 @@ class Rewards:
             self.close()
             raise
 
-    def prepare(self, prompts: Sequence[Prompt] = (), held_out: Sequence[Prompt] = ()) -> None:
+    def prepare(
+        self, prompts: Sequence[Prompt] = (), held_out: Sequence[Prompt] = (), *, environments: bool = False
+    ) -> None:
         """Refuse data that lacks what a reward reads, and settle how each function is called, before any `score`."""
-        self._conventions = self._choose_conventions(prompts, held_out)
+        self._conventions = self._choose_conventions(prompts, held_out, {"environments"} if environments else set())
         for term in self._terms:
             for rows, which in ((prompts, "rows"), (held_out, "held-out rows")):
                 if term.kind in VERIFIERS and rows:
                     _check_answers(term, rows, which)
+
+    @property
+    def reads_environments(self) -> bool:
+        return any("environments" in convention.names for convention in (self._conventions or {}).values())
 
     def score(
         self,
@@ -120,7 +128,7 @@ class Rewards:
         term does not apply, and the reply is skipped if none does.
         """
         if self._conventions is None:
-            self._conventions = self._choose_conventions(prompts, ())
+            self._conventions = self._choose_conventions(prompts, (), set())
         completions = [[Completion(one) if isinstance(one, str) else one for one in group] for group in replies]
         scoring = _Scoring(list(zip(prompts, completions, strict=True)), state or TrainerState())
         parts, addends = {}, []
@@ -143,7 +151,9 @@ class Rewards:
         for key, gap in scoring.gaps.items():
             self._tell_once(key, f"{gap} Further ones are only counted.")
         metrics = {name: fmean(values) for name, values in scoring.metrics.items()}
-        return Scores(total, parts, int(timed_out.sum()), list(scoring.gaps.values()), metrics, dict(scoring.extras))
+        failed = np.isnan(addends).any(axis=0) | timed_out.astype(bool)
+        gaps = list(scoring.gaps.values())
+        return Scores(total, parts, int(timed_out.sum()), gaps, metrics, dict(scoring.extras), failed)
 
     def close(self) -> None:
         for function in self._functions.values():
@@ -155,14 +165,16 @@ class Rewards:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _choose_conventions(self, prompts: Iterable[Prompt], held_out: Iterable[Prompt]) -> dict[str, Convention]:
+    def _choose_conventions(
+        self, prompts: Iterable[Prompt], held_out: Iterable[Prompt], supplied: set[str]
+    ) -> dict[str, Convention]:
         """How each function is called. All rows are read, since a column that only some have is passed for all."""
         conventions = {term.name: Convention("keywords") for term in self._terms if term.kind == "regex"}
         if own := [term for term in self._terms if term.kind in ("file", "python")]:
             columns, held = ({str(name) for prompt in rows for name in prompt.row} for rows in (prompts, held_out))
             for term in own:
                 signature = self._signatures[term.name]
-                convention = conventions[term.name] = choose_convention(term.given, signature, columns)
+                convention = conventions[term.name] = choose_convention(term.given, signature, columns | supplied)
                 if held and convention.style == "trl" and (absent := (columns - held) & set(signature.names)):
                     notice(printable(f"No held-out row has {listed(sorted(absent))}, so {term.given} gets None there."))
         return conventions
@@ -188,6 +200,7 @@ class Rewards:
             if (expected := expected_calls(prompt)) is None:
                 return math.nan
             turn = reply.parser.parse(reply.text, prompt.conversation) if reply.parser else {}
+            turn = reply.turns[0] if reply.turns else turn
             return same_calls(turn.get("tool_calls", ()), expected)
 
         if prompt := next((prompt for prompt, _ in scoring.groups if _answer_problem(term, prompt)), None):
@@ -243,6 +256,8 @@ class Rewards:
                 advice = "To skip a reply, return None for it."
                 if "string indices" in call.error and not is_conversational(prompt):
                     advice = "This row's prompt is plain text, so its completions are too, as in TRL."
+                if "SimpleNamespace" in call.error and self.reads_environments:
+                    advice = "It gets copies of the environments' data. To use their methods, write get_reward."
                 raise InputError(printable(f"{event} {call.error}. {advice}"))
             if call.recovered_from:
                 self._tell_once((term.name, "retry"), f"{event} {call.recovered_from}. Such calls are tried again.")
@@ -263,9 +278,13 @@ def _model_scores(model: RewardModel, groups: Groups) -> list[float]:
 
     replies = [(index, reply) for index, (_, group) in enumerate(groups) for reply in group]
     keys, conversations = [], {}
-    for (index, _), turn in zip(replies, map_divided(model.lm.engine.world, parsed, replies), strict=True):
-        keys.append((index, repr(turn)))
-        conversations[keys[-1]] = groups[index][0].with_reply(turn)
+    for (index, reply), turn in zip(replies, map_divided(model.lm.engine.world, parsed, replies), strict=True):
+        whole = groups[index][0].with_reply(turn)
+        if reply.prompt:  # an episode, up to the model's last turn
+            last = max(place for place, one in enumerate(reply.turns) if one["role"] == "assistant")
+            whole = replace(reply.prompt, messages=[*reply.prompt.messages, *reply.turns[: last + 1]])
+        keys.append((index, repr(whole.messages)))
+        conversations[keys[-1]] = whole
     scores = dict(zip(conversations, model.score(list(conversations.values())), strict=True))
     return [scores[key] for key in keys]
 

@@ -41,7 +41,7 @@ class RewardTerm:
 class RewardsConfig:
     """Rewards."""
 
-    reward: tuple[str, ...]
+    reward: tuple[str, ...] = ()
     """A reward model; a check of the reply: number, math, exact or tool_calls (against the row's answer), or
     regex:PATTERN; or your function, as file.py:name, which may be one written for TRL. Several are added up."""
     reward_weights: tuple[float, ...] = ()
@@ -59,7 +59,7 @@ class RewardsConfig:
         object.__setattr__(self, "reward", tuple(map(named, given)))
         weights: Any = self.reward_weights
         object.__setattr__(self, "reward_weights", (weights,) if isinstance(weights, int | float) else tuple(weights))
-        if not self.reward or "" in self.reward:
+        if not (self.reward or self.has_other_reward) or "" in self.reward:
             raise InputError(
                 "--reward is empty. Name a model, number, math, exact, tool_calls, regex:PATTERN or file.py:name."
             )
@@ -72,6 +72,11 @@ class RewardsConfig:
         require(self, "reward_workers", self.reward_workers >= 1, "at least 1")
         require(self, "reward_retries", self.reward_retries >= 0, "at least 0")
         self.reward_terms()
+
+    @property
+    def has_other_reward(self) -> bool:
+        """Whether something else may give a reward, so that --reward can be left out."""
+        return False
 
     def reward_terms(self) -> list[RewardTerm]:
         terms = []

@@ -4,12 +4,14 @@ It is told what to load, and then what to score, in JSON. It answers {"result": 
 another try could mend also has "retry_after", the least seconds to wait.
 """
 
+import base64
 import faulthandler
 import importlib.util
 import inspect
 import json
 import math
 import os
+import pickle
 import re
 import signal
 import sys
@@ -140,11 +142,13 @@ def _call(function: Callable[..., Any], request: Mapping[str, Any]) -> dict[str,
     metrics: list[tuple[str, float]] = []
     extras: dict[str, list[Any]] = {}
     if style == "trl":
-        objects = {
+        objects: dict[str, Any] = {
             "trainer_state": SimpleNamespace(**arguments.get("trainer_state", {})),
             "log_metric": lambda name, value: metrics.append((str(name), float(value))),
             "log_extra": lambda column, values: extras.setdefault(str(column), []).extend(values),
         }
+        if "environments" in request:  # pickled by the run's own tool workers
+            objects["environments"] = [pickle.loads(base64.b64decode(data)) for data in request["environments"]]
         arguments = {name: objects.get(name, value) for name, value in arguments.items()}
     result = function(*arguments.values()) if style == "positions" else function(**arguments)
     if isinstance(result, Awaitable):

@@ -81,7 +81,7 @@ def recorded_settings(config: LoopConfig) -> dict[str, Any]:
 
 def _accepting_settings(config: LoopConfig) -> dict[str, str]:
     """For each setting whose files may be edited during a run, the setting that accepts an edit."""
-    return {each.metadata["accepts"]: each.name for each in fields(config) if "accepts" in each.metadata}
+    return {name: each.name for each in fields(config) for name in each.metadata.get("accepts", "").split()}
 
 
 def plan_start(
@@ -156,7 +156,7 @@ def _continuation(run: RunFolder, config: LoopConfig, own: RunRecord, record: Ru
     edits = tuple(
         {"setting": name, "after_step": done, "before": own.contents.get(name), "after": record.contents[name]}
         for name in _accepting_settings(config)
-        if _is_edited(name, own, record)
+        if name in record.contents and _is_edited(name, own, record)
     )
     notices = [f"From step {done + 1} the run has the edited {flag(str(edit['setting']))}." for edit in edits]
     if reread and steps > done:

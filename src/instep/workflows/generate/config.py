@@ -6,11 +6,12 @@ from typing import Literal
 
 from instep.config.checks import require
 from instep.errors import InputError
+from instep.rl.tool_use.config import ToolsConfig
 from instep.workflows.answering_config import AnsweringConfig, as_texts
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateConfig(AnsweringConfig):
+class GenerateConfig(AnsweringConfig, ToolsConfig):
     """Write a model's replies to a file of prompts, and with --reward say how good they are. Run again, the same
     command resumes."""
 
@@ -34,7 +35,8 @@ class GenerateConfig(AnsweringConfig):
         for name in ("model", "out"):
             object.__setattr__(self, name, str(getattr(self, name)))
         object.__setattr__(self, "stop", as_texts(self.stop))
-        super().__post_init__()
+        AnsweringConfig.__post_init__(self)
+        ToolsConfig.__post_init__(self)
         if not self.data:
             raise InputError("instep generate needs prompts to answer. Name their file with --data.")
         require(self, "out", bool(self.out), "a file's name")
@@ -42,9 +44,11 @@ class GenerateConfig(AnsweringConfig):
         require(self, "pass_reward", math.isfinite(self.pass_reward or 0), "a number")
         if "" in self.stop:
             raise InputError("One --stop is empty, and would end every reply before it begins.")
-        if self.keep == "best" and not (self.reward and self.samples > 1):
+        if self.stop and self.has_tools:
+            raise InputError("--stop would end a turn without its end token, after which no tool can answer. Drop it.")
+        if self.keep == "best" and not ((self.reward or self.environment) and self.samples > 1):
             raise InputError("--keep best needs a --reward to choose by, and --samples of 2 or more to choose from.")
-        if self.pass_reward is not None and not self.reward:
+        if self.pass_reward is not None and not (self.reward or self.environment):
             raise InputError("--pass-reward has no reward to apply to. Add --reward.")
 
     def passes(self, reward: float | None) -> bool:

@@ -1,6 +1,7 @@
 """The lines of the output. Each is a reply for scripts to read, and a labelled conversation to train on."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from instep.data.prompts import Prompt
@@ -28,15 +29,19 @@ def lines_of(question: Question, answers: Sequence[Answer], key: str, config: Ge
             "ended": answer.ended,
             "tokens": answer.tokens,
         }
-        if config.reward:
+        transcript, is_rewarded = answer.transcript, bool(config.reward or answer.reward_parts)
+        if transcript:
+            line["tool_calls"] = [call for turn in transcript.replies for call in turn.get("tool_calls", ())]
+            line |= {"turns": len(transcript.replies), "tool_failures": transcript.failures}
+        if is_rewarded:
             line["reward"] = answer.reward
         if len(answer.reward_parts) > 1:
             line["reward_parts"] = answer.reward_parts
         if config.keep == "best":
             line["sample_rewards"] = [each.reward for each in answers]
         # Training on a reply that was cut off would teach the model to stop there.
-        line["label"] = answer.ended and (not config.reward or config.passes(answer.reward))
-        lines.append(line | _conversation(question.prompt, answer.turn) | {"key": key})
+        line["label"] = answer.ended and (not is_rewarded or config.passes(answer.reward))
+        lines.append(line | _conversation(question.prompt, answer) | {"key": key})
     return lines
 
 
@@ -45,8 +50,12 @@ def _merit(answer: Answer) -> tuple[bool, bool, float]:
     return answer.reward is not None, answer.ended, answer.reward or 0.0
 
 
-def _conversation(prompt: Prompt, reply: Message) -> Line:
-    return {"messages": [*map(_as_data, prompt.messages), reply], **prompt.extras}
+def _conversation(prompt: Prompt, answer: Answer) -> Line:
+    turns = [answer.turn]
+    if answer.transcript:
+        prompt = replace(prompt, conversation=answer.transcript.prompt)
+        turns = [turn if turn["role"] == "assistant" else _as_data(turn) for turn in answer.transcript.turns]
+    return {"messages": [*map(_as_data, prompt.messages), *turns], **prompt.extras}
 
 
 def _as_data(turn: Message) -> Message:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.precision import choose_precision
 from instep.engine.report import WorkDroppedError
-from instep.errors import StoppedError
+from instep.errors import InputError, StoppedError
 from instep.lm.building import ModelSpec
 from instep.lm.fingerprint import fingerprint
 from instep.lm.memory.planner import choose_layout
@@ -24,6 +24,8 @@ from instep.rl.answering import Answerer, Question, questions_of
 from instep.rl.rewards.combined import Rewards
 from instep.rl.rewards.sources import require_extras, reward_models, rewards_digest
 from instep.rl.rewards.tool_calls import before_last_calls
+from instep.rl.tool_use.agent import Agent
+from instep.rl.tool_use.sources import tools_digests
 from instep.text import counted
 from instep.training.config import HardwareConfig
 from instep.training.signals import stop_requests
@@ -93,6 +95,8 @@ def _keys(config: GenerateConfig, model: ChatModel, questions: Sequence[Question
         rewards and rewards_digest(rewards),
         [getattr(config, name) for name in _DEFINING],
     ]
+    if config.has_tools:
+        job.append([tools_digests(config), config.max_turns, config.max_tool_output])
     shared = hashlib.sha256(as_json(job).encode(errors="replace")).digest()
     rows = (as_json([one.index, one.prompt.key, one.prompt.answer, one.prompt.row]) for one in questions)
     return [hashlib.sha256(shared + row.encode(errors="replace")).hexdigest()[:16] for row in rows]
@@ -101,18 +105,23 @@ def _keys(config: GenerateConfig, model: ChatModel, questions: Sequence[Question
 def _load(
     config: GenerateConfig, model: ChatModel, questions: Sequence[Question], world: World, stack: ExitStack
 ) -> Answerer:
-    """Load the rewards and then the model, so that a mistake in them shows first."""
-    settings, rewards = config.rewards(), None
+    """Load the tools, the rewards and then the model, so that a mistake in them shows first."""
+    settings, rewards, prompts = config.rewards(), None, [question.prompt for question in questions]
+    agent = stack.enter_context(closing(Agent(config, model.tokenizer, world))) if config.has_tools else None
+    if agent and not (settings or agent.reward_names) and (config.keep == "best" or config.pass_reward is not None):
+        raise InputError("--keep best and --pass-reward need a --reward, since the environment has no get_reward.")
     scorers = [ModelSpec.of_saved(source, "score") for source in reward_models(settings)] if settings else []
     needs = [model.need, *(ModelSizes.of(scorer, trains=False) for scorer in scorers)]
     layout, _ = choose_layout(needs, world, HardwareConfig(precision=config.precision, strategy=config.strategy))
     if settings:
         precision = choose_precision(world, config.precision)
         rewards = stack.enter_context(Rewards(settings, world, precision=precision, layout=layout))
-        rewards.prepare([question.prompt for question in questions])
+        rewards.prepare(prompts, environments=bool(config.environment))
+    if agent:
+        agent.prepare(prompts, rewards)
     sampler = model.load_sampler(world, config.precision, layout)
     sampling = Sampling(**config.sampling_settings())
-    return Answerer(sampler, model.tokenizer, world, sampling, stop=config.stop, rewards=rewards)
+    return Answerer(sampler, model.tokenizer, world, sampling, stop=config.stop, rewards=rewards, agent=agent)
 
 
 def _complete(

@@ -246,7 +246,7 @@ def _check_rewards(
     algorithm.contents(replace(stage, reward=tuple(term.given for term in terms) or ("exact",), reward_weights=()))
     if others := tuple(term.given for term in terms if term.kind != "model"):
         with Rewards(RewardsConfig(reward=others, reward_timeout=stage.reward_timeout), world) as rewards:
-            prepare_rewards(rewards, data)
+            prepare_rewards(rewards, data, environments=bool(getattr(stage, "environment", ())))
 
 
 def _comparison_config(config: PipelineConfig, stages: Mapping[str, RecipeConfig]) -> CompareConfig:
