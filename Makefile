@@ -89,7 +89,7 @@ evaluation-harness: $(VENV)/harness/.installed
 install-check: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.install
 
-# Each of these three starts a small cluster on this machine, trains on it and stops it. See docs/scaling.md.
+# Each of these three starts a small cluster on this machine, trains on it and stops it. See docs/clusters.md.
 hosts slurm: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.clusters.$@
 

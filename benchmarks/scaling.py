@@ -1,4 +1,4 @@
-"""The calculated tables of docs/scaling.md and docs/memory.md, from `instep plan`. Nothing is measured."""
+"""The calculated tables of docs/benchmarks.md, from `instep plan`. Nothing is measured."""
 
 import tempfile
 from pathlib import Path

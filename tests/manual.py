@@ -2,7 +2,8 @@
 
 A fenced block is run unless `<!-- not run: reason -->` precedes it, and then only flags and syntax are checked.
 So are commands that need a launcher or measure the machine. A block whose first line is a comment that ends in a
-file's name is written to that file.
+file's name is written to that file, and one marked `text` is output. instep's own server stands in for the one that
+`instep verify` asks.
 """
 
 import io
@@ -10,7 +11,7 @@ import re
 import shlex
 import shutil
 import sys
-from contextlib import chdir, redirect_stdout, suppress
+from contextlib import chdir, contextmanager, redirect_stdout, suppress
 from dataclasses import fields
 from itertools import takewhile
 from pathlib import Path
@@ -21,11 +22,14 @@ import torch
 import instep
 from instep.cli.main import COMMANDS, run
 from instep.config import parser
+from tests.recipes.export.gguf_kit import save_family
+from tests.serving import serving
 from tests.tiny import conversations, pairs, save_tiny_model, write_rows
 
 ROOT = Path(__file__).parent.parent
+PROGRAM = r"(?:instep|examples/slurm\.sbatch)"
 BLOCK = re.compile(r"^(?P<excuse><!-- not run: .+ -->\n+)?```(?P<language>\w*)\n(?P<text>(?:.*\n)*?)```", re.M)
-COMMAND = re.compile(rf"(?P<before>^|.*\s)instep (?P<words>(?:{'|'.join(COMMANDS)}|--version|--help)(?:\s.*)?)$")
+COMMAND = re.compile(rf"(?P<before>^|.*\s){PROGRAM} +(?P<words>(?:{'|'.join(COMMANDS)}|--version|--help)(?:\s.*)?)$")
 HUB_NAME = re.compile(r"\b(?:HuggingFaceTB|Qwen|meta-llama|google|mistralai|facebook)/[\w.-]+")
 ONLY_CHECKED = ("bench", "doctor", "ray")
 HARDWARE = ("processes", "max_restarts", "max_memory", "device", "log_to")
@@ -36,8 +40,11 @@ STEPS = 2
 class Workspace:
     """The files that pages take for granted. The runs among them are trained when a page first names them."""
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, page):
+        self.folder, self.model, self.at_most = folder, folder / "tiny", AT_MOST
+        if page.name == "tool-calling.md":  # GGUF needs a tokenizer with merges, and the tools need room
+            self.model, self.at_most = folder / "tiny-gguf", AT_MOST | {"max_length": 1024}
+            save_family(self.model, "smollm", max_position_embeddings=1024)
         if not (folder / "tiny").exists():
             save_tiny_model(folder / "tiny")
             write_rows(folder / "chats.jsonl", conversations(12))
@@ -64,10 +71,14 @@ class Workspace:
         if "model" not in known and "models" not in known:  # fit, and the commands that load no model
             return settings
         limited = settings if config_class.__name__ == "EvalConfig" else known  # whose defaults are its run's
-        settings |= {name: min(settings.get(name) or most, most) for name, most in AT_MOST.items() if name in limited}
+        for name in self.at_most.keys() & limited.keys():
+            settings[name] = min(settings.get(name) or self.at_most[name], self.at_most[name])
+        if settings.get("eval_reward") and "eval_max_new_tokens" in known:
+            settings["eval_max_new_tokens"] = AT_MOST["max_new_tokens"]
         for name in {"data", "eval_data", "sft_data"} & settings.keys():
             settings[name] = tuple(self._rows(config_class, name, given) for given in settings[name])
-        settings.pop("columns", None)
+        if not any(str(given).startswith("examples/") for given in settings.get("data", ())):
+            settings.pop("columns", None)
         if "steps" in known:
             settings |= {"steps": STEPS + bool(settings.get("from_")), "epochs": None}
             settings["batch_size"] = 2 * settings.get("group_size", 8) if "group_size" in known else 8
@@ -94,7 +105,7 @@ class Workspace:
 
 def run_page(world, page, shared, folder):
     """Run a page, and return what was printed and how many commands and snippets ran."""
-    workspace = Workspace(shared)
+    workspace = Workspace(shared, page)
     layered = parser._layered
     ran = 0
     for path in shared.glob("*.jsonl"):
@@ -109,8 +120,8 @@ def run_page(world, page, shared, folder):
         settings, missing = layered(config_class, *sources)
         return workspace.shrunk(config_class, settings), missing
 
-    text = HUB_NAME.sub(str(shared / "tiny"), page.read_text())
-    with chdir(folder), redirect_stdout(io.StringIO()) as printed:
+    text = HUB_NAME.sub(str(workspace.model), page.read_text())
+    with chdir(folder), redirect_stdout(io.StringIO()) as printed, patch.object(sys, "path", ["", *sys.path]):
         for block in BLOCK.finditer(text):
             try:
                 with patch.object(parser, "_layered", shrinking):
@@ -131,6 +142,8 @@ def _run_block(block, workspace, names, check):
             workspace.provide_runs(text)
             exec(code, names)
         return not block["excuse"]
+    if block["language"] == "text":
+        return 0
     for line in text.replace("\\\n", " ").splitlines():
         if line.startswith("#") or not (found := COMMAND.match(line)):
             continue
@@ -141,10 +154,21 @@ def _run_block(block, workspace, names, check):
         if block["excuse"] or not piped or words[0] in ONLY_CHECKED or "..." in words:
             check([word for word in words if word not in ("...", "ray")])
         else:
-            with patch.object(sys, "stdin", io.StringIO((piped[1] or "Hello").strip("'\"") + "\n")):
+            typed = io.StringIO((piped[1] or "Hello").strip("'\"") + "\n")
+            with patch.object(sys, "stdin", typed), _with_server(words, names["world"]) as words:
                 _call(words)
             ran += 1
     return ran
+
+
+@contextmanager
+def _with_server(words, world):
+    if words[0] != "verify":
+        yield words
+        return
+    with serving(words[1], world) as server:
+        at = words.index("--url") + 1
+        yield [*words[:at], server.url, *words[at + 1 :]]
 
 
 def _check(words, layered):

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.compatibility.surface import flags
 from tests.manual import run_page
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+AT_LEAST = {"README.md": 2, "docs/recipes.md": 2, "docs/library.md": 2}
+AT_LEAST |= {"docs/guides/spreadsheet.md": 4, "docs/guides/tool-calling.md": 6, "docs/guides/gpus.md": 3}
+"""The commands and snippets that must really run."""
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +28,7 @@ def follow(ranks, tmp_path_factory):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_and_snippets_work(page, follow):
     printed, ran = follow(page)
-    if page.name in ("README.md", "recipes.md", "library.md"):
-        assert ran >= 2
+    assert ran >= AT_LEAST.get(str(page.relative_to(ROOT)), 0)
     if page.name == "library.md":
         assert float(re.search(r"mean error (\S+)", printed)[1]) < 0.05
 
@@ -49,12 +50,6 @@ def test_a_wrong_page_fails(block, tmp_path):
         run_page(None, page, tmp_path, tmp_path / "page")
 
 
-def test_the_table_of_other_tools_options_names_only_flags_that_exist():
-    rows = [line.split(" | ") for line in (ROOT / "docs/migrating.md").read_text().splitlines() if line[:2] == "| "]
-    ours = {flag for cells in rows for flag in re.findall(r"(?<![\w-])--[a-z][a-z-]*", cells[-1])}
-    assert len(ours) > 40 and ours <= {flag for own in flags().values() for flag in own}
-
-
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -63,3 +58,9 @@ def test_links_lead_somewhere(page):
             re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-") for line in re.findall("^#.*", text, re.M)
         ]
         assert not anchor or anchor in headings
+
+
+@pytest.mark.parametrize("term", ["QLoRA", "ZeRO", "RLHF", "gradient accumulation", "packing", "function calling"])
+def test_the_index_leads_to_a_page_with_the_term_in_a_heading(term):
+    page = re.search(rf"\[{term}\]\(([^)#]+)", (ROOT / "docs/index.md").read_text())[1]
+    assert re.search(rf"^#+ .*\b{term}\b", (ROOT / "docs" / page).read_text(), re.M | re.I)

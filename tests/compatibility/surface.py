@@ -77,7 +77,7 @@ def lost(recorded, present):
 
 
 def _documented(parts):
-    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").rglob("*.md"))
     return [part for part in parts if re.search(rf"[`.(, ]{part.partition('(')[0]}[`(,=)]", manual)]
 
 

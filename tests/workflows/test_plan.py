@@ -199,6 +199,6 @@ def test_qlora_is_planned_without_bitsandbytes(tiny):
     assert json.loads(said)["parameters"][0]["quantized"] > 0
 
 
-@pytest.mark.parametrize(("page", "table"), [("scaling.md", scaling.table), ("memory.md", scaling.one_card_table)])
-def test_the_docs_tables_are_what_the_code_calculates(page, table):
-    assert "\n".join(table()) in (Path(__file__).parents[2] / "docs" / page).read_text()
+@pytest.mark.parametrize("table", [scaling.table, scaling.one_card_table])
+def test_the_docs_tables_are_what_the_code_calculates(table):
+    assert "\n".join(table()) in (Path(__file__).parents[2] / "docs/benchmarks.md").read_text()
