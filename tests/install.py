@@ -21,7 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests/compatibility/format-1/base"
-BUILT_PARTS = ("instep/py.typed", "instep/distributed/transport/_channel.abi3.so", "licenses/LICENSE")
+BUILT_PARTS = ("py.typed", "config/migrating.md", "distributed/transport/_channel.abi3.so", "licenses/LICENSE")
 
 
 def call(*words, cwd, stdin=""):
@@ -72,6 +72,9 @@ def try_out(source, folder, model):
     home, torch = call(python, "-c", probe, cwd=folder).split()
     assert Path(home).is_relative_to(folder) and torch == version("torch"), (home, torch)
     assert call(command, "--version", cwd=folder) == call(python, "-m", "instep", "--version", cwd=folder)
+
+    hinted = subprocess.run([command, "sft", "--lora_r", "8"], cwd=folder, text=True, capture_output=True)
+    assert "here: --lora-rank" in hinted.stderr, hinted.stderr
 
     settings = ["--data", ROOT / "examples/questions.jsonl", "--out", "run", "--steps", 2, "--batch-size", 4]
     assert "Finished at step 2" in call(command, "sft", "--model", model, *settings, "--processes", 2, cwd=folder)

@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from instep.config import values
+from instep.config.hints import hint
 from instep.errors import InputError
-from instep.text import flag, suggestion
+from instep.text import flag
 
 Config = TypeVar("Config")
 Inherited = Callable[[Mapping[str, Any]], Path | None]
@@ -47,10 +48,11 @@ def parse(
     parser = _parser(config_class, command, positional)
     namespace, unknown = parser.parse_known_args(argv)
     if unknown:
-        word = unknown[0].split("=")[0]
+        word, *others = (word.split("=")[0] for word in unknown)
         known = [*map(flag, fields), "--config", "--print-config", "--help"]
-        hint = suggestion(word, known) or f" See instep {command} --help."
-        raise InputError(f"instep {command} has no {'flag' if word.startswith('-') else 'use for'} {word}.{hint}")
+        advice = hint([word, *(other for other in others if other.startswith("--"))], known)
+        advice = advice or f" See instep {command} --help."
+        raise InputError(f"instep {command} has no {'flag' if word.startswith('-') else 'use for'} {word}.{advice}")
 
     prints_config = vars(namespace).pop("print_config")
     given = {name: text for name, text in vars(namespace).items() if text not in (None, [])}
@@ -84,10 +86,10 @@ def from_keywords(
 
 def _from_python(config_class: type, keywords: Mapping[str, Any], call: str) -> dict[str, Any]:
     fields, types = _declared(config_class)
+    if unknown := [name for name in keywords if name not in fields]:
+        raise InputError(f"{call} has no setting {unknown[0]!r}.{hint(unknown, fields)}")
     given = {}
     for name, value in keywords.items():
-        if name not in fields:
-            raise InputError(f"{call} has no setting {name!r}.{suggestion(name, fields)}")
         if (section := fields[name].metadata.get("section")) and isinstance(value, Mapping):
             given[name] = _from_python(section, value, f"{call}'s {name}")
         elif callable(value) and fields[name].metadata.get("takes_function"):
@@ -107,7 +109,7 @@ def _section_from_pairs(section: type, pairs: Sequence[str], where: str) -> dict
             raise InputError(f"{where} takes settings as NAME=VALUE, not {pair!r}. Repeat a name for several values.")
         name = key.replace("-", "_")
         if name not in types:
-            raise InputError(f"{where} can't set {key!r}.{suggestion(name, types)}")
+            raise InputError(f"{where} can't set {key!r}.{hint([name], types)}")
         texts.setdefault(name, []).append(text)
     return {
         name: values.convert(given if len(given) > 1 else given[0], types[name], f"{where} {name}")
@@ -229,15 +231,15 @@ def _from_yaml(document: Any, config_class: type, path: Path) -> dict[str, Any]:
 
     fields, types = _declared(config_class)
     names = {name.rstrip("_"): name for name in types}
+    # Under `resolved` is what a run recorded about itself. Skipping it lets a run's config.yaml be used again.
+    entries = [(key, node) for key, node in yaml_file.entries(document, str(path)) if _spelling(key) != "resolved"]
+    if unknown := [key for key, _ in entries if _spelling(key) not in names]:
+        first, advice = unknown[0], hint(list(map(_spelling, unknown)), names)
+        raise InputError(f"{path}, line {first.start_mark.line + 1}: there is no setting {first.value!r}.{advice}")
     settings: dict[str, Any] = {}
-    for key, node in yaml_file.entries(document, str(path)):
+    for key, node in entries:
         where = f"{path}, line {key.start_mark.line + 1}"
-        spelling = str(key.value).strip().replace("-", "_")
-        if spelling == "resolved":  # what a run recorded about itself, so that its config.yaml can be used again
-            continue
-        if spelling not in names:
-            raise InputError(f"{where}: there is no setting {key.value!r}.{suggestion(spelling, names)}")
-        name = names[spelling]
+        name = names[_spelling(key)]
         if name in settings:
             raise InputError(f"{where}: {key.value} is set a second time. Keep one of the two.")
         if not (section := fields[name].metadata.get("section")):
@@ -247,3 +249,7 @@ def _from_yaml(document: Any, config_class: type, path: Path) -> dict[str, Any]:
         elif not node.tag.endswith(":null"):
             raise InputError(f"{where}: {key.value} holds settings of its own, each on an indented line below it.")
     return settings
+
+
+def _spelling(key: Any) -> str:
+    return str(key.value).strip().replace("-", "_")
