@@ -53,7 +53,7 @@ def teach(folder):
 def serving(model, world, key=None, **settings):
     """The server, with its `url`."""
     server = Server(ServeConfig(model=model, name="m", precision="fp32", **settings), world, key)
-    with listen("127.0.0.1", 0, has_key=False) as listener:
+    with listen("127.0.0.1", settings.get("port", 0), has_key=False) as listener:
         server.url = base_url(listener)
         thread = threading.Thread(target=server.run, args=(listener,), daemon=True)
         thread.start()

@@ -149,6 +149,14 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
         return ModelSource(name, str(merged))
 
 
+def adapter_on(base: ModelSource, folder: Path) -> ModelSource:
+    """The adapter in a folder, on this base whichever it names."""
+    source = ModelSource(str(folder), str(folder), base=base, adapter=_json_object(folder / ADAPTER_CONFIG))
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        raise no_adapter_weights(source)
+    return source
+
+
 def _find(name: str, revision: str | None) -> tuple[ModelSource, Path | None]:
     """The source without its base, and the folder of its files if it is an adapter."""
     path = Path(name).expanduser()

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from instep.config import parser
 from instep.console.messages import say
+from instep.endpoint import KEY_VARIABLE
 from instep.errors import InputError
 from instep.jobs.command import run_on_ranks
-from instep.workflows.serve.config import KEY_VARIABLE, ServeConfig
+from instep.workflows.serve.config import ServeConfig
 from instep.workflows.serve.listener import base_url, listen
 
 if TYPE_CHECKING:

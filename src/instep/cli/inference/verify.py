@@ -4,10 +4,10 @@ import os
 from typing import TYPE_CHECKING
 
 from instep.config import parser
+from instep.endpoint import KEY_VARIABLE
 from instep.errors import EXIT_FAULT
 from instep.jobs.command import run_on_ranks
 from instep.text import printable
-from instep.workflows.serve.config import KEY_VARIABLE
 from instep.workflows.verify.config import VerifyConfig
 
 if TYPE_CHECKING:

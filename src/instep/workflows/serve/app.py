@@ -30,6 +30,7 @@ from instep.workflows.serve.guard import error_response, json_response
 from instep.workflows.serve.parameters import Parameters
 from instep.workflows.serve.routes import ChatExchange, CompletionExchange, Exchange, Json
 from instep.workflows.serve.served_model import ServedModel
+from instep.workflows.serve.weights import weight_routes
 from instep.workflows.serve.worker import Choice, Piece, Worker
 
 
@@ -39,15 +40,18 @@ def make_app(model: ServedModel, worker: Worker) -> Starlette:
     entry = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "instep"}
     entry["max_model_len"] = model.max_length
 
+    def listing() -> list[Json]:
+        return [entry, entry | {"id": model.adapter, "parent": model.name}] if model.adapter else [entry]
+
     async def health(_: Request) -> Response:
         return json_response({"status": "ok", "replies": service.replies})
 
     async def models(_: Request) -> Response:
-        return json_response({"object": "list", "data": [entry]})
+        return json_response({"object": "list", "data": listing()})
 
     async def one_model(request: Request) -> Response:
         model.require_name(request.path_params["name"])
-        return json_response(entry)
+        return json_response(listing()[-1])
 
     routes = [
         Route("/health", health),
@@ -55,8 +59,10 @@ def make_app(model: ServedModel, worker: Worker) -> Starlette:
         Route("/v1/models/{name:path}", one_model),
         Route("/v1/chat/completions", _Endpoint(service, ChatExchange), methods=["POST"]),
         Route("/v1/completions", _Endpoint(service, CompletionExchange), methods=["POST"]),
+        *(weight_routes(model, worker) if model.weights_root else ()),
     ]
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys((ApiError, HTTPException), _on_error))
+    errors = (ApiError, HTTPException, InstepError)
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _on_error))
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -140,7 +146,7 @@ class _Generation:
             "id": f"{exchange.id_prefix}-{secrets.token_hex(12)}",
             "object": exchange.kind,
             "created": int(time.time()),
-            "model": service.model.name,
+            "model": service.model.served_name,
         }
         self._choices = self._make_choices()
 
@@ -155,13 +161,17 @@ class _Generation:
             repetition_penalty=parameters.repetition_penalty,
             top_k=max(0, parameters.top_k),
             max_new_tokens=max(rooms),
-            stop_ids=model.tokenizer.stop_ids,
+            stop_ids=(*(() if parameters.ignore_eos else model.tokenizer.stop_ids), *parameters.stop_token_ids),
             detokenizer=partial(Detokenizer, exchange.decode, parameters.stop_strings),
         )
         seed = secrets.randbits(63) if parameters.seed is None else parameters.seed
         asked = zip(exchange.prompts, rooms, strict=True)
         states = initial_states([sampling.Request(ids, parameters.n, (seed,), room) for ids, room in asked], settings)
-        return [Choice(at, state, exchange.top, parameters.stream, self._deliver) for at, state in enumerate(states)]
+        temperature = (model.weights_root and settings.temperature) or 1.0
+        return [
+            Choice(at, state, exchange.top, parameters.stream, self._deliver, temperature)
+            for at, state in enumerate(states)
+        ]
 
     async def response(self) -> Response:
         worker, exchange = self._service.worker, self._exchange

@@ -7,9 +7,6 @@ from instep.config.checks import at_least, require
 from instep.data.config import check_template_args
 from instep.units import parse_bytes
 
-KEY_VARIABLE = "INSTEP_API_KEY"
-"""The key is no flag, since any user of a machine can read a process's arguments."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class ServeConfig:
@@ -33,6 +30,9 @@ class ServeConfig:
     """The most replies that run or wait at a time. Further requests get status 429."""
     max_body: str = "4MB"
     """The largest request. Larger ones get status 413."""
+    accept_weights: str | None = None
+    """Let clients replace the weights by those in any folder under this one, as --rollout-url does. Sampled tokens'
+    log-probabilities are then at the request's temperature."""
     device: str = "auto"
     """The kind of device. `instep doctor` lists them."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"

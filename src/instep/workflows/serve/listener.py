@@ -3,8 +3,8 @@
 import socket
 from ipaddress import ip_address
 
+from instep.endpoint import KEY_VARIABLE
 from instep.errors import InputError
-from instep.workflows.serve.config import KEY_VARIABLE
 
 
 def listen(host: str, port: int, *, has_key: bool) -> socket.socket:

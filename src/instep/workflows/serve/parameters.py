@@ -1,4 +1,4 @@
-"""The parameters of the two routes. Any other is refused: ignoring one could change a reply without a word."""
+"""The parameters of the routes. Any other is refused: ignoring one could change a reply without a word."""
 
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -28,30 +28,18 @@ _Alternatives = Annotated[int, Field(ge=0, le=20)]
 _Stop = Annotated[str, Field(max_length=256)]
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool = False
 
 
-class Parameters(_Strict):
-    """What both routes take. top_k, repetition_penalty and return_token_ids have vLLM's names."""
+class Body(Strict):
+    """The body of a request."""
 
     plural: ClassVar[str]
-
-    model: str | None = None
-    n: int = Field(1, ge=1)
-    temperature: float = Field(1.0, ge=0, le=100)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=-1)
-    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] = []
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    return_token_ids: bool = False
 
     @classmethod
     def read(cls, body: bytes) -> Self:
@@ -75,6 +63,24 @@ class Parameters(_Strict):
         except ValidationError as error:
             first = error.errors()[0]
             raise ApiError(f"Invalid {first['loc'][0]}: {first['msg']}.", param=str(first["loc"][0])) from None
+
+
+class Parameters(Body):
+    """What both routes that sample take. Those that OpenAI's API lacks have vLLM's names."""
+
+    model: str | None = None
+    n: int = Field(1, ge=1)
+    temperature: float = Field(1.0, ge=0, le=100)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    seed: int | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] = []
+    stop_token_ids: list[int] = Field([], max_length=64)
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
 
     @property
     def stop_strings(self) -> list[str]:
@@ -107,6 +113,7 @@ class CompletionParameters(Parameters):
     logprobs: _Alternatives | None = None
     echo: bool = False
     add_special_tokens: bool = True
+    return_weight_versions: bool = False
 
     @property
     def prompts(self) -> list[Any]:

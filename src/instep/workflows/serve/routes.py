@@ -3,7 +3,7 @@
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby, pairwise
 from typing import Any, ClassVar, Protocol
 
 from instep.data.config import check_template_args
@@ -145,6 +145,8 @@ class CompletionExchange:
         choice = {"index": piece.index, "text": text, "logprobs": log_probs, "finish_reason": piece.finish_reason}
         if self._parameters.return_token_ids:
             choice |= {"token_ids": piece.ids} | ({"prompt_token_ids": prompt} if is_first else {})
+        if self._parameters.return_weight_versions and piece.finish_reason:
+            choice["weight_versions"] = _spans(piece.versions)
         return choice
 
     def _scores(self, index: int, ids: list[int], scored: Sequence[ScoredToken | None]) -> Json:
@@ -161,6 +163,13 @@ class CompletionExchange:
             "top_logprobs": [token and likeliest(token) for token in scored],
             "text_offset": offsets,
         }
+
+
+def _spans(versions: Sequence[str]) -> list[Json]:
+    """Each stretch of tokens that one version of the weights sampled."""
+    stretches = [(version, len(list(tokens))) for version, tokens in groupby(versions)]
+    bounds = pairwise(accumulate((length for _, length in stretches), initial=0))
+    return [{"version": each, "start": a, "end": b} for (each, _), (a, b) in zip(stretches, bounds, strict=True)]
 
 
 def _call_id() -> str:

@@ -4,11 +4,13 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 from http import HTTPStatus
+from pathlib import Path
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from instep.data.schema.records import quoted
 from instep.errors import InputError
+from instep.lm.hf.loading import load_config
 from instep.workflows.chat_model import ChatModel
 from instep.workflows.serve.config import ServeConfig
 from instep.workflows.serve.errors import ApiError
@@ -29,12 +31,26 @@ class ServedModel:
         self.max_length = config.max_length or positions or _DEFAULT_MAX_LENGTH
         if positions and self.max_length > positions:
             raise InputError(f"Can't serve a --max-length of {self.max_length}: the model has {positions} positions.")
+        self.adapter: str | None = None
+        """The name of an adapter that a client has loaded. While there is one, it alone is served."""
+        self.weights_root = None if config.accept_weights is None else self._accepting(config.accept_weights)
         self._stop_ids = frozenset(self.tokenizer.stop_ids)
         self._anchor = self.tokenizer.encode(["a"])[0].ids.tolist()
 
+    def _accepting(self, folder: str) -> Path:
+        if self.chat.spec.quantize:
+            raise InputError(f"--accept-weights can't replace the 4-bit weights of {self.name}. Serve a plain model.")
+        if not (root := Path(folder).expanduser().resolve()).is_dir():
+            raise InputError(f"--accept-weights {folder} is no folder. Make it, or name one that will hold the run.")
+        return root
+
+    @property
+    def served_name(self) -> str:
+        return self.adapter or self.name
+
     def require_name(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            problem = f"This server has no model {quoted(name, 200)}. It serves {quoted(self.name, 200)}."
+        if name not in (None, self.served_name):
+            problem = f"This server has no model {quoted(name, 200)}. It serves {quoted(self.served_name, 200)}."
             raise ApiError(problem, HTTPStatus.NOT_FOUND, param="model", code="model_not_found")
 
     def room_after(self, prompt: Sequence[int], max_tokens: int | None) -> int:
@@ -62,7 +78,8 @@ class ServedModel:
 
     @cached_property
     def _vocabulary(self) -> int:
-        return len(self.tokenizer.tokenizer)
+        """A model may have rows beyond its tokenizer's, and what it samples must be able to come back as a prompt."""
+        return max(len(self.tokenizer.tokenizer), load_config(self.chat.spec.source).get_text_config().vocab_size)
 
     def continuation(self, ids: Sequence[int]) -> str:
         """The text of tokens that continue a plain prompt, without the one that ends them."""

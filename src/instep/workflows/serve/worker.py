@@ -19,6 +19,7 @@ from instep.text import describe_error
 
 Result = TypeVar("Result")
 
+DEFAULT_VERSION = "default"
 _STEPS_BETWEEN_CALLS = 32
 """A call closes the batch, whose replies are then prefilled again. So they first get this many steps."""
 
@@ -34,6 +35,8 @@ class Piece:
     scored: list[ScoredToken] = field(default_factory=list)
     finish_reason: str | None = None
     """Only the last piece has one."""
+    versions: list[str] = field(default_factory=list)
+    """In the last piece, for each token of the whole reply, the label of the weights that sampled it."""
 
 
 @dataclass(eq=False)
@@ -46,6 +49,8 @@ class Choice:
     """The alternatives to give for each token. With None, tokens are not scored."""
     streams: bool
     deliver: Callable[[Piece | Exception], None]
+    temperature: float = 1.0
+    """That at which tokens are scored."""
     abandoned: bool = False
     """Any thread may set it."""
 
@@ -56,6 +61,7 @@ class Worker:
     def __init__(self, policy: LanguageModel, batch_size: int) -> None:
         self.policy, self.batch_size = policy, batch_size
         self.states: list[ReplyState] = []
+        self.weight_version = DEFAULT_VERSION
         self._sampler = make_sampler(policy)
         self._inbox: SimpleQueue[Callable[[], Any]] = SimpleQueue()
         self._choices: dict[ReplyState, Choice] = {}
@@ -106,8 +112,11 @@ class Worker:
                 self._inbox.get_nowait()()
 
     def _admit(self, choices: Sequence[Choice]) -> None:
+        prompts = {state.prompt: state.prompt for state in self.states}
         for choice in choices:
-            writer = _PieceWriter(choice, self.policy)
+            # Replies with the same tuple share its KV cache, and a trainer asks for each of a group separately.
+            choice.state.prompt = prompts.get(choice.state.prompt, choice.state.prompt)
+            writer = _PieceWriter(choice, self)
             choice.state.on_token = writer.on_token
             choice.state.on_logits = None if choice.top is None else writer.on_logits
             self._choices[choice.state] = choice
@@ -133,25 +142,28 @@ class Worker:
 class _PieceWriter:
     """Makes pieces of a reply's tokens as they are sampled."""
 
-    def __init__(self, choice: Choice, policy: LanguageModel) -> None:
-        self._choice, self._policy = choice, policy
+    def __init__(self, choice: Choice, worker: Worker) -> None:
+        self._choice, self._worker, self._policy = choice, worker, worker.policy
+        self._versions: list[str] = []
         self._piece, self._delivered = Piece(choice.index), 0
         self._logits: dict[int, Tensor] = {}
         """By the token's index. On an accelerator, tokens arrive some steps after their logits."""
 
     def on_logits(self, index: int, logits: Tensor) -> None:
-        self._logits[index] = logits.clone()
+        self._logits[index] = logits.float() / self._choice.temperature
 
     def on_token(self, token: int) -> None:
         choice, state, piece = self._choice, self._choice.state, self._piece
         assert state.detokenizer is not None
         state.ended |= choice.abandoned  # the fallback decoder's step is a whole reply, which this cuts short
         piece.ids.append(token)
+        self._versions.append(self._worker.weight_version)
         if choice.top is not None:
             piece.scored += score_logits(self._policy, self._logits.pop(len(state.ids) - 1)[None], [token], choice.top)
         if state.done:
             state.detokenizer.finish()
             piece.finish_reason = "stop" if state.ended or state.detokenizer.stopped else "length"
+            piece.versions = self._versions
             self._logits.clear()
         if state.done or choice.streams:
             piece.text = state.detokenizer.text[self._delivered :]

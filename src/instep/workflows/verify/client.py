@@ -4,20 +4,18 @@ Only the standard routes are needed. Token ids come from vLLM's `return_token_id
 """
 
 import json
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from http.client import HTTPException
 from typing import Any
-from urllib.parse import urlsplit
 
 from instep.data.schema.records import listed, quoted
+from instep.endpoint import KEY_VARIABLE, Endpoint
 from instep.errors import InputError
-from instep.workflows.serve.config import KEY_VARIABLE
 
 ALTERNATIVES = 5
 _SECONDS = 600
-_MOST_BYTES = 64 << 20
 _WRONG_SHAPE = (LookupError, TypeError, ValueError, AttributeError)
 
 Json = dict[str, Any]
@@ -44,19 +42,8 @@ class Answer:
 
 
 class Client:
-    """It follows no redirect and uses no proxy, so the prompts and the key go to that URL alone."""
-
     def __init__(self, url: str, name: str | None, key: str | None) -> None:
-        try:
-            parts = urlsplit(url if "//" in url else f"http://{url}")
-            connection = {"http": HTTPConnection, "https": HTTPSConnection}[parts.scheme]
-            if not parts.hostname or parts.username or parts.query or parts.port == 0:
-                raise ValueError(url)
-        except (KeyError, ValueError):
-            raise InputError(f"--url must be like http://127.0.0.1:8080/v1. A key goes in {KEY_VARIABLE}.") from None
-        self._url, self._connect = url, lambda: connection(parts.netloc, timeout=_SECONDS)
-        self._root = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._url, self._endpoint = url, Endpoint(url, "--url", key)
         self.name = self._served_name(name)
 
     def chat(self, request: Json, max_tokens: int) -> Answer:
@@ -103,19 +90,15 @@ class Client:
 
     def _send(self, path: str, body: Json | None = None) -> Any:
         try:
-            with closing(self._connect()) as connection:
-                data = None if body is None else json.dumps(body)
-                connection.request("POST" if data else "GET", self._root + path, data, self._headers)
-                response = connection.getresponse()
-                text = response.read(_MOST_BYTES).decode(errors="replace")
+            status, text = self._endpoint.send(path, body, seconds=_SECONDS)
         except (OSError, HTTPException) as error:
             raise InputError(f"No answer from {self._url} ({error}). Start the server, or correct --url.") from None
-        if response.status == HTTPStatus.UNAUTHORIZED and path.startswith("/v1/"):
+        if status == HTTPStatus.UNAUTHORIZED and path.startswith("/v1/"):
             raise InputError(f"{self._url} wants an API key, or another one. Put it in {KEY_VARIABLE}.")
-        if response.status == HTTPStatus.OK:
+        if status == HTTPStatus.OK:
             with suppress(ValueError, RecursionError):
                 return json.loads(text)
-        raise RefusalError(f"status {response.status}, {quoted(text, 300)}")
+        raise RefusalError(f"status {status}, {quoted(text, 300)}")
 
 
 def _read_answer(response: Any) -> Answer:
