@@ -19,6 +19,6 @@ class InputError(InstepError, ValueError):
 
 
 class StoppedError(InstepError):
-    """A signal stopped the run, which is saved and can be resumed."""
+    """A signal or a lost server stopped the run, which is saved and can be resumed."""
 
     exit_status = EXIT_STOPPED

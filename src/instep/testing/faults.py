@@ -58,7 +58,7 @@ def _in_next_collective(strike: Callable[["World", Event], None]) -> Callable[["
     return lambda world, event: setattr(Progress, "start", lambda *_: strike(world, event))
 
 
-_PHASES = (*get_args(EnginePhase), *get_args(SavePhase), "error")
+_PHASES = (*get_args(EnginePhase), *get_args(SavePhase), "error", "wait")
 _KINDS = {
     "oom": _out_of_memory,
     "error": _error,

@@ -148,11 +148,12 @@ class Loop:
             ):
                 try:
                     self._train(request, observer)
-                except WorkDroppedError:
+                except (WorkDroppedError, StoppedError) as error:  # the latter is a recipe's, with its own reason
                     self._save_and_wait(request)
                     caveat = ", without --start-over" if self._config.start_over else ""
+                    how = f"{error} Stopped" if isinstance(error, StoppedError) else "Stopped on a signal"
                     raise StoppedError(
-                        f"Stopped on a signal, and saved at step {self._saved_step} of {self._steps}. "
+                        f"{how}, and saved at step {self._saved_step} of {self._steps}. "
                         f"The same command continues{caveat}."
                     ) from None
                 except InputError:  # such as a row that is too long; what was trained before it is sound

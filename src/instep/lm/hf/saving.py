@@ -62,10 +62,10 @@ def own_modules(model: nn.Module, world: World) -> set[str]:
     """The names of the modules whose parameters this rank writes. They are whole layers, of about equal size in all."""
     sizes: Counter[str] = Counter()
     for name, parameter in model.named_parameters():
-        sizes[_layer_of(name.rpartition(".")[0] + ".")] += parameter.numel()
+        sizes[layer_of(name.rpartition(".")[0] + ".")] += parameter.numel()
     layers = list(sizes)
     own = {layers[index] for index in balance(range(len(layers)), list(sizes.values()), world.size)[world.rank]}
-    return {name for name, _ in model.named_modules() if _layer_of(name + ".") in own}
+    return {name for name, _ in model.named_modules() if layer_of(name + ".") in own}
 
 
 def save_model(
@@ -221,7 +221,7 @@ def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tenso
     group: dict[str, Tensor] = {}
     last_layer = None
     for name, tensor in tensors:
-        layer = _layer_of(name)
+        layer = layer_of(name)
         if layer != last_layer and _nbytes(group) >= _FILE_BYTES:
             yield group
             group = {}
@@ -230,7 +230,7 @@ def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tenso
     yield group
 
 
-def _layer_of(name: str) -> str:
+def layer_of(name: str) -> str:
     """A name up to the number of its layer, or else all of it."""
     return re.match(r".*?\.\d+\.|.*", name)[0]  # type: ignore[index]
 

@@ -12,8 +12,8 @@ _MAX_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _PLAIN = (".lora_A.weight", ".lora_B.weight", ".lora_embedding_A", ".lora_embedding_B")
 
 
-def vllm_advice(folder: Path) -> str:
-    """A sentence on serving the adapter in this folder: the flags that it needs, or why it must be merged."""
+def vllm_obstacle(folder: Path) -> str | None:
+    """A sentence on why vLLM can't serve the adapter in this folder, if it can't."""
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
         names = file.keys()
@@ -33,7 +33,15 @@ def vllm_advice(folder: Path) -> str:
     }
     for verdict, reasons in (("would refuse", refused), ("would give another model for", ignored)):
         if reason := next((reason for reason, holds in reasons.items() if holds), None):
-            return f"vLLM {verdict} this adapter, since it {reason}. Serve the merged model."
+            return f"vLLM {verdict} this adapter, since it {reason}."
+    return None
+
+
+def vllm_advice(folder: Path) -> str:
+    """A sentence on serving the adapter in this folder: the flags that it needs, or why it must be merged."""
+    if obstacle := vllm_obstacle(folder):
+        return f"{obstacle} Serve the merged model."
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     rank = next(rank for rank in _MAX_RANKS if rank >= config["r"])
     flags = f"--enable-lora --max-lora-rank {rank} --lora-modules tuned=PATH --tokenizer PATH"
     flags += " --generation-config PATH"  # for the stop tokens

@@ -31,6 +31,7 @@ from instep.notices import notice
 from instep.recipes.harness.algorithm import Algorithm, Setup
 from instep.recipes.online.config import GrpoConfig, PpoConfig, RolloutConfig
 from instep.recipes.online.learning import LearningWatch
+from instep.recipes.online.remote.sampler import RemoteSampler
 from instep.rl.episodes import Episode, measure, minibatches, sequences_of, token_count
 from instep.rl.rewards.calling import Completion, TrainerState
 from instep.rl.rewards.combined import Rewards, Scores
@@ -101,7 +102,7 @@ class RolloutRecipe:
         self._watch = LearningWatch()
         self._samples = SampleLog(setup.run, setup.world)
         self._parser = ReplyParser(setup.tokenizer)
-        self._sampler = make_sampler(self.policy)
+        self._server: RemoteSampler | None = None
         self._sampling = Sampling(
             temperature=config.temperature,
             top_k=config.top_k,
@@ -119,6 +120,9 @@ class RolloutRecipe:
             prepare_rewards(self._rewards, setup.data, environments=bool(config.environment))
             if setup.agent:
                 setup.agent.prepare(chain(_Prompts(setup.data.train), _Prompts(setup.data.held_out)), self._rewards)
+            if config.rollout_url and setup.run:
+                self._server = RemoteSampler(setup, self._sampling)
+            self._sampler = self._server or make_sampler(self.policy)
         except BaseException:
             self.close()
             raise
@@ -138,9 +142,10 @@ class RolloutRecipe:
     def compute_old_log_probs(self, rollout: Rollout, updates: Sequence[Sequence[Episode]]) -> None:
         """Set `old_log_probs`, the denominator of the probability ratio, on the episodes that will be trained.
 
-        A single update needs none: it sees the weights that sampled, so its own log-probabilities serve.
+        A single update needs none: it sees the weights that sampled, so its own log-probabilities serve. But
+        the KL from the reference is taken before that update, and must not rest on a server's.
         """
-        if len(updates) > 1:
+        if len(updates) > 1 or (self._server and self._snapshot):
             trained = {episode for episodes in updates for episode in episodes}
             with rollout.timing("old"):
                 for episode, log_probs in self._log_probs(self.policy, [e for e in rollout.sampled if e in trained]):
@@ -222,10 +227,15 @@ class RolloutRecipe:
 
     def close(self) -> None:
         self._rewards.close()
+        if self._server:
+            self._server.close()
 
     def _sample(self, rows: Rows, items: Sequence[int], count: int, key: tuple[str | int, ...]) -> Rollout:
         """Sample and reward `count` episodes for each prompt. `key` and the seed decide the random numbers."""
         rollout = Rollout(retries_before=self._retries())
+        if self._server:
+            with rollout.timing("weights"):
+                self._server.sync()
         prompts = [rows.prompt(item) for item in items]
         keys = [(self._setup.config.seed, *key, place) for place in range(len(items))]
         if agent := self._setup.agent:
@@ -352,7 +362,10 @@ def rollout_needs(config: PpoConfig | GrpoConfig, spec: ModelSpec, *, average: b
     """The models that a rollout holds in memory: the policy with its reference, and the reward models."""
     scorers = [ModelSpec.of_saved(source, "score") for source in reward_models(config)]
     policy = ModelSizes.of(spec, snapshots=int(_keeps_reference(config)), average=average)
-    return [replace(policy, samples=True), *(ModelSizes.of(scorer, trains=False) for scorer in scorers)]
+    return [
+        replace(policy, samples=not config.rollout_url),
+        *(ModelSizes.of(scorer, trains=False) for scorer in scorers),
+    ]
 
 
 def _keeps_reference(config: PpoConfig | GrpoConfig) -> bool:

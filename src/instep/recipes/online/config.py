@@ -7,6 +7,7 @@ from typing import Literal
 from instep.config.checks import require
 from instep.errors import InputError
 from instep.recipes.config import RecipeConfig, sampled_reply_budget
+from instep.recipes.online.remote.config import RemoteConfig
 from instep.rl.rewards.config import RewardsConfig, named
 from instep.rl.tool_use.config import ToolsConfig
 from instep.text import flag, printable, suggestion
@@ -14,7 +15,7 @@ from instep.training.config import FREE
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutConfig(ToolsConfig, RewardsConfig, RecipeConfig):
+class RolloutConfig(RemoteConfig, ToolsConfig, RewardsConfig, RecipeConfig):
     """Rollouts (a step samples one, and makes all its updates).
 
     These are the settings that PPO and GRPO share. The line above is their heading in the help.
@@ -48,6 +49,7 @@ class RolloutConfig(ToolsConfig, RewardsConfig, RecipeConfig):
         RecipeConfig.__post_init__(self)
         ToolsConfig.__post_init__(self)
         RewardsConfig.__post_init__(self)
+        RemoteConfig.__post_init__(self)
         for name in ("minibatches", "max_new_tokens", "eval_replies"):
             require(self, name, getattr(self, name) is None or getattr(self, name) >= 1, "at least 1")
         require(self, "temperature", self.temperature > 0, "above 0, since the policy learns from replies that differ")

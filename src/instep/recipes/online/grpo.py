@@ -98,6 +98,7 @@ class Grpo(RolloutRecipe):
             temperature=config.temperature,
             kl_weight=0.0 if config.loss == "rloo" else config.kl_weight,  # RLOO has it in the rewards
             by_reply=self._mean_over == "replies",
+            importance_cap=config.importance_cap,
         )
         return sums | {"loss": sums["loss"] * scale}
 

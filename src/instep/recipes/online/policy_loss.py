@@ -39,8 +39,10 @@ def policy_sums(
         return sum_of_reply_means(losses, [episode.length for episode in batch.episodes]) if by_reply else losses.sum()
 
     losses, is_clipped = token_losses(log_probs, old, batch.tokens("advantages"))
+    capped = {}
     if importance_cap is not None:
-        losses = losses * truncated_importance_weights(old, sampled, importance_cap)
+        weights = truncated_importance_weights(old, sampled, importance_cap)
+        losses, capped = losses * weights, {"importance_capped": (weights >= importance_cap).float().sum()}
     loss = total(losses)
     if kl_weight:
         loss = loss + kl_weight * total(kl_estimates(log_probs, batch.tokens("reference_log_probs")))
@@ -49,4 +51,5 @@ def policy_sums(
         "entropy": found.entropy.sum(),
         "clip_fraction": is_clipped.float().sum(),
         "sampler_gap": (old - sampled).abs().sum(),
+        **capped,
     }

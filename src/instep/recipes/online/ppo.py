@@ -158,9 +158,12 @@ class Ppo(RolloutRecipe):
         return update(self.policy, minibatch, partial(self._actor_loss, scale), supervised)
 
     def _actor_loss(self, supervised_scale: float, model: Any, batch: EpisodeBatch) -> dict[str, Tensor]:
-        clip, temperature = self._config.ratio_clip, self._config.temperature
-        clipped = partial(losses.clipped_policy_losses, low=clip, high=clip)
-        sums = policy_sums(self.policy, model, batch, clipped, temperature=temperature) if batch.episodes else {}
+        config, sums = self._config, {}
+        if batch.episodes:
+            clipped = partial(losses.clipped_policy_losses, low=config.ratio_clip, high=config.ratio_clip)
+            sums = policy_sums(
+                self.policy, model, batch, clipped, temperature=config.temperature, importance_cap=config.importance_cap
+            )
         if batch.supervised:
             sums["sft_loss"] = self.policy.forward.loss(model, batch.supervised) * supervised_scale
             sums["loss"] = self._config.sft_weight * sums["sft_loss"] + sums.get("loss", 0.0)

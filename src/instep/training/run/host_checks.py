@@ -70,7 +70,7 @@ def agreed_contents(world: World, digests: Callable[[], Mapping[str, str]]) -> M
     return first
 
 
-def require_shared_folder(world: World, folder: Path) -> None:
+def require_shared_folder(world: World, folder: Path, flag: str = "--out") -> None:
     """Refuse a `folder` that the hosts don't share. It must exist, for rank 0 to leave a file in it."""
     if world.size == 1 or all(world.all_gather_object(world.local_size == world.size)):
         return
@@ -82,8 +82,8 @@ def require_shared_folder(world: World, folder: Path) -> None:
             (folder / name).unlink(missing_ok=True)
     if missing := sorted({host for host, sees in found.values() if not sees}):
         raise InputError(
-            f"The hosts don't share --out {folder}: a file that {found[0][0]} wrote there did not appear on "
-            f"{_listed(missing)}. Every host reads the checkpoints, so name a folder on a file system that all of them "
+            f"The hosts don't share {flag} {folder}: a file that {found[0][0]} wrote there did not appear on "
+            f"{_listed(missing)}. Every host uses its files, so name a folder on a file system that all of them "
             "mount, such as NFS or Lustre."
         )
 
