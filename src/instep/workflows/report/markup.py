@@ -1,10 +1,14 @@
 """HTML in which every piece of text is escaped, unless it was built here."""
 
 import html
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from instep.text import printable
+from instep.workflows.report.runs import RunHistory
+
+_MOST_CHARACTERS = 2000
 
 
 class Html(str):
@@ -32,3 +36,17 @@ def number(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return "" if value is None else str(value)
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def shown(value: Any, limit: int = _MOST_CHARACTERS) -> str:
+    """A setting or a piece of a sample as text, cut at `limit` characters."""
+    if isinstance(value, list):
+        return " ".join(map(shown, value))
+    if value is None or value == {}:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= limit else f"{text[:limit]} [{len(text):,} characters in all]"
+
+
+def run_name(index: int, run: RunHistory) -> Html:
+    return tag("span", run.name, class_=f"name run-{index}")
