@@ -6,6 +6,7 @@ Each but the recipes has a module in its subject's folder with `main(argv) -> in
 from importlib import import_module
 from typing import NoReturn
 
+from instep.console.messages import show
 from instep.errors import InputError
 from instep.jobs.entry import run_as_process
 from instep.recipes.registry import RECIPES
@@ -48,7 +49,7 @@ def run(argv: list[str]) -> int:
     """Run one command in this process. Errors are raised."""
     if not argv or argv[0] in ("-h", "--help"):
         listing = "\n".join(f"  {name:9} {summary}" for name, summary in COMMANDS.items())
-        print(f"usage: instep COMMAND [options]\n\n{listing}\n\ninstep COMMAND --help lists a command's options.")
+        show(f"usage: instep COMMAND [options]\n\n{listing}\n\ninstep COMMAND --help lists a command's options.")
         return 0
     if argv[0] == "--version":
         from importlib.metadata import version

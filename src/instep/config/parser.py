@@ -9,7 +9,9 @@ import ast
 import dataclasses
 import inspect
 import json
+import shutil
 import sys
+import textwrap
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -25,6 +27,19 @@ from instep.text import flag
 Config = TypeVar("Config")
 Inherited = Callable[[Mapping[str, Any]], Path | None]
 _REQUIRED = dataclasses.MISSING
+
+
+class _WholeWords(argparse.HelpFormatter):
+    """argparse's own help breaks a line at any hyphen, even that of a flag."""
+
+    def start_section(self, heading: str | None) -> None:
+        super().start_section(heading and self._fill_text(heading, shutil.get_terminal_size().columns - 2, ""))
+
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return textwrap.wrap(" ".join(text.split()), width, break_on_hyphens=False, break_long_words=False)
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return "\n".join(indent + line for line in self._split_lines(text, width - len(indent)))
 
 
 class _Parser(argparse.ArgumentParser):
@@ -174,6 +189,7 @@ def _default(field: dataclasses.Field) -> Any:
 def _parser(config_class: type, command: str, positional: Sequence[str]) -> _Parser:
     pending, types = _declared(config_class)
     parser = _Parser(prog=f"instep {command}", description=inspect.getdoc(config_class), allow_abbrev=False)
+    parser.formatter_class = _WholeWords
     parser.usage = " ".join(["%(prog)s", *(name.upper() for name in positional), "[options]"])
     parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings. Flags override it.")
     parser.add_argument("--print-config", action="store_true", help="Print the settings as such a file, and stop.")

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal
+from typing import IO, TYPE_CHECKING, Any, Literal
 
 from instep.notices import logger
 from instep.text import printable
@@ -28,8 +28,22 @@ def console(*, stderr: bool = False) -> "Console":
 
 def say(message: str) -> None:
     """Write to standard error in one piece, so that ranks' lines don't mix."""
-    sys.stderr.write(printable(message) + "\n")
+    sys.stderr.write(fitted(message, sys.stderr) + "\n")
     sys.stderr.flush()
+
+
+def show(text: str) -> None:
+    """Print words for people on standard output."""
+    print(fitted(text, sys.stdout), flush=True)
+
+
+def fitted(text: str, stream: IO[str]) -> str:
+    """The text made safe to show, and wrapped between words if the stream is a terminal."""
+    if not stream.isatty():
+        return printable(text)
+    from instep.console.wrapping import terminal_width, wrapped
+
+    return wrapped(printable(text), terminal_width())
 
 
 class _NoticeHandler(logging.Handler):

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Literal
 
 from instep.config.parser import parse
-from instep.console.messages import console
+from instep.console.messages import console, show
 from instep.errors import InputError
 from instep.jobs.command import run_on_ranks
 from instep.units import format_bytes, parse_bytes
@@ -92,4 +92,5 @@ def _report(world: "World", config: BenchConfig, sizes: list[int]) -> None:
     for each in timings:
         bandwidth = each.bytes_per_second / 1e9
         table.add_row(each.operation, f"{each.bytes:,}", f"{each.seconds * 1e6:,.1f}", f"{bandwidth:.2f}")
-    console().print(", ".join(f"{name}: {value}" for name, value in setting.items()), table, sep="\n", soft_wrap=True)
+    show(", ".join(f"{name}: {value}" for name, value in setting.items()))
+    console().print(table)

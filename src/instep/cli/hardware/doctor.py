@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from instep.config import parser
-from instep.console.messages import console
+from instep.console.messages import console, show
 from instep.errors import InputError, InstepError
 from instep.jobs.command import run_on_ranks
-from instep.text import counted, printable
+from instep.text import counted
 from instep.units import format_bytes
 
 if TYPE_CHECKING:
@@ -125,4 +125,4 @@ def _section(title: str, rows: Mapping[str, object]) -> None:
 
 
 def _row(name: str, value: object) -> None:
-    print(printable(f"  {name:25} {value}".rstrip()), flush=True)
+    show(f"  {name:25} {value}".rstrip())

@@ -1,5 +1,6 @@
 """`instep ray`: another command, run on a Ray cluster."""
 
+from instep.console.messages import show
 from instep.errors import InputError
 from instep.jobs.command import on_ray
 from instep.recipes.registry import RECIPES
@@ -19,7 +20,7 @@ All other options are the command's own."""
 
 def main(argv: list[str]) -> int:
     if not argv or argv[0] in ("-h", "--help"):
-        print(_HELP)
+        show(_HELP)
         raise SystemExit(0)  # as every command's parser does
     if argv[0] not in _COMMANDS:
         hint = suggestion(argv[0], _COMMANDS) or f" Write one of {', '.join(_COMMANDS)} first, and then its options."

@@ -109,16 +109,18 @@ def _piped() -> Iterator[str]:
 
 
 def _answer(chat: "Chat", message: str, interactive: bool) -> None:
-    output, is_in_line = sys.stdout, False
+    from instep.console.wrapping import StreamedText
+
+    output, is_in_line = StreamedText(sys.stdout), False
 
     def show_text(text: str) -> None:
         nonlocal is_in_line
         is_in_line = True
-        print(printable(text), end="", file=output, flush=True)
+        output.write(printable(text))
 
     def show_result(turn: dict[str, Any]) -> None:
         nonlocal is_in_line
-        print(end="\n" * is_in_line, file=output, flush=True)
+        output.write("\n" * is_in_line)
         is_in_line = False
         say(printable(f"({turn['name']} gave: {turn['content']})"))
 
@@ -128,8 +130,9 @@ def _answer(chat: "Chat", message: str, interactive: bool) -> None:
     except (InputError, KeyboardInterrupt) as error:
         if not interactive:
             raise
-        say(f"\n({str(error) or 'Cut short, and left out of the conversation.'})")
+        output.write("\n")
+        say(f"({str(error) or 'Cut short, and left out of the conversation.'})")
         return
-    print(flush=True)
+    output.write("\n")
     if not ended:
         say("(The reply was cut off at its limit; see --max-new-tokens.)")

@@ -104,9 +104,9 @@ def show(comparison: "Comparison", prompts: int | None) -> None:
     if head_to_heads:
         out.print(f"\nOn {counted(len(comparison.scored()), 'prompt')}, with a tie counted as half a win:")
     for pair in head_to_heads:
-        out.print(printable(f"{pair.model} against {pair.against}"), soft_wrap=True)
+        out.print(printable(f"{pair.model} against {pair.against}"), soft_wrap=not out.is_interactive)
         wins, gain = format(pair.win_rate, ".0%"), format(pair.gain, "+.3f")
-        out.print(f"  win rate {wins}, ties {pair.ties:.0%}, reward {gain}", soft_wrap=True)
+        out.print(f"  win rate {wins}, ties {pair.ties:.0%}, reward {gain}", soft_wrap=not out.is_interactive)
 
 
 def _cell(answer: "Answer") -> str:

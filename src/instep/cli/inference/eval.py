@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from instep.cli.inference.hardware import InferenceHardware
 from instep.config import parser
+from instep.console.messages import show
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
@@ -75,7 +76,7 @@ def main(argv: list[str]) -> int:
             print(json.dumps(metrics), flush=True)
             return
         for name, value in metrics.items():
-            print(f"{name:24} {value:.6g}" if isinstance(value, float) else f"{name:24} {value}", flush=True)
+            show(f"{name:24} {value:.6g}" if isinstance(value, float) else f"{name:24} {value}")
 
     return config.run(job)
 

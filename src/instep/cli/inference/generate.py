@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from instep.config import parser
-from instep.console.messages import say
+from instep.console.messages import say, show
 from instep.console.streams import printing_results
 from instep.jobs.command import run_on_ranks
 from instep.text import counted, printable
@@ -52,7 +52,10 @@ def main(argv: list[str]) -> int:
         progress = _Progress(world.size)
         generated = generate(config, world, on_progress=progress.advance, on_token=progress.count)
         with printing_results(lambda: f"The replies are in {config.out}."):
-            print(json.dumps(asdict(generated), indent=2) if config.json else _described(generated))
+            if config.json:
+                print(json.dumps(asdict(generated), indent=2))
+            else:
+                show(_described(generated))
 
     return run_on_ranks(job, device=config.device, processes=config.processes, max_memory=config.max_memory)
 

@@ -4,10 +4,10 @@ import os
 from typing import TYPE_CHECKING
 
 from instep.config import parser
+from instep.console.messages import show
 from instep.endpoint import KEY_VARIABLE
 from instep.errors import EXIT_FAULT
 from instep.jobs.command import run_on_ranks
-from instep.text import printable
 from instep.workflows.verify.config import VerifyConfig
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
         verdict = verify(config, world, os.environ.get(KEY_VARIABLE, "").strip())
         if world.rank != 0:
             return 0
-        print(printable(_report(verdict)), flush=True)
+        show(_report(verdict))
         return EXIT_FAULT if verdict.faults else 0
 
     return run_on_ranks(job, device=config.device, processes=config.processes, max_memory=config.max_memory)

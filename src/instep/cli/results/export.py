@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Literal
 
 from instep.cli.training.recipes import show_gaps
 from instep.config import parser
+from instep.console.messages import show
 from instep.errors import InputError
 from instep.jobs.command import run_on_ranks
-from instep.text import printable
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
@@ -90,7 +90,7 @@ def _export(config: ExportConfig, world: "World | None") -> None:
     on_rank_zero(world, open_repository) if world else open_repository()
     step, files = _write_gguf(config) if config.format == "gguf" else _write_folder(config, world)
     if repository:
-        print(printable(f"Pushed it to {repository.push(files, f'Upload the export of step {step}')}"))
+        show(f"Pushed it to {repository.push(files, f'Upload the export of step {step}')}")
 
 
 def _write_folder(config: ExportConfig, world: "World | None") -> tuple[int, dict[str, Path]]:
@@ -114,9 +114,9 @@ def _write_folder(config: ExportConfig, world: "World | None") -> tuple[int, dic
     )
     if not speaks:
         return step, {}
-    print(printable(f"Wrote the {'model' if config.merge else 'adapter'} of step {step} to {folder}"))
+    show(f"Wrote the {'model' if config.merge else 'adapter'} of step {step} to {folder}")
     if not config.merge:
-        print(printable(vllm_advice(folder).replace("PATH", shlex.quote(str(folder)))))
+        show(vllm_advice(folder).replace("PATH", shlex.quote(str(folder))))
     return step, exported_files(config.run, folder)
 
 
@@ -135,5 +135,5 @@ def _write_gguf(config: ExportConfig) -> tuple[int, dict[str, Path]]:
         merge_into=config.merge_into,
         measured=show_gaps,
     )
-    print(printable(f"Wrote the model of step {step} to {file}, and {modelfile.name} for Ollama beside it"))
+    show(f"Wrote the model of step {step} to {file}, and {modelfile.name} for Ollama beside it")
     return step, {path.name: path for path in (file, modelfile)}

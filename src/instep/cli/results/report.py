@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from instep.config import parser
+from instep.console.messages import show
 from instep.errors import InputError
 from instep.ledger import refuse_foreign_file, write_output
-from instep.text import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,5 +39,5 @@ def main(argv: list[str]) -> int:
         write_output(out, text)
     except OSError as error:
         raise InputError(f"Can't write the report to {out}: {error.strerror}.") from error
-    print(printable(f"Wrote {out}"))
+    show(f"Wrote {out}")
     return 0

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from instep.config import parser
-from instep.console.messages import console
+from instep.console.messages import console, show
 from instep.data.config import DataConfig
 from instep.text import counted, printable
 
@@ -65,7 +65,10 @@ def _show(report: "DataReport") -> None:
     screen = console()
 
     def line(text: "str | Text" = "") -> None:
-        screen.print(printable(text) if isinstance(text, str) else text, soft_wrap=True)
+        if isinstance(text, str):
+            show(text)
+        else:
+            screen.print(text, soft_wrap=not screen.is_interactive)
 
     for label, value in _facts(report):
         line(f"{label:12}{value}")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from instep.cli.training.recipes import launch, show_gaps
 from instep.config import parser
-from instep.text import printable
+from instep.console import messages
 from instep.workflows.pipeline.config import PipelineConfig
 
 if TYPE_CHECKING:
@@ -38,6 +38,6 @@ def main(argv: list[str]) -> int:
         if world.rank == 0:
             if result.comparison:
                 show(result.comparison, config.compare.get("show", _SHOWN_PROMPTS))
-            print(printable(f"\nFinished. The model is in {result.model}."), flush=True)
+            messages.show(f"\nFinished. The model is in {result.model}.")
 
     return launch(job, config)

@@ -6,8 +6,9 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from instep.config import parser
+from instep.console.messages import show
 from instep.errors import InputError
-from instep.text import counted, printable
+from instep.text import counted
 from instep.units import format_bytes
 from instep.workflows.plan.config import plan_config_class
 
@@ -39,7 +40,10 @@ def main(argv: list[str]) -> int:
     from instep.workflows.plan.run import plan
 
     made = plan(recipe, config)
-    print(json.dumps(_as_json(recipe, made), indent=2) if config.json else printable(_as_text(config.model, made)))
+    if config.json:
+        print(json.dumps(_as_json(recipe, made), indent=2))
+    else:
+        show(_as_text(config.model, made))
     return 0
 
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from instep.config import parser
+from instep.console.messages import show
 from instep.console.streams import outliving_output
 from instep.jobs.command import Job, run_on_ranks
 from instep.recipes.config import RecipeConfig
 from instep.recipes.registry import RECIPES
-from instep.text import printable
 from instep.training.run.branch import branched_config
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def train(name: str, argv: list[str]) -> int:
             finished = run_recipe(name, config, world, observer)
         if world.rank == 0:
             show_gaps(finished.gaps)
-            print(printable(_closing_words(finished)), flush=True)
+            show(_closing_words(finished))
 
     return launch(job, config)
 
@@ -53,7 +53,7 @@ def launch(job: Job, config: "RecipeConfig | PipelineConfig") -> int:
 def show_gaps(gaps: Mapping[str, "Gap"]) -> None:
     """Print how far each export is from the trained model."""
     for name, gap in gaps.items():
-        print(f"The exported {name} differs from the trained model by {gap.summary()}", flush=True)
+        show(f"The exported {name} differs from the trained model by {gap.summary()}")
 
 
 def _closing_words(finished: "Finished") -> str:
