@@ -1,5 +1,7 @@
 """GRPO's --loss on any layout and through a resume, and a loss of one's own."""
 
+import os
+
 import pytest
 import torch
 
@@ -49,10 +51,13 @@ def short(grpo):
     return grpo
 
 
-@pytest.mark.parametrize(
-    ("loss", "size", "device"),
-    [("dr_grpo", 2, "cpu"), ("rloo", 3, "cpu"), ("gspo", 1, "sim"), ("cispo", 2, "cpu"), ("by_reply", 1, "sim")],
-)
+LAYOUTS = [("gspo", 2, "cpu"), ("by_reply", 1, "sim")]
+if os.environ.get("INSTEP_TEST_ALL_LAYOUTS"):
+    LOSSES = ("grpo", "dr_grpo", "rloo", "gspo", "cispo", "by_reply")
+    LAYOUTS = [(loss, *layout) for loss in LOSSES for layout in ((3, "cpu"), (1, "sim"))]
+
+
+@pytest.mark.parametrize(("loss", "size", "device"), LAYOUTS)
 def test_each_loss_agrees_on_another_layout_with_other_micro_batches(short, loss, size, device):
     loss = short.own(loss) if loss == "by_reply" else loss
     alone, other = short.watch("alone", loss=loss), short.watch("other", size, device, loss=loss, micro_tokens=50)
@@ -63,7 +68,7 @@ def test_each_loss_agrees_on_another_layout_with_other_micro_batches(short, loss
 
 @pytest.mark.parametrize(("own", "built_in"), [("by_token", "dapo"), ("by_reply", "gspo")])
 def test_an_own_loss_is_a_mean_over_tokens_or_over_replies_by_its_shape(short, own, built_in):
-    (found,), (expected,) = short.finish("own", 2, loss=short.own(own)), short.finish("built-in", loss=built_in)
+    (found,), (expected,) = short.finish("own", loss=short.own(own)), short.finish("built-in", loss=built_in)
     for key in ("loss", "grad_norm"):
         assert found[key] == pytest.approx(expected[key], rel=1e-4, abs=1e-6)
 

@@ -45,7 +45,7 @@ class EvalRewardConfig:
 
     eval_reward: tuple[str, ...] = ()
     """Answer the held-out prompts greedily, and log the mean of this reward as eval_reward: number, math, exact,
-    tool_calls, regex:PATTERN, file.py:name or a reward model. Several are added up."""
+    tool_calls, regex:PATTERN, judge:URL, file.py:name or a reward model. Several are added up."""
     eval_reward_weights: tuple[float, ...] = ()
     """One weight for each --eval-reward value. By default each counts once."""
     eval_reward_timeout: float = field(default=RewardsConfig.reward_timeout, metadata=FREE)

@@ -46,8 +46,8 @@ class AnsweringConfig:
     seed: int = 0
     """The same seed gives the same replies."""
     reward: tuple[str, ...] = ()
-    """What scores the replies: a reward model, number, math, exact, tool_calls, regex:PATTERN or file.py:name.
-    Several are added up."""
+    """What scores the replies: a reward model, number, math, exact, tool_calls, regex:PATTERN, judge:URL or
+    file.py:name. Several are added up."""
     reward_weights: tuple[float, ...] = ()
     """One weight for each --reward value. By default each counts once."""
     reward_timeout: float = field(default=30.0, metadata=FREE)

@@ -108,7 +108,7 @@ def _config(name: str, model: str, record: RunRecord | None, changes: Mapping[st
     if "eval_reward" in changes and changes["eval_reward"] != settings.get("eval_reward"):
         settings.pop("eval_reward_weights", None)
     elif "eval_reward" not in changes and any(map(names_code, settings.get("eval_reward", ()))):
-        notice(f"The --eval-reward of {model} is a function, which is run only if you pass it again.")
+        notice(f"The --eval-reward of {model} is a function or a judge, which is used only if you pass it again.")
         settings = {
             key: v for key, v in settings.items() if key not in {each.name for each in fields(EvalRewardConfig)}
         }
@@ -122,6 +122,11 @@ def _config(name: str, model: str, record: RunRecord | None, changes: Mapping[st
             )
     config = config_class(**{**settings, **changes, "model": model, "out": "unused"})
     terms = config.reward_terms() if "reward" in known and "reward" not in changes else ()
+    if judge := next((term.given for term in terms if term.kind == "judge"), None):
+        raise InputError(
+            f"The reward of {model} is {printable(judge)}, and instep sends no rows or key to an address that a run's "
+            "folder names. If you trust it, pass it with --reward."
+        )
     if any(term.kind in ("file", "python") for term in terms):
         raise InputError(
             f"The reward of {model} is a function ({printable(' '.join(config.reward))}), and instep runs no code that "

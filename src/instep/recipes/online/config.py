@@ -170,6 +170,9 @@ class GrpoConfig(RolloutConfig):
     reference is kept."""
     mask_unended: bool = False
     """Leave replies that reach --max-new-tokens out of the loss. Their rewards still count in their group's mean."""
+    refill_rounds: int = 0
+    """Replace flat groups, whose rewards are all equal, by sampling further prompts up to this many times a step
+    (DAPO's dynamic sampling)."""
 
     def __post_init__(self) -> None:
         require(self, "group_size", self.group_size >= 2, "at least 2, so that replies can be compared")
@@ -177,6 +180,7 @@ class GrpoConfig(RolloutConfig):
         require(self, "batch_size", whole_groups, f"a multiple of --group-size {self.group_size}, as it counts replies")
         super().__post_init__()
         require(self, "grpo_epochs", self.grpo_epochs >= 1, "at least 1")
+        require(self, "refill_rounds", self.refill_rounds >= 0, "at least 0")
         self._resolve_loss()
         require(self, "clip_low", self.clip_low is None or 0 < self.clip_low <= 1, "above 0 and at most 1")
         require(self, "clip_high", self.clip_high is None or self.clip_high > 0, "above 0")

@@ -3,20 +3,25 @@
 By default, as in DAPO (Yu et al. 2025), the two clips differ, and the loss is a mean over tokens and not over replies.
 """
 
+from collections.abc import Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from instep.notices import notice
 from instep.recipes.harness.algorithm import Setup
-from instep.recipes.online.base import RolloutRecipe, rollout_algorithm, rollout_contents
+from instep.recipes.online.base import Rollout, RolloutRecipe, rollout_algorithm, rollout_contents
 from instep.recipes.online.config import GRPO_LOSSES, GrpoConfig
 from instep.recipes.online.own_policy_loss import OwnPolicyLoss
 from instep.recipes.online.policy_loss import TokenLosses, policy_sums
+from instep.recipes.online.refill import Refill, groups_with_spread, refill, spare_rows
 from instep.recipes.own_loss import loss_digest
 from instep.rl import losses
-from instep.rl.episodes import Episode, EpisodeBatch, groups_of, token_count, update
+from instep.rl.episodes import Episode, EpisodeBatch, groups_of, sequences_of, token_count, update
+from instep.seeds import derive_seed
 
 
 class Grpo(RolloutRecipe):
@@ -42,8 +47,11 @@ class Grpo(RolloutRecipe):
 
     def step(self, items: list[int]) -> dict[str, Any]:
         config = self._config
-        rollout = self.roll_out(items)
-        with_spread = _groups_with_spread(rollout.rewarded)
+        drawn = self.roll_out(items)
+        refilled = self._refill(drawn, items)
+        rollout = copy(drawn)  # rewards are reported of the step's own prompts, which no refill has selected
+        rollout.sampled = refilled.episodes
+        with_spread = groups_with_spread(rollout.rewarded)
         trained = [episode for episode in rollout.rewarded if episode.ended or not config.mask_unended]
         minibatches = self.split_into_minibatches(trained)
         computed = [self._worth_computing(minibatch, with_spread) for minibatch in minibatches]
@@ -57,9 +65,30 @@ class Grpo(RolloutRecipe):
                 # The engine divides each sum by the computed tokens, which the loss takes back.
                 scale = token_count(episodes) / (self._normaliser(whole, replies_per_update) or 1)
                 reports.append(update(self.policy, episodes, partial(self._loss, scale)))
-        line = self.finish_step(rollout, trained, reports, _why_flat(trained, with_spread))
-        entropy = _entropy_of_all(line["entropy"], trained, computed)
-        return line | {"entropy": entropy, "flat_groups": 1 - len(with_spread) / len(items)}
+        drawn.kl = rollout.kl
+        line = self.finish_step(drawn, trained, reports, _why_flat(trained, with_spread))
+        line["entropy"] = _entropy_of_all(line["entropy"], trained, computed)
+        line["flat_groups"] = 1 - (len(with_spread) - refilled.replaced) / len(items)
+        if config.refill_rounds:
+            line |= {"refilled_groups": refilled.replaced / len(items), "refill_prompts": refilled.prompts}
+            line["tokens"] += sum(len(sequence.ids) for sequence in sequences_of(refilled.sampled))
+            line["sampled_tokens"] += token_count(refilled.sampled)
+        return line
+
+    def _refill(self, drawn: Rollout, items: list[int]) -> Refill:
+        config, rows, step = self._config, self._setup.data.train, self._steps + 1
+        if not config.refill_rounds:
+            return Refill(drawn.rewarded)
+
+        def sample(further: Sequence[int], number: int) -> list[Episode]:
+            with drawn.timing("refill"):
+                return self._sample(rows, further, config.group_size, ("step", step, "refill", number)).sampled
+
+        seed = derive_seed(config.seed, "refill", step)
+        spares = spare_rows(len(rows), items, config.refill_rounds * len(items), seed)
+        if not spares:
+            notice("--refill-rounds has no further prompts to draw, since a step takes all the rows.")
+        return refill(drawn.rewarded, len(items), spares, config.refill_rounds, sample)
 
     def _estimate_advantages(self, episodes: list[Episode]) -> None:
         config = self._config
@@ -114,10 +143,6 @@ class Grpo(RolloutRecipe):
             case "cispo":
                 return partial(losses.cispo_losses, **clips)
         return partial(losses.clipped_policy_losses, **clips)
-
-
-def _groups_with_spread(episodes: list[Episode]) -> set[int]:
-    return {group[0].group for group in groups_of(episodes) if len({episode.reward for episode in group}) > 1}
 
 
 def _why_flat(trained: list[Episode], with_spread: set[int]) -> str | None:

@@ -1,4 +1,4 @@
-"""The reward of a reply: a weighted sum of reward models, built-in verifiers and users' functions."""
+"""The reward of a reply: a weighted sum of reward models, built-in verifiers, judges and users' functions."""
 
 import math
 from collections import defaultdict
@@ -22,6 +22,7 @@ from instep.rl.rewards.calling import Completion, Convention, TrainerState, choo
 from instep.rl.rewards.config import VERIFIERS, RewardsConfig, RewardTerm
 from instep.rl.rewards.final_answer import final_answer
 from instep.rl.rewards.functions import CallResult, Request, RewardFunction
+from instep.rl.rewards.judging import JudgeReward
 from instep.rl.rewards.model import RewardModel
 from instep.rl.rewards.sources import model_name, require_extras
 from instep.rl.rewards.tool_calls import expected_calls, same_calls
@@ -88,11 +89,14 @@ class Rewards:
             for term in self._terms
             if term.kind in ("math", "regex", "file", "python")
         }
+        self._judges = {term.name: JudgeReward(term, config, world) for term in self._terms if term.kind == "judge"}
         self._conventions: dict[str, Convention] | None = None
         self._told: set[tuple[str, str]] = set()
         self.models: dict[str, RewardModel] = {}
         try:
             self._signatures = {name: function.load() for name, function in self._functions.items()}
+            for judge in self._judges.values():
+                judge.try_out()
             for term in self._terms:
                 if term.kind == "model":
                     self.models[term.name] = RewardModel.open(
@@ -138,6 +142,8 @@ class Rewards:
                 values = np.array(self._function_scores(term, convention, scoring), np.float64)
             elif term.kind == "model":
                 values = np.array(_model_scores(self.models[term.name], scoring.groups), np.float64)
+            elif term.kind == "judge":
+                values = np.array(self._judge_scores(term, scoring), np.float64)
             elif term.kind == "tool_calls":
                 values = np.array(self._call_scores(term, scoring), np.float64)
             else:
@@ -158,6 +164,8 @@ class Rewards:
     def close(self) -> None:
         for function in self._functions.values():
             function.close()
+        for judge in self._judges.values():
+            judge.close()
 
     def __enter__(self) -> Self:
         return self
@@ -207,6 +215,25 @@ class Rewards:
             gap = f"{prompt.origin} has no answer, so --reward tool_calls skips its replies."
             scoring.gaps[term.name, "answer"] = gap
         return map_divided(self._world, score, [(prompt, one) for prompt, replies in scoring.groups for one in replies])
+
+    def _judge_scores(self, term: RewardTerm, scoring: _Scoring) -> list[float]:
+        """A time-out skips its whole group, or the policy would never hear of the replies that take longest."""
+        places = [place for place, (_, replies) in enumerate(scoring.groups) for _ in replies]
+        replies = [(prompt, reply) for prompt, replies in scoring.groups for reply in replies]
+        calls = self._judges[term.name].verdicts(replies, scoring.state.global_step + 1)
+        for place, (prompt, _), call in zip(places, replies, calls, strict=True):
+            verdict, subject = call.extras.get("verdict", [""])[0], f"The judge of --reward {term.given}"
+            scoring.extras[place].setdefault(term.name, []).append(verdict)
+            if call.recovered_from:
+                self._tell_once((term.name, "retry"), f"{subject} {call.recovered_from}. Such calls are tried again.")
+            if call.timed_out:
+                scoring.timed_out.add(place)
+                event = f"took over {self._timeout:g} seconds on a reply to {prompt.origin}, whose replies are skipped"
+                scoring.gaps.setdefault((term.name, "time"), f"{subject} {event} (see --reward-timeout).")
+            elif math.isnan(call.result[0]):
+                event = f"gave no score in its range for a reply to {prompt.origin}, which is skipped"
+                scoring.gaps.setdefault((term.name, "none"), f"{subject} {event}: {quoted(verdict, 300)}.")
+        return [math.nan if call.timed_out else call.result[0] for call in calls]
 
     def _math_verdicts(
         self, term: RewardTerm, pairs: dict[tuple[str, str], Prompt], scoring: _Scoring

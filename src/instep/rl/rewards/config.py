@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 from instep.config.checks import require
 from instep.errors import InputError
+from instep.rl.rewards.judge_config import is_url, require_plain_url
 from instep.training.config import FREE
 
-RewardKind = Literal["model", "number", "math", "exact", "tool_calls", "regex", "file", "python"]
+RewardKind = Literal["model", "number", "math", "exact", "tool_calls", "regex", "judge", "file", "python"]
 VERIFIERS: tuple[RewardKind, ...] = ("number", "math", "exact", "tool_calls")
 """The rewards that compare a reply with its row's answer."""
 _FILE_AND_FUNCTION = re.compile(r"(?P<file>.+\.py)(?::(?P<function>.*))?", re.DOTALL)
@@ -33,7 +34,7 @@ class RewardTerm:
     """In the metrics, after `reward/`."""
     weight: float
     target: str = ""
-    """The model, the pattern or the file."""
+    """The model, the pattern, the judge or the file."""
     function: str = ""
 
 
@@ -43,11 +44,13 @@ class RewardsConfig:
 
     reward: tuple[str, ...] = ()
     """A reward model; a check of the reply: number, math, exact or tool_calls (against the row's answer), or
-    regex:PATTERN; or your function, as file.py:name, which may be one written for TRL. Several are added up."""
+    regex:PATTERN; an LLM judge, as judge:URL or judge:FILE.yaml; or your function, as file.py:name, which may be one
+    written for TRL. Several are added up."""
     reward_weights: tuple[float, ...] = ()
     """One weight for each --reward value. By default each counts once."""
     reward_timeout: float = field(default=30.0, metadata=FREE)
-    """Seconds that a function may take over one prompt's replies. It is then ended, and they are skipped."""
+    """Seconds that a function may take over one prompt's replies, or a judge over one of them. They are then all
+    skipped."""
     reward_workers: int = field(default=1, metadata=FREE)
     """How many calls of a function may run at once for each process."""
     reward_retries: int = field(default=4, metadata=FREE)
@@ -61,7 +64,8 @@ class RewardsConfig:
         object.__setattr__(self, "reward_weights", (weights,) if isinstance(weights, int | float) else tuple(weights))
         if not (self.reward or self.has_other_reward) or "" in self.reward:
             raise InputError(
-                "--reward is empty. Name a model, number, math, exact, tool_calls, regex:PATTERN or file.py:name."
+                "--reward is empty. Name a model, number, math, exact, tool_calls, regex:PATTERN, judge:URL or "
+                "file.py:name."
             )
         if len(self.reward_weights) not in (0, len(self.reward)):
             raise InputError(
@@ -92,8 +96,8 @@ class RewardsConfig:
 
 
 def names_code(given: str) -> bool:
-    """Whether a --reward value is a function of the user's."""
-    return given.startswith("python:") or _parse(given)[0] == "file"
+    """Whether a --reward value is a function of the user's, or a judge, which would be sent rows and a key."""
+    return given.startswith("python:") or _parse(given)[0] in ("file", "judge")
 
 
 def named(reward: Any) -> str:
@@ -118,6 +122,10 @@ def _parse(given: str) -> tuple[RewardKind, str, str]:
         except (re.error, RecursionError, OverflowError) as error:
             raise InputError(f"--reward {given!r} has no valid pattern after regex: ({error}).") from error
         return "regex", rest, ""
+    if given.startswith("judge:"):
+        if is_url(rest):
+            require_plain_url(rest)
+        return "judge", rest, ""
     if isinstance(given, FunctionName):
         return "python", "", rest
     if prefix == "python":

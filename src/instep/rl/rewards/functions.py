@@ -52,11 +52,17 @@ class CallResult:
 class RewardFunction:
     """A reward function, with this rank's pool of worker processes. Every rank makes the same calls."""
 
-    def __init__(self, term: RewardTerm, config: RewardsConfig, world: World, *, trains_on_host: bool) -> None:
+    def __init__(
+        self, term: RewardTerm, config: RewardsConfig, world: World, *, trains_on_host: bool, at_once: int | None = None
+    ) -> None:
+        """`at_once` is the most calls that run on all ranks together. By default each has --reward-workers."""
         self._term, self._world, self._retries = term, world, config.reward_retries
         # A fork that stayed would come to hold an old copy of every weight that training changes in host memory.
         self._forks_anew = isinstance(term.given, FunctionName) and trains_on_host
-        self._workers = [_Worker(term, config.reward_timeout) for _ in range(config.reward_workers)]
+        at_once = at_once or config.reward_workers * world.size
+        self._calling_ranks = min(at_once, world.size)
+        own = len(range(world.rank, at_once, world.size))
+        self._workers = [_Worker(term, config.reward_timeout) for _ in range(own)]
 
     def load(self) -> Signature:
         """Import the function, and refuse one that can't be."""
@@ -75,8 +81,8 @@ class RewardFunction:
 
         The ranks meet at each heartbeat. So none waits out a time limit for another, and all hear of a stop at once.
         """
-        world = self._world
-        own = requests[world.rank :: world.size]
+        world, ranks = self._world, self._calling_ranks
+        own = requests[world.rank :: ranks] if self._workers else ()
         results: dict[int, CallResult] = {}
         with closing(self._working(own, results)) as heartbeats:
             while True:
@@ -89,7 +95,7 @@ class RewardFunction:
                 if all(done) or any(failures):
                     break
         by_rank = world.all_gather_object(results)
-        return [by_rank[n % world.size].get(n // world.size, CallResult()) for n in range(len(requests))]
+        return [by_rank[n % ranks].get(n // ranks, CallResult()) for n in range(len(requests))]
 
     def close(self) -> None:
         for worker in self._workers:

@@ -15,6 +15,7 @@ from instep.errors import InputError
 from instep.lm.fingerprint import fingerprint
 from instep.model_source import ModelSource, find_model
 from instep.rl.rewards.config import VERIFIERS, FunctionName, RewardsConfig, RewardTerm
+from instep.rl.rewards.judge_config import read_judge
 from instep.rl.rewards.model import require_trained_head
 from instep.text import suggestion
 
@@ -38,7 +39,7 @@ def model_name(term: RewardTerm) -> str:
     if "/" not in term.target and not Path(term.target).expanduser().exists():
         raise InputError(
             f"--reward {term.target} is no model folder, and none of number, math, exact, tool_calls, regex:PATTERN, "
-            f"file.py:name and OWNER/MODEL.{suggestion(term.target, VERIFIERS)}"
+            f"judge:URL, file.py:name and OWNER/MODEL.{suggestion(term.target, VERIFIERS)}"
         )
     return term.target
 
@@ -81,6 +82,8 @@ def _source(function: Any) -> str | None:
 def _definition(term: RewardTerm) -> str:
     if term.kind == "model":
         return fingerprint(find_reward_model(term))
+    if term.kind == "judge":
+        return read_judge(term.target).definition
     if term.kind == "file":
         try:
             return f"{hashlib.sha256(Path(term.target).read_bytes()).hexdigest()}:{term.function}"

@@ -57,7 +57,7 @@ def serve(connection: Connection, function: Callable[..., Any] | None = None) ->
             except _MisuseError as error:
                 answer = {"error": str(error)}
             except Exception as error:
-                answer = {"error": described(error), "retry_after": _retry_after(error)}
+                answer = {"error": described(error), "retry_after": retry_after(error)}
             except BaseException as error:
                 answer = {"error": described(error)}
             faulthandler.cancel_dump_traceback_later()
@@ -72,12 +72,13 @@ def _load(request: Mapping[str, Any]) -> Callable[..., Any]:
     if request["kind"] == "regex":
         pattern = re.compile(request["target"])
         return lambda prompts, replies, rows: [pattern.search(reply) is not None for reply in replies]
+    sys.path[:] = request["path"]
+    if request["kind"] == "judge":
+        return importlib.import_module("instep.rl.rewards.judge").Judge(json.loads(request["target"]))
     if request["kind"] == "math":
-        sys.path[:] = request["path"]
         same_math = importlib.import_module("instep.rl.rewards.verifiers").same_math
         same_math("1", "1")  # the first call imports and builds a parser, which no reply's time should pay for
         return lambda reply, answer: [same_math(reply, answer)]
-    sys.path[:] = request["path"]
     return load_function(request["target"], request["function"], module_name="instep_reward")
 
 
@@ -138,6 +139,8 @@ def _mentions(thing: Any, depth: int) -> Iterator[str]:
 
 
 def _call(function: Callable[..., Any], request: Mapping[str, Any]) -> dict[str, Any]:
+    if request["style"] == "judge":  # it words its own errors, and knows which to try again
+        return function(**request["arguments"])
     arguments, count, style = request["arguments"], request["count"], request["style"]
     metrics: list[tuple[str, float]] = []
     extras: dict[str, list[Any]] = {}
@@ -180,7 +183,7 @@ def _number(value: Any) -> float:
     return float(value)
 
 
-def _retry_after(error: BaseException) -> float:
+def retry_after(error: BaseException) -> float:
     """The seconds that an error or its cause asks to wait, where urllib, requests, httpx and aiohttp keep them."""
     from email.utils import parsedate_to_datetime
 
