@@ -8,6 +8,8 @@ from typing import Any, Literal, get_args
 from instep.errors import InputError
 from instep.text import flag
 
+_LARGEST_IMAGE_SIZE = 4096
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
@@ -49,6 +51,11 @@ class DataConfig:
     """Tokens to add to the vocabulary."""
     eos_token: str | None = None
     """The token that ends a turn. It is added to the vocabulary if it is new."""
+    image_size: int | None = None
+    """The size in pixels that a model's processor scales images to, which decides how many tokens each takes. By
+    default the model's own."""
+    fetch_images: bool = False
+    """Download the images that rows give as http or https addresses."""
 
     def __post_init__(self) -> None:
         for name in ("data", "eval_data", "add_tokens"):
@@ -75,6 +82,7 @@ class DataConfig:
         if "" in (*self.add_tokens, self.eos_token):
             raise InputError("--add-tokens and --eos-token take the spelling of a token, which can't be empty.")
         check_encoding(self.encoding)
+        check_image_size(self.image_size)
 
     def reply_budget(self, max_length: int) -> int:
         """How many of a sequence's tokens a prompt must leave for a sampled reply."""
@@ -84,6 +92,11 @@ class DataConfig:
 def check_template_args(arguments: dict[str, Any]) -> None:
     if taken := arguments.keys() & {"messages", "tools", "add_generation_prompt"}:
         raise InputError(f"--template-args can't set {min(taken)}, which comes from each row.")
+
+
+def check_image_size(size: int | None) -> None:
+    if size is not None and not 1 <= size <= _LARGEST_IMAGE_SIZE:
+        raise InputError(f"--image-size is {size}, but it is a side in pixels, from 1 to {_LARGEST_IMAGE_SIZE}.")
 
 
 def check_encoding(name: str | None) -> None:

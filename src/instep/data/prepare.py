@@ -10,6 +10,8 @@ from instep.data.cache import cache_key, cached_store
 from instep.data.chat.render import RowFormat
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.config import DataConfig
+from instep.data.images.reader import folder_of
+from instep.data.images.rows import with_reason
 from instep.data.readers.files import format_hint
 from instep.data.schema.columns import ColumnMap
 from instep.data.selection import held_out_target, hold_out, mix
@@ -42,6 +44,10 @@ class Tokenised:
 
     source: Source
     store: Store
+
+    @property
+    def digest(self) -> str:
+        return self.source.digest + self.store.images.digest
 
     @property
     def notices(self) -> list[str]:
@@ -89,6 +95,7 @@ def _store(source: Source, config: DataConfig, tokenizer: ChatTokenizer, kind: R
         [kind, tokenizer.max_length, config.overlong, config.train_on, config.system_prompt],
         config.reply_budget(tokenizer.max_length),
         [config.columns, config.encoding, config.text_rows, config.skip_bad_rows, config.add_tokens],
+        tokenizer.images and [tokenizer.images.fingerprint, config.fetch_images],
     )
 
     def build(folder: Path) -> None:
@@ -97,10 +104,17 @@ def _store(source: Source, config: DataConfig, tokenizer: ChatTokenizer, kind: R
 
     size = sum(size for size, _ in source.stamps)
     wait = f"Tokenising {source.name} ({format_bytes(size)}). Later starts will reuse the result."
-    store = cached_store(key, source.file_names, build, wait if size > _ANNOUNCED_FROM_BYTES else "")
+    while True:
+        store = cached_store(key, source.file_names, build, wait if size > _ANNOUNCED_FROM_BYTES else "")
+        store.images.folders = list(map(folder_of, source.files))
+        if not (changed := store.images.changed()):
+            break
+        key = cache_key(key, changed)  # Only the store knows which files of images it depends on.
+    if tokenizer.images:
+        tokenizer.images.learn_store(store.images.find)
     if store.summary.refusal:
         where, message = store.summary.refusal
-        raise InputError(printable(f"{store.name(where)}: {message}"))
+        raise InputError(printable(f"{store.name(where)}: {message if tokenizer.images else with_reason(message)}"))
     if not store.summary.rows:
         raise InputError(f"{source.name} holds no rows, so there is nothing to train on.")
     return store
@@ -144,7 +158,7 @@ def select(
                 )
         kept = np.concatenate(mixed)
     digests = {
-        name: hashlib.sha256(",".join(part.source.digest for part in parts).encode()).hexdigest()
+        name: hashlib.sha256(",".join(part.digest for part in parts).encode()).hexdigest()
         for name, parts in (("data", training), ("eval_data", evaluation))
     }
     return Prepared(rows.take(kept), held_out, digests, notices)

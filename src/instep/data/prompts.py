@@ -6,6 +6,10 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Literal, Self
 
+from instep.data.images.image import shown
+from instep.data.images.processor import ImageProcessor
+from instep.data.images.reader import ImageReader, folder_of
+from instep.data.images.rows import open_account, with_parts, with_reason
 from instep.data.readers.files import DataFile
 from instep.data.schema.columns import ColumnMap
 from instep.data.schema.formats import Example, ExampleReader
@@ -73,8 +77,15 @@ class Prompt:
 
     @property
     def text(self) -> str:
-        """The user's last turn."""
-        return next((turn for turn in reversed(self.messages) if turn["role"] == "user"), self.messages[-1])["content"]
+        """The user's last turn, with "<image>" for each image."""
+        asked = next((turn for turn in reversed(self.messages) if turn["role"] == "user"), self.messages[-1])
+        return shown(asked["content"])
+
+    @property
+    def turns(self) -> list[Message]:
+        """Its messages as data has them: images are content parts, which hold a path or a data URL."""
+        images = self.conversation.images
+        return [with_parts(turn, images) for turn in self.messages] if images else self.messages
 
 
 def with_system_prompt(conversation: Conversation, system_prompt: str | None) -> Conversation:
@@ -133,11 +144,14 @@ def prompts_in(
     pairs: bool = False,
     names_unread: bool = False,
     origins: Collection[str] | None = None,
+    images: ImageProcessor | None = None,
+    fetch_images: bool = False,
 ) -> Iterator[Prompt]:
     """The prompts of these sources, streamed. With `pairs`, a row that is no preference pair is a bad one.
 
     Skipped rows get a notice. So does what the prompts leave unread, if `names_unread`: rows that are only passed on
-    to a run are accounted for there. With `origins`, only the rows at those places are read.
+    to a run are accounted for there. With `origins`, only the rows at those places are read. Images are refused
+    unless there is a processor for them.
     """
     column_map = ColumnMap.parse(columns)
     reader = ExampleReader(column_map)
@@ -145,6 +159,7 @@ def prompts_in(
         tally = Tally()
         for path, name in zip(source.files, source.file_names, strict=True):
             file = DataFile(path, column_map, text_rows, encoding)
+            image_reader = ImageReader(images, folder_of(path), fetches=fetch_images) if images else None
             try:
                 for place, row in file.records():
                     origin = place.within(name)
@@ -152,8 +167,8 @@ def prompts_in(
                         continue
                     try:
                         if pairs:
-                            reader.read(row).require_pair()
-                        example = reader.read_prompt(row)
+                            reader.read(row, open_account(column_map, image_reader)).require_pair()
+                        example = reader.read_prompt(row, open_account(column_map, image_reader))
                         for note in notes_on_reading(example) if names_unread else ():
                             tally.count(note, origin)
                         yield replace(prompt_of(example), origin=origin)
@@ -161,7 +176,8 @@ def prompts_in(
                         tally.count(f"Skipped {{rows}} {error}", origin)
                     except BadRowError as error:
                         if not skip_bad_rows:
-                            raise InputError(printable(f"{origin}: {error}")) from None
+                            refusal = str(error) if images else with_reason(str(error))
+                            raise InputError(printable(f"{origin}: {refusal}")) from None
                         tally.count("Skipped {rows} as malformed", f"{origin}: {error.reason}")
             except UnreadableFileError as error:
                 raise InputError(printable(f"{error.place.within(name)}: {error}")) from None

@@ -55,6 +55,8 @@ class ModelSpec:
     quantize_experts: bool = False
     trained_tokens: tuple[int, ...] = ()
     """Under LoRA, the tokens whose rows of the embedding and the LM head train too."""
+    train_vision: bool = False
+    """Whether the vision tower and its projector train too, under LoRA through adapters of their own."""
 
     @classmethod
     def of_saved(cls, source: ModelSource, head: Literal["lm", "score"] = "lm") -> "ModelSpec":
@@ -118,7 +120,7 @@ def build_model(
         for parameter in model.parameters():
             if parameter.is_floating_point() and not (spec.lora and parameter.requires_grad):
                 parameter.data = parameter.data.to(dtype)
-    if spec.lora:
+    if spec.lora and not spec.train_vision:
         freeze_other_towers(model)
     if merges and not deferred:
         require_unchanged_files(model)
@@ -152,7 +154,8 @@ def build_skeleton(spec: ModelSpec) -> PreTrainedModel:
             _complete(model, spec)
         else:
             grow_vocabulary(model, spec.vocabulary, spec.seed)
-    freeze_other_towers(model)
+    if not spec.train_vision:
+        freeze_other_towers(model)
     return model
 
 
@@ -204,7 +207,7 @@ def _complete(model: PreTrainedModel, spec: ModelSpec) -> None:
     if saved:
         saved.inject_into(model)
     elif spec.lora:
-        add_adapters(model, spec.lora.rank, spec.lora.alpha, spec.lora.targets, spec.seed)
+        add_adapters(model, spec.lora.rank, spec.lora.alpha, spec.lora.targets, spec.seed, vision=spec.train_vision)
     train_tokens(model, sorted(tokens))
     for name, layer in other_embeddings(model).items():  # the base lacks their new rows, so the adapter must hold them
         new = range(other_sizes.get(name, layer.num_embeddings), layer.num_embeddings)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
+from instep.data.images.processor import ImageProcessor
 from instep.devices.contract import DTYPES
 from instep.distributed.world import World
 from instep.engine.engine import Engine
@@ -32,6 +33,7 @@ from instep.lm.memory.layout import REPLICATED, Layout
 from instep.lm.memory.machine import Machine
 from instep.lm.memory.micro_batch import MicroBatchSize, bytes_kept_per_token
 from instep.lm.memory.sizes import ModelSizes
+from instep.lm.vision.row import Vision
 from instep.notices import notice
 from instep.units import format_bytes
 
@@ -60,18 +62,22 @@ def make_language_model(
     layout: Layout = REPLICATED,
     moments_in_8_bits: bool = False,
     aux_loss_coef: float = 0.0,
+    images: ImageProcessor | None = None,
+    train_vision: bool = False,
 ) -> LanguageModel:
     """Check that the model fits, choose its fast paths and give it to a new engine. Every rank calls it.
 
     The model may be in any dtype. Without an optimizer it is frozen, and held in the compute precision. It stays in
-    evaluation mode, which is what turns dropout and router jitter off.
+    evaluation mode, which is what turns dropout and router jitter off. With the processor of its `images`, it takes
+    sequences that hold some.
     """
     precision = choose_precision(world, precision)
     trains = optimizer is not None
     if not trains:
         model.requires_grad_(False)
     else:
-        if all(parameter.requires_grad for parameter in model.parameters()) and freeze_other_towers(model):
+        is_all_trained = all(parameter.requires_grad for parameter in model.parameters())
+        if is_all_trained and not train_vision and freeze_other_towers(model):
             notice("Only the language model is trained. The model's other towers stay as they are.")
         report_randomness(model)
     routers = Routers.of(model, with_scores=aux_loss_coef > 0) if trains else None
@@ -107,7 +113,7 @@ def make_language_model(
         for shortage in world.all_gather_object(None if fits else _shortage(world, layout, expected.held)):
             if shortage is not None:
                 raise shortage
-        forward.routers = routers
+        forward.routers, forward.vision = routers, Vision(model, world, images) if images else None
         engine = (partial(MixtureEngine, routers, aux_loss_coef) if routers else Engine)(
             model,
             optimizer,

@@ -51,10 +51,14 @@ class Prompting:
         system_prompt = self.system_prompt if system_prompt is None else system_prompt
         return replace(self, system_prompt=system_prompt, template_args={**self.template_args, **(template_args or {})})
 
-    def open(self, source: ModelSource) -> ChatTokenizer:
+    def open(self, source: ModelSource, image_size: int | None = None) -> ChatTokenizer:
         """The model's tokenizer, set up to prompt it in this way."""
         return open_tokenizer(
-            source, system_prompt=self.system_prompt, template_args=self.template_args, date=self.date
+            source,
+            system_prompt=self.system_prompt,
+            template_args=self.template_args,
+            date=self.date,
+            image_size=image_size,
         )
 
 

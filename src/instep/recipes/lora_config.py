@@ -40,6 +40,8 @@ class LoraConfig:
     merge_into: Literal["original", "quantized"] = field(default="original", metadata=ENDING)
     """After QLoRA, the weights that the adapter is merged into: the base's own, or the dequantized 4-bit ones, which
     gives exactly the model that trained. This may change when a run resumes."""
+    train_vision: bool = field(default=False, metadata=SHAPING)
+    """Also train the vision tower and its projector: under LoRA through adapters, and otherwise all their weights."""
 
     def __post_init__(self) -> None:
         require(self, "lora_rank", (self.lora_rank or 0) >= 0, "0 or more")

@@ -65,4 +65,5 @@ ALGORITHM = Algorithm(
     make=Sft,
     evaluation_metrics=("eval_loss", "eval_perplexity"),
     measures_sources=True,
+    takes_images=True,
 )

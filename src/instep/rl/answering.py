@@ -70,6 +70,9 @@ def encode_prompt(tokenizer: ChatTokenizer, masker: LossMasker, conversation: Co
 def questions_of(prompts: Sequence[Prompt], tokenizer: ChatTokenizer, world: World) -> list[Question]:
     """The prompts that the model can answer. The others get a notice, and it is an error if none is left."""
     masker, limit = LossMasker(tokenizer), tokenizer.position_limit
+    if tokenizer.images:
+        for prompt in prompts:  # any rank may come to answer it
+            tokenizer.images.learn(prompt.conversation.images)
 
     def encoded(prompt: Prompt) -> tuple[list[int] | str, Notes]:
         notes: Notes = set()

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from instep.data.images.rows import with_parts
 from instep.data.schema.messages import Message
 from instep.distributed.world import World
 from instep.ledger import Ledger
@@ -42,7 +43,8 @@ class SampleLog:
 
 def shown_messages(messages: Sequence[Message]) -> list[Message]:
     """A conversation as a line's `messages`, without the fields that repeat its text."""
-    return [{name: value for name, value in turn.items() if name not in ("segments", "result")} for turn in messages]
+    turns = map(with_parts, messages)
+    return [{name: value for name, value in turn.items() if name not in ("segments", "result")} for turn in turns]
 
 
 def _precedes(line: str, step: int, held_out: bool) -> bool:

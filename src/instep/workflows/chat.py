@@ -2,14 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
+from instep.data.images.families import NO_IMAGES
+from instep.data.images.image import Image
+from instep.data.images.reader import ImageReader
 from instep.data.schema.messages import Conversation, Message
+from instep.data.schema.records import BadRowError
 from instep.distributed.world import World
 from instep.errors import InputError
 from instep.lm.sampling import Request, Sampling
 from instep.notices import notice
 from instep.rl.tools import Toolbox
-from instep.text import composed, counted
+from instep.text import composed, counted, printable
 from instep.workflows.chat_model import ChatModel
 
 _INCOMPLETE_CHARACTER = "\ufffd"
@@ -43,9 +48,27 @@ class Chat:
         self._seed = seed
         self._replies = 0
         self.history: list[Message] = []
+        self._images: dict[int, Image] = {}
+        self._attached = ""
+        """The marks of the images that go with the next message."""
 
     def clear(self) -> None:
-        self.history = []
+        self.history, self._images, self._attached = [], {}, ""
+
+    def attach(self, name: str, *, fetch: bool = False) -> None:
+        """Send an image with the next message. `name` is its path, a data URL or, with `fetch`, an address."""
+        if not self._tokenizer.images:
+            raise InputError(f"This model can't be shown an image. {NO_IMAGES}")
+        notes: set[str] = set()
+        try:
+            image = ImageReader(self._tokenizer.images, Path.cwd(), fetches=fetch).read(name, "the message", notes)
+        except BadRowError as error:
+            hint = " To download it, pass --fetch-images." if error.reason.endswith("on the web") else ""
+            raise InputError(printable(f"Can't attach it: {error.reason}.{hint}")) from None
+        for note in notes:
+            notice(note.replace("{rows}", "the message") + ".")
+        self._images[image.id] = replace(image, path=None, content=image.read())  # a screenshot's file is soon replaced
+        self._attached += image.mark
 
     def reply(
         self, message: str, on_text: Callable[[str], None], on_result: Callable[[Message], None] = lambda turn: None
@@ -54,7 +77,8 @@ class Chat:
 
         While the model calls tools they are run, `on_result` gets their turns, and the model goes on.
         """
-        turns = [*self.history, {"role": "user", "content": composed(message)}]
+        attached, self._attached = self._attached, ""
+        turns = [*self.history, {"role": "user", "content": attached + composed(message)}]
         for turns_left in reversed(range(self._max_turns)):
             turns, ended = self._add_turn(turns, on_text)
             if not (self._tools and ended and "tool_calls" in turns[-1]):
@@ -117,6 +141,6 @@ class Chat:
 
     def _encode(self, turns: list[Message]) -> list[int]:
         try:
-            return self._model.encode(Conversation(turns, self._schemas), set())
+            return self._model.encode(Conversation(turns, self._schemas, images=self._images), set())
         except InputError as error:
             raise InputError(f"That message can't be answered: {error}") from error

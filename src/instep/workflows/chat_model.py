@@ -31,11 +31,17 @@ class ChatModel:
     """
 
     def __init__(
-        self, model: str, system_prompt: str | None = None, template_args: Mapping[str, Any] | None = None
+        self,
+        model: str,
+        system_prompt: str | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        image_size: int | None = None,
     ) -> None:
         self.spec = ModelSpec.of_saved(find_model(model))
         self.need = ModelSizes.of(self.spec, trains=False)
-        self.tokenizer = Prompting.of(self.spec.source).changed(system_prompt, template_args).open(self.spec.source)
+        self.tokenizer = (
+            Prompting.of(self.spec.source).changed(system_prompt, template_args).open(self.spec.source, image_size)
+        )
         self.parser = ReplyParser(self.tokenizer)
         self._masker = LossMasker(self.tokenizer)
 
@@ -54,7 +60,7 @@ class ChatModel:
         # Below fp32 the files' own dtypes are kept, so that the probe sees weights that were not rounded twice.
         dtype = torch.float32 if chosen == "fp32" else "auto"
         model = build_model(self.spec, dtype, merged=DTYPES[chosen], device=world.device, world=world)
-        return make_language_model(model, None, world, precision=chosen, layout=layout)
+        return make_language_model(model, None, world, precision=chosen, layout=layout, images=self.tokenizer.images)
 
     def text(self, ids: Sequence[int]) -> str:
         """A reply's text, without the token that ends it."""

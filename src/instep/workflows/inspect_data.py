@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from instep.data.prepare import Tokenised, select, tokenise
 from instep.data.tokenized.dataset import Rows
 from instep.data.tokenized.sequence import TokenSequence
 from instep.model_source import find_model
+from instep.text import counted
 
 
 @dataclass(frozen=True)
@@ -135,8 +136,16 @@ def _spans(sequence: TokenSequence, tokenizer: ChatTokenizer) -> list[TextSpan]:
     """
     bounds = [0, *(np.flatnonzero(np.diff(sequence.weights)) + 1).tolist(), len(sequence.ids)]
     # A span decoded alone would lose its leading space, so take each from the text that leads up to its end.
-    texts = [tokenizer.decode(sequence.ids[:bound].tolist()) for bound in bounds]
+    texts = [_text(sequence.ids[:bound].tolist(), tokenizer) for bound in bounds]
     return [
         TextSpan(longer[len(shorter) :], float(sequence.weights[start]))
         for start, (shorter, longer) in zip(bounds, pairwise(texts), strict=False)
     ]
+
+
+def _text(ids: list[int], tokenizer: ChatTokenizer) -> str:
+    """Tokens as text, in which each run of an image's is only counted."""
+    runs = ((is_image, list(run)) for is_image, run in groupby(ids, lambda token: token < 0))
+    return "".join(
+        f"[{counted(len(run), 'image token')}]" if is_image else tokenizer.decode(run) for is_image, run in runs
+    )

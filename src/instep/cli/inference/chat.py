@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from instep.config import parser
 from instep.config.checks import above_zero, at_least, require
 from instep.console.messages import say
-from instep.data.config import check_template_args
+from instep.data.config import check_image_size, check_template_args
 from instep.errors import InputError
 from instep.text import printable
 
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class ChatConfig:
-    """Talk to a model. /clear forgets the conversation and /quit ends it. Each piped line is one message."""
+    """Talk to a model. /clear forgets the conversation and /quit ends it. Each piped line is one message.
+    /image PATH sends an image with the next."""
 
     model: str
     """A run folder, a transformers folder, an adapter or a model on the Hugging Face Hub."""
@@ -27,6 +28,10 @@ class ChatConfig:
     """A system turn to open the conversation. By default the one that the run was trained with, if any."""
     template_args: dict[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, on top of those that the run trained with, as in: enable_thinking=false"""
+    image_size: int | None = None
+    """The size in pixels that the model's processor scales images to. By default the one that it was trained with."""
+    fetch_images: bool = False
+    """Download the images that are given as http or https addresses."""
     tools: tuple[str, ...] = ()
     """Python functions that the model may call, as file.py or file.py:function. They need types and a docstring."""
     max_turns: int = 8
@@ -54,6 +59,7 @@ class ChatConfig:
         require(self, "top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
         above_zero(self, "repetition_penalty")
         check_template_args(self.template_args)
+        check_image_size(self.image_size)
 
 
 def main(argv: list[str]) -> int:
@@ -69,7 +75,7 @@ def main(argv: list[str]) -> int:
     penalty = config.repetition_penalty or (1.1 if config.temperature else 1.0)
     sampling = Sampling(config.temperature, config.top_p, penalty, config.top_k, config.max_new_tokens)
     with start(config.device) as world:
-        model = ChatModel(config.model, config.system_prompt, config.template_args)
+        model = ChatModel(config.model, config.system_prompt, config.template_args, config.image_size)
         chat = Chat(
             model,
             world,
@@ -87,6 +93,8 @@ def main(argv: list[str]) -> int:
             if message in ("/clear", "clear"):
                 chat.clear()
                 say("(The conversation is forgotten.)")
+            elif message.split()[:1] == ["/image"]:
+                _attach(chat, message.removeprefix("/image").strip(" \t'\""), config.fetch_images, interactive)
             elif message:
                 _answer(chat, message, interactive)
     return 0
@@ -106,6 +114,17 @@ def _typed() -> Iterator[str]:
 def _piped() -> Iterator[str]:
     for line in sys.stdin:
         yield line.encode(errors="replace").decode().lstrip("\ufeff").strip()
+
+
+def _attach(chat: "Chat", name: str, fetch: bool, interactive: bool) -> None:
+    try:
+        chat.attach(name, fetch=fetch)
+    except InputError as error:
+        if not interactive:
+            raise
+        say(f"({error})")
+    else:
+        say("(The image goes with your next message.)")
 
 
 def _answer(chat: "Chat", message: str, interactive: bool) -> None:

@@ -48,6 +48,8 @@ class ConversationPreprocessor:
         return found[0] if found else None
 
     def adapt(self, conversation: Conversation, notes: Notes) -> Conversation:
+        if conversation.images and self._template.images:
+            self._template.images.learn(conversation.images)
         messages = [self._message(message, notes) for message in conversation.messages]
         if not self._traits.keeps_system and any(message["role"] == "system" for message in messages):
             notes.add("Moved the system prompt into the user's turn in {rows}: the chat template has no system role")

@@ -6,6 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from instep.data.chat.tool_results import ResultForm
+from instep.data.images.image import MARK, has_marks
+from instep.data.images.processor import ImageProcessor
+from instep.data.images.rows import with_parts
 from instep.data.schema.messages import Conversation, Message
 from instep.errors import InputError
 
@@ -82,7 +85,13 @@ class TemplateRefusalError(Exception):
 class ChatTemplate:
     """A model's compiled Jinja chat template, with the variables that it is rendered with."""
 
-    def __init__(self, source: str | Mapping[str, str], variables: Mapping[str, Any], date: str) -> None:
+    def __init__(
+        self,
+        source: str | Mapping[str, str],
+        variables: Mapping[str, Any],
+        date: str,
+        images: ImageProcessor | None = None,
+    ) -> None:
         """`source` is one template, or several by name, of which "tool_use" serves conversations with tools."""
         self.sources = {"default": source} if isinstance(source, str) else dict(source)
         if "default" not in self.sources:
@@ -91,6 +100,7 @@ class ChatTemplate:
                 "Name one with --chat-template."
             )
         self.variables = dict(variables)
+        self.images = images
         self.date = date if any("strftime_now" in text for text in self.sources.values()) else None
         self._default = _compile(self.sources["default"])
         self._for_tools = _compile(self.sources["tool_use"]) if "tool_use" in self.sources else self._default
@@ -124,11 +134,34 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], within: Conversation | None = None, *, prompt: bool = False) -> str:
         """Render `messages` with the tools and arguments of `within`. With `prompt`, the assistant speaks next."""
+        if not (self.images and any(has_marks(turn["content"]) for turn in messages)):
+            return self._render(messages, within, prompt)
+        image_ids = [int(image_id) for turn in messages for image_id in MARK.findall(turn["content"])]
+        if self._writes_images:
+            messages = list(map(with_parts, messages))
+        else:
+            messages = [turn | {"content": MARK.sub(self.images.family.written, turn["content"])} for turn in messages]
+        try:
+            return self.images.expanded(self._render(messages, within, prompt), image_ids)
+        except (ValueError, LookupError) as error:
+            raise TemplateRefusalError(str(error)) from error
+
+    @cached_property
+    def _writes_images(self) -> bool:
+        """Whether it knows content parts that are images. One that doesn't is given the model's usual text for them."""
+        parts = [{"type": "image"}, {"type": "text", "text": "Probe"}]
+        try:
+            text = self._render([{"role": "user", "content": parts}], None, False)
+        except TemplateRefusalError:
+            return False
+        return bool(self.images and self.images.family.slot in text)
+
+    def _render(self, messages: list[Message], within: Conversation | None, prompt: bool) -> str:
         tools = within.tools if within else None
         arguments = within.template_args if within else {}
         messages = self.result_form.arrange(messages)
         if self._needs_parts:
-            messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+            messages = list(map(_in_parts, messages))
         compiled = self._for_tools if tools else self._default
         context = {**self._context, **arguments, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
         try:
@@ -136,6 +169,11 @@ class ChatTemplate:
             return "".join(compiled.root_render_func(compiled.new_context(context, shared=True)))
         except Exception as error:  # A template is a program, and fails as programs do.
             raise TemplateRefusalError(str(error).strip().rstrip(".") or type(error).__name__) from error
+
+
+def _in_parts(turn: Message) -> Message:
+    content = turn["content"]
+    return turn if isinstance(content, list) else turn | {"content": [{"type": "text", "text": content}]}
 
 
 def _compile(source: str) -> Any:

@@ -16,6 +16,8 @@ from instep.data.chat.template import CHATML_TEMPLATE, CHATML_TOKENS, PLAIN_TEMP
 from instep.data.chat.template_traits import find_traits
 from instep.data.chat.word_cache import Tokens, WordCacheEncoder
 from instep.data.config import DataConfig
+from instep.data.images.image import MARK, has_marks
+from instep.data.images.processor import ImageProcessor, open_image_processor
 from instep.data.schema.messages import Conversation, Message
 from instep.errors import InputError
 from instep.model_source import ModelSource
@@ -32,6 +34,7 @@ class _Prompting:
 
     system_prompt: str | None
     template_args: Mapping[str, Any]
+    image_size: int | None = None
     max_length = chat_template = eos_token = None
     add_tokens = ()
 
@@ -47,11 +50,14 @@ class ChatTokenizer:
         date: str | None = None,
         declared_stop_ids: Collection[int] = (),
         position_limit: int | None = None,
+        images: ImageProcessor | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         """transformers' tokenizer, with the added tokens, the end token and the final template."""
         self.date = date or datetime.date.today().isoformat()
         self.position_limit = position_limit
+        self.images = images
+        """The model's processor, if it can be given images."""
         self.max_length = config.max_length or min(DEFAULT_MAX_LENGTH, position_limit or DEFAULT_MAX_LENGTH)
         """The most tokens in a training sequence, with the default resolved."""
         self.system_prompt = config.system_prompt
@@ -68,13 +74,15 @@ class ChatTokenizer:
         """The tokens that were added because a built-in template needs them."""
 
         variables = tokenizer.special_tokens_map | dict(config.template_args)
-        self.template = ChatTemplate(tokenizer.chat_template, variables, self.date)
+        self.template = ChatTemplate(tokenizer.chat_template, variables, self.date, images)
         added = tokenizer.added_tokens_decoder
         self.added_ids = frozenset(added)
         self.special_tokens = frozenset(token.content for token in added.values() if token.special)
         declared = [tokenizer.eos_token, *(added[stop].content for stop in declared_stop_ids if stop in added)]
         self.traits = find_traits(self.template, [token.content for token in added.values()], declared)
-        self.preprocessor = ConversationPreprocessor(self.template, self.traits, self.special_tokens, config.add_tokens)
+        of_images = {images.family.slot, images.family.token} & tokenizer.get_added_vocab().keys() if images else set()
+        guarded = self.special_tokens | of_images
+        self.preprocessor = ConversationPreprocessor(self.template, self.traits, guarded, config.add_tokens)
         stops = dict.fromkeys(
             filter(None, (self.traits.reply_end, self.traits.call_end, *declared, self.traits.results_opening))
         )
@@ -93,16 +101,28 @@ class ChatTokenizer:
         return self.encode([text.encode(errors="replace").decode()])[0].ids.tolist()
 
     def encode(self, texts: list[str]) -> list[Tokens]:
-        """The tokens of each text, with no special tokens added."""
-        escaped = [text for text in texts if BREAK in text]
+        """The tokens of each text, with no special tokens added. Those of an image are its id, which is negative."""
+        escaped = [text for text in texts if self._is_escaped(text)]
         if not escaped:
             return self._encoder.encode(texts)
-        with_breaks = iter(self._encoder_for_breaks.encode(escaped))
-        without = iter(self._encoder.encode([text for text in texts if BREAK not in text]))
-        return [next(with_breaks if BREAK in text else without) for text in texts]
+        with_breaks = map(self._with_images, escaped, self._encoder_for_breaks.encode(escaped))
+        without = iter(self._encoder.encode([text for text in texts if not self._is_escaped(text)]))
+        return [next(with_breaks if self._is_escaped(text) else without) for text in texts]
+
+    def _is_escaped(self, text: str) -> bool:
+        return BREAK in text or (self.images is not None and has_marks(text))
+
+    def _with_images(self, text: str, tokens: Tokens) -> Tokens:
+        if self.images and has_marks(text):
+            tokens.ids = self.images.with_ids(tokens.ids, text, lambda position: tokens.around(position)[0])
+        return tokens
+
+    def plain_ids(self, ids: list[int]) -> list[int]:
+        """The ids as transformers has them, with the model's own token for each of an image's."""
+        return [token if token >= 0 else self.images.token_id for token in ids] if self.images else ids
 
     def decode(self, ids: list[int]) -> str:
-        return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+        return self.tokenizer.backend_tokenizer.decode(self.plain_ids(ids), skip_special_tokens=False)
 
     def overflows(self, text: str) -> bool:
         """Whether the text is longer than a training sequence."""
@@ -129,9 +149,10 @@ class ChatTokenizer:
 
     @cached_property
     def _encoder_for_breaks(self) -> WordCacheEncoder:
-        """An encoder for escaped text. It matches special tokens before it removes each BREAK."""
+        """An encoder for escaped text. It matches special tokens before it removes each BREAK and image's mark."""
         definition = json.loads(self.definition)
-        steps = [{"type": "Replace", "pattern": {"String": BREAK}, "content": ""}, definition["normalizer"]]
+        removed = [{"String": BREAK}, *([{"Regex": MARK.pattern}] if self.images else [])]
+        steps = [*({"type": "Replace", "pattern": each, "content": ""} for each in removed), definition["normalizer"]]
         definition["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
         for token in definition["added_tokens"]:
             token["normalized"] &= token["content"] not in self.preprocessor.guarded
@@ -160,9 +181,10 @@ def open_tokenizer(
     system_prompt: str | None = None,
     template_args: Mapping[str, Any] | None = None,
     date: str | None = None,
+    image_size: int | None = None,
 ) -> ChatTokenizer:
     """The tokenizer as the model has it, for prompts."""
-    return _open(source, _Prompting(system_prompt=system_prompt, template_args=template_args or {}), date)
+    return _open(source, _Prompting(system_prompt, template_args or {}, image_size), date)
 
 
 def _open(source: ModelSource, config: DataConfig | _Prompting, date: str | None) -> ChatTokenizer:
@@ -175,15 +197,19 @@ def _open(source: ModelSource, config: DataConfig | _Prompting, date: str | None
         tokenizer.add_special_tokens({"eos_token": config.eos_token})
 
     model = read_settings(source.whole, "config.json")
+
+    def own_settings(name: str) -> dict[str, Any]:
+        return read_settings(source, name) or read_settings(source.whole, name)
+
+    images = open_image_processor(source.name, dict(model), own_settings, tokenizer, config.image_size)
     model |= model.get("text_config") or {}
-    generation = read_settings(source, "generation_config.json") or read_settings(
-        source.whole, "generation_config.json"
-    )
-    stops = generation.get("eos_token_id")
+    stops = own_settings("generation_config.json").get("eos_token_id")
     if not isinstance(stops, list):
         stops = [stops] if isinstance(stops, int) else []
     limit = _position_limit(model)
-    return ChatTokenizer(tokenizer, config=config, date=date, declared_stop_ids=stops, position_limit=limit)
+    return ChatTokenizer(
+        tokenizer, config=config, date=date, declared_stop_ids=stops, position_limit=limit, images=images
+    )
 
 
 def _position_limit(model: dict[str, Any]) -> int | None:

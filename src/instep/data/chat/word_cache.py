@@ -19,6 +19,7 @@ from instep.data.chat.matching import any_of, shared_length
 # Ends before a space that follows anything but white space.
 _WORD = re.compile(r".[^ ]*(?:(?<=\s) [^ ]*)*", re.DOTALL)
 _MOST_CACHED_BYTES = 100_000_000
+_ID_BYTES = array("i").itemsize
 _LEAST_SHARED = 2_000
 """In characters. Also how far back from the end of what two texts share an added token is looked for."""
 _PROBE = "It's 1234567 , isn't it?!  \n\n \tdef f(x):\r\n    return -x  # 猫 猫。 é\u00a0 e\u0301 . . 'll \n"
@@ -65,7 +66,7 @@ class Tokens:
         self.ids: array[int] = earlier.ids[: earlier.around(cut)[0]] if earlier else array("i")
         self._pieces, self._cache, self._earlier = pieces, cache, earlier
         self._piece_starts = list(accumulate(map(len, pieces), initial=cut))
-        self._byte_starts = list(accumulate(map(len, by_piece), initial=len(self.ids) * self.ids.itemsize))
+        self._byte_starts = list(accumulate(map(len, by_piece), initial=len(self.ids) * _ID_BYTES))
         self.ids.frombytes(b"".join(by_piece))
 
     def around(self, position: int) -> tuple[int, int]:
@@ -77,7 +78,7 @@ class Tokens:
 
     def _around(self, position: int) -> tuple[int, int]:
         piece = bisect_right(self._piece_starts, position) - 1
-        before = self._byte_starts[piece] // self.ids.itemsize
+        before = self._byte_starts[piece] // _ID_BYTES
         position -= self._piece_starts[piece]
         if not position or piece == len(self._pieces):
             return before, before

@@ -3,12 +3,17 @@
 import re
 from collections.abc import Collection
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from instep.data.schema.aliases import CACHED_NAMES, plain_name, spellings
 from instep.data.schema.cells import is_blank
 from instep.data.schema.media import MEDIA_NAME, ORNAMENT_NAME, holds_media
 from instep.data.schema.records import BadRowError, quoted
+
+if TYPE_CHECKING:
+    from instep.data.images.image import Image
+    from instep.data.schema.columns import RowSchema
+    from instep.data.schema.messages import Message
 
 _VITAL_NAMES = {
     "media": MEDIA_NAME,
@@ -73,7 +78,7 @@ class Entry:
 class KeyAccount:
     """One row's account. Every object in the row is opened through it, so no reader can drop a key by forgetting it."""
 
-    __slots__ = ("_entries", "ignored", "labelled", "notes", "unread")
+    __slots__ = ("_entries", "ignored", "images", "labelled", "notes", "unread")
 
     def __init__(self, ignored: Collection[str]) -> None:
         self.ignored = ignored
@@ -84,12 +89,30 @@ class KeyAccount:
         """What else was done to the row, each as a sentence in which "{rows}" stands for the count."""
         self.labelled = False
         """Whether a label was found on the row or in it."""
+        self.images: dict[int, Image] = {}
+        """Those that were read, by their ids. This account reads none: see `ImageAccount`."""
         self._entries: list[Entry] = []
 
     def open(self, value: dict[Any, Any], holder: str, what: str) -> Entry:
         """`holder` says what the object is, as in "a turn", or is empty for the row. `what` is its place in the row."""
         self._entries.append(entry := Entry(self, value, holder, what))
         return entry
+
+    def take_columns(self, row: dict[Any, Any], schema: "RowSchema") -> "RowSchema":
+        """Read the row's columns of images, and give its schema without them among the unread."""
+        return schema
+
+    def take_image(self, part: Entry, kind: str) -> str:
+        """The text that stands for a content part, if that is an image which is read."""
+        return ""
+
+    def take_images(self, turn: Entry) -> str:
+        """Likewise for the images that a turn has beside its content."""
+        return ""
+
+    def with_images(self, messages: list["Message"]) -> list["Message"]:
+        """A conversation with the columns' images in their places."""
+        return messages
 
     def close(self) -> None:
         for entry in self._entries:
@@ -113,7 +136,7 @@ class KeyAccount:
         kind = "media" if holds_media(value) and not ORNAMENT_NAME.search(plain_name(key)) else vital_kind(key)
         if holder in ("a tool call", "a tool result") and plain_name(key) in RESULT_KEYS:
             kind = "tool_use"
-        if kind is None or kind in self.ignored or is_blank(value) or (kind != "mask" and _is_absent(value)):
+        if kind is None or kind in self.ignored or is_blank(value) or (kind != "mask" and is_absent(value)):
             return
         if kind == "media":
             raise BadRowError(f"{what} holds media in {quoted(key)}, which can't be trained on", MEDIA_ADVICE)
@@ -136,7 +159,7 @@ class KeyAccount:
         )
 
 
-def _is_absent(value: Any) -> bool:
+def is_absent(value: Any) -> bool:
     """Whether a value only says that there is none, as false, a count of 0 or a list of nulls does."""
     if isinstance(value, list | dict):
         return all(map(is_blank, value.values() if isinstance(value, dict) else value))

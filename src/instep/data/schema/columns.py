@@ -41,13 +41,15 @@ class ColumnMap:
     labels: LabelRules
     ignored: frozenset[str]
     """What to leave unread, of the kinds that a row is otherwise refused for."""
+    image: str | None = None
+    """The column of images, if its name does not say so."""
 
     @classmethod
     def parse(cls, settings: Mapping[str, str]) -> "ColumnMap":
         fields: dict[str, str] = {}
         turn_names: dict[str, str] = {}
         labels: dict[str, str] = {}
-        ignored = set()
+        ignored, image = set(), None
         # "prompt=a,completion=b" arrives as one setting.
         joined = " ".join(map("=".join, settings.items()))
         pairs = re.split(r"[,\s]+(?=\w+=)", joined) if settings else []
@@ -56,6 +58,9 @@ class ColumnMap:
             name = plain_name(given)
             if not column and (kind := name if name in _IGNORABLE else vital_kind(name)):
                 ignored.add(kind)
+                continue
+            if name in ("image", "images"):
+                image = column
                 continue
             if name not in (*FIELDS, *_WITHIN_TURNS, *_ABOUT_LABELS):
                 swapped = f" Did you mean {column}={given}?" if plain_name(column) in FIELDS else ""
@@ -73,7 +78,7 @@ class ColumnMap:
         rules = LabelRules(labels.get("label"), labels.get("good", ""), labels.get("bad", ""))
         if (rules.good or rules.bad) and not rules.source:
             raise InputError("--columns good= and bad= take a label's values. Name its column too, with label=COLUMN.")
-        return cls(fields, turn_names, rules, frozenset(ignored))
+        return cls(fields, turn_names, rules, frozenset(ignored), image)
 
     def without_waivers(self) -> "ColumnMap":
         """The map without its `label=`, `media=` and the like, which leave unread what release 0.1.0 never read."""
@@ -85,7 +90,7 @@ class ColumnMap:
         """The plain names of the columns that the map refers to by name."""
         specs = {
             spec
-            for column in (*self.fields.values(), self.labels.source or "")
+            for column in (*self.fields.values(), self.labels.source or "", self.image or "")
             for spec in (column, *column.split("+"))
         }
         names = {plain_name(name) for spec in specs for name in (spec, *_STEP.findall(spec)[:1])}

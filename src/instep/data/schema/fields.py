@@ -171,6 +171,8 @@ class FieldReader:
                 conversation.has_second_system = system.strip() not in own
             else:
                 conversation.messages = [messages[0] | {"content": system}, *messages[1:]]
+        conversation.messages = self._account.with_images(conversation.messages)
+        conversation.images = dict(self._account.images)
         return conversation
 
     def _read_settings(self, conversation: Conversation) -> str:

@@ -81,9 +81,10 @@ class ExampleReader:
         self._unjudged_turns = TurnReader(columns.turn_names, LabelRules(""))
         self._prompt_schema = lru_cache(maxsize=256)(lambda names: find_schema(names, columns, for_prompt=True))
 
-    def read(self, row: Any) -> Example:
-        row = self._renamed(_with_named_columns(row))
-        schema, account = _schema_of(row, self._schema), KeyAccount(self._columns.ignored)
+    def read(self, row: Any, account: KeyAccount | None = None) -> Example:
+        """A row's example. A new `account` may be given that reads images, which are otherwise refused."""
+        row, account = self._renamed(_with_named_columns(row)), account or KeyAccount(self._columns.ignored)
+        schema = account.take_columns(row, _schema_of(row, self._schema))
         schema.check_unread(row, account)
         turns = self._unjudged_turns if "rejected" in schema.paths else self._turns
         if "input_ids" in schema.paths:
@@ -105,10 +106,11 @@ class ExampleReader:
             _weigh(example, self._turns.masks.row_weight(masks))
         return _settled(example, account)
 
-    def read_prompt(self, row: Any) -> Example:
+    def read_prompt(self, row: Any, account: KeyAccount | None = None) -> Example:
         """A row read for its prompt. The answer's column may hold anything, and stays out of the conversation."""
         row = self._renamed(columns := _with_named_columns(row))
-        schema, account = _schema_of(row, self._prompt_schema), KeyAccount(self._columns.ignored)
+        account = account or KeyAccount(self._columns.ignored)
+        schema = account.take_columns(row, _schema_of(row, self._prompt_schema))
         schema.check_unread(row, account)
         if "input_ids" in schema.paths:
             raise BadRowError("has only token ids, where a prompt is needed", "Give the prompts as text or as turns.")

@@ -1,10 +1,13 @@
 """Conversations and their messages, in the one form that chat templates read."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from instep.data.schema.aliases import MESSAGE_KEYS, plain_name
 from instep.data.schema.records import BadRowError
+
+if TYPE_CHECKING:
+    from instep.data.images.image import Image
 
 Message = dict[str, Any]
 """A turn: role, content (always text), and perhaps tool_calls, tool_call_id, name, reasoning_content and weight.
@@ -26,6 +29,8 @@ class Conversation:
     """Whether the row's system column was passed over for a system turn that says something else."""
     has_default_system: bool = False
     """Whether its system turn is the run's, and not the row's own."""
+    images: dict[int, "Image"] = field(default_factory=dict, compare=False)
+    """What the marks in its turns stand for, by id."""
 
 
 def is_message(value: Any) -> bool:

@@ -77,6 +77,8 @@ class PartReader:
         elif kind in _OPAQUE:
             part.left.clear()
             part.account.name_part(kind)
+        elif mark := part.account.take_image(part, kind):
+            draft.texts.append((mark, weight))
         elif is_media_type(kind):
             _leave_media(part, kind)
         else:

@@ -171,6 +171,8 @@ class TurnReader:
         # Gemma's own form holds the calls, then their results, then what the assistant says about them.
         results = self._responses(turn, calls)
         speech = Draft(role, turn.what, first.weight) if results else first
+        if marks := turn.account.take_images(turn):
+            speech.texts.append((marks, speech.scale))
         drafts = self._parts.read(content, speech, turn, are_parts=in_parts)
         if len(drafts) == 1:
             drafts[0].texts = take_segments(turn, drafts[0].texts)

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from instep.data.chat.adapt import Notes
 from instep.data.chat.loss_mask import LossMasker, RenderedText
@@ -12,18 +13,25 @@ from instep.data.chat.render import RenderedRow, RowFormat, natural_kind, render
 from instep.data.chat.tokenizer import ChatTokenizer
 from instep.data.chat.word_cache import Tokens
 from instep.data.config import DataConfig
+from instep.data.images.reader import FetchError, ImageReader, folder_of
+from instep.data.images.rows import open_account
 from instep.data.readers.files import DataFile
 from instep.data.schema.columns import ColumnMap
 from instep.data.schema.feedback import FeedbackReader, labelled_replies
 from instep.data.schema.formats import Example, ExampleReader
 from instep.data.schema.notes import notes_on_reading
-from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError
+from instep.data.schema.records import BadRowError, Place, UnreadableFileError, UnusableRowError
 from instep.data.sources import Source
 from instep.data.tokenized.documents import TokenRowEncoder, pieces
+from instep.data.tokenized.images import around_images
 from instep.data.tokenized.store import Encoded, StoreWriter, Summary, TokenBatch, Where
 from instep.data.tokenized.workers import map_in_order
+from instep.errors import InputError
+from instep.text import printable
 
 _BATCH_BYTES = 250_000
+_WORK_OF_AN_IMAGE = 10_000
+"""In bytes of text. A row that only names its image is short, but takes long."""
 _BATCHES_BEFORE_WORKERS = 8
 
 _RawBatch = list[tuple[Where, bytes]]
@@ -45,6 +53,7 @@ class StoreBuilder:
         self._reply_budget = config.reply_budget(tokenizer.max_length) if kind == "prompts" else 0
 
     def build(self, source: Source, folder: Path) -> None:
+        self._source = source
         writer = StoreWriter(folder)
         summary = Summary()
         with closing(self._token_batches(self._raw_batches(source, summary))) as batches:
@@ -73,7 +82,7 @@ class StoreBuilder:
                 for place, value in file.records():
                     packed = pickle.dumps(value)
                     batch.append(((number, *place), packed))
-                    size += len(packed)
+                    size += len(packed) + (_WORK_OF_AN_IMAGE if self._tokenizer.images and b"image" in packed else 0)
                     if size > _BATCH_BYTES:
                         yield batch
                         batch, size = [], 0
@@ -88,7 +97,7 @@ class StoreBuilder:
 
     def _tokenise(self, batch: _RawBatch) -> TokenBatch:
         tokenised = TokenBatch()
-        rows = list(self._rendered_rows(batch, tokenised.summary))
+        rows = list(self._rendered_rows(batch, tokenised))
         texts = [self._needed(one.text + one.tail, example) for _, example, row, _ in rows for one in row.renderings]
         encodings = iter(self._tokenizer.encode(texts))
         for where, example, row, given in rows:
@@ -165,13 +174,14 @@ class StoreBuilder:
         summary.lost_is_estimate |= read < whole
 
     def _rendered_rows(
-        self, batch: _RawBatch, summary: Summary
+        self, batch: _RawBatch, tokenised: TokenBatch
     ) -> Iterator[tuple[Where, Example, RenderedRow, list[Encoded]]]:
         """The usable rows, each with its sequences if it came as token ids."""
+        summary = tokenised.summary
         for where, packed in batch:
             summary.rows += 1
             try:
-                example = self._read(pickle.loads(packed))
+                example = self._example(pickle.loads(packed), where, tokenised)
                 schema = example.schema
                 summary.shapes[schema.dataset_format] = summary.shapes.get(schema.dataset_format, 0) + 1
                 for note in notes_on_reading(example):
@@ -190,6 +200,22 @@ class StoreBuilder:
                     summary.refusal = where, str(error)
                     return
                 summary.count("Skipped {rows} as malformed", where, error.reason)
+
+    def _example(self, row: Any, where: Where, tokenised: TokenBatch) -> Example:
+        if not (processor := self._tokenizer.images):
+            return self._read(row, open_account(self._columns, None))
+        file, fetches = where[0], self._config.fetch_images
+        reader = ImageReader(processor, folder_of(self._source.files[file]), fetches=fetches)
+        account = open_account(self._columns, reader)
+        try:
+            return self._read(row, account)
+        except FetchError as error:
+            if self._config.skip_bad_rows:
+                raise
+            # Not as the store's refusal, which is cached.
+            raise InputError(printable(f"{Place(*where[1:]).within(self._source.file_names[file])}: {error}")) from None
+        finally:
+            tokenised.images.note(file, account.images, reader.files)
 
     def _sequence(self, rendered: RenderedText, tokens: Tokens, notes: Notes) -> Encoded:
         """The ids, with the loss mask in tokens. A token is trained if any of its characters is."""
@@ -210,7 +236,7 @@ class StoreBuilder:
             previous = max(previous, last)
         if rendered.tail and previous <= self._tokenizer.max_length < len(ids):
             ids = ids[: self._tokenizer.max_length]  # Only the tail is too long, and losing it is no cut.
-        return ids, spans
+        return ids, around_images(spans, ids)
 
     def _shorten(self, sequences: list[Encoded]) -> list[Encoded]:
         """Keep the first tokens. Nothing is added, so a reply that was cut does not teach the model to stop there."""
@@ -222,5 +248,6 @@ class StoreBuilder:
             if inside := [(start, min(end, limit), weight) for start, end, weight in spans if start < limit]:
                 kept.append((ids[: inside[-1][1]], inside))
         if len(kept) < (2 if self._kind == "pairs" else 1):
-            raise UnusableRowError(f"whose prompt alone fills --max-length {limit}")
+            hint = " (a lower --image-size takes fewer tokens)" if min(sequences[0][0]) < 0 else ""
+            raise UnusableRowError(f"whose prompt alone fills --max-length {limit}{hint}")
         return kept

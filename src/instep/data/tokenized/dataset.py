@@ -50,6 +50,11 @@ class Rows:
         """A mark on one row for each that was read: the row itself, or the first piece of a split document."""
         return self.column("piece") <= 1
 
+    def first_with_image(self) -> int | None:
+        """The first row that has an image, if any does."""
+        rows = np.flatnonzero(np.array([bool(store.images) for store in self._stores], bool)[self.sources()]).tolist()
+        return next((row for row in rows if any(each.ids.min() < 0 for each in self[row])), None)
+
     def take(self, indices: NDArray[np.int64]) -> "Rows":
         return Rows(self._stores, self._selection[indices])
 

@@ -16,6 +16,7 @@ from instep.data.chat.segments import MaskSpan
 from instep.data.prompts import Prompt
 from instep.data.schema.notes import FURTHER_KEYS, UNREAD, UNREAD_KEY, worded
 from instep.data.schema.records import Place
+from instep.data.tokenized.images import IMAGE_TABLES, BatchImages, StoredImages, renumber_images
 from instep.data.tokenized.sequence import TokenSequence
 from instep.data.tokenized.table import DamagedStoreError, Table
 from instep.text import counted
@@ -27,6 +28,7 @@ _ROW_COLUMNS += ("undesirable", "file", "line", "row")
 _TABLES = {"ids": ("i", 1), "spans": ("d", 3), "sequences": ("q", 2), "rows": ("q", len(_ROW_COLUMNS))}
 # These two are empty unless the rows were read for their prompts.
 _TABLES |= {"prompts": ("B", 1), "prompt_ends": ("q", 1)}
+_TABLES |= IMAGE_TABLES
 _SUMMARY, _SEAL = "summary.json", "seal"
 STORE_FILES = (*_TABLES, _SUMMARY, _SEAL)
 
@@ -99,13 +101,14 @@ class TokenBatch:
     def __init__(self) -> None:
         self.summary = Summary()
         self.tables: dict[str, array[Any]] = {name: array(code) for name, (code, _) in _TABLES.items()}
+        self.images = BatchImages(self.tables)
 
     def add(self, sequences: list[Encoded], figures: tuple[int, ...], prompt: bytes) -> None:
         """Add one row. `figures` are the row's columns from "uncut" on."""
         tables = self.tables
         length = trained = 0
         for ids, spans in sequences:
-            tables["ids"].extend(ids)
+            tables["ids"].extend(self.images.numbered(ids))
             length += len(ids)
             for span in spans:
                 tables["spans"].extend(span)
@@ -132,6 +135,7 @@ class StoreWriter:
         tables["sequences"] += (self._written["ids"], self._written["spans"])
         tables["rows"][:, 0] += self._written["sequences"]
         tables["prompt_ends"] += self._written["prompts"]
+        renumber_images(tables, self._written)
         for name, table in tables.items():
             content = table.tobytes()
             with (self._folder / name).open("ab") as file:
@@ -166,6 +170,7 @@ class Store:
         self._tables = {
             name: Table(folder / name, *layout, *self.summary.tables[name]) for name, layout in _TABLES.items()
         }
+        self.images = StoredImages(self._tables)
 
     def __len__(self) -> int:
         return len(self._tables["rows"])
@@ -179,6 +184,7 @@ class Store:
     def _sequence(self, index: int) -> TokenSequence:
         tokens, spans = self._extents("sequences", index)
         ids = self._tables["ids"].read(*tokens)[:, 0].astype(np.int64)
+        ids = self.images.with_ids(ids)
         weights = np.zeros(len(ids), np.float32)
         for start, end, weight in self._tables["spans"].read(*spans).tolist():
             weights[int(start) : int(end)] = weight
@@ -191,7 +197,10 @@ class Store:
 
     def prompt(self, row: int) -> Prompt:
         packed = self._tables["prompts"].read(*self._extents("prompt_ends", row)[0])
-        return Prompt.unpack(packed.tobytes(), self.origin(row))
+        prompt = Prompt.unpack(packed.tobytes(), self.origin(row))
+        if self.images:
+            prompt.conversation.images = self.images.of_turns(prompt.messages)
+        return prompt
 
     def origin(self, row: int) -> str:
         return self.name(self._tables["rows"].read(row, row + 1)[0, -3:].tolist())

@@ -108,5 +108,13 @@ def unpackable_layers(model: PreTrainedModel) -> set[str]:
     return set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _PACKABLE_LAYERS
 
 
+def set_attention(model: PreTrainedModel, name: str) -> None:
+    """Give the model this attention function. A vision tower, whose patches are no packed row, keeps its own."""
+    parts = model.config.sub_configs
+    model.set_attn_implementation(
+        dict.fromkeys({"", *parts} - {"vision_config"}, name) if "vision_config" in parts else name
+    )
+
+
 def current_attention(model: PreTrainedModel) -> str:
     return model.config.get_text_config()._attn_implementation

@@ -13,18 +13,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from instep.data.images.families import NO_IMAGES
 from instep.data.tokenized.sequence import TokenSequence
 from instep.distributed.world import World
+from instep.errors import InputError
 from instep.lm.experts.routers import Routers
 from instep.lm.forward.attention import ModelAttention, RowAttention, packed_arguments
 from instep.lm.forward.chunked_head import ChunkedHead, LogitTransform
 from instep.lm.forward.context_parallel import DividedRecurrence, RowShare
 from instep.lm.forward.divergence import Divergence, OwnLogits, Predictions
-from instep.lm.forward.packing import pack, packed_length
+from instep.lm.forward.packing import PackedRow, pack, packed_length
 from instep.lm.forward.rope import RopeSwitch
 from instep.lm.lora.trainable_tokens import head_parts
 from instep.lm.recurrent.patch import takes_recurrence
 from instep.lm.recurrent.row import RECURRENCE, row_recurrence
+from instep.lm.vision.row import RowImages, Vision
 
 # Logits held at a time, for each token of the device's fastest micro-batch.
 _LOGITS_PER_FASTEST_TOKEN = 2**15
@@ -91,6 +94,7 @@ class _ModelCall:
     """Under context parallelism the tensors above hold only this rank's share of the row."""
     repeats: Tensor | None = None
     """For a mixture's routers, how many sequences each token of the row stands for. Padding stands for none."""
+    images: RowImages | None = None
 
     def whole(self, values: Tensor) -> Tensor:
         """A value for each of the row's targets, from those for this rank's."""
@@ -112,6 +116,7 @@ class Forward:
     def __init__(self, model: PreTrainedModel, world: World, fast_paths: FastPaths) -> None:
         self.fast_paths = fast_paths
         self.routers: Routers | None = None
+        self.vision: Vision | None = None
         self._accelerator, self._device = world.accelerator, world.device
         self._group: World | None = None
         self._kernels = world.accelerator.layer_kernels()
@@ -248,10 +253,12 @@ class Forward:
             last = int(positions.max())
             share = RowShare(self._group, len(ids), read, spare=last >= self._rotary.length)
             ids, positions, read = share.of_tokens(ids, 0), share.of_tokens(positions, last), read // self._group.size
-        arguments: dict[str, Any] = {"input_ids": self._send(ids[None]), "use_cache": False}
+        images = self.images_in(row, share)
+        arguments: dict[str, Any] = {"input_ids": self._send(ids.clip(min=0)[None]), "use_cache": False}
         if self.fast_paths.packing:
             attention: ModelAttention
             attention = RowAttention(row.packing, partial(self._accelerator.attention, device=self._device))
+            attention = images.attention(attention) if images else attention
             attention = partial(share.attend, attention) if share else attention
             arguments |= packed_arguments(self._send(positions[None]), attention)
             if self.recurrence:
@@ -259,6 +266,8 @@ class Forward:
                 arguments[RECURRENCE] = DividedRecurrence(share, recurrence) if share else recurrence
         elif len(ids) > len(inputs[0]):
             arguments["position_ids"] = self._send(positions[None])
+        if images and not self.fast_paths.packing:
+            arguments |= images.unpacked_arguments()
 
         def own(values: np.ndarray, dtype: type) -> Tensor:
             values = (share.of_read(values) if share else values).astype(dtype)
@@ -273,7 +282,16 @@ class Forward:
             counts={index: len(sequence.positions) for index, sequence in group.items()},
             share=share,
             repeats=self._send(share.of_tokens(repeats, 0) if share else repeats) if self.routers else None,
+            images=images,
         )
+
+    def images_in(self, row: PackedRow, share: RowShare | None = None) -> RowImages | None:
+        """The row's images, if it has any. Their tokens must be given to the model as 0."""
+        if row.ids.min() >= 0:
+            return None
+        if self.vision is None:
+            raise InputError(f"A row holds an image, which this model is not given. {NO_IMAGES}")
+        return self.vision.in_row(row.ids, row.places, share.of_tokens if share else None)
 
     def _send(self, array: np.ndarray) -> Tensor:
         return self._accelerator.send(torch.from_numpy(array), self._device)
@@ -329,7 +347,10 @@ class Forward:
     def _run(self, model: PreTrainedModel, part: nn.Module, call: _ModelCall) -> Any:
         if self._rotary.dynamic:
             self._rotary.reset(model)
-        with self.routers.watching(call.repeats) if self.routers and call.repeats is not None else nullcontext():
+        with (
+            call.images.shown_to(model) if call.images else nullcontext(),
+            self.routers.watching(call.repeats) if self.routers and call.repeats is not None else nullcontext(),
+        ):
             return part(**call.inputs)
 
 

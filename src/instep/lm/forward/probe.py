@@ -13,7 +13,7 @@ from instep.devices.contract import is_installed
 from instep.distributed.errors import WorkFailedError
 from instep.distributed.world import World
 from instep.errors import InputError
-from instep.lm.forward.attention import PACKED, current_attention, short_spans, unpackable_layers
+from instep.lm.forward.attention import PACKED, current_attention, set_attention, short_spans, unpackable_layers
 from instep.lm.forward.layerwise import layerwise
 from instep.lm.forward.logprobs import FastPaths, Forward
 from instep.lm.forward.patch_layers import fuse, unfuse
@@ -112,7 +112,7 @@ class _Probe:
         take_recurrence(self._model, on=fast_paths.packing)
         wanted = PACKED if fast_paths.packing else self._own_attention
         if current_attention(self._model) != wanted:
-            self._model.set_attn_implementation(wanted)
+            set_attention(self._model, wanted)
 
     def obstacle(self, fast_paths: FastPaths) -> str | None:
         """Why some rank can't take these fast paths, or None. All ranks must call it."""

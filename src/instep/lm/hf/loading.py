@@ -273,16 +273,21 @@ def stored_tensors(source: ModelSource, has_shape: Callable[[tuple[int, ...]], b
         return [tensor.read() for tensor in read_headers(source).values() if has_shape(tensor.shape)]
 
 
+def other_towers(model: PreTrainedModel) -> list[nn.Parameter]:
+    """The parameters of a multimodal model that text does not reach."""
+    if model.config.get_text_config() is model.config:
+        return []
+    parts = (model.get_decoder(), model.get_output_embeddings(), getattr(model, "score", None))
+    reached = {id(parameter) for part in parts if part is not None for parameter in part.parameters()}
+    return [parameter for parameter in model.parameters() if id(parameter) not in reached]
+
+
 def freeze_other_towers(model: PreTrainedModel) -> bool:
-    """Freeze the parameters of a multimodal model that text does not reach. Gives whether there are any.
+    """Freeze the `other_towers`. Gives whether there are any.
 
     Text gives a vision or audio tower no gradient, and weight decay must not wear it down.
     """
-    if model.config.get_text_config() is model.config:
-        return False
-    parts = (model.get_decoder(), model.get_output_embeddings(), getattr(model, "score", None))
-    reached = {id(parameter) for part in parts if part is not None for parameter in part.parameters()}
-    others = [parameter for parameter in model.parameters() if id(parameter) not in reached]
+    others = other_towers(model)
     for parameter in others:
         parameter.requires_grad_(False)
     return bool(others)

@@ -269,7 +269,7 @@ def _generation_settings(source: ModelSource) -> dict[str, Any]:
 
 
 def _copy_processor_files(model: PreTrainedModel, source: ModelSource, folder: Path) -> None:
-    """Copy a multimodal model's processor settings, so that its export takes images as its source did."""
+    """Copy a multimodal model's processor settings, unless the folder has those that the run trained with."""
     if model.config.get_text_config() is model.config:
         return
     if source.revision is not None:
@@ -277,5 +277,5 @@ def _copy_processor_files(model: PreTrainedModel, source: ModelSource, folder: P
 
         snapshot_download(source.location, revision=source.revision, allow_patterns=list(_PROCESSOR_FILES))
     for name in _PROCESSOR_FILES:
-        if (path := model_folder(source) / name).is_file():
+        if (path := model_folder(source) / name).is_file() and not (folder / name).exists():
             shutil.copyfile(path, folder / name)

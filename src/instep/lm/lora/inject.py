@@ -26,12 +26,14 @@ from instep.text import printable
 ADAPTER_NAME = "default"
 
 
-def add_adapters(model: PreTrainedModel, rank: int, alpha: float, targets: Sequence[str], seed: int) -> None:
+def add_adapters(
+    model: PreTrainedModel, rank: int, alpha: float, targets: Sequence[str], seed: int, *, vision: bool = False
+) -> None:
     """Add new LoRA adapters, which leave the model's outputs as they are.
 
     Their first values have peft's distributions, but depend on nothing but the seed and the parameter's name.
     """
-    modules, parameters = choose_targets(model, targets)
+    modules, parameters = choose_targets(model, targets, vision=vision)
     config = LoraConfig(
         r=rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from instep.errors import InputError
+from instep.lm.hf.loading import other_towers
 from instep.lm.lora.trainable_tokens import token_layers
 from instep.text import printable, suggestion
 
@@ -27,6 +28,12 @@ def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     return layers
 
 
+def _tower_layers(model: PreTrainedModel) -> list[str]:
+    """The names of the linear layers in the vision tower and its projector."""
+    outside = set(map(id, other_towers(model)))
+    return [name for name, layer in model.named_modules() if type(layer) is nn.Linear and id(layer.weight) in outside]
+
+
 def _is_linear(layer: nn.Module) -> bool:
     """Whether it is a plain linear layer. Some MoE routers derive from Linear, but return their choices."""
     return isinstance(layer, Conv1D) or (isinstance(layer, nn.Linear) and type(layer).__name__.endswith("Linear"))
@@ -44,9 +51,13 @@ def expert_weights(model: PreTrainedModel) -> list[str]:
     ]
 
 
-def choose_targets(model: PreTrainedModel, wanted: Sequence[str]) -> tuple[list[str], list[str]]:
+def choose_targets(
+    model: PreTrainedModel, wanted: Sequence[str], *, vision: bool = False
+) -> tuple[list[str], list[str]]:
     """peft's `target_modules` and `target_parameters` for --lora-targets. By default, all linear layers and experts."""
     modules, experts = list(linear_layers(model)), expert_weights(model)
+    if vision:
+        modules += _tower_layers(model)
     if wanted:
         modules += token_layers(model)
         for target in wanted:

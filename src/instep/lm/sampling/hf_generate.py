@@ -11,7 +11,8 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel,
 
 from instep.devices.ops.decoding import Decoding
 from instep.distributed.world import World
-from instep.lm.forward.attention import PACKED, current_attention
+from instep.errors import InputError
+from instep.lm.forward.attention import PACKED, current_attention, set_attention
 from instep.lm.forward.rope import RopeSwitch
 from instep.lm.sampling.next_token import TokenSampler
 from instep.lm.sampling.state import Batch, BatchLimits, ReplyState
@@ -51,6 +52,8 @@ class _GenerateBatch:
         return len(self._waiting)
 
     def add(self, states: Sequence[ReplyState]) -> None:
+        if any(min(state.prompt) < 0 for state in states):
+            raise InputError("This model can't be given images while it samples through its own KV cache.")
         self._waiting += states
 
     def abort(self, state: ReplyState) -> None:
@@ -113,10 +116,10 @@ def _unpacked(model: PreTrainedModel) -> Iterator[None]:
     packed = current_attention(model) == PACKED
     model.generation_config = GenerationConfig(pad_token_id=0, use_cache=True)
     if packed:
-        model.set_attn_implementation("eager")
+        set_attention(model, "eager")
     try:
         yield
     finally:
         model.generation_config = published
         if packed:
-            model.set_attn_implementation(PACKED)
+            set_attention(model, PACKED)

@@ -1,6 +1,7 @@
 """The fast decoder's forward passes: a prefill, a decode step, and more tokens after cached ones."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 
 import numpy as np
@@ -87,14 +88,20 @@ class Passes:
         stores = np.stack([np.concatenate(sources), np.concatenate(cells)])
         stored = self._send(np.pad(stores, ((0, 0), (0, round_size(stores.shape[1]) - stores.shape[1]))))
         attention = RowAttention(packed.packing, partial(self.accelerator.attention, device=self._device))
-        kernel = PrefillAttention(attention, cache, *stored)
-        ids, positions = self._send(np.stack([packed.ids, packed.positions]))
+        images = self._forward.images_in(packed)
+        kernel = PrefillAttention(images.attention(attention) if images else attention, cache, *stored)
+        ids, positions = self._send(np.stack([packed.ids.clip(min=0), packed.positions]))
         last_tokens, recurrence = [own[-1] for own in places], None
         if self.states and self._forward.recurrence:
             self.states.reserve(self.padded_size(int(rows.max()) + 1))
             row = self._forward.recurrence(packed.packing)
             recurrence = PrefillRecurrence(row, self.states, np.array(last_tokens), rows)
-        return self._logits_at(last_tokens, ids, positions, kernel, recurrence)
+        with images.shown_to(self.model) if images else nullcontext():
+            return self._logits_at(last_tokens, ids, positions, kernel, recurrence)
+
+    def shift(self, prompt: Sequence[int]) -> int:
+        """What RoPE adds to the positions after a prompt. Under M-RoPE, an image has fewer positions than tokens."""
+        return self._forward.vision.shift(prompt) if self._forward.vision else 0
 
     def extend(self, sequences: Sequence[tuple[int, ...]], pages: Sequence[list[int]], size: int) -> Tensor:
         """Run sequences' tokens after their filled pages, as the rows of decode steps of up to `size` rows.
@@ -120,12 +127,14 @@ class Passes:
             found += [logits] if ending else []
         return torch.cat(found)
 
-    def decode(self, ids: Tensor, positions: np.ndarray, pages: np.ndarray) -> Tensor:
+    def decode(self, ids: Tensor, positions: np.ndarray, pages: np.ndarray, shifts: Sequence[int] = ()) -> Tensor:
         """Run one token of each row. ids: (padded size,), on the device. pages: (rows, enough for the longest).
 
-        The rows are in the order of any recurrent states.
+        The rows are in the order of any recurrent states. Each may have a `shift`.
         """
         table = self._table(positions, pages)
+        if any(shifts):  # as one input, whose shape tells a recorded step with shifts from one without
+            ids = torch.stack([ids, self._send(np.pad(shifts, (0, len(ids) - len(shifts))))])
         if not self._replays:
             return self._step(ids, table)
         depends_on = self._model_state, *(layer.addresses() for layer in self._cache.layers)
@@ -141,7 +150,8 @@ class Passes:
 
     def _step(self, ids: Tensor, table: PageTable, advance: Tensor | None = None) -> Tensor:
         recurrence = DecodeRecurrence(self.states, advance) if self.states else None
-        return self._logits(ids, table.positions, DecodeAttention(table, self._cache), recurrence)
+        ids, positions = (ids[0], table.positions + ids[1]) if ids.dim() > 1 else (ids, table.positions)
+        return self._logits(ids, positions, DecodeAttention(table, self._cache), recurrence)
 
     @cached_property
     def _booleans(self) -> Tensor:

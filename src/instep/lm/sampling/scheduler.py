@@ -30,6 +30,8 @@ class _Row:
     pages: list[int]
     position: int
     """That of its last token, which the next decode step runs."""
+    shift: int = 0
+    """What RoPE adds to it, after images."""
 
 
 class ContinuousBatch:
@@ -137,6 +139,8 @@ class ContinuousBatch:
         previous = state.previous
         if previous is None or previous not in self._kept or max(previous.length, state.length) > self._rotary.length:
             return []
+        if min(state.prompt) < 0:  # only a prefill takes images
+            return []
         pairs = enumerate(zip(previous.tokens(), state.tokens(), strict=False))
         same = next((at for at, (old, new) in pairs if old != new), state.length)
         return self._kept[previous][: min(same, previous.length - 1, state.length - 1) // PAGE]
@@ -151,7 +155,7 @@ class ContinuousBatch:
         slots = self._tokens.join(states)
         self._tokens.draw(slots, logits)
         for state, slot, own in zip(states, slots, pages, strict=True):
-            self._running.append(_Row(state, slot, own, state.length))
+            self._running.append(_Row(state, slot, own, state.length, self._passes.shift(state.prompt)))
             self._note_pages(self._running[-1], 0)
             if state.previous:
                 self._cache.free(self._kept.pop(state.previous, ()))
@@ -182,7 +186,8 @@ class ContinuousBatch:
         rows = [self._running[index] for index in np.argsort(self._arrange())]
         slots, positions = [row.slot for row in rows], np.array([row.position for row in rows])
         ids = self._tokens.latest(slots, self._passes.padded_size(len(slots)))
-        self._tokens.draw(slots, self._passes.decode(ids, positions, self._tables[slots]))
+        shifts = [row.shift for row in rows]
+        self._tokens.draw(slots, self._passes.decode(ids, positions, self._tables[slots], shifts))
         for row in self._running:
             row.position += 1
 

@@ -82,7 +82,11 @@ class Sample:
 
 
 def _excerpt(sequence: TokenSequence) -> list[int]:
-    """A short row whole. Of a long one, its first token and a stretch around the first trained one, or its end."""
+    """A short row whole. Of a long one, its first token and a stretch around the first trained one, or its end.
+
+    Images are left out.
+    """
+    sequence = TokenSequence(sequence.ids[is_text := sequence.ids >= 0], sequence.weights[is_text])
     trained = np.flatnonzero(sequence.weights)
     end = len(sequence.ids)
     if len(trained):

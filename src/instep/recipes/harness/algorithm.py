@@ -80,6 +80,8 @@ class Setup(Generic[Config]):
             layout=layout or self.layout,
             moments_in_8_bits=config.optimizer == "adamw-8bit",
             aux_loss_coef=0.0 if self.models else config.router_aux_loss_coef,  # only the policy's
+            images=self.tokenizer.images,
+            train_vision=spec.train_vision,
         )
         self.models.append(language_model)
         return language_model
@@ -98,6 +100,8 @@ class Algorithm(Generic[Config]):
     """The metrics that --keep-best may watch."""
     measures_sources: bool = False
     """Whether it also gives each source's held-out loss, with `losses_by_source`."""
+    takes_images: bool = False
+    """Whether its rows may hold images. All models that read them must then have the policy's processor."""
     row_format: RowFormat = "sft"
     reference: Literal["none", "optional", "required"] = "none"
     """Whether its held-out metrics compare the model with the one that it began as."""

@@ -68,6 +68,8 @@ def _held_out_prompts(setup: Setup[Any]) -> list[Prompt]:
         text_rows=config.text_rows,
         skip_bad_rows=config.skip_bad_rows,
         origins={rows.origin(row) for row in range(len(rows))},
+        images=setup.tokenizer.images,
+        fetch_images=config.fetch_images,
     )
     prompts = before_last_calls(list(found)) if "tool_calls" in config.eval_reward else found
     distinct: dict[str, Prompt] = {}

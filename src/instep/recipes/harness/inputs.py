@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from instep.data.chat.tokenizer import ChatTokenizer, load_tokenizer
+from instep.data.images.families import NO_IMAGES
 from instep.data.prepare import Prepared, prepare
 from instep.distributed.divided import hashing_for_rank_zero
 from instep.distributed.rank_zero import on_rank_zero
@@ -27,6 +28,7 @@ from instep.recipes.harness.model_spec import added_token_ids, tokens_to_train, 
 from instep.recipes.harness.restated import restated_settings, with_recorded_texts
 from instep.recipes.lora_config import resolve_lora
 from instep.rl.rewards.sources import require_extras, reward_models, rewards_digest
+from instep.text import printable
 from instep.training.order import Order
 from instep.training.run import host_checks, resume
 from instep.training.run.folder import RunFolder
@@ -74,6 +76,7 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
     shape = load_config(source).get_text_config()
     tokenizer = load_tokenizer(source, config, date=world.broadcast_object(date))
     data = prepare(config, tokenizer, seed=config.seed, kind=algorithm.row_format)
+    _check_images(algorithm, config, data)
 
     config = replace(
         config,
@@ -126,6 +129,17 @@ def check_settings(algorithm: Algorithm[Any], config: RecipeConfig, source: Mode
     _watched_metric(algorithm, config, data)
     _eval_reward_contents(config, data)
     build_skeleton(with_lora(ModelSpec(source, head=algorithm.head), resolve_lora(config, source)))
+
+
+def _check_images(algorithm: Algorithm[Any], config: RecipeConfig, data: Prepared) -> None:
+    if config.train_vision and data.train.first_with_image() is None:
+        raise InputError("--train-vision would train nothing: no training row has an image. Leave it out.")
+    for rows in () if algorithm.takes_images else (data.train, data.held_out):
+        if (row := rows.first_with_image()) is not None:
+            raise InputError(
+                printable(f"{rows.origin(row)} has an image, and `instep {algorithm.command}` takes none. {NO_IMAGES} ")
+                + "To train on the text alone, pass --columns media=."
+            )
 
 
 def _default_lr(algorithm: Algorithm[Any], config: RecipeConfig, hidden_size: int) -> float:

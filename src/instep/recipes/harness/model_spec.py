@@ -34,6 +34,7 @@ def with_lora(spec: ModelSpec, config: LoraConfig) -> ModelSpec:
         quantize=config.quantize,
         double_quant=config.double_quant,
         quantize_experts=bool(config.quantize_experts),
+        train_vision=config.train_vision,
     )
 
 

@@ -172,6 +172,8 @@ def _begin(run: RunFolder, inputs: Inputs) -> None:
 def _save_tokenizer(run: RunFolder, inputs: Inputs) -> None:
     with run.ledger.writing_folder(run.tokenizer.name) as folder:
         inputs.tokenizer.tokenizer.save_pretrained(folder)
+        if inputs.tokenizer.images:
+            inputs.tokenizer.images.save(folder)
 
 
 def _mend_tokenizer(run: RunFolder, inputs: Inputs) -> None:

@@ -173,5 +173,5 @@ def _contents(config: GrpoConfig) -> dict[str, str]:
 
 
 ALGORITHM = rollout_algorithm(
-    command="grpo", method="group relative policy optimization (GRPO)", make=Grpo, contents=_contents
+    command="grpo", method="group relative policy optimization (GRPO)", make=Grpo, takes_images=True, contents=_contents
 )

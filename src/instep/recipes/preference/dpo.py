@@ -112,4 +112,5 @@ ALGORITHM = Algorithm[DpoConfig](
     evaluation_metrics=("eval_loss", "eval_accuracy", "eval_margin"),
     measures_sources=True,
     varies=lambda config: _WITHOUT_REFERENCE.get(config.loss, {}),
+    takes_images=True,
 )

@@ -118,4 +118,5 @@ ALGORITHM = Algorithm(
     lr_times_hidden_size=0.006,
     evaluation_metrics=("eval_loss", "eval_accuracy", "eval_margin"),
     measures_sources=True,
+    takes_images=True,
 )

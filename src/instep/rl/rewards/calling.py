@@ -153,7 +153,7 @@ def _trl_arguments(prompt: Prompt, replies: Sequence[Completion]) -> dict[str, A
     contents: list[Any] = [reply.text if reply.content is None else reply.content for reply in replies]
     asked: Any = prompt.text
     if is_conversational(prompt):
-        asked, contents = prompt.messages, [[{"role": "assistant", "content": content}] for content in contents]
+        asked, contents = prompt.turns, [[{"role": "assistant", "content": content}] for content in contents]
     elif is_transcript(written := str(prompt.row.get("prompt"))):
         asked = written
     return {"prompts": [asked] * len(replies), "completions": contents, "completion_ids": ids}

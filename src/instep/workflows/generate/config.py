@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from instep.config.checks import require
+from instep.data.config import check_image_size
 from instep.errors import InputError
 from instep.rl.tool_use.config import ToolsConfig
 from instep.workflows.answering_config import AnsweringConfig, as_texts
@@ -26,6 +27,10 @@ class GenerateConfig(AnsweringConfig, ToolsConfig):
     pass_reward: float | None = None
     """The least reward with which a reply passes: it counts in pass@k, and its label lets it be trained on. By default
     any above 0."""
+    image_size: int | None = None
+    """The size in pixels that the model's processor scales images to. By default the one that it was trained with."""
+    fetch_images: bool = False
+    """Download the images that are given as http or https addresses."""
     start_over: bool = False
     """Replace the replies that --out already holds."""
     json: bool = False
@@ -37,6 +42,7 @@ class GenerateConfig(AnsweringConfig, ToolsConfig):
         object.__setattr__(self, "stop", as_texts(self.stop))
         AnsweringConfig.__post_init__(self)
         ToolsConfig.__post_init__(self)
+        check_image_size(self.image_size)
         if not self.data:
             raise InputError("instep generate needs prompts to answer. Name their file with --data.")
         require(self, "out", bool(self.out), "a file's name")

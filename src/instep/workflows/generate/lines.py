@@ -55,7 +55,7 @@ def _conversation(prompt: Prompt, answer: Answer) -> Line:
     if answer.transcript:
         prompt = replace(prompt, conversation=answer.transcript.prompt)
         turns = [turn if turn["role"] == "assistant" else _as_data(turn) for turn in answer.transcript.turns]
-    return {"messages": [*map(_as_data, prompt.messages), *turns], **prompt.extras}
+    return {"messages": [*map(_as_data, prompt.turns), *turns], **prompt.extras}
 
 
 def _as_data(turn: Message) -> Message:

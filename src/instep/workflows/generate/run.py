@@ -59,8 +59,8 @@ def generate(
     """
     out = Path(config.out).expanduser()
     on_rank_zero(world, partial(check_out, out, config.data))
-    prompts = on_rank_zero(world, partial(_read_prompts, config))
-    model = ChatModel(config.model, config.system_prompt, config.template_args)
+    model = ChatModel(config.model, config.system_prompt, config.template_args, config.image_size)
+    prompts = on_rank_zero(world, partial(_read_prompts, config, model))
     questions = questions_of(prompts, model.tokenizer, world)
     keys = on_rank_zero(world, partial(_keys, config, model, questions))
     file = ReplyFile(out, keys, config.samples if config.keep == "all" else 1, config.start_over)
@@ -75,8 +75,15 @@ def generate(
     return summarize(config.out, outcomes, distinct, config.passes, has_mark=config.pass_reward is not None)
 
 
-def _read_prompts(config: GenerateConfig) -> list[Prompt]:
-    prompts = read_prompts(config.data, config.columns, encoding=config.encoding, skip_bad_rows=config.skip_bad_rows)
+def _read_prompts(config: GenerateConfig, model: ChatModel) -> list[Prompt]:
+    prompts = read_prompts(
+        config.data,
+        config.columns,
+        encoding=config.encoding,
+        skip_bad_rows=config.skip_bad_rows,
+        images=model.tokenizer.images,
+        fetch_images=config.fetch_images,
+    )
     prompts = prompts[: config.limit]
     if "tool_calls" in config.reward:
         prompts = before_last_calls(prompts)
@@ -94,6 +101,7 @@ def _keys(config: GenerateConfig, model: ChatModel, questions: Sequence[Question
         [tokenizer.template.sources, tokenizer.system_prompt, config.template_args],
         rewards and rewards_digest(rewards),
         [getattr(config, name) for name in _DEFINING],
+        *([config.image_size] if config.image_size else []),
     ]
     if config.has_tools:
         job.append([tools_digests(config), config.max_turns, config.max_tool_output])

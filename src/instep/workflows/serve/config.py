@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from instep.config.checks import at_least, require
-from instep.data.config import check_template_args
+from instep.data.config import check_image_size, check_template_args
 from instep.units import parse_bytes
 
 
@@ -24,6 +24,8 @@ class ServeConfig:
     """A system turn for the conversations that have none. By default the one that the run was trained with, if any."""
     template_args: dict[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, on top of those that the run trained with, as in: enable_thinking=false"""
+    image_size: int | None = None
+    """The size in pixels that the model's processor scales images to. By default the one that it was trained with."""
     max_length: int | None = None
     """The most tokens in a prompt and its reply. By default the model's own limit, or 8192 if it has none."""
     max_replies: int = 256
@@ -45,5 +47,6 @@ class ServeConfig:
         at_least(self, 1, "max_replies")
         at_least(self, 2, "max_length")
         check_template_args(self.template_args)
+        check_image_size(self.image_size)
         for size in filter(None, (self.max_memory, self.max_body)):
             parse_bytes(size)

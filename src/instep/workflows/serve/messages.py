@@ -4,6 +4,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from instep.data.images.processor import ImageProcessor
+from instep.data.images.reader import ImageReader
+from instep.data.images.rows import open_account
 from instep.data.schema.columns import ColumnMap
 from instep.data.schema.formats import ExampleReader
 from instep.data.schema.messages import Conversation, Message
@@ -13,10 +16,17 @@ from instep.errors import InputError
 _KEYS = ("role", "content", "reasoning_content", "name", "tool_call_id")
 
 
-def read_conversation(messages: list[Any], tools: list[Any] | None, template_args: Mapping[str, Any]) -> Conversation:
-    """A request's conversation. What training would leave unread is refused, since a client would see no notice."""
+def read_conversation(
+    messages: list[Any], tools: list[Any] | None, template_args: Mapping[str, Any], images: ImageProcessor | None = None
+) -> Conversation:
+    """A request's conversation. What training would leave unread is refused, since a client would see no notice.
+
+    Images must come with it. A client can make the server neither read a file nor call an address.
+    """
+    columns = ColumnMap.parse({})
+    account = open_account(columns, ImageReader(images) if images else None)
     try:
-        example = ExampleReader(ColumnMap.parse({})).read_prompt({"messages": messages, "tools": tools or None})
+        example = ExampleReader(columns).read_prompt({"messages": messages, "tools": tools or None}, account)
     except BadRowError as error:
         raise InputError(f"The conversation can't be read: {error.reason}.") from None
     except (UnusableRowError, UnreadableFileError) as error:

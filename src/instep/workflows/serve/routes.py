@@ -50,7 +50,9 @@ class ChatExchange:
         self._parameters, self._model = parameters, model
         if parameters.top_logprobs and not parameters.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        self._conversation = read_conversation(parameters.messages, parameters.tools, self._template_args())
+        self._conversation = read_conversation(
+            parameters.messages, parameters.tools, self._template_args(), model.tokenizer.images
+        )
         self.kind = "chat.completion.chunk" if parameters.stream else "chat.completion"
         self.prompts = [model.chat.encode(self._conversation, set())]
         self.max_tokens = parameters.max_completion_tokens or parameters.max_tokens
@@ -71,7 +73,8 @@ class ChatExchange:
         return arguments
 
     def extras(self) -> Json:
-        return {"prompt_token_ids": self.prompts[0]} if self._parameters.return_token_ids else {}
+        wanted = self._parameters.return_token_ids
+        return {"prompt_token_ids": self._model.tokenizer.plain_ids(self.prompts[0])} if wanted else {}
 
     def choice(self, piece: Piece, prompt_scores: Sequence[list[ScoredToken]]) -> Json:
         self._texts[piece.index] += piece.text

@@ -25,7 +25,7 @@ class ServedModel:
 
     def __init__(self, config: ServeConfig) -> None:
         self.name = config.name or config.model
-        self.chat = ChatModel(config.model, config.system_prompt, config.template_args)
+        self.chat = ChatModel(config.model, config.system_prompt, config.template_args, config.image_size)
         self.tokenizer = self.chat.tokenizer
         positions = self.tokenizer.position_limit
         self.max_length = config.max_length or positions or _DEFAULT_MAX_LENGTH
