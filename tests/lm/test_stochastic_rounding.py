@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from instep.lm.hf.stochastic_rounding import rounded
+from instep.seeds import derive_seed
 from instep.training.checkpoint.format import folder_of
 from tests.recipes.runs import Runs
 from tests.tiny import save_tiny_model
@@ -43,3 +44,14 @@ def test_an_export_in_bf16_keeps_a_small_update(ranks, tmp_path):
     )
     assert found.dtype == torch.bfloat16 and fraction_kept(start, exact, exact.bfloat16()) < 0.5
     assert fraction_kept(start, exact, found) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_draws_are_those_that_stored_runs_began_with(dtype):
+    torch.manual_seed(0)
+    exact = torch.randn(200_003) * torch.logspace(-44, 4, 200_003)
+    near = exact.to(dtype)
+    far = torch.nextafter(near, torch.full_like(exact, torch.inf).copysign(exact - near).to(dtype))
+    draws = torch.rand(len(exact), generator=torch.Generator().manual_seed(derive_seed(0, "rounding", "name")))
+    expected = torch.where(draws < (exact - near) / (far.float() - near), far, near)
+    assert torch.equal(rounded(exact, dtype, "name"), expected) and not torch.equal(near, expected)

@@ -5,7 +5,9 @@ from torch import Tensor
 
 from instep.seeds import derive_seed
 
-_CHUNK = 1 << 22
+_ELEMENTS_PER_THREAD = 1 << 16
+"""So few that the temporaries stay in the cache."""
+_INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
 def rounded(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
@@ -18,9 +20,12 @@ def rounded(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     if not weight.is_floating_point() or dtype.itemsize >= weight.dtype.itemsize:
         return nearest
     generator = torch.Generator().manual_seed(derive_seed(0, "rounding", name))
-    for exact, near in zip(weight.detach().flatten().split(_CHUNK), nearest.view(-1).split(_CHUNK), strict=True):
-        error = exact - near
-        far = torch.nextafter(near, torch.full_like(near, torch.inf).copysign(error).to(dtype))
-        chance = error / (far.to(exact.dtype) - near)
-        near.copy_(torch.where(torch.rand(near.shape, generator=generator) < chance, far, near))
+    chunk = _ELEMENTS_PER_THREAD * torch.get_num_threads()
+    for exact, near in zip(weight.detach().flatten().split(chunk), nearest.view(-1).split(chunk), strict=True):
+        # A float's neighbour away from zero has the next bit pattern. `nextafter` is not vectorised in half precision.
+        bits, size = near.view(_INTEGERS[dtype.itemsize]), near.to(exact.dtype).abs_()
+        error = exact.abs().sub_(size)
+        step = error.sign().to(bits.dtype)
+        spacing = (bits + step).view(dtype).to(exact.dtype).abs_().sub_(size)
+        bits += step.mul_(torch.rand(len(near), generator=generator).lt_(error.div_(spacing)).to(bits.dtype))
     return nearest
