@@ -7,6 +7,7 @@ from instep.config import parser
 from instep.console.messages import show
 from instep.console.streams import outliving_output
 from instep.jobs.command import Job, run_on_ranks
+from instep.jobs.gc_tuning import forget_imports
 from instep.recipes.config import RecipeConfig
 from instep.recipes.registry import RECIPES
 from instep.training.run.branch import branched_config
@@ -26,6 +27,7 @@ def train(name: str, argv: list[str]) -> int:
         from instep.console.progress import showing_progress
         from instep.recipes.harness.run import run_recipe
 
+        forget_imports()
         with showing_progress() as observer:
             finished = run_recipe(name, config, world, observer)
         if world.rank == 0:
