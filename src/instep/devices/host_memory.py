@@ -15,6 +15,7 @@ OWN_CGROUPS = Path("/proc/self/cgroup")
 # The files for the limit and the use, and the statistics that count the cache which the kernel would drop first.
 _CGROUP_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
+_SLACK_BYTES = 128 << 20
 
 
 def free_bytes() -> int:
@@ -51,6 +52,11 @@ def _headroom(group: Path, limit_file: str, use_file: str, cache_keys: tuple[str
     return max(0, limit - use + sum(int(statistics.get(key, 0)) for key in cache_keys))
 
 
+def _private_bytes() -> int:
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
 def _mapped_but_absent() -> int:
     memory = psutil.Process().memory_info()
     return getattr(memory, "data", 0) - (memory.rss - getattr(memory, "shared", 0))
@@ -61,6 +67,8 @@ class _Gaps:
 
     def __init__(self) -> None:
         self._absent_before = self._absent_after = 0
+        self.resident_after = 0
+        """The process's private bytes when pages were last handed back."""
 
     @contextmanager
     def forming(self) -> Iterator[None]:
@@ -111,3 +119,13 @@ def return_freed_pages() -> None:
     if library := _glibc():
         with _gaps.forming():
             library.malloc_trim(0)
+        _gaps.resident_after = _private_bytes()
+
+
+def limit_freed_pages() -> None:
+    """For a loop over layers: return freed pages once the heap has grown, and until then let the next layer use them.
+
+    glibc before 2.38 can't always reuse a freed block for an aligned one of its size, so the heap may go on growing.
+    """
+    if _private_bytes() > _gaps.resident_after + _SLACK_BYTES:
+        return_freed_pages()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from instep.devices.host_memory import return_freed_pages
+from instep.devices.host_memory import limit_freed_pages, return_freed_pages
 from instep.distributed.world import World
 from instep.engine.parallel.placement import HOST, Holders, compute_dtype, is_quantized, move_buffers
 from instep.lm.hf.deferred import source_of
@@ -60,9 +60,10 @@ def layerwise(
             copy = holders.get(name)
             holders.set(name, originals.pop(name))
             copy.data = copy.data.new_empty(0)  # a graph may still refer to it
-        return_freed_pages()
+        limit_freed_pages()
 
     with ExitStack() as hooks:
+        hooks.callback(return_freed_pages)
         hooks.callback(lambda: drop(list(originals)))
         bring(outer)
         for block, names in zip(blocks, inner, strict=True):

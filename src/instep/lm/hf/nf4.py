@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from instep.devices.host_memory import return_freed_pages
+from instep.devices.host_memory import limit_freed_pages
 from instep.distributed.host_sharing import map_on_host
 from instep.distributed.world import World
 from instep.engine.blocks import Stage, add_transform, has_transform
@@ -113,7 +113,7 @@ class Quantizer:
         def in_4_bits(place: tuple[nn.Module, str, nn.Module, str]) -> FourBit | None:
             *_, child, attribute = place
             weight = self._four_bit(child, deferred.source_of(child.get_parameter(attribute)))
-            return_freed_pages()
+            limit_freed_pages()
             return weight
 
         weights = map_on_host(world, in_4_bits, places)

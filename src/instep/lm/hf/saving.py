@@ -21,7 +21,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from instep import files
 from instep.data.chat.model_files import read_settings
-from instep.devices.host_memory import return_freed_pages
+from instep.devices.host_memory import limit_freed_pages
 from instep.distributed.divided import alone
 from instep.distributed.rank_zero import on_every_rank, on_rank_zero
 from instep.distributed.world import World
@@ -160,7 +160,7 @@ class _Writer:
     def _converted(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in parameters:
             parameter.data = rounded(parameter.data, self._dtype_of(name), name)
-            return_freed_pages()
+            limit_freed_pages()
             yield name, parameter
 
     def _write_held(self) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from instep.devices.host_memory import return_freed_pages
+from instep.devices.host_memory import limit_freed_pages
 from instep.distributed.world import World
 from instep.engine.microbatch.partition import balance
 from instep.engine.parallel.placement import Holders, master_dtype
@@ -85,7 +85,7 @@ class _Relay:
         if stage is not self._held:
             for name in () if self._held is None else self.stages[self._held]:
                 self._drop(name)
-            return_freed_pages()
+            limit_freed_pages()
             self._held = stage
             for name in () if stage is None else self.stages[stage]:
                 self._bring(name)

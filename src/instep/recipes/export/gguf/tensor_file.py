@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from instep.devices.host_memory import return_freed_pages
+from instep.devices.host_memory import limit_freed_pages
 from instep.lm.hf.loading import read_headers
 from instep.lm.hf.stochastic_rounding import rounded
 from instep.model_source import ModelSource
@@ -49,7 +49,7 @@ def write_file(
             tensor = computed[name] if name in computed else architecture.rearranged(name, stored[name].read().float())
             tensor = rounded(tensor, torch.float16, name) if element == _Element.F16 else tensor
             writer.write_tensor_data(gguf.quantize(tensor.numpy(), element))
-            return_freed_pages()
+            limit_freed_pages()
 
 
 def weights_in(path: Path, architecture: Architecture) -> Callable[[str, Tensor], Tensor]:
