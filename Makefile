@@ -21,7 +21,9 @@ demo: $(VENV)/.installed
 	@$(DEMO_ASK) runs/demo
 	@echo '--- Go on talking with: $(BIN)/instep chat runs/demo'
 
+# Where Python is told to write no bytecode, each of the tests' many processes would compile the source again.
 test: $(VENV)/.installed-for-tests
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
 
 # The step, the data, the checkpoints and a resume of every recipe, in under two minutes.

@@ -1,4 +1,4 @@
-"""Real rank processes for tests. They are forked from a server that has torch loaded, and kept between tests."""
+"""Real rank processes for tests. They are forked from a server that has done the imports, and kept between tests."""
 
 import faulthandler
 import gc
@@ -20,7 +20,9 @@ MOST_POOLS = 5
 GRACE_SECONDS = 5  # for the other ranks to report, once one has failed
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "transformers.models.llama.modeling_llama", "peft"])
+context.set_forkserver_preload(
+    ["torch._dynamo", "pytest", "transformers.models.llama.modeling_llama", "peft", "instep.recipes.harness.run"]
+)
 
 
 class RankFailure(AssertionError):

@@ -1,6 +1,7 @@
 """Ranks that die, stall or are interrupted."""
 
 import fcntl
+import importlib
 import os
 import resource
 import signal
@@ -252,7 +253,10 @@ def without_room():
 
 def without_the_extension():
     if os.environ["RANK"] == "1":
-        sys.modules["instep.distributed.transport._channel"] = None
+        package = sys.modules["instep.distributed.transport"]
+        del package.shared_memory, package._channel, sys.modules[f"{package.__name__}.shared_memory"]
+        sys.modules[f"{package.__name__}._channel"] = None
+        importlib.reload(package.connect)
 
 
 def without_locks():
