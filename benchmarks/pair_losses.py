@@ -1,6 +1,6 @@
-"""The reward and DPO losses beside TRL's, for the same weights and rows, with a policy that is not its reference.
+"""The reward, DPO and KTO losses beside TRL's, for the same weights and rows, with a policy that is not its reference.
 
-TRL's DPO also counts what a template writes after a reply's end token, so the template is tried with and without that.
+TRL also counts what a template writes after a reply's end token, so the template is tried with and without that.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import instep
 from benchmarks import workloads
 from benchmarks.measure import measure
 from benchmarks.peers import TRL, peer_python
+from instep.data.chat.render import prompt_hash
 from instep.workflows.evaluate import evaluate
 
 
@@ -46,12 +47,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, instep.start("cpu") as world:
         folder, rows = Path(name), islice(workloads.pairs(options.data), options.pairs)
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        # In this order, both sides mismatch each prompt with the reply before its own.
+        single = sorted(islice(workloads.feedback(options.data), options.pairs), key=lambda r: prompt_hash(r["prompt"]))
+        (folder / "feedback.jsonl").write_text("".join(json.dumps(row) + "\n" for row in single))
         write_models(options.model, folder)
         command = [peer_python("trl", *TRL), Path(__file__).with_name("pair_losses_trl.py"), folder, options.model]
         theirs = json.loads(measure(command).stdout.splitlines()[-1])
 
-        def ours(model: str, **settings: object) -> float:
-            found = evaluate(str(folder / model), world, data=folder / "rows.jsonl", precision="fp32", **settings)
+        def ours(model: str, rows: str = "rows.jsonl", **settings: object) -> float:
+            found = evaluate(str(folder / model), world, data=folder / rows, precision="fp32", **settings)
             return found["eval_loss"]
 
         dpo = {"recipe": "dpo", "reference": options.model}
@@ -60,6 +64,7 @@ def main() -> None:
             "dpo": ours("policy", **dpo),
             "ipo": ours("policy", **dpo, loss="ipo"),
             "dpo with an SFT term": ours("policy", **dpo, sft_weight=0.5),
+            "kto": ours("policy", "feedback.jsonl", recipe="kto", reference=options.model, desirable_weight=1.5),
         }
     print("| loss | instep | TRL, nothing after the end token | TRL, the model's own template |\n|---|---|---|---|")
     for loss, value in found.items():

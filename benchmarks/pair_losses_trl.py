@@ -12,7 +12,10 @@ import trl
 
 
 def main(folder: Path, reference_name: str) -> None:
-    rows = datasets.Dataset.from_list([json.loads(line) for line in (folder / "rows.jsonl").read_text().splitlines()])
+    rows, feedback = (
+        datasets.Dataset.from_list([json.loads(line) for line in (folder / name).read_text().splitlines()])
+        for name in ("rows.jsonl", "feedback.jsonl")
+    )
     settings = {"output_dir": folder / "out", "use_cpu": True, "bf16": False, "per_device_eval_batch_size": len(rows)}
     settings |= {"report_to": [], "gradient_checkpointing": False}
     policy, reference = (
@@ -20,7 +23,7 @@ def main(folder: Path, reference_name: str) -> None:
         for name in (folder / "policy", reference_name)
     )
 
-    def loss(trainer_class: Any, models: list[Any], config: Any, *, trimmed: bool = False) -> float:
+    def loss(trainer_class: Any, models: list[Any], config: Any, rows: Any = rows, *, trimmed: bool = False) -> float:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "policy")
         if trimmed:
             tokenizer.chat_template = (folder / "trimmed.jinja").read_text()
@@ -34,6 +37,8 @@ def main(folder: Path, reference_name: str) -> None:
     scorer = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "reward")
     reward = loss(trl.RewardTrainer, [scorer], trl.RewardConfig(**settings, center_rewards_coefficient=0.01))
     found = {"reward": [None, reward], "dpo": dpo(), "ipo": dpo(loss_type="ipo")}
+    config = trl.KTOConfig(**settings, per_device_train_batch_size=len(feedback), desirable_weight=1.5)
+    found["kto"] = [loss(trl.KTOTrainer, [policy, reference], config, feedback, trimmed=t) for t in (True, False)]
     print(json.dumps(found | {"dpo with an SFT term": dpo(loss_type=["sigmoid", "sft"], loss_weights=[1.0, 0.5])}))
 
 

@@ -47,6 +47,9 @@ WORKLOADS = {
     "sft": Workload(workloads.conversations, 4, ("--train-on", "last")),
     "reward": Workload(workloads.pairs, 1),
     "dpo": Workload(workloads.pairs, 1),
+    "kto": Workload(workloads.feedback, 2),
+    "distill": Workload(workloads.conversations, 1, ("--train-on", "last")),
+    "on_policy": Workload(workloads.prompts, 4, ("--replies", "student", "--reverse-kl", "1", *SAMPLING[:2])),
     "grpo": Workload(workloads.prompts, 4, (*SAMPLING, "--group-size", "8", "--reward", f"{HERE}/digits.py:share"), 2),
     "ppo": Workload(workloads.prompts, 4, (*SAMPLING, "--ppo-epochs", "1"), allocator=0),
 }
@@ -73,7 +76,8 @@ class Setting:
         return replace(self, **{name: int(value) for name, value in (word.split("=") for word in words)})
 
     def neighbours(self) -> list["Setting"]:
-        sizes = sorted({max(1, self.micro // 2), self.micro, min(BATCH, self.micro * 2)})
+        fewest = 2 if self.trainer == "kto" else 1  # its baseline exchanges replies within a micro-batch
+        sizes = sorted({max(fewest, self.micro // 2), self.micro, min(BATCH, self.micro * 2)})
         others = [replace(self, allocator=1 - self.allocator), replace(self, micro=sizes[0], processes=2)]
         others += [replace(self, fp32=1 - self.fp32)] if Cpu().fastest_precision() == "bf16" else []
         return [*(replace(self, micro=size) for size in sizes), *others]
@@ -100,11 +104,13 @@ def run(setting: Setting | None, options: argparse.Namespace, folder: Path) -> R
     with tempfile.TemporaryDirectory() as out:
         common = ["--model", options.model, "--data", folder / "rows.jsonl", "--steps", options.steps, "--out", out]
         common += ["--lora-rank", options.lora_rank] if options.lora_rank else []
+        common += ["--teacher", options.teacher] if options.workload in ("distill", "on_policy") else []
         if setting is None:
+            command = "distill" if options.workload == "on_policy" else options.workload
             flags = [*WORKLOADS[options.workload].flags, "--batch-size", BATCH]
             flags += ["--reward", folder / "reward"] if options.workload == "ppo" else []
             rate = matmul_rate()
-            measured = measure([sys.executable, "-m", "benchmarks.training_instep", options.workload, *common, *flags])
+            measured = measure([sys.executable, "-m", "benchmarks.training_instep", command, *common, *flags])
             rate = max(rate, matmul_rate())
         else:
             python = peer_python("trl-ppo", *TRL_WITH_PPO) if setting.trainer == "ppo" else peer_python("trl", *TRL)
@@ -140,10 +146,11 @@ def main() -> None:
     parser.add_argument("workload", nargs="?", choices=WORKLOADS, default="sft")
     parser.add_argument("--data", type=Path, default=HERE.parent / "examples" / "questions.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for distill and on_policy")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--lora-rank", type=int, default=0, help="on both sides; not for ppo")
-    parser.add_argument("--characters", type=int, nargs=2, metavar="N", help="the shortest and longest row of sft")
+    parser.add_argument("--characters", type=int, nargs=2, metavar="N", help="the range of a conversation's length")
     parser.add_argument("--no-trainer", action="store_true", help="leave transformers' Trainer out")
     parser.add_argument("--search", action="store_true", help="find each peer's fastest setting first")
     parser.add_argument(
@@ -154,8 +161,8 @@ def main() -> None:
     if options.lora_rank and options.workload == "ppo":
         parser.error("the peer's PPO is only set up to train all weights")
 
-    if options.characters and options.workload != "sft":
-        parser.error("--characters chooses the rows of sft only")
+    if options.characters and options.workload not in ("sft", "distill"):
+        parser.error("--characters chooses the rows of sft and distill only")
 
     workload = WORKLOADS[options.workload]
     rows = list(islice(workload.rows(options.data, *options.characters or ()), workload.rows_per_step * options.steps))

@@ -71,6 +71,23 @@ class Peer:
         reference = None if self._options.lora_rank else self._model()
         return trl.DPOTrainer(self._model(), reference, trl.DPOConfig(**self._settings), **self._data)
 
+    def kto(self) -> Any:
+        reference = None if self._options.lora_rank else self._model()
+        return trl.KTOTrainer(self._model(), reference, trl.KTOConfig(**self._settings), **self._data)
+
+    def distill(self) -> Any:
+        """The forward KL on the data's replies, which only the experimental trainer has."""
+        from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+        chats = [{"messages": row["prompt"] + row["completion"]} for row in self._rows]
+        data = self._data | {"train_dataset": datasets.Dataset.from_list(chats)}
+        return GKDTrainer(self._model(), self._teacher(), GKDConfig(**self._settings, lmbda=0.0, beta=0.0), **data)
+
+    def on_policy(self) -> Any:
+        """The reverse KL on the student's own replies."""
+        config = trl.DistillationConfig(**self._settings, beta=1.0, max_completion_length=NEW_TOKENS)
+        return trl.DistillationTrainer(self._model(cache=True), self._teacher(), config, **self._data)
+
     def grpo(self) -> Any:
         def digit_share(completions: list, completion_ids: list, **_: Any) -> list[float]:
             self.sampled += map(len, completion_ids)
@@ -112,6 +129,14 @@ class Peer:
         model.config.use_cache = cache
         return model
 
+    def conversation_tokens(self) -> int:
+        chats = (row["prompt"] + row["completion"] for row in self._rows if "completion" in row)
+        return sum(len(self._tokenizer.apply_chat_template(chat)["input_ids"]) for chat in chats)
+
+    def _teacher(self) -> Any:
+        dtype = torch.bfloat16 if self._options.precision == "bf16" else torch.float32
+        return transformers.AutoModelForCausalLM.from_pretrained(self._options.teacher, dtype=dtype, use_cache=False)
+
     def _scorer(self) -> Any:
         scorer = transformers.AutoModelForSequenceClassification
         return scorer.from_pretrained(self._options.model, num_labels=1, dtype=torch.float32)
@@ -126,6 +151,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, kind in {"model": str, "data": Path, "out": str, "steps": int, "trainer": str, "micro": int}.items():
         parser.add_argument(f"--{name}", type=kind, required=True)
+    parser.add_argument("--teacher")
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--lora-rank", type=int, default=0)
     options = parser.parse_args()
@@ -139,6 +165,8 @@ def main() -> None:
             entry[name] for entry in trainer.state.log_history for name in entry.keys() & {"loss", "loss/policy_avg"}
         ]
         tokens = sum(peer.sampled) * PROCESSES or sum(map(tokens_in, trainer.train_dataset))
+        if options.trainer in ("kto", "distill", "on_policy"):
+            tokens = peer.conversation_tokens() or trainer.state.num_input_tokens_seen
         print(json.dumps({"seconds": seconds, "tokens": tokens, "losses": losses}))
 
 

@@ -32,6 +32,13 @@ def pairs(path: Path) -> Iterator[dict[str, Turns]]:
     return (row for row in by_prompt.values() if sum(map(_characters, row.values())) <= LONGEST_ROW)
 
 
+def feedback(path: Path) -> Iterator[dict[str, Any]]:
+    """One side of each of `pairs`, the chosen and the rejected one in turn, so that no two share a prompt."""
+    for number, row in enumerate(pairs(path)):
+        side = ("chosen", "rejected")[number % 2]
+        yield {"prompt": row["prompt"], "completion": row[side], "label": side == "chosen"}
+
+
 def prompts(path: Path) -> Iterator[dict[str, Turns]]:
     for example in _examples(path):
         if turns := _turns(example.main):

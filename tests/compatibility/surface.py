@@ -61,9 +61,11 @@ def metrics(folder):
     common |= {"precision": "fp32", "device": "cpu", "processes": 1, "progress": False}
     sampling = {"data": conversations(8), "reward": "regex:e", "max_new_tokens": 4, "kl_weight": 0.1}
     settings = {"sft": {"data": conversations(8)}, "reward": {"data": pairs(8)}, "dpo": {"data": pairs(8)}}
+    teacher = save_tiny_model(folder / "teacher", seed=1)
+    settings |= {"kto": {"data": pairs(8), "batch_size": 12}, "distill": {"data": conversations(8), "teacher": teacher}}
     settings |= {"ppo": sampling, "grpo": sampling | {"group_size": 2}}
     for command, own in settings.items():
-        getattr(instep, command)(out=folder / command, **common, **own)
+        getattr(instep, command)(out=folder / command, **common | own)
     fit(folder / "fit", steps=1, eval_data=Points(3), device="cpu")
     return {command: list(read_metrics(folder / command)[0]) for command in [*settings, "fit"]}
 

@@ -15,7 +15,7 @@ from tests.recipes.rendering import rendered
 from tests.recipes.runs import Runs
 from tests.recipes.strategies import SETTINGS, assert_agree, traced
 from tests.recipes.test_pair_losses import one_step
-from tests.tiny import conversations, save_tiny_model, tiny_model, write_rows
+from tests.tiny import TEMPLATE, conversations, save_tiny_model, tiny_model, tiny_tokenizer, write_rows
 
 IS_SWEEP = bool(os.environ.get("INSTEP_TEST_ALL_LAYOUTS"))
 
@@ -31,13 +31,52 @@ def log_prob(model, asking, replying):
     return model(ids[None]).logits[0, end - 1 : -1].log_softmax(1).gather(1, ids[end:, None]).sum()
 
 
-def test_a_step_agrees_with_separate_rows(ranks, tmp_path):
-    rows = sorted(feedback(7), key=lambda row: prompt_hash(row["messages"]))  # each gets the reply before its own
-    reference, model = tiny_model(), tiny_model()
-    sum(log_prob(model, row, row) for row in rows).backward()
-    with torch.no_grad():  # A step towards all replies, so that the baseline is above 0.
+ROWS = sorted(feedback(7), key=lambda row: prompt_hash(row["messages"]))
+"""In this order, each prompt is mismatched with the reply before its own."""
+
+
+def moved_policy():
+    """A step from the reference towards all replies, so that the baseline is above 0."""
+    model = tiny_model()
+    sum(log_prob(model, row, row) for row in ROWS).backward()
+    with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(parameter.grad, alpha=3e-5)
+    model.zero_grad()
+    return model
+
+
+def steps_from(model, ranks, folder, size=1, device="cpu", tokens=2000):
+    """Each rank's metrics and gradients of one step on all rows."""
+    settings = {"model": save_tiny_model(folder / "model"), "data": write_rows(folder / "rows.jsonl", ROWS)}
+    settings |= {"out": "unused", "precision": "fp32", "max_grad_norm": 0, "beta": 0.3, "desirable_weight": 1.5}
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    return ranks(size, device).run(one_step, ALGORITHM, KtoConfig(**settings, micro_tokens=tokens), len(ROWS), weights)
+
+
+@pytest.mark.skipif(not IS_SWEEP, reason="TRL takes seconds to import")
+def test_a_step_agrees_with_trl(ranks, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    tokenizer = tiny_tokenizer()
+    # TRL would also count the newline after the end token.
+    tokenizer.chat_template = f"{{% set t %}}{TEMPLATE}{{% endset %}}{{{{ t if add_generation_prompt else t | trim }}}}"
+    rows = datasets.Dataset.from_list(
+        [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:], "label": row["label"]} for row in ROWS]
+    )
+    settings = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "per_device_train_batch_size": 7}
+    config = trl.KTOConfig(tmp_path / "trl", **settings, report_to=[], beta=0.3, desirable_weight=1.5)
+    [(metrics, found)] = steps_from(model := moved_policy(), ranks, tmp_path)
+    trainer = trl.KTOTrainer(
+        model, tiny_model(), config, train_dataset=rows, eval_dataset=rows, processing_class=tokenizer
+    )
+    loss = trainer.compute_loss(model, trainer.data_collator(list(trainer.eval_dataset)))  # which keeps its order
+    loss.backward()
+    assert metrics["kl"] > 0.1
+    assert_same_step((metrics["loss"], found), (loss.item(), gradients(model.named_parameters())))
+
+
+def test_a_step_agrees_with_separate_rows(ranks, tmp_path):
+    rows, reference, model = ROWS, tiny_model(), moved_policy()
 
     def log_ratio(asking, replying):
         return log_prob(model, asking, replying) - log_prob(reference, asking, replying).detach()
@@ -57,12 +96,8 @@ def test_a_step_agrees_with_separate_rows(ranks, tmp_path):
     expected, expected_gradients = plain_step(kl)
     assert kl > 0.1 and gradient_error(plain_step(0.0)[1], expected_gradients) > 0.01
 
-    settings = {"model": save_tiny_model(tmp_path / "model"), "data": write_rows(tmp_path / "rows.jsonl", rows)}
-    settings |= {"out": "unused", "precision": "fp32", "max_grad_norm": 0, "beta": 0.3, "desirable_weight": 1.5}
-    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
-    for size, device, tokens in [(1, "cpu", 2000), (2, "cpu", 60), (3, "cpu", 2000), (1, "sim", 2000)]:
-        config = KtoConfig(**settings, micro_tokens=tokens)
-        for metrics, found in ranks(size, device).run(one_step, ALGORITHM, config, len(rows), weights):
+    for layout in [(1, "cpu", 2000), (2, "cpu", 60), (3, "cpu", 2000), (1, "sim", 2000)]:
+        for metrics, found in steps_from(model, ranks, tmp_path, *layout):
             assert_same_step((metrics["loss"], found), (expected["loss"], expected_gradients))
             assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=2e-5)
 

@@ -1,8 +1,10 @@
 """One step of `reward` and of `dpo` against a plain loop over the unmodified model, a side at a time."""
 
 import math
+import os
 import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from instep.model_source import find_model
 from instep.recipes.config import DpoConfig, RewardConfig
 from instep.recipes.harness.algorithm import Setup
 from instep.recipes.preference import dpo, reward_model
-from instep.recipes.preference.pair_losses import orpo_losses
+from instep.recipes.preference.pair_losses import orpo_losses, sigmoid_losses
 from instep.workflows.evaluate import evaluate
 from tests.agreement import assert_same_step, gradient_error, gradients
 from tests.recipes.rendering import rendered
@@ -139,6 +141,17 @@ def test_the_losses_without_a_reference_agree_with_separate_rows(ranks, settings
         return finished(model, loss, 0.1 * chosen, 0.1 * rejected)
 
     check_layouts(ranks, dpo.ALGORITHM, DpoConfig, settings | options, model, plain_step, LAYOUTS[1:3])
+
+
+@pytest.mark.skipif(not os.environ.get("INSTEP_TEST_ALL_LAYOUTS"), reason="TRL takes seconds to import")
+def test_orpos_and_simpos_losses_are_trls():
+    means = -3 * torch.rand(9, 2, generator=torch.Generator().manual_seed(0))
+    trainer = SimpleNamespace(accelerator=SimpleNamespace(device="cpu"), beta=0.7, label_smoothing=0.1)
+    theirs = pytest.importorskip("trl.experimental.orpo").ORPOTrainer.odds_ratio_loss(trainer, *means.T)[0]
+    torch.testing.assert_close(orpo_losses(means, beta=0.7), -theirs)
+    vars(trainer).update(loss_type="simpo", simpo_gamma=0.5, alpha=0.0)
+    theirs = pytest.importorskip("trl.experimental.cpo").CPOTrainer.cpo_loss(trainer, *means.T)[0]
+    torch.testing.assert_close(sigmoid_losses(0.7 * means, margin=0.5, label_smoothing=0.1), theirs)
 
 
 def test_the_odds_of_a_certain_reply_stay_finite():
