@@ -47,6 +47,11 @@ def test_a_label_in_any_usual_spelling(read, key, good, bad):
     assert any("Skipped 1 row whose label is empty" in text for text in read.prepared.notices)
 
 
+def test_a_placeholder_is_no_verdict_even_where_all_but_the_good_values_are_bad(read):
+    rows = labelled({"label": "N/A"}, {"label": "\N{MINUS SIGN}1"}, {"label": "-"})
+    assert read(rows) == read(rows, columns={"label": "label", "good": "1"}) == [("b|", False)]
+
+
 def test_a_scale_needs_its_values_named_and_its_middle_is_skipped(read):
     rows = labelled({"rating": 1}, {"rating": 3}, {"rating": 5})
     with pytest.raises(InputError, match=r'line 1: "rating" is "1", .* label=rating good=4\.\.5 bad=1\.\.2'):

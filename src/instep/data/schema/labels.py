@@ -39,6 +39,8 @@ _GOOD = "good up thumbs_up thumb_up thumbsup upvote like liked desirable positiv
 _BAD = "bad down thumbs_down thumb_down thumbsdown downvote dislike disliked undesirable negative neg incorrect wrong"
 _WORDS = dict.fromkeys(f"{_GOOD} approved chosen preferred pass passed success 👍".split(), True)
 _WORDS |= dict.fromkeys(f"{_BAD} unhelpful not_helpful reject rejected fail failed failure poor -1 👎".split(), False)
+_UNRATED = {"n/a", "na", "nan", "null", "none", "_", "neutral", "unrated", "skip", "skipped"}
+"""What logs and spreadsheets have where nobody gave a verdict. A dash is spelled as _."""
 _TIES = re.compile(r"(winner_)?(tie|draw|equal|same|both|neither)(_.*)?")
 _SIDE = re.compile(r"(?:^|_|(?<=[a-z])(?=\d))([ab012])$")
 
@@ -100,6 +102,8 @@ class LabelRules:
         unclear = []
         for key, name, value in given:
             word = _word(value)
+            if word in _UNRATED and not _among(word, f"{self.good}+{self.bad}"):
+                continue
             if self.good or self.bad:
                 is_bad = _among(word, self.bad) or (not self.bad and not _among(word, self.good))
                 verdicts.add(False if is_bad else (not self.good or _among(word, self.good) or None))
@@ -191,7 +195,7 @@ def _word(value: Any) -> str:
     """A value in one spelling: 1.0 and "+1" are "1", and "Thumbs Up" is thumbs_up."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    text = "" if is_blank(value) else str(value).strip()
+    text = "" if is_blank(value) else str(value).strip().replace("\N{MINUS SIGN}", "-")
     if (number := _number(text)) is not None:
         return repr(number).removesuffix(".0")
     return plain_name(text) if len(text) < 80 else text
