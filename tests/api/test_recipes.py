@@ -1,12 +1,19 @@
+import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from threading import Lock
 
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch.nn.functional as F
+import torch.utils.data
 import yaml
 
 import instep
+from instep.api.rows import with_rows_in_files
 from instep.cli.main import run
 from instep.training.run.folder import RunFolder
 from tests.agreement import assert_same_run
@@ -28,7 +35,8 @@ def test_a_call_with_rows_in_memory_equals_the_command_and_can_be_repeated(tmp_p
     assert steady(read_metrics(tmp_path / "call")) == steady(read_metrics(tmp_path / "command"))
     cached = Path(RunFolder(tmp_path / "call").require_record().settings["data"][0])
     cached.write_text("".join(cached.read_text().splitlines(keepends=True)[:6]))
-    assert instep.sft(data=iter(rows), out=tmp_path / "call", **settings).exported_step is None
+    assert instep.sft(data=iter(rows), out=tmp_path / "call", **settings) == replace(first, exported_step=None, gaps={})
+    assert first.history == read_metrics(tmp_path / "call") and not first.stopped
     branch = instep.sft(from_=f"{tmp_path / 'call'}@2", out=tmp_path / "branch", steps=3, progress=False)
     assert branch.step == 3 and not capsys.readouterr().out and signal.getsignal(signal.SIGINT) is handler
 
@@ -45,10 +53,13 @@ def test_a_call_starts_its_own_ranks_with_a_function_that_no_file_holds(tmp_path
         return [sum(map(reply.count, letters)) + len(reply) / 10 for reply in replies]
 
     settings = {"model": tiny, "data": conversations(8), "reward": vowels, "group_size": 2, "max_new_tokens": 4}
-    settings |= {**QUICK, "max_length": 256, "progress": False}
+    settings |= {**QUICK, "steps": 3, "max_length": 256, "progress": False}
     instep.grpo(out=tmp_path / "one", **settings)
-    assert instep.grpo(out=tmp_path / "two", processes=2, **settings).step == 2
-    assert instep.grpo(out=tmp_path / "two", **settings).exported_step is None
+    logged, lock = [], Lock()  # which no other process could be sent
+    callbacks = {"on_log": lambda line: lock and logged.append(line), "stop_when": lambda line: line["step"] == 2}
+    stopped = instep.grpo(out=tmp_path / "two", processes=2, **settings, **callbacks)
+    assert stopped.stopped and column(logged, "reward") == column(stopped.history, "reward") and len(logged) == 2
+    assert instep.grpo(out=tmp_path / "two", **settings).exported_step == 3
     found, expected = read_metrics(tmp_path / "two"), read_metrics(tmp_path / "one")
     assert column(found, "reward") == pytest.approx(column(expected, "reward")) and any(column(found, "reward"))
 
@@ -76,6 +87,30 @@ def test_under_a_launcher_a_loss_of_ones_own_trains_as_the_built_in_one_does(tmp
     assert read_metrics(tmp_path / "hinge")[0]["loss"] == pytest.approx(1, abs=1e-3)
 
 
+def test_several_data_sets_are_mixed_as_their_files_are(tmp_path, tiny):
+    chats, texts = conversations(12), [{"text": f"Note {number} is short."} for number in range(6)]
+    settings = {"model": tiny, "mix": [1, 3], "eval_share": 0.3, "progress": False, **QUICK}
+    paths = [write_rows(tmp_path / f"data_{number}.jsonl", rows) for number, rows in enumerate((chats, texts))]
+    expected = instep.sft(data=paths, out=tmp_path / "files", **settings).history
+    found = instep.sft(data=[chats, pd.DataFrame(texts)], out=tmp_path / "rows", **settings).history
+    assert steady(found) == steady(expected) and "eval_loss/data_1" in found[-1]
+
+
+def test_a_list_is_told_to_be_rows_or_data_sets():
+    def read(data):
+        paths = with_rows_in_files({"data": data})["data"]
+        files = paths if isinstance(paths, list) else [paths]
+        return [[json.loads(line) for line in Path(path).read_text().splitlines()] for path in files]
+
+    rows, turns = [{"q": "a"}, {"q": "b"}], [row["messages"] for row in conversations(2)]
+    for one in (rows, turns, [["a", "b"], ["c", "d"]]):
+        assert read(one) == read(iter(one)) == [one]
+    assert read([rows, turns]) == [rows, turns] and read((turns, rows)) == [turns, rows]
+    path = with_rows_in_files({"data": rows})["data"]
+    kinds = [pa.Table.from_pylist(rows), path, iter(rows), torch.utils.data.Subset(rows, [0, 1])]
+    assert read(kinds) == [rows] * 4 and read(kinds[0]) == read(kinds[3]) == [rows]
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -85,6 +120,8 @@ def test_under_a_launcher_a_loss_of_ones_own_trains_as_the_built_in_one_does(tmp
         ({"data": {"train": []}}, "Of several splits, pass one"),
         ({"data": [{"text": object()}]}, "one holds a object"),
         ({"model": tiny_model}, "not an object of type function"),
+        ({"on_log": []}, "on_log takes a function"),
+        ({"data": [conversations(2), {"text": "a"}]}, r"data\[1\] takes paths or rows"),
         ({"log_to": "mlflow"}, "one of tensorboard, wandb"),
     ],
 )

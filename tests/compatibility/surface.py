@@ -1,6 +1,6 @@
 """What scripts may depend on. To add what is new to the record: python -m tests.compatibility.surface
 
-It never removes anything. Taking a line out of the record breaks users' scripts.
+It never removes anything. Taking a line out of the record breaks users' scripts. It also writes the package's stub.
 """
 
 import inspect
@@ -11,10 +11,12 @@ import tempfile
 from contextlib import redirect_stdout, suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
+from types import FunctionType
 
 import instep
 from instep.cli.main import COMMANDS, run
 from instep.testing import faults, sim
+from tests.api import stub
 from tests.api.toys import Points, fit
 from tests.tiny import conversations, pairs, read_metrics, save_tiny_model
 
@@ -40,6 +42,8 @@ def _parts(value):
 
 
 def _parameters(function):
+    if hasattr(function, "__signature__") and inspect.isfunction(function):  # its settings are among the flags
+        function = FunctionType(function.__code__, {}, closure=function.__closure__)
     with suppress(TypeError, ValueError):
         named = inspect.signature(function).parameters.values()
         return [p.name for p in named if p.name != "self" and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -84,6 +88,7 @@ def _documented(parts):
 
 
 def main():
+    stub.main()
     public = {name: _documented(parts) for name, parts in names().items()}
     record = json.loads(RECORD.read_text()) if RECORD.exists() else {}
     with tempfile.TemporaryDirectory() as folder:

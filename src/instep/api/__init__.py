@@ -1,1 +1,1 @@
-"""The Python calls: `fit`, and one for each recipe."""
+"""The Python calls: `fit`, one for each recipe, and `generate`, `evaluate` and `export`."""

@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from instep.api.callbacks import Callbacks
+from instep.api.launch import launch_training
 from instep.config import parser
 from instep.console.throttle import throttled_progress
 from instep.distributed.world import World
@@ -48,6 +50,9 @@ def fit(
     lower_is_better: bool | None = None,
     patience: int | None = None,
     after_step: Callable[[dict[str, Any]], Mapping[str, Any] | None] | None = None,
+    on_log: Callable[[dict[str, Any]], object] | None = None,
+    on_evaluate: Callable[[dict[str, Any]], object] | None = None,
+    stop_when: Callable[[dict[str, Any]], object] | None = None,
     state: Mapping[str, Any] | None = None,
     settings: Mapping[str, Any] | None = None,
     save_every: int = 0,
@@ -117,11 +122,15 @@ def fit(
         blocks=blocks,
         micro_cost=micro_cost,
     )
-    job = partial(_job, arguments, config, progress)
-    count = call.ranks_to_start(config)
-    if not count:
-        return call.run_here(job, config)
-    fitted = call.run_in_ranks(job, config, count)
+    if getattr(model, "peft_config", None):
+        from instep.api.adapters import save_adapter
+
+        arguments = replace(arguments, save_adapter=save_adapter)
+    is_elsewhere = call.ranks_to_start(config) > 0
+    callbacks = Callbacks(on_log, on_evaluate, stop_when)
+    fitted = launch_training(partial(_job, arguments, config, progress), config, callbacks)
+    if not is_elsewhere:
+        return fitted
     on_host = replace(
         config, device="cpu", processes=1, precision="fp32", strategy="replicate", shard_size=None, max_memory=None
     )

@@ -47,6 +47,27 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
 
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """A config's field, as a user sees it."""
+
+    name: str
+    hint: Any
+    default: Any
+    """`dataclasses.MISSING` if it is required."""
+    help: str
+
+
+def settings_of(config_class: type) -> list[Setting]:
+    """A config's settings: the required ones, and then the others as the help has them."""
+    fields, types = _declared(config_class)
+    docs: dict[str, str] = {}
+    for owner in filter(dataclasses.is_dataclass, config_class.__mro__):
+        docs |= {name: words for name, words in _field_docs(owner).items() if name in fields and name not in docs}
+    settings = [Setting(name, types[name], _default(fields[name]), words) for name, words in docs.items()]
+    return sorted(settings, key=lambda setting: setting.default is not _REQUIRED)
+
+
 def parse(
     config_class: type[Config],
     argv: Sequence[str],

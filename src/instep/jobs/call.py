@@ -31,9 +31,14 @@ Result = TypeVar("Result")
 _SOURCES, _JOB, RESULT = "sources", "job", "result"
 
 
+def is_in_job() -> bool:
+    """Whether this process is a rank already: one that a launcher started, or inside `instep.start()`."""
+    return live_world() is not None or is_launched() or torch.distributed.is_initialized()
+
+
 def ranks_to_start(config: HardwareConfig) -> int:
     """The number of ranks to start for a call, or 0 if the work belongs in this process."""
-    if live_world() is not None or is_launched() or torch.distributed.is_initialized():
+    if is_in_job():
         return 0
     processes = config.processes or find_accelerator(config.device).default_processes()
     return processes if processes > 1 or config.max_restarts else 0

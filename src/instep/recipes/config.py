@@ -9,8 +9,8 @@ from instep.config.checks import above_zero, at_least, require
 from instep.data.config import DataConfig
 from instep.errors import InputError
 from instep.recipes.lora_config import LoraConfig
-from instep.rl.rewards.config import RewardsConfig
-from instep.text import flag
+from instep.rl.rewards.config import RewardsConfig, named
+from instep.text import flag, printable
 from instep.training.config import FREE, SHAPING, LoopConfig
 
 _DEFAULT_NEW_TOKENS = 256
@@ -86,9 +86,18 @@ def naming_eval_reward() -> Iterator[None]:
 class SftConfig(EvalRewardConfig, RecipeConfig):
     """Fine-tune a model on conversations or text. Run again, the same command resumes."""
 
+    loss: str | None = field(default=None, metadata={"takes_function": True})
+    """A loss of your own in place of the cross-entropy, as file.py:name. It takes the log_probs of one sequence's
+    trained tokens, and gives a loss for each."""
+
     def __post_init__(self) -> None:
         RecipeConfig.__post_init__(self)
         EvalRewardConfig.__post_init__(self)
+        if self.loss is not None:
+            object.__setattr__(self, "loss", named(self.loss))
+            source, _, name = self.loss.rpartition(":")
+            if source != "python" and not (source.endswith(".py") and name.isidentifier()):
+                raise InputError(printable(f"In sft, --loss takes a function, as file.py:name, not {self.loss!r}."))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ from instep.seeds import derive_seed
 from instep.training.best import Best
 from instep.training.checkpoint.manager import Checkpoints
 from instep.training.config import MEMORY_SETTINGS, LoopConfig
+from instep.training.events import LoggedEvent
 from instep.training.order import Order
 from instep.training.profiling import profiling
 from instep.training.run import metrics
@@ -129,6 +130,8 @@ class Loop:
 
         self.step, self._rows_seen = start.record.origin.step, start.record.origin.rows_seen
         self.best = best or (Best(config.keep_best) if config.keep_best else None)
+        self.stopped = False
+        """Whether a listener has ended the loop before the run's last step."""
         self._unevaluated: metrics.Line | None = None
         """The metrics of a step that has trained, while its evaluation has not finished."""
         self._saved_step, self._saved_at = self.step, time.monotonic()
@@ -181,7 +184,7 @@ class Loop:
         batches = self._order.batches(self._rows_seen)
         trace = f"{self._run.profile.name}/rank-{self._world.rank}.json" if self._config.profile else None
         with profiling(self._run.ledger, trace, self._steps - self.step) as mark_step:
-            while self.step < self._steps and not self._out_of_patience():
+            while self.step < self._steps and not self.stopped and not self._out_of_patience():
                 line = self._take_step(next(batches), request)
                 mark_step()
                 if self.step == 1:
@@ -242,6 +245,7 @@ class Loop:
         self._log(line)
         if observer and self._world.rank == 0:
             observer.stepped(line)
+        self._world.hooks.emit(LoggedEvent("logged", step, line, self._run.path, self._stop))
         if any(status.save_failed for status in statuses):
             self._checkpoints.wait()
         if any(status.stop for status in statuses) and not is_last:
@@ -249,6 +253,9 @@ class Loop:
         is_best = self.best is not None and self.best.step == step
         if not is_last and (is_best or statuses[0].save_due or (config.save_every and step % config.save_every == 0)):
             self._save(background=True)
+
+    def _stop(self) -> None:
+        self.stopped = self.step < self._steps
 
     def _evaluate(self, retries: int) -> dict[str, Any]:
         """The evaluation's metrics, with its out-of-memory retries added to the step's `retries`."""

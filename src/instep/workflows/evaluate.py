@@ -23,7 +23,7 @@ from instep.recipes.harness.eval_reward import open_eval_reward
 from instep.recipes.harness.model_spec import unchanged_source, with_lora
 from instep.recipes.harness.run import open_recipe
 from instep.recipes.lora_config import LoraConfig
-from instep.recipes.registry import find_recipe
+from instep.recipes.registry import RECIPES, find_recipe
 from instep.rl.rewards.config import names_code
 from instep.rl.rewards.model import require_trained_head
 from instep.text import flag, printable
@@ -44,7 +44,7 @@ def evaluate(
     """
     source = on_rank_zero(world, partial(find_model, model))
     record = on_rank_zero(world, partial(record_behind, source))
-    if record and (not recipe or recipe == record.command):
+    if record and record.command in RECIPES and (not recipe or recipe == record.command):
         name = record.command
     else:
         record = None

@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,58 @@ from instep.model_source import ModelSource
 from instep.recipes.export.gap import Gap
 from instep.recipes.export.gguf.modelfile import is_quotable
 from instep.recipes.export.gguf.writing import GgufExport, modelfile_of
+from instep.recipes.export.hub import Repository
 from instep.recipes.export.sample import Sample
 from instep.recipes.export.writing import ExportOptions
 from instep.recipes.harness.export import export_checkpoint
 from instep.recipes.harness.model_spec import unchanged_source
 from instep.training.run.folder import RunFolder
+from instep.workflows.export_config import ExportConfig
+
+
+@dataclass(frozen=True)
+class Exported:
+    """The result of an export."""
+
+    step: int
+    path: Path
+    """The folder, or the GGUF file."""
+    gaps: Mapping[str, Gap]
+    """How far each part is from the trained model."""
+    url: str | None = None
+    """The repository that it was pushed to."""
+
+
+def run_export(
+    config: ExportConfig, world: World | None, on_written: Callable[[Exported], object] = lambda exported: None
+) -> Exported:
+    """Export and push as the config says. Rank 0 calls `on_written` between the two, since a push may fail."""
+    repositories: list[Repository] = []  # on rank 0
+    gaps: dict[str, Gap] = {}
+    options: dict[str, Any] = {name: getattr(config, name) for name in ("model", "average", "check", "merge_into")}
+    options |= {"out": config.out, "measured": gaps.update}
+
+    def write_gguf() -> tuple[int, list[Path], dict[str, Gap]]:
+        kind = config.gguf_type or "f16"
+        return *export_gguf(config.run, config.step, kind=kind, converter=config.converter, **options), gaps
+
+    def push() -> str:
+        files = {each.name: each for each in paths} if config.format == "gguf" else exported_files(config.run, paths[0])
+        return repositories[0].push(files, f"Upload the export of step {step}")
+
+    with nullcontext(world) if world else alone() as ranks:
+        if (name := config.push_to_hub) is not None:
+            on_rank_zero(ranks, lambda: repositories.append(Repository(name, public=config.public)))
+        if config.format == "gguf":
+            step, paths, gaps = on_rank_zero(ranks, write_gguf)
+        else:
+            step, *paths = export(
+                config.run, config.step, merge=config.merge, dtype=config.dtype, world=ranks, **options
+            )
+        exported = Exported(step, paths[0], gaps)
+        if ranks.rank == 0:
+            on_written(exported)
+        return exported if name is None else replace(exported, url=on_rank_zero(ranks, push))
 
 
 def export(

@@ -1,12 +1,12 @@
 """`instep generate`: a model's replies to a file of prompts, and their figures."""
 
 import json
-import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from instep.config import parser
-from instep.console.messages import say, show
+from instep.console.messages import show
+from instep.console.sampling import SamplingProgress
 from instep.console.streams import printing_results
 from instep.jobs.command import run_on_ranks
 from instep.text import counted, printable
@@ -15,29 +15,6 @@ from instep.workflows.generate.config import GenerateConfig
 if TYPE_CHECKING:
     from instep.distributed.world import World
     from instep.workflows.generate.results import Generated
-
-_QUIET_SECONDS = 30
-
-
-class _Progress:
-    """A line every so often, on rank 0. It counts its own tokens, and takes every other rank to sample as many."""
-
-    def __init__(self, ranks: int) -> None:
-        self._ranks, self._tokens = ranks, 0
-        self._prompts = ""
-        self._said_at = time.monotonic()
-
-    def advance(self, done: int, total: int) -> None:
-        if not self._prompts:
-            say(f"Answering {counted(total - done, 'prompt')}.")
-            self._said_at = time.monotonic()
-        self._prompts = f"{done:,} of {total:,} prompts written"
-
-    def count(self, _: int) -> None:
-        self._tokens += self._ranks
-        if time.monotonic() - self._said_at > _QUIET_SECONDS:
-            self._said_at = time.monotonic()
-            say(f"  {self._prompts}, about {self._tokens:,} tokens so far")
 
 
 def main(argv: list[str]) -> int:
@@ -49,7 +26,7 @@ def main(argv: list[str]) -> int:
         if world.rank != 0:
             generate(config, world)
             return
-        progress = _Progress(world.size)
+        progress = SamplingProgress(world.size)
         generated = generate(config, world, on_progress=progress.advance, on_token=progress.count)
         with printing_results(lambda: f"The replies are in {config.out}."):
             if config.json:

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from instep.cli.inference.hardware import InferenceHardware
 from instep.config import parser
 from instep.console.streams import printing_results
 from instep.data.config import DataConfig, check_template_args
 from instep.errors import InputError
+from instep.jobs.command import run_on_ranks
 from instep.text import counted, printable
+from instep.workflows.inference_hardware import InferenceHardware
 from instep.workflows.rescue import rescue
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def main(argv: list[str]) -> int:
             with printing_results(lambda: rescue(text, "scores", ".jsonl" if config.json else ".txt")):
                 print(text, end="")
 
-    return config.run(job)
+    return run_on_ranks(job, device=config.device, processes=config.processes, max_memory=config.max_memory)
 
 
 def _reply_lines(model: "RewardModel", config: ScoreConfig) -> Iterator[str]:

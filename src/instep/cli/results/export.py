@@ -1,72 +1,18 @@
 """`instep export`: a transformers model or a GGUF file from one of a run's checkpoints."""
 
 import shlex
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from instep.cli.training.recipes import show_gaps
 from instep.config import parser
 from instep.console.messages import show
-from instep.errors import InputError
 from instep.jobs.command import run_on_ranks
+from instep.workflows.export_config import ExportConfig
 
 if TYPE_CHECKING:
     from instep.distributed.world import World
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportConfig:
-    """Write a model from one of a run's checkpoints. The run's job may still be going."""
-
-    run: str
-    """The run's folder."""
-    step: str | None = None
-    """A step's number, or `best`. By default the newest checkpoint, or for GGUF the best if the run keeps one."""
-    out: str | None = None
-    """Where to write the model. By default RUN/exports/step-N."""
-    model: str | None = None
-    """The model that the run began with, if its folder has moved."""
-    merge: bool = True
-    """For a LoRA run, write the merged model with the adapter in its `adapter` folder; otherwise the adapter alone."""
-    merge_into: Literal["original", "quantized"] | None = None
-    """For a QLoRA run, merge into the base's own weights, or into the dequantized 4-bit ones, which gives exactly the
-    model that trained. By default as the run says."""
-    average: bool = False
-    """Write the moving average of the weights, if the run keeps one."""
-    dtype: Literal["fp32", "bf16", "fp16"] | None = None
-    """The dtype of the model's weights. By default its source's. fp32 rounds nothing."""
-    check: bool = True
-    """Measure the export against the trained model, and write nothing if it is not that model."""
-    processes: int | None = None
-    """Processes on this machine, which divide the work among them. They need no device. By default one."""
-    format: Literal["transformers", "gguf"] = "transformers"
-    """A folder for transformers and vLLM, or one file for llama.cpp with a Modelfile for Ollama."""
-    gguf_type: Literal["f16", "q8_0"] | None = None
-    """How a GGUF file holds its matrices. By default f16."""
-    converter: str | None = None
-    """llama.cpp's convert_hf_to_gguf.py, to run for a model that instep can't write as GGUF by itself."""
-    push_to_hub: str | None = None
-    """Also upload the export to this repository on the Hugging Face Hub, as in: user/name"""
-    public: bool = False
-    """Let everyone see that repository. By default it is private."""
-
-    def __post_init__(self) -> None:
-        if self.public and self.push_to_hub is None:
-            raise InputError("--public is for a push to the Hub. Add --push-to-hub user/name.")
-        if self.format != "gguf":
-            if self.gguf_type or self.converter:
-                raise InputError(f"{'--converter' if self.converter else '--gguf-type'} needs --format gguf.")
-            if (self.out or "").endswith(".gguf"):
-                raise InputError(f"--out {self.out} would be a transformers folder. Add --format gguf.")
-        elif not self.out:
-            raise InputError("--format gguf needs a file to write, as in --out model.gguf.")
-        elif self.dtype:
-            raise InputError("--dtype is for a transformers folder. A GGUF file takes --gguf-type f16 or q8_0.")
-        elif not self.merge or self.processes:
-            given = "--processes" if self.merge else "--no-merge"
-            raise InputError(f"A GGUF file is a whole model, written by one process. Leave {given} out.")
+    from instep.workflows.export import Exported
 
 
 def main(argv: list[str]) -> int:
@@ -78,62 +24,20 @@ def main(argv: list[str]) -> int:
 
 
 def _export(config: ExportConfig, world: "World | None") -> None:
-    from instep.distributed.rank_zero import on_rank_zero
-    from instep.recipes.export.hub import Repository
+    from instep.workflows.export import run_export
 
-    repository = None
-
-    def open_repository() -> None:
-        nonlocal repository
-        repository = None if config.push_to_hub is None else Repository(config.push_to_hub, public=config.public)
-
-    on_rank_zero(world, open_repository) if world else open_repository()
-    step, files = _write_gguf(config) if config.format == "gguf" else _write_folder(config, world)
-    if repository:
-        show(f"Pushed it to {repository.push(files, f'Upload the export of step {step}')}")
+    exported = run_export(config, world, on_written=partial(_show, config))
+    if exported.url and (world is None or world.rank == 0):
+        show(f"Pushed it to {exported.url}")
 
 
-def _write_folder(config: ExportConfig, world: "World | None") -> tuple[int, dict[str, Path]]:
-    """Export a folder. Gives its step, and its files by their names within it."""
+def _show(config: ExportConfig, exported: "Exported") -> None:
+    from instep.recipes.export.gguf.writing import modelfile_of
     from instep.recipes.export.vllm import vllm_advice
-    from instep.workflows.export import export, exported_files
 
-    speaks = world is None or world.rank == 0
-    step, folder = export(
-        config.run,
-        config.step,
-        out=config.out,
-        model=config.model,
-        merge=config.merge,
-        average=config.average,
-        dtype=config.dtype,
-        check=config.check,
-        merge_into=config.merge_into,
-        measured=show_gaps if speaks else lambda gaps: None,
-        world=world,
-    )
-    if not speaks:
-        return step, {}
-    show(f"Wrote the {'model' if config.merge else 'adapter'} of step {step} to {folder}")
+    show_gaps(exported.gaps)
+    path = exported.path
+    beside = f", and {modelfile_of(path).name} for Ollama beside it" if config.format == "gguf" else ""
+    show(f"Wrote the {'model' if config.merge else 'adapter'} of step {exported.step} to {path}{beside}")
     if not config.merge:
-        show(vllm_advice(folder).replace("PATH", shlex.quote(str(folder))))
-    return step, exported_files(config.run, folder)
-
-
-def _write_gguf(config: ExportConfig) -> tuple[int, dict[str, Path]]:
-    from instep.workflows.export import export_gguf
-
-    step, (file, modelfile) = export_gguf(
-        config.run,
-        config.step,
-        out=str(config.out),
-        kind=config.gguf_type or "f16",
-        converter=config.converter,
-        model=config.model,
-        average=config.average,
-        check=config.check,
-        merge_into=config.merge_into,
-        measured=show_gaps,
-    )
-    show(f"Wrote the model of step {step} to {file}, and {modelfile.name} for Ollama beside it")
-    return step, {path.name: path for path in (file, modelfile)}
+        show(vllm_advice(path).replace("PATH", shlex.quote(str(path))))

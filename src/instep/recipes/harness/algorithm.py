@@ -128,7 +128,8 @@ class Algorithm(Generic[Config]):
     def sizes(self, config: Config, spec: ModelSpec) -> list[ModelSizes]:
         """Its `needs`, with the run's optimizer and loss."""
         in_8_bits, frozen = config.optimizer == "adamw-8bit", self.frozen(config)
-        keeps = self.row_format != "sft" or bool(frozen)  # a teacher's head and states take the room of those gradients
+        # Only the plain cross-entropy does without. A teacher's head and states take the room of those gradients.
+        keeps = self.row_format != "sft" or bool(frozen) or getattr(config, "loss", None) is not None
         policy, *others = self.needs(config, spec)
         policy = replace(policy, samples=policy.samples or self.row_format == "prompts")
         needs = with_eval_reward(config, [policy, *others, *frozen])

@@ -35,7 +35,7 @@ from instep.recipes.registry import find_recipe
 from instep.text import counted
 from instep.training.loop import Loop, Observer, Recipe
 from instep.training.order import Order
-from instep.training.run import host_checks, resume
+from instep.training.run import host_checks, metrics, resume
 from instep.training.run.folder import RunFolder
 
 _UPDATE_RESTARTS = 3
@@ -46,7 +46,7 @@ _BATCH_UNITS = {"sft": ("row", "rows"), "pairs": ("pair", "pairs"), "feedback": 
 
 @dataclass(frozen=True)
 class Finished:
-    """The result of a run that reached its last step."""
+    """The result of a run that reached its last step, or that a callback stopped."""
 
     step: int
     model: Path
@@ -55,6 +55,15 @@ class Finished:
     """The step that was exported. None if the run had finished before."""
     gaps: Mapping[str, Gap] = field(default_factory=dict)
     """How far each export is from the trained model, by the name of its folder."""
+    history: list[metrics.Line] = field(default_factory=list, repr=False)
+    """The lines of metrics.jsonl."""
+    stopped: bool = False
+    """Whether a callback ended it early. The same call then continues it."""
+
+    @classmethod
+    def earlier(cls, run: RunFolder, step: int, world: World) -> "Finished":
+        """The result of a run that had finished before."""
+        return cls(step, run.exported() or run.model, None, history=_history(run, world))
 
 
 def run_recipe(name: str, config: RecipeConfig, world: World, observer: Observer | None = None) -> Finished:
@@ -70,7 +79,7 @@ def run_algorithm(algorithm: Algorithm[Any], config: RecipeConfig, world: World,
     with _locking(run, world), watching_mapped_files(world.hooks):
         inputs = read_inputs(algorithm, config, run, world)
         if inputs.start.finished_at is not None:
-            return Finished(inputs.start.finished_at, run.exported() or run.model, None)
+            return Finished.earlier(run, inputs.start.finished_at, world)
         for text in inputs.data.notices:
             notice(text)
         if inputs.start.notice:
@@ -83,8 +92,7 @@ def run_algorithm(algorithm: Algorithm[Any], config: RecipeConfig, world: World,
             world.accelerator.release_memory()
             inputs = replace(inputs, start=replace(inputs.start, afresh=False))
             restarts += 1
-        step, exported_step = ending
-        return _finish(run, inputs, step, exported_step, world)
+        return _finish(run, inputs, *ending, world)
 
 
 @contextmanager
@@ -112,8 +120,8 @@ def _locking(run: RunFolder, world: World) -> Iterator[None]:
 
 def _train(
     algorithm: Algorithm[Any], inputs: Inputs, run: RunFolder, world: World, observer: Observer | None, restarts: int
-) -> tuple[int, int] | None:
-    """The last step and the one to export, or None if the run must start again from its checkpoint."""
+) -> tuple[int, int, bool] | None:
+    """The last step, the one to export and whether it was stopped; or None if it must start again from a checkpoint."""
     config, start, order = inputs.config, inputs.start, inputs.order
     spec = spec_of(start.record, inputs.source)
     lengths, reply = inputs.data.train.lengths, config.reply_budget(inputs.tokenizer.max_length)
@@ -145,7 +153,7 @@ def _train(
         if hasattr(recipe, "conclude"):  # it may refuse the export of a run that learned nothing
             recipe.conclude()
     best_step = loop.best.step if loop.best else None
-    return loop.step, best_step or loop.step
+    return loop.step, best_step or loop.step, loop.stopped
 
 
 def _planned_rows(order: Order, start: resume.Start) -> np.ndarray:
@@ -182,11 +190,16 @@ def _mend_tokenizer(run: RunFolder, inputs: Inputs) -> None:
         _save_tokenizer(run, inputs)
 
 
-def _finish(run: RunFolder, inputs: Inputs, step: int, exported_step: int, world: World) -> Finished:
+def _finish(run: RunFolder, inputs: Inputs, step: int, exported_step: int, stopped: bool, world: World) -> Finished:
     on_rank_zero(world, partial(_mend_tokenizer, run, inputs))
     gaps = export_run(run, exported_step, world)
-    hashing_for_rank_zero(world, run.path, partial(run.mark_finished, step))
-    return Finished(step, on_rank_zero(world, run.exported) or run.model, exported_step, gaps)
+    hashing_for_rank_zero(world, run.path, partial(run.mark_finished, None if stopped else step))
+    model = on_rank_zero(world, run.exported) or run.model
+    return Finished(step, model, exported_step, gaps, _history(run, world), stopped)
+
+
+def _history(run: RunFolder, world: World) -> list[metrics.Line]:
+    return on_rank_zero(world, partial(metrics.read, run.metrics))
 
 
 def _summary(algorithm: Algorithm[Any], setup: Setup[Any], steps: int, reason: str) -> dict[str, str]:

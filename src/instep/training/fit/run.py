@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
@@ -57,6 +57,8 @@ class FitArguments:
     settings: Mapping[str, Any]
     blocks: Sequence[nn.Module]
     micro_cost: float | None
+    save_adapter: Callable[[nn.Module, Mapping[str, Tensor], Path], None] | None = None
+    """Writes the adapter of a model that has one into a folder, given all its weights."""
 
     @property
     def held_out_rows(self) -> int:
@@ -74,6 +76,10 @@ class Fitted:
     """Those weights, as a safetensors file."""
     history: list[metrics.Line] = field(repr=False)
     """The lines of metrics.jsonl."""
+    adapter: Path | None = None
+    """Of a peft model, the folder with its adapter."""
+    stopped: bool = False
+    """Whether a callback ended it early. The same call then continues it."""
 
 
 def run_fit(fit: FitArguments, config: LoopConfig, world: World, observer: Observer | None) -> Fitted:
@@ -113,8 +119,9 @@ def run_fit(fit: FitArguments, config: LoopConfig, world: World, observer: Obser
         exported = loop.best.step if loop.best and loop.best.step else loop.step
         if exported != loop.step:
             _load(engine, run, exported)
-        history = on_rank_zero(world, partial(_finish, run, loop.step, exported))
-    return Fitted(loop.step, exported, run.model / "model.safetensors", history)
+        history = on_rank_zero(world, partial(_finish, fit, run, None if loop.stopped else loop.step, exported))
+    adapter = run.adapter if fit.save_adapter else None
+    return Fitted(loop.step, exported, run.model / "model.safetensors", history, adapter, loop.stopped)
 
 
 @contextmanager
@@ -249,14 +256,17 @@ def _begin(run: RunFolder, start: resume.Start) -> None:
         raise InputError(f"Can't start the fit in {run.path}: {error.strerror}.") from error
 
 
-def _finish(run: RunFolder, step: int, exported: int) -> list[metrics.Line]:
-    """Export the weights of step `exported`, mark the run as finished, and return its metrics."""
+def _finish(fit: FitArguments, run: RunFolder, last: int | None, exported: int) -> list[metrics.Line]:
+    """Export the weights of step `exported`, mark the run as finished at its `last` step, and return its metrics."""
     with stored.open_weights(stored.folder_of(run.checkpoints, exported), "model") as saved:
         tensors = {name: tensor.read() for name, tensor in (saved["weights"] | saved["buffers"]).items()}
     try:
         with run.ledger.writing_folder(run.model.name) as folder:
             save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-        run.mark_finished(step)
+        if fit.save_adapter:
+            with run.ledger.writing_folder(run.adapter.name) as folder:
+                fit.save_adapter(fit.model, tensors, folder)
+        run.mark_finished(last)
     except (OSError, SafetensorError) as error:
         raise InstepError(f"Could not write the weights to {run.model} ({error}). The checkpoint is whole.") from error
     return metrics.read(run.metrics)

@@ -168,8 +168,8 @@ class RunFolder:
         for name in EXPORTS:
             self.ledger.move(name, name + _EARLIER)
 
-    def mark_finished(self, step: int) -> None:
-        """Record the run's end, once it is exported."""
+    def mark_finished(self, step: int | None) -> None:
+        """Record the run's end, once it is exported. None is for one that has only stopped, and can go on."""
         for name in EXPORTS:
             self.ledger.remove(name + _EARLIER)
         self.update_status(finished=step)

@@ -104,6 +104,10 @@ def _carry_out(
         try:
             earlier = finished_before.get(name) or _finished_before(name, stages, world)
             finished[name] = earlier or run_recipe(name, stage, world, observer)
+            if finished[name].stopped:
+                raise StoppedError(
+                    f"A callback stopped the run at step {finished[name].step}. The same call continues."
+                )
             on_finished(finished[name])
         except StoppedError as error:
             advice = ""
@@ -184,7 +188,7 @@ def _finished_before(name: str, stages: Mapping[str, RecipeConfig], world: World
             f"These settings would train the {name} stage further, but the {begun[1]} stage has already built on it. "
             f"Pass --redo {names[1]} to train the later stages anew, or lengthen only the last one."
         )
-    return None if step is None else Finished(step, run.exported() or run.model, None)
+    return None if step is None else Finished.earlier(run, step, world)
 
 
 def _evaluation(config: PipelineConfig, name: str, rows: Mapping[str, int]) -> dict[str, Any]:

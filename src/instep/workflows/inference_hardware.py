@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from instep.config.checks import at_least
-from instep.jobs.command import Job, run_on_ranks
 from instep.units import parse_bytes
 
 
@@ -27,7 +26,3 @@ class InferenceHardware:
         at_least(self, 1, "micro_tokens")
         if self.max_memory is not None:
             parse_bytes(self.max_memory)
-
-    def run(self, job: Job) -> int:
-        """Run the job on this hardware, and return the exit status."""
-        return run_on_ranks(job, device=self.device, processes=self.processes, max_memory=self.max_memory)

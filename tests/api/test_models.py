@@ -1,0 +1,158 @@
+"""Models and tokenizers in memory, and `fit` on a peft model."""
+
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import instep
+from instep.training.run.folder import RunFolder
+from tests.api.toys import column, steady
+from tests.hearing import notices
+from tests.tiny import TEMPLATE, conversations, pairs, save_tiny_reward_model, tiny_model, tiny_tokenizer
+
+SETTINGS = {"data": conversations(12), "eval_share": 0.25, "batch_size": 4, "steps": 2, "lr": 0.01}
+SETTINGS |= {"precision": "fp32", "progress": False}
+IDS = torch.arange(10, 30)[None]
+
+
+def logits(model):
+    with torch.no_grad():
+        return model.eval()(input_ids=IDS).logits
+
+
+def source_of(out):
+    return RunFolder(out).require_record().settings["model"]
+
+
+def with_lora(model, **options):
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], **options))
+
+
+def test_an_unchanged_model_is_its_folder_and_ends_with_the_trained_weights(tmp_path, tiny):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny), AutoTokenizer.from_pretrained(tiny)
+    tokenizer.pad_token, model.config.use_cache = tokenizer.eos_token, False
+    tokenizer(["a", "bc"], padding=True, truncation=True, max_length=5)
+    before, given = logits(model), {"model": model, "tokenizer": tokenizer, **SETTINGS, "add_tokens": ["<new>"]}
+    first = instep.sft(out=tmp_path / "sft", stop_when=lambda line: True, **given)
+    assert source_of(tmp_path / "sft") == tiny and not torch.allclose(logits(model)[..., :260], before, atol=1e-3)
+    assert instep.sft(out=tmp_path / "sft", **given).exported_step == 2  # although the model has changed
+    torch.testing.assert_close(logits(model), logits(AutoModelForCausalLM.from_pretrained(first.model)))
+    assert tokenizer.encode("<new>") == [260]
+    instep.dpo(model=model, tokenizer=tokenizer, out=tmp_path / "dpo", **SETTINGS | {"data": pairs(8), "steps": 1})
+    assert source_of(tmp_path / "dpo") == str(first.model.resolve())
+
+
+def test_a_model_of_no_folder_trains_as_a_saved_one_does_and_a_new_script_resumes(tmp_path, tiny):
+    expected = instep.sft(model=tiny, out=tmp_path / "saved", **SETTINGS).history
+    given = {"tokenizer": tiny_tokenizer(), "out": tmp_path / "run", **SETTINGS}
+    with notices() as said:
+        instep.sft(model=tiny_model(), stop_when=lambda line: True, **given)
+    copy = Path(source_of(tmp_path / "run"))
+    assert any(str(copy) in text for text in said)
+    (copy / "model.safetensors").write_bytes(b"damaged")
+    assert steady(instep.sft(model=tiny_model(), **given).history) == steady(expected)
+    with pytest.raises(instep.InputError, match="--model has other contents"):
+        instep.sft(model=tiny_model(seed=1), **given)
+
+
+@pytest.mark.parametrize("change", ["weight", "config", "template"])
+def test_no_change_in_memory_is_lost(tiny, change):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny), AutoTokenizer.from_pretrained(tiny)
+    if change == "weight":
+        model.model.norm.weight.data[3] += 1
+    elif change == "config":
+        model = AutoModelForCausalLM.from_pretrained(tiny, rms_norm_eps=0.1)
+    else:
+        tokenizer.chat_template, model = TEMPLATE.replace("\n", ": "), tiny
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    found = instep.evaluate(model, tokenizer=tokenizer, data=[turns], precision="fp32")["eval_loss"]
+    model = AutoModelForCausalLM.from_pretrained(tiny) if change == "template" else model
+    ids = tokenizer.apply_chat_template(turns, return_tensors="pt").input_ids
+    ids = ids[:, : int((ids == 0).nonzero()[-1, 1]) + 1]
+    labels = ids.masked_fill(torch.arange(ids.shape[1]) < ids.shape[1] - len("Hello") - 1, -100)
+    assert found == pytest.approx(model(ids, labels=labels).loss.item(), rel=1e-5)
+
+
+def test_a_peft_model_trains_its_adapter_and_resumes_whatever_peft_drew(tmp_path, tiny):
+    def new(seed):
+        torch.manual_seed(seed)
+        return with_lora(AutoModelForCausalLM.from_pretrained(tiny), use_rslora=True)
+
+    instep.sft(model=new(0), out=tmp_path, stop_when=lambda line: True, **SETTINGS)
+    before = logits(model := new(1))
+    finished = instep.sft(model=model, out=tmp_path, **SETTINGS)
+    settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert settings["base_model_name_or_path"] == tiny and settings["use_rslora"] and finished.step == 2
+    assert not torch.allclose(logits(model), before, atol=1e-3)
+    merged = AutoModelForCausalLM.from_pretrained(finished.model)
+    torch.testing.assert_close(logits(model), logits(merged), atol=1e-4, rtol=1e-4)
+
+
+def test_a_result_of_another_kind_leaves_the_model_and_says_so(tmp_path, tiny):
+    before = logits(model := AutoModelForCausalLM.from_pretrained(tiny))
+    with notices() as said:
+        instep.reward(model=model, out=tmp_path, **SETTINGS | {"data": pairs(8), "steps": 1})
+    assert "unchanged, since the run made a LlamaForSequenceClassification" in said[-1]
+    assert torch.equal(logits(model), before)
+
+
+def test_a_reward_model_in_memory_scores_as_its_folder_does(tmp_path, tiny):
+    folder = save_tiny_reward_model(tmp_path)
+    scorer = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    replies = [instep.generate(tiny, ["Hi"], reward=each, max_new_tokens=3) for each in (folder, [scorer])]
+    assert replies[0].lines == replies[1].lines and replies[0].lines[0]["reward"]
+
+
+def test_a_model_that_its_files_could_not_stand_for_is_refused(tmp_path):
+    class Gate(torch.nn.SiLU):
+        pass
+
+    patched, frozen, merged, open_norm = tiny_model(), tiny_model(), with_lora(tiny_model()), with_lora(tiny_model())
+    patched.model.layers[0].mlp.act_fn = Gate()
+    frozen.model.layers[0].requires_grad_(False)
+    merged.merge_adapter()
+    open_norm.base_model.model.model.norm.requires_grad_(True)
+    (larger := tiny_tokenizer()).add_tokens(["<new>"])
+    for changes, words in [
+        ({"model": torch.nn.Linear(1, 1)}, "neither a transformers model nor a peft one"),
+        ({"model": patched}, "model.layers.0.mlp.act_fn is a Gate"),
+        ({"model": frozen}, "9 frozen parameters"),
+        ({"model": merged}, "neither merged nor disabled"),
+        ({"model": open_norm}, "norm.weight has requires_grad"),
+        ({"model": with_lora(tiny_model()).get_base_model()}, "is no PeftModel"),
+        ({"tokenizer": None}, "Pass one, as tokenizer="),
+        ({"tokenizer": "gpt2"}, "but is a str"),
+        ({"tokenizer": larger}, "261 tokens, but the model has embeddings for 260"),
+    ]:
+        with pytest.raises(instep.InputError, match=words):
+            instep.sft(**{"model": tiny_model(), "tokenizer": tiny_tokenizer()} | changes, out=tmp_path, **SETTINGS)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("size", "wrapped"), [(1, True), (1, False), (2, True)])
+def test_fit_saves_the_adapter_of_a_peft_model(tmp_path, tiny, ranks, size, wrapped):
+    def train(world):
+        model = with_lora(AutoModelForCausalLM.from_pretrained(tiny), modules_to_save=["norm"] if wrapped else None)
+        model = model if wrapped else model.get_base_model()
+        rows = torch.randint(4, 260, (8, 12), generator=torch.Generator().manual_seed(0))
+
+        def loss(model, ids):
+            return model(input_ids=ids, labels=ids).loss * len(ids)
+
+        options = {"optimizer": lambda parameters: torch.optim.SGD(parameters, lr=0.5), "progress": False}
+        options |= {"strategy": "shard" if size > 1 else "replicate"}
+        fitted = instep.fit(model, rows, loss, out=tmp_path, steps=2, batch_size=4, **options)
+        assert len(column(fitted.history, "loss")) == 2
+        return fitted.adapter, logits(model)
+
+    adapter, trained = ranks(size).run(train)[0]
+    base = AutoModelForCausalLM.from_pretrained(tiny)
+    assert not torch.allclose(logits(base), trained, atol=1e-3)
+    torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(base, adapter)), trained, atol=1e-5, rtol=1e-5)
+    if size == 1 and wrapped:
+        assert instep.evaluate(tmp_path, data=conversations(2))["eval_loss"] > 0
