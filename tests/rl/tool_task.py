@@ -1,6 +1,6 @@
 """A task that can't be solved without its tool: name the letter in a safe. Guessing is right one time in four.
 
-`settings(folder, save_start(folder))` are those of a GRPO run whose `eval_reward` goes from below 0.6 to above 0.9.
+`settings(folder, save_start(folder))` are those of a GRPO run whose `eval_reward` goes from below 0.65 to above 0.85.
 """
 
 import random
@@ -27,6 +27,7 @@ class Safe:
         """Look into the safe."""
         return self.letter
 '''
+_STEPS = 90
 _CALL = {"type": "function", "function": {"name": "peek", "arguments": {}}}
 
 
@@ -35,11 +36,13 @@ def rows(count, seed=0):
     return [{"prompt": f"{number:03}", "answer": generator.choice(LETTERS)} for number in range(count)]
 
 
-def save_start(folder, steps=150, lr=0.01, seed=0):
-    """A model that knows how a call is written. It makes one a third of the time, and then often ignores the result."""
+def save_start(folder):
+    """A model that knows how a call is written. It makes one a third of the time, and otherwise guesses."""
     generator, tokenizer = random.Random(0), tiny_tokenizer(TEMPLATE)
-    torch.manual_seed(seed)
-    model = transformers.LlamaForCausalLM(ARCHITECTURES["llama"]())
+    torch.manual_seed(0)
+    config = ARCHITECTURES["llama"]()
+    config.initializer_range = 0.2
+    model = transformers.LlamaForCausalLM(config)
 
     def examples(calls):
         """Their tokens, and each one's weight. All that is not the last letter is easy to learn."""
@@ -50,23 +53,22 @@ def save_start(folder, steps=150, lr=0.01, seed=0):
                 {"role": "assistant", "content": "", "tool_calls": [_CALL]},
                 {"role": "tool", "content": letter},
             ] * calls
-            turns.append(
-                {"role": "assistant", "content": generator.choice([letter, letter, generator.choice(LETTERS)])}
-            )
+            turns.append({"role": "assistant", "content": letter})
             texts.append(tokenizer.apply_chat_template(turns, [_CALL], tokenize=False))
         ids = torch.tensor(tokenizer(texts).input_ids)
         weights = (torch.arange(ids.shape[1]) >= len("peek;.u000..a")).float()
-        weights[-2] = 5 if calls else 1
+        if calls:
+            weights[-2], weights[-7:-4] = 5, 0  # the result is not for the model to write
         return ids, weights
 
     kinds = [examples(0), examples(1)]
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
-    for step in range(steps):
+    for step in range(_STEPS):
         for (ids, weights), share in zip(kinds, (2, 1), strict=True):
             batch = ids[step * 8 % len(ids) :][:8]
             losses = F.cross_entropy(model(batch[:, :-1]).logits.mT, batch[:, 1:], reduction="none")
             (share * (losses @ weights[1:]).mean()).backward()
-        optimizer.param_groups[0]["lr"] = lr * min(1, 3 * (1 - step / steps))
+        optimizer.param_groups[0]["lr"] = 0.01 * min(1, 3 * (1 - step / _STEPS))
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder / "start")
@@ -84,10 +86,10 @@ def settings(folder, model, seed=0):
         "eval_share": 0.2,
         "max_new_tokens": 16,
         "max_turns": 2,
-        "tool_workers": 32,
+        "tool_workers": 16,
         "batch_size": 32,
-        "steps": 16,
-        "lr": 0.003,
+        "steps": 10,
+        "lr": 0.0015,
         "schedule": "constant",
         "seed": seed,
         "precision": "fp32",

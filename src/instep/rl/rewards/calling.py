@@ -93,7 +93,8 @@ class Convention:
             columns = {name: [prompt.row.get(name)] * count for name in self.columns}
             values |= columns | _trl_arguments(prompt, replies) | {"trainer_state": state}
         # The worker supplies log_metric and log_extra.
-        request = {"style": self.style, "count": count, "arguments": {name: values.get(name) for name in self.names}}
+        arguments = {name: values.get(name) for name in self.names}
+        request: dict[str, Any] = {"style": self.style, "count": count, "arguments": arguments}
         if "environments" in self.names and replies[0].environment:
             request["environments"] = [base64.b64encode(reply.environment or b"").decode() for reply in replies]
         return request

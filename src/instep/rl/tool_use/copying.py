@@ -4,8 +4,9 @@ import dataclasses
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from enum import Enum
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 _DEEPEST = 6
 
@@ -32,9 +33,11 @@ def _copied(value: Any, own_modules: Collection[str], depth: int) -> Any:
         raise TypeError
     if value is None or isinstance(value, bool):
         return value
+    if isinstance(value, Enum):
+        return inner(value.value)
     for scalar in (int, float, str, bytes):
         if isinstance(value, scalar):
-            return scalar(getattr(value, "value", value))  # an enum's value
+            return cast(Any, scalar)(value)
     if isinstance(value, Mapping):
         return {inner(key): inner(item) for key, item in value.items()}
     for container in (list, tuple, set, frozenset, deque):

@@ -18,7 +18,8 @@ from instep.errors import InputError
 _QUESTION, _REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "called", "arguments": {}}}
 _CALLED = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT = {"role": "tool", "name": "called", "content": "ProbeResult"}
+_RESULT = {"role": "tool", "name": "called", "tool_call_id": "call00001", "content": "ProbeResult"}
+_UNASKED = {"role": "tool", "name": "unknown", "content": "ProbeResult"}
 
 
 class RefusedError(Exception):
@@ -33,35 +34,38 @@ class Renderer:
 
     def require_tools(self, schemas: list[dict[str, Any]]) -> None:
         """Refuse a template under which the model could not use these tools."""
-        probe = Conversation([_QUESTION, _CALLED, _RESULT, _REPLY], schemas)
-        needed = {"the list of tools", "a tool call", "a tool result"}
-        if dropped := needed & self.tokenizer.preprocessor.dropped(probe):
+        dropped = self.tokenizer.preprocessor.dropped(Conversation([_QUESTION, _CALLED], schemas))
+        faults = [f"leaves out {part}" for part in ("the list of tools", "a tool call") if part in dropped]
+        try:
+            if _RESULT["content"] not in self._prompt(Conversation([_QUESTION, _CALLED, _RESULT], schemas)):
+                faults.append("leaves out a tool's result")
+        except RefusedError as error:
+            faults.append(f"takes no conversation with these tools ({error})")
+        if faults:
             raise InputError(
-                f"The model's chat template leaves out {' and '.join(sorted(dropped))}, so it can't use tools. "
-                "Train it with --chat-template chatml."
+                f"The model can't use tools, since its chat template {faults[0]}. Train it with --chat-template chatml."
             )
 
     def shows_result_without_call(self, conversation: Conversation) -> bool:
         with suppress(RefusedError):
-            return _RESULT["content"] in self._prompt(replace(conversation, messages=[_QUESTION, _REPLY, _RESULT]))
+            return _RESULT["content"] in self._prompt(replace(conversation, messages=[_QUESTION, _REPLY, _UNASKED]))
         return False
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
         return self._encode(self._prompt(conversation))
 
-    def ids_after_reply(self, conversation: Conversation) -> list[int] | None:
+    def ids_after_reply(self, conversation: Conversation, end_token: int) -> list[int] | None:
         """The tokens from the last reply's end to the next one's start. None if the template rewrites what precedes.
 
-        That is judged by the reply as the template writes it, so the policy may have spelled it in any way.
+        That is judged by the reply as the template writes it, so the policy may have spelled all but its end otherwise.
         """
         following = self._prompt(conversation)
         try:
             [*_, written] = self._masker.conversation(conversation, "last", set(), train_empty=True)
         except (BadRowError, UnusableRowError, UnreadableFileError):
             return None
-        ends = (self.tokenizer.decode([token]) for token in self.tokenizer.stop_ids)
-        end = next(filter(written.text.endswith, ends), None)
-        if end is None or not following.startswith(written.text):
+        end = self.tokenizer.decode([end_token])
+        if not (written.text.endswith(end) and following.startswith(written.text)):
             return None
         # With the end token, since what begins a text may be tokenised otherwise.
         return self._encode(end + following[len(written.text) :])[1:]
@@ -101,7 +105,7 @@ class Dialogue:
     def add_answers(self, turns: Sequence[Message]) -> None:
         """Add the tools' or the user's turns, and what prompts the next reply."""
         self.conversation = replace(self.conversation, messages=[*self.conversation.messages, *turns])
-        if (ids := self._renderer.ids_after_reply(self.conversation)) is None:
+        if (ids := self._renderer.ids_after_reply(self.conversation, self.ids[-1])) is None:
             self.begin()
         else:
             self.ids += ids

@@ -32,7 +32,7 @@ def lines_of(question: Question, answers: Sequence[Answer], key: str, config: Ge
         transcript, is_rewarded = answer.transcript, bool(config.reward or answer.reward_parts)
         if transcript:
             line["tool_calls"] = [call for turn in transcript.replies for call in turn.get("tool_calls", ())]
-            line |= {"turns": len(transcript.replies), "tool_failures": transcript.failures}
+            line |= {"model_turns": len(transcript.replies), "tool_failures": transcript.failures}
         if is_rewarded:
             line["reward"] = answer.reward
         if len(answer.reward_parts) > 1:
