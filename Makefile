@@ -10,7 +10,7 @@ BUILD_FILES := pyproject.toml setup.py $(shell find src -name '*.[ch]')
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_ASK := printf '%s\n' 'What is the capital of Italy?' /clear 'What is a dolphin?' | $(BIN)/instep chat --temperature 0 --max-new-tokens 40
 
-.PHONY: demo test quick kernels lint kill-loop sweeps families servers llama-cpp evaluation-harness traces versions install-check hosts slurm ray gpu gpu-wheels gpu-rehearsal counts
+.PHONY: demo test quick kernels lint kill-loop sweeps families servers llama-cpp evaluation-harness openenv traces versions install-check hosts slurm ray gpu gpu-wheels gpu-rehearsal counts
 
 demo: $(VENV)/.installed
 	@echo '--- Before training: "What is the capital of Italy?" and "What is a dolphin?"'
@@ -87,6 +87,11 @@ llama-cpp: $(VENV)/.installed-for-tests $(RUN)/model-q8_0.gguf
 evaluation-harness: $(VENV)/harness/.installed
 	$(VENV)/harness/bin/python -m tests.evaluation_harness $(GSM8K)
 
+# grpo on an OpenEnv environment that is served on loopback.
+OPENENV ?= $(VENV)/openenv
+openenv: $(VENV)/.installed-for-tests $(OPENENV)
+	PYTHONPATH=$(abspath $(OPENENV)) $(BIN)/python -m pytest tests/rl/with_openenv.py $(PYTEST_FLAGS)
+
 # Builds the wheel and the sdist, and trains from an installed copy outside the checkout.
 install-check: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.install
@@ -143,5 +148,8 @@ $(VENV)/harness/.installed: $(BUILD_FILES)
 	@touch $@
 
 # In a folder of its own, since other libraries act differently when they find Triton.
+$(OPENENV): | $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --target $@ openenv==0.10.0
+
 $(VENV)/triton-$(TRITON): | $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==$(TRITON)

@@ -250,7 +250,7 @@ def _check_rewards(
     algorithm.contents(replace(stage, reward=tuple(term.given for term in terms) or ("exact",), reward_weights=()))
     if others := tuple(term.given for term in terms if term.kind != "model"):
         with Rewards(RewardsConfig(reward=others, reward_timeout=stage.reward_timeout), world) as rewards:
-            prepare_rewards(rewards, data, environments=bool(getattr(stage, "environment", ())))
+            prepare_rewards(rewards, data, environments=bool(stage.environment))
 
 
 def _comparison_config(config: PipelineConfig, stages: Mapping[str, RecipeConfig]) -> CompareConfig:
@@ -259,7 +259,8 @@ def _comparison_config(config: PipelineConfig, stages: Mapping[str, RecipeConfig
     settings: dict[str, Any] = {name: value for name, value in config.common_settings().items() if name in known}
     if settings.get("strategy") == "shard-optimizer":  # nothing trains here
         settings["strategy"] = "auto"
-    if isinstance(last, RewardsConfig) and "reward" not in config.compare:
+    has_tools = isinstance(last, RolloutConfig) and last.has_tools  # its rewards judge episodes, and not these replies
+    if isinstance(last, RewardsConfig) and "reward" not in config.compare and not has_tools:
         settings |= {
             name: getattr(last, name) for name in ("reward", "reward_weights", "reward_timeout", "reward_retries")
         }
