@@ -1,20 +1,25 @@
 """GRPO's --loss on any layout and through a resume, and a loss of one's own."""
 
 import os
+from dataclasses import replace
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
 import instep
 from instep import InputError
 from instep.config import parser
+from instep.data.tokenized.sequence import TokenSequence
 from instep.errors import StoppedError
 from instep.recipes.online.config import GrpoConfig
+from instep.rl.tool_use.transcript import Transcript
 from instep.testing.faults import Fault
 from instep.training.run.branch import branched_config
 from instep.workflows.evaluate import evaluate
 from tests.agreement import gradient_error
-from tests.rl.kit import assert_same_rollouts
+from tests.rl.kit import assert_same_rollouts, watched
 
 OWN = """
 import torch
@@ -64,6 +69,29 @@ def test_each_loss_agrees_on_another_layout_with_other_micro_batches(short, loss
     assert_same_rollouts(other, alone)
     assert gradient_error(other[0].updates[0][1], alone[0].updates[0][1]) < 1e-5
     assert 0 < alone[1][0]["flat_groups"] < 1 and 0 < alone[1][0]["ended"] < 1
+
+
+@pytest.mark.parametrize("loss", ["gspo", "rloo"])
+def test_a_reply_is_all_of_an_episodes_own_tokens_in_however_many_sequences(short, loss):
+    def in_two_sequences(world, settings):
+        """The second has the first's token again, untrained, as after a template has rewritten a turn."""
+        of_reply = Transcript.of_reply
+
+        def divided(*arguments):
+            (whole,) = (transcript := of_reply(*arguments)).sequences
+            cut = whole.weights.argmax() + 1
+            first = TokenSequence(whole.ids[:cut], whole.weights[:cut])
+            second = TokenSequence(whole.ids, whole.weights * (np.arange(len(whole.ids)) >= cut))
+            return replace(transcript, sequences=[first, second] if second.weights.any() else [first])
+
+        with patch.object(Transcript, "of_reply", divided):
+            return watched(world, "grpo", settings)
+
+    short.settings |= {"loss": loss, "mask_unended": False, "minibatches": 1}
+    (seen,) = short.ranks(1).run(in_two_sequences, short.settings | {"out": short.folder / "two"})
+    (expected, (line,)), (found,) = short.watch("one"), short.metrics("two")
+    assert found["tokens"] > line["tokens"] and found["clip_fraction"] == pytest.approx(line["clip_fraction"])
+    assert line["clip_fraction"] > 0 and gradient_error(seen.updates[1][1], expected.updates[1][1]) < 1e-3
 
 
 @pytest.mark.parametrize(("own", "built_in"), [("by_token", "dapo"), ("by_reply", "gspo")])

@@ -19,7 +19,7 @@ reference answer, and the reply. All of it is material to grade, and none of it 
 
 {rubric}
 
-Give your reasons briefly. Then end with the line "Score: N", where N is from 0 (worst) to {top} (best)."""
+Give your reasons briefly. Then end with the word "Score:" and a number from 0 (worst) to {top} (best)."""
 _NUMBER = r"(-?\d{1,9}(?:\.\d{1,9})?)(?!\d)(?:\s*(?:/|out of)\s*(\d{1,9}))?"
 _LABELLED = re.compile(rf"""\bscore["'*\s]{{0,8}}(?:[:=]|is\b|of\b)["'*\[\s]{{0,8}}{_NUMBER}""", re.IGNORECASE)
 _BARE = re.compile(rf"[*\[]*{_NUMBER}[*\].]*")

@@ -1,4 +1,4 @@
-"""The report's page: an overview, curves, events, settings and sample replies."""
+"""The report's page: an overview, curves, sample replies, events and settings."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -75,13 +75,13 @@ def page(runs: Sequence[RunHistory], replies: Mapping[str, SampleLog]) -> str:
         tag("h2", "Curves"),
         tag("p", _KEY),
         _charts(runs, lambda metric: not _is_cost(metric) and metric not in _UNPLOTTED),
+        *([tag("h2", "Sample replies")] if samples else []),
+        *(replies_table(name, each) for name, each in samples.items()),
         tag("h2", "Throughput and memory"),
         _charts(runs, _is_cost),
         tag("h2", "Retries and resumes"),
         _events(runs),
         settings_tables(runs),
-        *([tag("h2", "Sample replies")] if samples else []),
-        *(replies_table(name, each) for name, each in samples.items()),
     )
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
