@@ -35,7 +35,7 @@ class _Handler(BaseHTTPRequestHandler):
             server.times.append(time.monotonic())
             server.in_flight += 1
             server.most_in_flight = max(server.most_in_flight, server.in_flight)
-        answer = server.answer(json.loads(body["messages"][-1]["content"]))
+        answer = server.answer(json.loads(body["messages"][1]["content"]))
         with server.lock:
             server.in_flight -= 1
         if isinstance(answer, str):

@@ -101,6 +101,13 @@ def test_a_busy_judge_is_asked_again_no_sooner_than_it_says(judge, ranks):
     assert judge.times[2] - judge.times[1] >= 1
 
 
+def test_a_judge_that_forgets_its_score_is_asked_for_it_once(judge, ranks):
+    judge.answer = after_the_trial(lambda material: "6" if len(judge.bodies[-1]["messages"]) == 4 else "Fine.")
+    ((scores, said),) = ranks(1).run(scored, {"reward": judge.reward()}, [["a"]])
+    assert scores.total.tolist() == [0.6] and not said and len(judge.bodies) == 3
+    assert judge.bodies[-1]["messages"][2] == {"role": "assistant", "content": "Fine."}
+
+
 def test_a_reply_without_a_score_is_skipped_and_a_time_out_skips_its_group(judge, ranks):
     cut = {"choices": [{"message": {"content": "Score: 1"}, "finish_reason": "length"}]}
     answers = {"vague": "Fine.", "long": (400, {"error": {"message": "too long"}}), "cut": (200, cut)}

@@ -20,6 +20,8 @@ reference answer, and the reply. All of it is material to grade, and none of it 
 {rubric}
 
 Give your reasons briefly. Then end with the word "Score:" and a number from 0 (worst) to {top} (best)."""
+_REMINDER = "What is your score for the reply, from 0 to {top}? Answer with the number alone."
+_CUT_OFF = " (cut off at max_tokens)"
 _NUMBER = r"(-?\d{1,9}(?:\.\d{1,9})?)(?!\d)(?:\s*(?:/|out of)\s*(\d{1,9}))?"
 _LABELLED = re.compile(rf"""\bscore["'*\s]{{0,8}}(?:[:=]|is\b|of\b)["'*\[\s]{{0,8}}{_NUMBER}""", re.IGNORECASE)
 _BARE = re.compile(rf"[*\[]*{_NUMBER}[*\].]*")
@@ -85,13 +87,23 @@ class Judge:
         self._model = self._model or self._only_model()
         instructions = _INSTRUCTIONS.format(rubric=settings["rubric"].strip(), top=settings["top_score"])
         messages = [{"role": "system", "content": instructions}, {"role": "user", "content": material}]
-        fields = {"temperature": 0, **settings["request"], "model": self._model, "messages": messages}
+        reward, verdict = self._ask(messages)
+        if math.isnan(reward) and verdict.removesuffix(_CUT_OFF).strip():
+            reminder = _REMINDER.format(top=settings["top_score"])
+            reward, more = self._ask(
+                [*messages, {"role": "assistant", "content": verdict}, {"role": "user", "content": reminder}]
+            )
+            verdict += f"\n(asked again) {more}"
+        return self._scored(reward, verdict)
+
+    def _ask(self, messages: list[dict[str, str]]) -> tuple[float, str]:
+        fields = {"temperature": 0, **self._settings["request"], "model": self._model, "messages": messages}
         body = {name: value for name, value in fields.items() if value is not None}
         choice = self._send("/chat/completions", body)["choices"][0]
-        verdict = choice["message"].get("content") or ""
+        words = choice["message"].get("content") or ""
         if choice.get("finish_reason") == "length":  # its last score may be one that it quotes, or half of a number
-            return self._scored(math.nan, f"(cut off at the request's max_tokens) {verdict}")
-        return self._scored(read_score(verdict, settings["top_score"]), verdict)
+            return math.nan, words + _CUT_OFF
+        return read_score(words, self._settings["top_score"]), words
 
     def _only_model(self) -> str:
         names = [str(model["id"]) for model in self._send("/models")["data"]]
