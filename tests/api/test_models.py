@@ -1,23 +1,26 @@
 """Models and tokenizers in memory, and `fit` on a peft model."""
 
 import json
+import os
 from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
 import instep
 from instep.training.run.folder import RunFolder
 from tests.api.toys import column, steady
 from tests.hearing import notices
+from tests.images import picture, save_vision_model
 from tests.tiny import TEMPLATE, conversations, pairs, save_tiny_reward_model, tiny_model, tiny_tokenizer
 
 SETTINGS = {"data": conversations(12), "eval_share": 0.25, "batch_size": 4, "steps": 2, "lr": 0.01}
 SETTINGS |= {"precision": "fp32", "progress": False}
 IDS = torch.arange(10, 30)[None]
+SIDES = ("chosen", "rejected")
 
 
 def logits(model):
@@ -83,14 +86,68 @@ def test_a_peft_model_trains_its_adapter_and_resumes_whatever_peft_drew(tmp_path
         torch.manual_seed(seed)
         return with_lora(AutoModelForCausalLM.from_pretrained(tiny), use_rslora=True)
 
-    instep.sft(model=new(0), out=tmp_path, stop_when=lambda line: True, **SETTINGS)
+    given = {"out": tmp_path, "system_prompt": "Be brief.", **SETTINGS}
+    instep.sft(model=new(0), stop_when=lambda line: True, **given)
     before = logits(model := new(1))
-    finished = instep.sft(model=model, out=tmp_path, **SETTINGS)
+    finished = instep.sft(model=model, **given)
     settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
     assert settings["base_model_name_or_path"] == tiny and settings["use_rslora"] and finished.step == 2
     assert not torch.allclose(logits(model), before, atol=1e-3)
     merged = AutoModelForCausalLM.from_pretrained(finished.model)
     torch.testing.assert_close(logits(model), logits(merged), atol=1e-4, rtol=1e-4)
+    assert (
+        instep.generate(model, "Hi", max_new_tokens=2).lines == instep.generate(tmp_path, "Hi", max_new_tokens=2).lines
+    )
+
+
+@pytest.mark.skipif(not os.environ.get("INSTEP_TEST_ALL_LAYOUTS"), reason="wider cases")
+@pytest.mark.parametrize("kind", ["pissa", "dora", "resized", "4 bits", "named", "scorer"])
+def test_other_peft_models_begin_and_end_as_they_are_in_memory(tmp_path, tiny, kind):
+    tokenizer, loading, options = AutoTokenizer.from_pretrained(tiny), {}, {}
+    if kind == "4 bits":
+        loading["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(tiny, **loading)
+    if kind == "resized":
+        tokenizer.add_tokens(["<new>"])
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        options["modules_to_save"] = ["norm"]
+    elif kind == "scorer":
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(tiny, num_labels=1)
+        options["task_type"] = "SEQ_CLS"
+    options |= {"pissa": {"init_lora_weights": "pissa"}, "dora": {"use_dora": True}}.get(kind, {})
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], **options)
+    model = peft.get_peft_model(model, config, "mine" if kind == "named" else "default")
+    pair = {side: [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": side}] for side in SIDES}
+    rows = [pair if kind == "scorer" else {"input_ids": IDS[0]}]
+
+    def loss():
+        if kind != "scorer":
+            return torch.nn.functional.cross_entropy(logits(model)[0, :-1].float(), IDS[0, 1:]).item()
+        sides = [tokenizer.apply_chat_template(pair[side], return_tensors="pt") for side in SIDES]
+        chosen, rejected = (model.eval()(**side).logits for side in sides)
+        return -torch.nn.functional.logsigmoid(chosen - rejected).item()
+
+    before, train = loss(), instep.reward if kind == "scorer" else instep.sft
+    settings = SETTINGS | {"data": rows, "eval_data": rows, "eval_share": 0}
+    lines = train(model=model, tokenizer=tokenizer, out=tmp_path, **settings).history
+    found = [lines[0]["eval_start_loss"], lines[-1]["eval_loss"]]
+    assert (
+        found == pytest.approx([before, loss()], rel=5e-3 if kind == "4 bits" else 1e-4) and found[1] < 0.99 * found[0]
+    )
+
+
+def test_images_and_a_changed_vision_model_in_memory_are_as_their_files(tmp_path):
+    folder = save_vision_model(tmp_path / "seeing")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    model.lm_head.weight.data *= 2
+    picture(0).save(path := tmp_path / "0.png")
+
+    def loss(model, image, **more):
+        return instep.evaluate(model, data=[{"prompt": "What?", "completion": "A cat.", "image": image}], **more)
+
+    found = [loss(model, picture(0)), loss(model, path.read_bytes(), tokenizer=AutoProcessor.from_pretrained(folder))]
+    model.save_pretrained(folder)
+    assert found == [loss(folder, str(path))] * 2 != [loss(folder, picture(1))] * 2
 
 
 def test_a_result_of_another_kind_leaves_the_model_and_says_so(tmp_path, tiny):

@@ -10,6 +10,8 @@ from torch import nn
 
 from instep.api.signatures import MODEL_SETTINGS
 from instep.files import user_cache
+from instep.model_source import find_model
+from instep.recipes.lora_config import LoraConfig
 from instep.training.run.folder import visible_names
 
 _REWARDS = ("reward", "eval_reward")
@@ -23,11 +25,21 @@ class _Training:
     source: str
     """The folder that stood for the model as that run found it."""
     result: Path
-    digest: str
-    """Of the model and the tokenizer as the call left them."""
+    """The export that the model was given, and below the state of its files then."""
+    stamps: dict[str, int]
+    model_digest: str
+    tokenizer_digest: str | None
+
+    def left(self, model: nn.Module, tokenizer: Any) -> bool:
+        """Whether the model, and the tokenizer if there is one, are still as this call left them."""
+        from instep.lm.objects.identity import model_digest, tokenizer_digest
+
+        is_same_tokenizer = tokenizer is None or tokenizer_digest(tokenizer) == self.tokenizer_digest
+        return is_same_tokenizer and model_digest(model) == self.model_digest
 
 
 _trained: WeakKeyDictionary[nn.Module, _Training] = WeakKeyDictionary()
+"""By the transformers model, which stays the same when peft wraps or unwraps it."""
 
 
 class ModelsInMemory:
@@ -52,12 +64,13 @@ class ModelsInMemory:
         """Give the model in memory, if there is one, the weights that the run has exported."""
         if self._model is None:
             return
-        from instep.lm.objects.identity import digest_of
+        from instep.lm.objects.identity import model_digest, tokenizer_digest, unwrapped
         from instep.lm.objects.trained import load_trained
 
-        if load_trained(self._model, self._tokenizer, result.resolve()):
-            digest = digest_of(self._model, self._tokenizer)
-            _trained[self._model] = _Training(_folder_of(config), config.model, result.resolve(), digest)
+        model, tokenizer = self._model, self._tokenizer
+        if folder := load_trained(model, tokenizer, result.resolve()):
+            digests = model_digest(model), None if tokenizer is None else tokenizer_digest(tokenizer)
+            _trained[unwrapped(model)] = _Training(_folder_of(config), config.model, folder, _stamps(folder), *digests)
 
     def _replaced(self, name_for: Callable[[str, nn.Module], str]) -> dict[str, Any]:
         """The keywords that hold models, with a name in place of each."""
@@ -71,21 +84,27 @@ class ModelsInMemory:
         return replaced
 
     def _folder(self, name: str, model: nn.Module | str, config: Any) -> str:
+        from instep.lm.objects.checks import check_model, check_trained_parameters
         from instep.lm.objects.folders import ModelFolders
-        from instep.lm.objects.identity import digest_of
+        from instep.lm.objects.identity import unwrapped
 
-        is_trained = name == "model" and hasattr(config, "lr")
-        out = _folder_of(config) if is_trained else None
-        last = _trained.get(model) if isinstance(model, nn.Module) else None
-        # The same call again is the same run, although the model now has that run's weights.
-        is_same_run = last and last.out == out and not config.start_over and visible_names(last.out)
-        if last and is_same_run and last.digest == digest_of(model, self._tokenizer):
-            return last.source
+        out = _folder_of(config) if name == "model" and isinstance(config, LoraConfig) else None  # where it trains
         folders = ModelFolders(self._scratch or user_cache() / "models", getattr(config, "seed", 0), out)
+        if isinstance(model, str):
+            return folders.with_tokenizer(find_model(model), self._tokenizer)
+        check_model(model)
+        if out:
+            check_trained_parameters(model)
+        tokenizer = self._tokenizer if name == "model" else None
+        last = _trained.get(unwrapped(model))
+        if last and last.left(model, tokenizer):
+            if last.out != out and last.stamps == _stamps(last.result):
+                return str(last.result)
+            # The same call again is the same run, although the model now has that run's weights.
+            if last.out == out and not config.start_over and visible_names(last.out):
+                return last.source
         origin = str(last.result) if last else None
-        if name == "model":
-            return folders.folder_for(model, origin, self._tokenizer)
-        return folders.folder_for(model, origin, None, spare_tokenizer=self._tokenizer)
+        return folders.folder_for(model, origin, tokenizer, spare_tokenizer=self._tokenizer)
 
 
 def _is_model(setting: str, value: Any) -> bool:
@@ -95,3 +114,7 @@ def _is_model(setting: str, value: Any) -> bool:
 
 def _folder_of(config: Any) -> Path:
     return Path(config.out).expanduser().resolve()
+
+
+def _stamps(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_mtime_ns for path in folder.glob("[!.]*")}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel, get_base_model_state_dict, get_peft_model_state_dict
+from peft import get_base_model_state_dict, get_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -19,8 +19,7 @@ from instep import files, hashing
 from instep.data.chat.model_files import read_settings, read_tokenizer
 from instep.errors import InputError
 from instep.lm.hf.loading import load_config, model_folder, quietly, read_headers
-from instep.lm.objects.checks import check_model, check_trained_parameters
-from instep.lm.objects.identity import digest, is_as_saved, model_facts, text_tokenizer, tokenizer_facts
+from instep.lm.objects.identity import digest, is_as_saved, model_facts, text_tokenizer, tokenizer_facts, unwrapped
 from instep.model_source import ADAPTER_WEIGHTS, ModelSource, files_read, find_model, hub_file, no_adapter_weights
 from instep.notices import notice
 from instep.seeds import derive_seed
@@ -40,44 +39,36 @@ class ModelFolders:
     """The folder of the run that will train the model, if one will."""
 
     def folder_for(self, model: Any, origin: str | None, tokenizer: Any, *, spare_tokenizer: Any = None) -> str:
-        """A name that stands for the model, or a model's name, with this tokenizer or else with its own.
+        """A name that stands for the model with this tokenizer, or else with its own, or else with the spare one.
 
-        `origin` is where the model was last loaded from, if that is not what it says itself.
+        `origin` is where the model last got its weights from, if that is not what it says itself.
         """
-        if isinstance(model, str):
-            return self._with_tokenizer(find_model(model), tokenizer)
-        check_model(model)
-        if self.out:
-            check_trained_parameters(model)
-        base = model.get_base_model() if isinstance(model, PeftModel) else model
-        source = _found(origin or base.name_or_path)
-        own = _own_tokenizer(source)
+        base = unwrapped(model)
+        sources = list(filter(None, map(_found, (origin, base.name_or_path))))
+        own = _own_tokenizer(sources[0]) if sources else None
         if tokenizer is None and (tokenizer := spare_tokenizer if own is None else own) is None:
             raise InputError("The model was not loaded from files that hold a tokenizer. Pass one, as tokenizer=.")
         _check_vocabulary(tokenizer, own, base.config)
-        if base is model:
-            return self._whole(model, model.state_dict(), source, tokenizer)
-        base_source = source and source.whole if not origin else _found(base.name_or_path)
-        base_name = self._whole(base, get_base_model_state_dict(model), base_source, tokenizer, any_tokenizer=True)
-        return self._adapter(model, find_model(base_name), tokenizer)
+        weights = model.state_dict() if base is model else get_base_model_state_dict(model)
+        saved = next((source.whole for source in sources if self._holds(source.whole, base, weights)), None)
+        if saved and base is model:
+            return self.with_tokenizer(saved, tokenizer)
+        saved = saved or find_model(self._copy(base, weights, tokenizer, sources[0] if sources else None))
+        return saved.name if base is model else self._adapter(model, saved, tokenizer)
 
-    def _whole(
-        self,
-        model: Any,
-        weights: Mapping[str, Tensor],
-        source: ModelSource | None,
-        tokenizer: Any,
-        *,
-        any_tokenizer: bool = False,
-    ) -> str:
-        if source and not (self.out and source.lies_in(self.out)):
-            with suppress(InputError):  # Files that can't be loaded are not this model.
-                if is_as_saved(model, weights, source):
-                    return source.name if any_tokenizer else self._with_tokenizer(source, tokenizer)
+    def _holds(self, source: ModelSource, model: Any, weights: Mapping[str, Tensor]) -> bool:
+        """Whether the source is this model, and will outlast the run."""
+        with suppress(InputError):
+            return not (self.out and source.lies_in(self.out)) and is_as_saved(model, weights, source)
+        return False
 
+    def _copy(self, model: Any, weights: Mapping[str, Tensor], tokenizer: Any, source: ModelSource | None) -> str:
         def write(folder: Path) -> None:
+            # For a quantized model, save_pretrained ignores its argument `state_dict`, and would save peft's layers.
+            shallow = copy.copy(model)
+            shallow.state_dict = lambda: dict(weights)
             with quietly():
-                model.save_pretrained(folder, state_dict=dict(weights))
+                shallow.save_pretrained(folder)
             _save_tokenizer(folder, tokenizer, source)
 
         folder = self._stored(digest([model_facts(model), tokenizer_facts(tokenizer)], weights), write)
@@ -88,7 +79,7 @@ class ModelFolders:
             )
         return folder
 
-    def _with_tokenizer(self, source: ModelSource, tokenizer: Any) -> str:
+    def with_tokenizer(self, source: ModelSource, tokenizer: Any) -> str:
         """The source itself if it has this tokenizer, and otherwise a folder that links to its weights."""
         own, facts = _own_tokenizer(source), tokenizer_facts(tokenizer)
         if own is not None and facts | {"template": facts["template"] or own.chat_template} == tokenizer_facts(own):
@@ -161,15 +152,15 @@ def _is_whole(folder: Path) -> bool:
     return False
 
 
-def _found(name: str) -> ModelSource | None:
+def _found(name: str | None) -> ModelSource | None:
     with suppress(InputError):
         return find_model(str(name)) if name else None
     return None
 
 
-def _own_tokenizer(source: ModelSource | None) -> Any:
+def _own_tokenizer(source: ModelSource) -> Any:
     with suppress(InputError):
-        return read_tokenizer(source) if source else None
+        return read_tokenizer(source)
     return None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor
 
 from instep.errors import InputError
@@ -58,8 +59,18 @@ def digest(facts: Any, tensors: Mapping[str, Tensor]) -> str:
     return hashed.hexdigest()[:24]
 
 
-def digest_of(model: Any, tokenizer: Any) -> str:
-    return digest([model_facts(model), None if tokenizer is None else tokenizer_facts(tokenizer)], model.state_dict())
+def model_digest(model: Any) -> str:
+    adapter = [model.active_adapter, model.active_peft_config] if isinstance(model, PeftModel) else None
+    return digest([model_facts(model), adapter], model.state_dict())
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    return digest(tokenizer_facts(tokenizer), {})
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside a peft one, or else the model itself."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def load_saved(source: ModelSource) -> Any:
@@ -69,7 +80,7 @@ def load_saved(source: ModelSource) -> Any:
 
 def is_as_saved(model: Any, weights: Mapping[str, Tensor], source: ModelSource) -> bool:
     """Whether a model with these weights is the one in `source`. A dtype that changes no value may differ."""
-    if source.base or getattr(model, "is_quantized", False) or stored_quantization(source):
+    if getattr(model, "is_quantized", False) or stored_quantization(source):
         return False
     saved = load_saved(source)
     if type(saved) is not type(model) or model_facts(saved) != model_facts(model):

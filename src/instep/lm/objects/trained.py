@@ -12,19 +12,22 @@ from instep.model_source import ADAPTER_WEIGHTS, ModelSource, find_model
 from instep.notices import notice
 
 
-def load_trained(model: Any, tokenizer: Any, result: Path) -> bool:
-    """Make the model and the tokenizer those that a run exported to `result`. If it is of another kind, say so."""
-    source = find_model(str(result))
-    is_peft = isinstance(model, PeftModel)
-    if reason := _load_adapter(model, result.with_name("adapter")) if is_peft else _load_weights(model, source):
+def load_trained(model: Any, tokenizer: Any, result: Path) -> Path | None:
+    """Make the model and the tokenizer those that a run exported to `result`, and give the folder that was loaded.
+
+    If the export is of another kind, a notice says so.
+    """
+    source, is_peft = find_model(str(result)), isinstance(model, PeftModel)
+    folder = result.with_name("adapter") if is_peft else result
+    if reason := _load_adapter(model, folder) if is_peft else _load_weights(model, source):
         notice(f"The model in memory is unchanged, since {reason}. Load the trained one from {result}.")
-        return False
+        return None
     if tokenizer is not None:
         saved, own = read_tokenizer(source), text_tokenizer(tokenizer)
         own.add_tokens([token for _, token in sorted(saved.added_tokens_decoder.items())])
         own.eos_token, own.chat_template = saved.eos_token, saved.chat_template
         tokenizer.chat_template = saved.chat_template
-    return True
+    return folder
 
 
 def _load_weights(model: Any, source: ModelSource) -> str | None:
