@@ -1,5 +1,6 @@
 """The feed that advances episodes independently: each goes on as soon as what it waits for is done."""
 
+import math
 import time
 from collections.abc import Callable, Generator, Sequence
 from typing import Generic, TypeVar
@@ -43,7 +44,7 @@ def run_episodes(
             if all(finished):
                 return [result for results in world.all_gather_object(feed.results()) for result in results]
             if all(ready):  # a rank that began with no turn would sit idle until the ranks next meet
-                feed.closes_at = time.monotonic() + (world.timeout * _TIMEOUT_FRACTION if world.size > 1 else 1e9)
+                feed.closes_at = time.monotonic() + (world.timeout * _TIMEOUT_FRACTION if world.size > 1 else math.inf)
                 sampler.follow(feed)
     finally:
         pool.cancel()

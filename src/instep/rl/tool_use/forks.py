@@ -62,6 +62,9 @@ def _run(control: Connection, serve: Callable[[Connection], None]) -> None:
         signal.signal(stop, lambda *_: None)
     if torch := sys.modules.get("torch"):  # it would wait for threads that did not survive the fork
         torch.set_num_threads(1)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)  # standard output is for the command's results
     gc.freeze()  # a collection would copy every page that holds one of the rank's objects
     pids: dict[int, int] = {}
     try:
