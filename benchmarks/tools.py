@@ -64,6 +64,8 @@ def main() -> None:
                 script, size = Path(__file__).with_name("tools_side.py"), (options.steps, options.batch_size)
                 said = measure([python, script, side, start, Path(folder, "run"), kind, *size]).stdout
                 found[side] = json.loads(said.splitlines()[-1])
+        if min(own["calls"] for own in found.values()) < 0.5:
+            raise SystemExit(f"The model in {options.start} seldom calls the tool, so this measures no tool: {found}")
         for side, own in found.items():
             figures = f"{own['seconds']:.1f} | {own['calls']:.2f} | {own['tokens']:.1f}"
             print(f"| {kind} | {side} | {figures} | {found['TRL']['seconds'] / own['seconds']:.2f}x |", flush=True)

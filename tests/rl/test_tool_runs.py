@@ -14,6 +14,7 @@ from instep.engine.events import EngineEvent
 from instep.errors import StoppedError
 from instep.lm.sampling.passes import Passes
 from instep.recipes.online.base import RolloutRecipe
+from instep.rl.tool_use import feed
 from instep.workflows.evaluate import evaluate
 from instep.workflows.generate.config import GenerateConfig
 from instep.workflows.generate.run import generate
@@ -91,6 +92,7 @@ def watched(world, command, settings, short_of_memory):
     with (
         patch.object(RolloutRecipe, "roll_out", noting_episodes),
         patch.object(Passes, "extend", noting_extensions),
+        patch.object(feed, "_TIMEOUT_FRACTION", 1e-4 if world.size == 3 else 0.25),  # these meet within a rollout
         world.hooks.listening(EngineEvent, note_update),
     ):
         if error := attempt(world, settings, (), command).error:
@@ -109,7 +111,7 @@ def test_episodes_are_identical_on_any_layout_whatever_order_their_tools_return_
     assert alone.extended > 3 and 0.2 < runs.metrics("alone")[0]["tool_calls"] < 1
     layouts = [(2, "cpu", {"micro_tokens": 70}), (3, "cpu", {"tool_workers": 1}), (1, "sim", {})]
     if ALL_LAYOUTS:
-        layouts += [(2, "cpu", {"strategy": "shard"}), (2, "sim", {}), (2, "cpu", {"timeout": 1})]
+        layouts += [(2, "cpu", {"strategy": "shard"}), (2, "sim", {})]
     for number, (size, device, changes) in enumerate(layouts if runs.command == "grpo" or ALL_LAYOUTS else layouts[:1]):
         other = watch(runs, f"other{number}", size, device, **changes)
         assert other.tokens == alone.tokens != alone.tokens[::-1]

@@ -37,7 +37,8 @@ from instep.rl.rewards.calling import Completion, TrainerState
 from instep.rl.rewards.combined import Rewards, Scores
 from instep.rl.rewards.sources import require_extras, reward_models, rewards_digest
 from instep.rl.sample_log import SampleLog, shown_messages
-from instep.rl.tool_use.agent import Agent, Key
+from instep.rl.tool_use.agent import Agent
+from instep.rl.tool_use.play import Key
 from instep.rl.tool_use.sources import tools_digests
 from instep.rl.tool_use.transcript import Transcript, episode_metrics, score_episodes, tool_time
 from instep.seeds import derive_seed

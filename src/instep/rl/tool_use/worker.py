@@ -60,7 +60,10 @@ class Response:
 class Description:
     """What an environment offers."""
 
+    key: str | None
+    """The name that rows choose it by."""
     name: str
+    """That of its class."""
     schemas: list[dict[str, Any]]
     """Its tools, after those of --tools."""
     has_reward: bool
@@ -79,7 +82,7 @@ class Host:
     def describe(self, key: str | None) -> Description:
         self._choose(key)
         has_reward, answers = (hasattr(type(self._environment), name) for name in ("get_reward", "get_user_turn"))
-        return Description(type(self._environment).__name__, self._tools.schemas, has_reward, answers)
+        return Description(key, type(self._environment).__name__, self._tools.schemas, has_reward, answers)
 
     def reset(self, key: str | None, row: Mapping[str, Any], seed: int) -> str | None:
         self._choose(key)
