@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from instep.lm.forward.chunked_head import ChunkedHead, LogitLoss
-from instep.lm.lora.trainable_tokens import HeadParts
 
 READINGS = ("loss", "forward_kl", "reverse_kl", "cross_entropy")
 """What `Divergence` measures of each token."""
@@ -48,8 +47,8 @@ class Predictions:
         """The same, for use after sharded weights have been freed."""
         if isinstance(self.head, OwnLogits):
             return self
-        parts = HeadParts(*(None if part is None else part.clone() for part in vars(self.head.parts).values()))
-        return replace(self, head=replace(self.head, parts=parts))
+        copies = {name: part.clone() for name, part in vars(self.head.parts).items() if part is not None}
+        return replace(self, head=replace(self.head, parts=replace(self.head.parts, **copies)))
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Divergence:
         def loss(logits: Tensor, span: slice, with_gradients: bool) -> Tensor:
             tensors = logits, teacher.head.logits(teacher.states[span]), targets[span]
             pieces = zip(*(tensor.chunk(_PIECES) for tensor in tensors), strict=True)
-            readings.append(torch.cat([self._compare(*piece, with_gradients) for piece in pieces]))
+            readings.append(torch.cat([self._compare(q, p, ids, with_gradients) for q, p, ids in pieces]))
             return readings[-1][:, 0]
 
         head = replace(student.head, chunk=student.head.chunk // 2)  # the teacher's logits take the other half

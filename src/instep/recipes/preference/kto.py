@@ -9,6 +9,7 @@ from torch import Tensor
 
 from instep.data.tokenized.dataset import Rows
 from instep.data.tokenized.mismatched import WithMismatched
+from instep.data.tokenized.sequence import TokenSequence
 from instep.recipes.config import KtoConfig
 from instep.recipes.harness.algorithm import Algorithm, Setup
 from instep.recipes.harness.by_source import losses_by_source
@@ -47,14 +48,14 @@ class Kto:
         rows, policy, signs = self._train, self._policy, self._signs
         own, mismatched = (dict(zip(items, side, strict=True)) for side in zip(*(rows[i] for i in items), strict=True))
 
-        def log_probs(sequences: dict[int, Any], model: Any, some: list[int]) -> Tensor:
+        def log_probs(sequences: dict[int, TokenSequence], model: Any, some: list[int]) -> Tensor:
             return -policy.forward.sequence_losses(model, policy.forward.load([sequences[item] for item in some]))
 
         def sums(model: Any, some: list[int]) -> dict[str, Tensor]:
             log_ratios = log_probs(own, model, some) - self._send(self._reference[some, _OWN])
             return self._sums(log_ratios, self._send(signs[some]), kl)
 
-        counts = {"chosen_reward": lambda item: signs[item] > 0, "rejected_reward": lambda item: signs[item] < 0}
+        counts = {"chosen_reward": lambda i: float(signs[i] > 0), "rejected_reward": lambda i: float(signs[i] < 0)}
         with naming_the_row(rows, items):
             found = policy.engine.map(items, partial(log_probs, mismatched), cost=lambda i: len(mismatched[i].ids))
             kl = _baseline(torch.stack(found) - self._reference[items, _MISMATCHED])
