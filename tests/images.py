@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.tiny import ARCHITECTURES, POSITIONS, tiny_model, tiny_tokenizer, write_rows
+from tests.tiny import ARCHITECTURES, HYBRIDS, POSITIONS, tiny_model, tiny_tokenizer, write_rows
 
 _TEXT = {"vocab_size": 288, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "eos_token_id": 0}
 _TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": POSITIONS}
@@ -24,10 +24,10 @@ _QWEN_IDS = {"image_token_id": 260, "vision_start_token_id": 261, "vision_end_to
 _ROWS_AND_COLUMNS = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 
 
-def _qwen3_5():
-    text = ARCHITECTURES["qwen3_5"]().to_dict() | _TEXT
+def _qwen3_5(config, text):
+    text = text.to_dict() | _TEXT
     text["rope_parameters"] = _QWEN_TEXT["rope_parameters"] | {"partial_rotary_factor": 0.5}
-    return transformers.Qwen3_5Config(text_config=text, vision_config=_QWEN_OUT, **_QWEN_IDS)
+    return config(text_config=text, vision_config=_QWEN_OUT, **_QWEN_IDS)
 
 
 CONFIGS = {
@@ -55,7 +55,8 @@ CONFIGS = {
     "qwen2_vl": lambda: transformers.Qwen2VLConfig(
         text_config=_QWEN_TEXT, vision_config=_QWEN_TOWER | {"embed_dim": 16, "hidden_size": 32}, **_QWEN_IDS
     ),
-    "qwen3_5": _qwen3_5,
+    "qwen3_5": lambda: _qwen3_5(transformers.Qwen3_5Config, ARCHITECTURES["qwen3_5"]()),
+    "qwen3_5_moe": lambda: _qwen3_5(transformers.Qwen3_5MoeConfig, HYBRIDS["qwen3_5_moe"]()),
     "qwen3_vl_moe": lambda: transformers.Qwen3VLMoeConfig(
         text_config=_QWEN_TEXT
         | {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},

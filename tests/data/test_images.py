@@ -4,16 +4,20 @@ import base64
 import csv
 import json
 import os
+import re
 import struct
 import threading
 import zlib
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import transformers
 from PIL import Image
 
 from instep.data.chat.tokenizer import load_tokenizer
@@ -65,7 +69,9 @@ def test_every_way_to_give_an_image_comes_to_the_same_tokens(model, tmp_path):
             "image": URL,
         },
         PLAIN | {"image_path": ".\\1.png"},
+        PLAIN | {"image": "cafe\u0301.png"},
     ]
+    (tmp_path / "caf\xe9.png").write_bytes(PNG)
     files = [write_with_images(tmp_path / "rows.jsonl", rows, 2), tmp_path / "rows.parquet", tmp_path / "rows.csv"]
     pq.write_table(pa.Table.from_pylist([PLAIN | {"scan": {"bytes": PNG, "path": "gone.png"}}]), files[1])
     with files[2].open("w", newline="") as file:
@@ -85,6 +91,27 @@ def test_a_template_that_knows_no_images_gets_the_models_tokens_and_they_are_nev
     assert ((sequence.ids < 0) == (sequence.weights == 0))[1:-2].all() and 260 not in sequence.ids
     [[span, *_]] = inspect_data(DataConfig(model=model, data=data, image_size=16)).samples[0].sequences
     assert "user\n<image> is <fake_token_around_image><global-img>[4 image tokens]<fake" in span.text
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl", "qwen3_vl", "idefics3"])
+def test_publishers_templates_give_the_tokens_that_they_do_in_transformers(tmp_path, family):
+    model = save_vision_model(tmp_path / "model", family)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.chat_template = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{family}.jinja").read_text()
+    tokenizer.add_special_tokens({"bos_token": "<bos>"})
+    tokenizer.add_tokens(
+        ["<|im_start|>", "<|im_end|>", "<start_of_turn>", "<end_of_turn>", "<|end_of_utterance|>"], True
+    )
+    tokenizer.save_pretrained(model)
+    turns = [asking(1, "What?"), reply("a cat"), asking("And ", 0, " or ", 1), reply("two")]
+    as_parts = [
+        turn | {"content": asking(turn["content"])["content"]} if turn["role"] == "assistant" else turn
+        for turn in turns
+    ]
+    data, chat = prepared(model, write_with_images(tmp_path / "rows.jsonl", [{"messages": turns}], 2))
+    [sequence] = data.train[0]
+    assert chat.plain_ids(sequence.ids.tolist()) == own_inputs(model, as_parts)["input_ids"][0].tolist()
+    assert re.fullmatch(" ?a cat<[^>]*> ?two<[^>]*>", chat.decode(sequence.ids[sequence.weights > 0].tolist()))
 
 
 def test_workers_number_the_images_of_many_batches(model, tmp_path, monkeypatch):
@@ -112,6 +139,13 @@ def test_the_digest_and_the_cache_follow_the_images_contents(model, tmp_path):
     assert prepared(model, data)[0].digests == first.digests
 
 
+def test_a_prompt_keeps_an_image_from_parquet_as_a_data_url_for_its_rewards(model, tmp_path):
+    pq.write_table(pa.Table.from_pylist([PLAIN | {"image": {"bytes": PNG}}]), tmp_path / "rows.parquet")
+    config = DataConfig(model=model, data=tmp_path / "rows.parquet")
+    prompt = prepare(config, load_tokenizer(find_model(model), config), seed=0, kind="prompts").train.prompt(0)
+    assert prompt.row["image"] == {"bytes": URL} and prompt.turns[0]["content"][0] == {"type": "image", "image": URL}
+
+
 def claiming_size(width, height):
     header = b"IHDR" + struct.pack(">II", width, height) + PNG[24:29]
     return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
@@ -126,6 +160,7 @@ BAD = {
     "address": (PLAIN | {"image": "http://127.0.0.1/1.png"}, "is on the web. To download such images, pass --fetch"),
     "too few": (with_part({"type": "image"}), "a place for 1 image, but the row gives 0"),
     "too many": (with_part({"type": "image"}, images=["1.png", "0.png"]), "a place for 1 image, but the row gives 2"),
+    "past the limit": (PLAIN | {"images": ["1.png"] * 201}, "more than the limit of 200 images"),
     "in a reply": ({"messages": [asking("Draw"), asking(1) | {"role": "assistant"}]}, "a reply holds an image"),
     "beside a text": ({"text": "A cat.", "image": "1.png"}, 'holds media in "image"'),
     "audio": (with_part({"type": "audio", "audio": "1.wav"}), "a part that is not text"),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import socket
 
 import pytest
 import torch
@@ -29,7 +30,7 @@ from tests.images import (
 )
 from tests.recipes.runs import Runs
 from tests.serving import ask, serving
-from tests.tiny import write_rows
+from tests.tiny import save_tiny_reward_model, write_rows
 
 WORDS = ["red", "green", "blue", "cat", "dog"]
 CONVERSATIONS = [[asking(n, "What?") if n % 5 else asking(f"Text {n}"), reply(WORDS[n % 4])] for n in range(1, 17)]
@@ -144,6 +145,33 @@ def test_what_cannot_use_images_says_so(tmp_path, ranks):
     runs.refused("run", "line 1: .* not text .* Images are for SmolVLM", model=tmp_path / "tiny")
     runs.refused("run", "--train-vision would train nothing", train_vision=True, columns={"media": ""})
     runs.refused("run", "takes every image at one size", image_size=8)
+    runs.refused("run", "--lora-targets names no layer of the", train_vision=True, lora_rank=2, lora_targets="up_proj")
+    runs.command, runs.settings["batch_size"] = "grpo", 8
+    runs.refused("run", "line 1 has an image, which --reward", reward=save_tiny_reward_model(tmp_path / "scorer"))
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        runs.refused(
+            "run", "sends only tokens", reward="exact", rollout_url=f"http://127.0.0.1:{unused.getsockname()[1]}"
+        )
+
+
+def test_kto_takes_pillows_images_from_memory_as_it_takes_their_files(tmp_path, ranks):
+    def rows(image):
+        return [{"prompt": "What?", "completion": WORDS[n], "label": n % 2 == 0, "image": image(n)} for n in range(4)]
+
+    settings = {
+        "model": save_vision_model(tmp_path / "seeing"),
+        "steps": 2,
+        "batch_size": 4,
+        "lr": 0.003,
+        "device": "cpu",
+    }
+    files = write_with_images(tmp_path / "rows.jsonl", rows("{}.png".format), 4)
+    given = {"files": files, "memory": rows(picture), "others": rows(lambda n: picture(n + 9))}
+    margins = [
+        instep.kto(data=data, out=tmp_path / name, **settings).history[-1]["margin"] for name, data in given.items()
+    ]
+    assert margins[0] == pytest.approx(margins[1], rel=1e-4) and margins[0] != pytest.approx(margins[2], rel=1e-3)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from instep.data.images.image import shown
 from instep.data.images.processor import ImageProcessor
 from instep.data.images.reader import ImageReader, folder_of
-from instep.data.images.rows import open_account, with_parts, with_reason
+from instep.data.images.rows import open_account, with_data_urls, with_parts, with_reason
 from instep.data.readers.files import DataFile
 from instep.data.schema.columns import ColumnMap
 from instep.data.schema.formats import Example, ExampleReader
@@ -53,7 +53,8 @@ class Prompt:
 
     def pack(self) -> bytes:
         conversation = {name: getattr(self.conversation, name) for name in _PACKED}
-        return as_json([conversation, self.row, self.answer, self.calls]).encode()
+        row = with_data_urls(self.row) if self.conversation.images else self.row
+        return as_json([conversation, row, self.answer, self.calls]).encode()
 
     def with_reply(self, reply: str | Message) -> Conversation:
         """The conversation that ends with this reply, which is a turn or the text of one."""

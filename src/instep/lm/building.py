@@ -16,7 +16,14 @@ from instep.distributed.world import World
 from instep.engine.parallel.placement import HOST
 from instep.errors import InputError
 from instep.lm.hf.deferred import Source, defer, fill, source_of
-from instep.lm.hf.loading import freeze_other_towers, is_rearranged, load_config, load_model, load_skeleton
+from instep.lm.hf.loading import (
+    freeze_other_towers,
+    is_rearranged,
+    load_config,
+    load_model,
+    load_skeleton,
+    other_towers,
+)
 from instep.lm.hf.mapped_files import require_unchanged_files
 from instep.lm.hf.nf4 import Quantizer
 from instep.lm.hf.score_head import draw_head, has_trained_head
@@ -208,6 +215,9 @@ def _complete(model: PreTrainedModel, spec: ModelSpec) -> None:
         saved.inject_into(model)
     elif spec.lora:
         add_adapters(model, spec.lora.rank, spec.lora.alpha, spec.lora.targets, spec.seed, vision=spec.train_vision)
+    if spec.lora and spec.train_vision and not any(parameter.requires_grad for parameter in other_towers(model)):
+        cause = f"the adapter {spec.source.name} has" if saved else "--lora-targets names"
+        raise InputError(f"--train-vision would change nothing, since {cause} no layer of the vision tower.")
     train_tokens(model, sorted(tokens))
     for name, layer in other_embeddings(model).items():  # the base lacks their new rows, so the adapter must hold them
         new = range(other_sizes.get(name, layer.num_embeddings), layer.num_embeddings)

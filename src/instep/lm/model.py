@@ -78,7 +78,8 @@ def make_language_model(
     else:
         is_all_trained = all(parameter.requires_grad for parameter in model.parameters())
         if is_all_trained and not train_vision and freeze_other_towers(model):
-            notice("Only the language model is trained. The model's other towers stay as they are.")
+            unless = ", unless you pass --train-vision" if images else ""
+            notice(f"Only the language model is trained. The model's other towers stay as they are{unless}.")
         report_randomness(model)
     routers = Routers.of(model, with_scores=aux_loss_coef > 0) if trains else None
     need, arithmetic = ModelSizes.of_model(model, trains=trains), Arithmetic(model)

@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+import unicodedata
 import urllib.request
 from collections.abc import Sequence
 from contextlib import suppress
@@ -95,11 +96,14 @@ def folder_of(data_file: Path) -> Path:
 
 
 def locate(written: str, folder: Path) -> Path:
-    """Where a path in a row leads, also one that was written on Windows."""
+    """Where a path in a row leads, also with Windows' separators, with macOS's separate accents, or in any locale."""
     if written.startswith("file://"):
         written = urllib.request.url2pathname(urlsplit(written).path)
-    path = folder / os.path.expanduser(written)
-    return folder / written.replace("\\", "/") if "\\" in written and not os.path.exists(path) else path
+    if os.path.exists(path := folder / os.path.expanduser(written)):
+        return path
+    spellings = (unicodedata.normalize(form, written.replace("\\", "/")) for form in ("NFC", "NFD"))
+    others = (folder / os.fsdecode(each.encode(errors="replace")) for each in spellings)
+    return next(filter(os.path.exists, others), path)
 
 
 def stamp_of(path: Path) -> list[int]:

@@ -14,12 +14,13 @@ from instep.data.schema.accounting import MEDIA_ADVICE, Entry, KeyAccount, is_ab
 from instep.data.schema.aliases import plain_name
 from instep.data.schema.cells import as_structure, is_blank
 from instep.data.schema.columns import ColumnMap, RowSchema
-from instep.data.schema.media import MEDIA_NAME, ORNAMENT_NAME
+from instep.data.schema.media import MEDIA_NAME, ORNAMENT_NAME, holds_media
 from instep.data.schema.messages import Message
 from instep.data.schema.records import BadRowError, quoted
 from instep.errors import InputError
 from instep.text import counted
 
+MAX_IMAGES = 200
 _NOT_AN_IMAGE = re.compile("audio|video|media|pixel_values|inline_data|file_data|^output_")
 _PAYLOADS = ("bytes", "base64", "data", "image", "image_url", "source", "url", "path", "src", "file_uri")
 """Where a part or an object holds its image. The first that it has counts."""
@@ -37,6 +38,7 @@ class ImageAccount(KeyAccount):
         self._reader, self._named_column = reader, columns.image
         self._in_columns: list[Image] = []
         self._is_placed = False
+        self._count = count(1)
 
     def take_columns(self, row: dict[Any, Any], schema: RowSchema) -> RowSchema:
         if self._named_column:
@@ -80,6 +82,8 @@ class ImageAccount(KeyAccount):
         super().close()
 
     def _read(self, value: Any, what: str) -> Image:
+        if next(self._count) > MAX_IMAGES:
+            raise BadRowError(f"the row has more than the limit of {MAX_IMAGES} images")
         if isinstance(value, dict):
             value = _payload(self.open(value, "an image", what))
         image = self._reader.read(value, what, self.notes)
@@ -135,11 +139,20 @@ def with_parts(message: Message, images: Mapping[int, Image] | None = None) -> M
     return message | {"content": list(map(part, split_at_marks(message["content"])))}
 
 
+def with_data_urls(value: Any) -> Any:
+    """A row or a cell in which images' bytes have become text, so that JSON can hold them."""
+    if isinstance(value, dict):
+        return {key: with_data_urls(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_data_urls, value))
+    return _data_url(value) if isinstance(value, bytes) and holds_media(value) else value
+
+
 def _reference(image: Image) -> str:
-    """Its absolute path, or else a data URL."""
-    if image.path:
-        return image.path
-    content = image.read()
+    return image.path or _data_url(image.read())
+
+
+def _data_url(content: bytes) -> str:
     kind = next((kind for start, kind in _SIGNATURES.items() if content.startswith(start)), "unknown")
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 

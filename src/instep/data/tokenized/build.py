@@ -248,6 +248,8 @@ class StoreBuilder:
             if inside := [(start, min(end, limit), weight) for start, end, weight in spans if start < limit]:
                 kept.append((ids[: inside[-1][1]], inside))
         if len(kept) < (2 if self._kind == "pairs" else 1):
-            hint = " (a lower --image-size takes fewer tokens)" if min(sequences[0][0]) < 0 else ""
+            images = self._tokenizer.images
+            can_shrink = images and images.family.resized and min(sequences[0][0]) < 0
+            hint = " (a lower --image-size takes fewer tokens)" if can_shrink else ""
             raise UnusableRowError(f"whose prompt alone fills --max-length {limit}{hint}")
         return kept

@@ -25,7 +25,7 @@ class Vision:
 
     def __init__(self, model: PreTrainedModel, world: World, images: ImageProcessor) -> None:
         self._world, self._images, self._family = world, images, images.family
-        self._tower = Tower(model, world, images)
+        self.tower = Tower(model, world, images)
 
     def in_row(self, ids: np.ndarray, places: Sequence[np.ndarray], share: Share | None = None) -> "RowImages":
         """The images of a packed row. `places` says where each sequence's tokens are."""
@@ -49,7 +49,7 @@ class Vision:
                 axes[:, own] = self._positions(ids[own])
             positions = self._send(np.stack([share(axis, 0) for axis in axes])[:, None])
         mask, at, picked = map(self._send, (sources[None] >= 0, filled, sources[filled]))
-        return RowImages(self._tower, distinct, mask, at, picked, positions, list(contexts.values()), self._send)
+        return RowImages(self.tower, distinct, mask, at, picked, positions, list(contexts.values()), self._send)
 
     def shift(self, sequence: Sequence[int]) -> int:
         """What RoPE adds to the position of each token that follows these."""

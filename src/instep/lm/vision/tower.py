@@ -45,6 +45,11 @@ class Tower:
                     self._keep(image_id, found[image_id])
         return torch.cat([found[image_id] for image_id in image_ids])
 
+    def forget(self) -> None:
+        """Drop the features that were kept. Whoever replaces the frozen weights must call it."""
+        self._kept.clear()
+        self._kept_bytes = 0
+
     def _run(self, model: PreTrainedModel, arguments: dict[str, np.ndarray]) -> Tensor:
         inputs = {name: self._send(torch.from_numpy(np.ascontiguousarray(each))) for name, each in arguments.items()}
         if not (self._trains and torch.is_grad_enabled()):

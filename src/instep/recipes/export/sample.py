@@ -86,7 +86,8 @@ def _excerpt(sequence: TokenSequence) -> list[int]:
 
     Images are left out.
     """
-    sequence = TokenSequence(sequence.ids[is_text := sequence.ids >= 0], sequence.weights[is_text])
+    is_text = sequence.ids >= 0
+    sequence = TokenSequence(sequence.ids[is_text], sequence.weights[is_text])
     trained = np.flatnonzero(sequence.weights)
     end = len(sequence.ids)
     if len(trained):

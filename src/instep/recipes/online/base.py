@@ -42,6 +42,7 @@ from instep.rl.tool_use.play import Key
 from instep.rl.tool_use.sources import tools_digests
 from instep.rl.tool_use.transcript import Transcript, episode_metrics, score_episodes, tool_time
 from instep.seeds import derive_seed
+from instep.text import printable
 
 _SHOWN_PER_STEP, _SHOWN_PER_EVALUATION = 2, 8
 
@@ -122,6 +123,7 @@ class RolloutRecipe:
             if setup.agent:
                 setup.agent.prepare(chain(_Prompts(setup.data.train), _Prompts(setup.data.held_out)), self._rewards)
             if config.rollout_url and setup.run:
+                _refuse_images(setup.data)
                 self._server = RemoteSampler(setup, self._sampling)
             self._sampler = self._server or make_sampler(self.policy)
         except BaseException:
@@ -367,6 +369,14 @@ def rollout_needs(config: PpoConfig | GrpoConfig, spec: ModelSpec, *, average: b
         replace(policy, samples=not config.rollout_url),
         *(ModelSizes.of(scorer, trains=False) for scorer in scorers),
     ]
+
+
+def _refuse_images(data: Prepared) -> None:
+    for rows in (data.train, data.held_out):
+        if (row := rows.first_with_image()) is not None:
+            raise InputError(
+                printable(f"{rows.origin(row)} has an image, but --rollout-url sends only tokens. Leave that flag out.")
+            )
 
 
 def _keeps_reference(config: PpoConfig | GrpoConfig) -> bool:

@@ -115,6 +115,13 @@ class Rewards:
             for rows, which in ((prompts, "rows"), (held_out, "held-out rows")):
                 if term.kind in VERIFIERS and rows:
                     _check_answers(term, rows, which)
+                elif term.kind in ("model", "judge") and (
+                    one := next((p for p in rows if p.conversation.images), None)
+                ):
+                    raise InputError(
+                        printable(f"{one.origin} has an image, which --reward {term.given} would not see. ")
+                        + "Use a verifier or a function of your own, which gets the images."
+                    )
 
     @property
     def reads_environments(self) -> bool:

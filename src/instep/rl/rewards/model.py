@@ -87,8 +87,6 @@ class RewardModel:
     def score(self, conversations: Sequence[Conversation | Sequence[Message]]) -> list[float]:
         """A score for each conversation, which ends with the reply. Every rank passes them all, and gets all scores."""
         whole = [one if isinstance(one, Conversation) else Conversation(list(one)) for one in conversations]
-        if any(one.images for one in whole):
-            raise InputError(f"The reward model {self.source.name} would not see the prompts' images. Use a function.")
         world = self.lm.engine.world
         own = whole[len(whole) * world.rank // world.size : len(whole) * (world.rank + 1) // world.size]
         by_rank = on_every_rank(world, lambda: self._tokenized(own))

@@ -148,4 +148,6 @@ class _Weights:
                     raise InputError(f"{origin} must hold {name} in the served model's shape, {list(own.shape)}.")
             state[kind] = {name: tensors[name] for name in state[kind]}
         engine.load_state_dict(state)
+        if vision := self._worker.policy.forward.vision:
+            vision.tower.forget()
         self._model.adapter, self._worker.weight_version = adapter, DEFAULT_VERSION
