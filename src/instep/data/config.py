@@ -27,7 +27,7 @@ class DataConfig:
     """The share of rows to hold out; 0 holds nothing out. By default 5%, at most 256 rows, and none under 100 rows."""
     columns: dict[str, str] = field(default_factory=dict)
     """Where the fields are, and which labels are good, as in: prompt=dialogue completion=notes.summary
-    label=rating good=4..5"""
+    label=rating good=4..5 image=scan"""
     encoding: str | None = None
     """The encoding of all text files, such as cp1251 or shift_jis. By default Unicode and Windows-1252 are detected."""
     text_rows: Literal["line", "paragraph", "file"] = "line"
