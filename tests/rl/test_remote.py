@@ -26,8 +26,10 @@ from instep.testing.faults import Fault
 from instep.workflows.serve import app, routes
 from instep.workflows.serve import weights as serve_weights
 from instep.workflows.serve.errors import ApiError
+from tests import images
 from tests.agreement import MACHINE_DEPENDENT
 from tests.recipes.runs import attempt
+from tests.rl import tool_task
 from tests.rl.kit import RlRuns
 from tests.serving import serving
 from tests.tiny import save_tiny_model
@@ -83,6 +85,10 @@ def at_reply(number, act):
     assert len(seen) >= number
 
 
+def dying():
+    raise ApiError("The engine died.", HTTPStatus.INTERNAL_SERVER_ERROR)
+
+
 @contextmanager
 def ignoring_weights(after, behind=None):
     """The server goes on answering 200 after so many loads, but keeps its weights, or takes the load before."""
@@ -115,8 +121,8 @@ def assert_same(runs, name, expected):
 @pytest.mark.parametrize(
     ("command", "changes", "size", "device", "layout"),
     [
-        ("grpo", {}, 3, "cpu", {"strategy": "shard"}),
-        ("grpo", LORA, 2, "cpu", {"strategy": "shard"}),
+        ("grpo", QUICK, 3, "cpu", {"strategy": "shard"}),
+        ("grpo", QUICK | LORA, 2, "cpu", {"strategy": "shard"}),
         ("ppo", {"minibatches": 1, "ppo_epochs": 1}, 1, "sim", {}),
         pytest.param("grpo", {}, 2, "cpu", {"strategy": "replicate"}, marks=sweep),
         pytest.param("grpo", {}, 2, "sim", {"strategy": "shard-optimizer"}, marks=sweep),
@@ -153,14 +159,33 @@ def test_weights_that_are_stored_otherwise_than_they_are_trained(remote, grpo, a
     assert [words in text for text in outcome.notices if "merged model" in text] == [True] * bool(words)
 
 
-@pytest.mark.parametrize(("changes", "behind"), [({}, False), (LORA, True)])
+@sweep
+def test_the_task_that_needs_a_tool_is_learned_through_the_server(remote, grpo):
+    grpo.settings = tool_task.settings(grpo.folder, tool_task.save_start(grpo.folder))
+    grpo.finish("local")
+    with at_reply(8 + 70, dying):  # among the first evaluation's second turns
+        outcome = grpo.attempt("remote", 2, strategy="shard", **remote.start())
+    lines = grpo.metrics("remote")
+    assert lines[0]["eval_start_reward"] < 0.65 and lines[-1]["eval_reward"] > 0.85
+    assert outcome.error is None and any("Waiting for it" in text for text in outcome.notices)
+    assert_same(grpo, "remote", "local")
+
+
+@pytest.mark.parametrize(("changes", "behind"), [({}, False), pytest.param(LORA, True, marks=sweep)])
 def test_stale_weights_stop_the_run_before_it_samples_from_them(remote, grpo, changes, behind):
     grpo.settings |= QUICK | changes | remote.start()
     with ignoring_weights(after=2, behind=behind):
         error = grpo.attempt("run", 2).error
     assert isinstance(error, InputError) and "stale weights" in str(error) and "of 1 update ago" in str(error)
     assert grpo.steps("run") == [2] and len(grpo.metrics("run")) == 2
-    assert len(grpo.finish("run", 2)) == 3
+
+
+def test_stale_weights_are_caught_where_rounding_hides_the_updates(remote, grpo):
+    grpo.settings |= QUICK | remote.start() | {"precision": "bf16", "lr": 1e-5, "schedule": "constant", "steps": 4}
+    with ignoring_weights(after=1):
+        error = grpo.attempt("run").error
+    assert "not changed by a bit in 2 steps" in str(error) and grpo.steps("run") == [2]
+    assert len(grpo.finish("run")) == 4
 
 
 def test_a_lost_server_is_waited_for_and_then_the_run_saves(remote, grpo):
@@ -174,7 +199,7 @@ def test_a_lost_server_is_waited_for_and_then_the_run_saves(remote, grpo):
     def lose(how):
         threads.append(threading.Thread(target=how))
         threads[-1].start()
-        raise ApiError("The engine died.", HTTPStatus.INTERNAL_SERVER_ERROR)
+        dying()
 
     threads = []
     with at_reply(8 + 12 + 5, lambda: lose(remote.stop)):
@@ -192,6 +217,7 @@ def test_a_lost_server_is_waited_for_and_then_the_run_saves(remote, grpo):
     assert_same(grpo, "run", "calm")
 
 
+@sweep
 def test_replies_from_weights_that_something_else_gave_the_server_are_sampled_again(remote, grpo):
     grpo.settings |= QUICK | remote.start() | {"rollout_concurrency": 1, "steps": 2}
     grpo.finish("calm")
@@ -221,6 +247,15 @@ def test_a_wrong_server_is_refused_before_the_run_begins(remote, grpo):
     grpo.refused("run", "outside this server's --accept-weights", rollout_folder=grpo.folder.parent)
     with patch.object(app, "Choice", lambda *fields, choice=app.Choice: choice(*fields[:-1])):
         grpo.refused("run", "--logprobs-mode processed_logprobs")
+
+
+@sweep
+def test_a_vision_model_goes_through_the_server_with_text_but_not_with_images(remote, grpo):
+    grpo.settings |= QUICK | {"model": images.save_vision_model(grpo.folder / "vision"), "steps": 2}
+    grpo.settings |= remote.start()
+    assert all(line["sampler_gap"] < 1e-4 for line in grpo.finish("text", 2, strategy="shard"))
+    rows = [{"prompt": [images.asking(1, f"what is {number}?")]} for number in range(4)]
+    grpo.refused("images", "only token ids", data=images.write_with_images(grpo.folder / "images.jsonl", rows))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ Status 200 proves nothing, since a server can take weights and go on with others
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from instep.text import counted
 
 _CLEARLY_NEARER = 3
 """Rounding leaves the server about equally far from two sets of weights that it can't tell apart."""
+_UNCHANGED_STEPS = 2
 _ROUNDING = 1e-4
 """In nats a token. A smaller gap says nothing, even in fp32."""
 
@@ -24,7 +26,8 @@ _ROUNDING = 1e-4
 class WeightsCheck:
     """A probe of fixed replies, with the trainer's log-probabilities for them under each set of weights so far.
 
-    One update moves those less than any tolerance could allow, so stale weights are found by being nearer to the past.
+    One update moves those less than any tolerance could allow. So a stale server is one that is nearer to the past or,
+    where rounding hides even that, one that does not move at all.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class WeightsCheck:
         self._lengths = [len(reply) for _, reply in probe]
         self._history: dict[int, np.ndarray] = {}
         """By the number of updates."""
+        self._last_found, self._found_since = np.empty(0), 0
 
     def require_current(self, scores: Sequence[Sequence[float]], tolerance: float, advice: str) -> None:
         """`scores` are the server's for `sequences`. Every rank calls it."""
@@ -45,11 +49,12 @@ class WeightsCheck:
         gaps = {updates: _gap(found, earlier) for updates, earlier in self._history.items()}
         nearest = min(reversed(gaps), key=gaps.__getitem__)
         if gaps[now] > max(_ROUNDING, _CLEARLY_NEARER * gaps[nearest]):
-            raise InputError(
-                f"{self._subject} has stale weights. It took the new ones without an error, but its log-probabilities "
-                f"are {gaps[now]:.2g} nats a token from the trainer's, and {gaps[nearest]:.2g} from those of "
-                f"{counted(now - nearest, 'update')} ago. Read its log, and restart it. The same command continues."
+            ago = counted(now - nearest, "update")
+            raise self._stale(
+                f"are {gaps[now]:.2g} nats a token from the trainer's, and {gaps[nearest]:.2g} from those of {ago} ago"
             )
+        if self._stands_still(found):
+            raise self._stale(f"have not changed by a bit in {_UNCHANGED_STEPS} steps, while the trainer's have")
         # Unlikely tokens have larger rounding errors, and the probe's become unlikely as the policy moves on.
         if not gaps[now] <= (allowed := tolerance * max(1.0, -float(expected.mean()))):
             raise InputError(
@@ -66,6 +71,22 @@ class WeightsCheck:
                 f"{self._subject} gives log-probabilities from before the temperature, and --temperature is "
                 f"{temperature:g}. Start vLLM with --logprobs-mode processed_logprobs."
             )
+
+    def _stands_still(self, found: np.ndarray) -> bool:
+        """Whether the server's are exactly as they were, though each of the last steps has moved the trainer's."""
+        if not np.array_equal(found, self._last_found):
+            self._last_found, self._found_since = found, self._policy.engine.steps
+        since = [each for updates, each in self._history.items() if updates >= self._found_since]
+        moves = sum(_gap(before, after) > _ROUNDING for before, after in pairwise(since))
+        # A forward pass that does not repeat moves without any update.
+        return moves >= _UNCHANGED_STEPS and _gap(since[-1], self._log_probs(1.0)) <= _ROUNDING
+
+    def _stale(self, finding: str) -> InputError:
+        return InputError(
+            f"{self._subject} has stale weights. It took the new ones without an error, but its log-probabilities "
+            f"{finding}. Read its log, see that its precision is not below the trainer's, and restart it. The same "
+            "command continues."
+        )
 
     def _log_probs(self, temperature: float) -> np.ndarray:
         forward = self._policy.forward

@@ -28,6 +28,7 @@ from instep.recipes.online.remote.check import WeightsCheck
 from instep.recipes.online.remote.client import RolloutClient, ServedPolicy, ServerLostError
 from instep.recipes.online.remote.config import RemoteConfig
 from instep.recipes.online.remote.weights import WeightWriter
+from instep.text import printable
 from instep.training.run.host_checks import require_shared_folder
 
 Result = TypeVar("Result")
@@ -50,6 +51,10 @@ class RemoteSampler:
         self._config, self._world, self._policy = config, setup.world, setup.policy
         if config.rollout_merged and not setup.spec.lora:
             raise InputError("--rollout-merged is for LoRA. This run trains all weights, and sends them whole anyway.")
+        for rows in (setup.data.train, setup.data.held_out):
+            if (row := rows.first_with_image()) is not None:
+                problem = f"{printable(rows.origin(row))} has an image, and a rollout server is sent only token ids."
+                raise InputError(f"{problem} Leave --rollout-url out.")
         self._client = RolloutClient(config.rollout_url, self._policy.model.get_input_embeddings().num_embeddings)
         self._writer = WeightWriter(self._policy, setup.spec, merged=config.rollout_merged)
         # It is the run's own, so runs can share a folder, and a resume replaces what a killed start has left.
@@ -122,10 +127,12 @@ class RemoteSampler:
         rows, held_out = setup.data.train, setup.data.held_out
         _, limit = self._ask(self._client.base_model)
         longest = int(max(part.lengths.max() for part in (rows, held_out) if len(part))) + settings.max_new_tokens
+        if setup.agent:  # tools' results may fill all the room
+            longest = setup.tokenizer.max_length
         if limit < longest:
             raise InputError(
-                f"{self._client.subject} takes {limit:,.0f} tokens, and the longest prompt with its reply has "
-                f"{longest:,}. Raise its --max-model-len, or lower --max-length or --max-new-tokens."
+                f"{self._client.subject} takes {limit:,.0f} tokens, and a prompt with its reply may have "
+                f"{longest:,}. Raise its --max-model-len, or lower --max-length."
             )
         self._publish()
         shortest = np.resize(np.argsort(rows.lengths, kind="stable")[:_PROBE_REPLIES], _PROBE_REPLIES)

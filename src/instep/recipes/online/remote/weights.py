@@ -77,11 +77,12 @@ class WeightWriter:
     @write_errors()
     def _adapter(self, folder: Path, trained: Mapping[str, Tensor]) -> str | None:
         """Write it, or else say why vLLM can't take it."""
+        from instep.lm.lora.inject import ADAPTER_NAME
         from instep.lm.lora.saving import write_adapter
 
         write_adapter(folder, _holding(self._adapted_model, trained), self._spec.source)
         obstacle = vllm_obstacle(folder)
-        if not obstacle and self._adapted_model.peft_config["default"].target_parameters:
+        if self._adapted_model.peft_config[ADAPTER_NAME].target_parameters:
             obstacle = "This adapter is on stacked experts, which vLLM takes only for some families."
         if obstacle:
             del self._adapted_model
