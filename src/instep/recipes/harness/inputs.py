@@ -126,6 +126,7 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
 def check_settings(algorithm: Algorithm[Any], config: RecipeConfig, source: ModelSource, data: Prepared) -> None:
     """Refuse what is wrong with the settings of a run that can't start yet. `source` has the shapes of its model."""
     require_trackers(config.log_to)
+    _check_images(algorithm, config, data)
     _watched_metric(algorithm, config, data)
     _eval_reward_contents(config, data)
     build_skeleton(with_lora(ModelSpec(source, head=algorithm.head), resolve_lora(config, source)))

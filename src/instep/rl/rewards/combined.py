@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
+from itertools import chain, islice
 from statistics import fmean
 from typing import Any, Self
 
@@ -32,6 +33,9 @@ from instep.text import printable
 _ANSWERS_CHECKED = 10_000
 
 Groups = Sequence[tuple[Prompt, Sequence[Completion]]]
+
+_FIRST_ROWS = 1000
+"""Those that are searched for images before the run. Reading all of a large data set's would delay it."""
 
 
 @dataclass(frozen=True)
@@ -115,13 +119,15 @@ class Rewards:
             for rows, which in ((prompts, "rows"), (held_out, "held-out rows")):
                 if term.kind in VERIFIERS and rows:
                     _check_answers(term, rows, which)
-                elif term.kind in ("model", "judge") and (
-                    one := next((p for p in rows if p.conversation.images), None)
-                ):
-                    raise InputError(
-                        printable(f"{one.origin} has an image, which --reward {term.given} would not see. ")
-                        + "Use a verifier or a function of your own, which gets the images."
-                    )
+        self._refuse_unseen_images(chain(islice(prompts, _FIRST_ROWS), islice(held_out, _FIRST_ROWS)))
+
+    def _refuse_unseen_images(self, prompts: Iterable[Prompt]) -> None:
+        blind = next((term for term in self._terms if term.kind in ("model", "judge")), None)
+        if blind and (prompt := next((prompt for prompt in prompts if prompt.conversation.images), None)):
+            raise InputError(
+                printable(f"{prompt.origin} has an image, which --reward {blind.given} would not see. ")
+                + "Use a verifier or a function of your own, which gets the images."
+            )
 
     @property
     def reads_environments(self) -> bool:
@@ -140,6 +146,7 @@ class Rewards:
         """
         if self._conventions is None:
             self._conventions = self._choose_conventions(prompts, (), set())
+        self._refuse_unseen_images(prompts)
         completions = [[Completion(one) if isinstance(one, str) else one for one in group] for group in replies]
         scoring = _Scoring(list(zip(prompts, completions, strict=True)), state or TrainerState())
         parts, addends = {}, []
