@@ -46,7 +46,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--start", type=Path, default=Path("runs/tools-benchmark"))
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--kinds", nargs="+", choices=slow_tool.TOOLS, default=list(slow_tool.TOOLS))
     parser.add_argument("--trl-python", type=Path, help="an interpreter that has TRL. By default one is installed")
