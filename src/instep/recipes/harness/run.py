@@ -53,7 +53,7 @@ class Finished:
     """The exported model's folder, or the adapter's if none was merged."""
     exported_step: int | None
     """The step that was exported. None if the run had finished before."""
-    gaps: Mapping[str, Gap] = field(default_factory=dict)
+    gaps: Mapping[str, Gap] = field(default_factory=dict, repr=False)
     """How far each export is from the trained model, by the name of its folder."""
     history: list[metrics.Line] = field(default_factory=list, repr=False)
     """The lines of metrics.jsonl."""
