@@ -146,10 +146,10 @@ def test_running_out_of_memory_changes_no_reply(tiny, untrained, world, monkeypa
     request = {"prompt": ["a", "bc"], "n": 2, "seed": 1, "logprobs": 1} | IDS
     expected, decode = ask(untrained.url, COMPLETIONS, request)[1]["choices"], Passes.decode
 
-    def of_two_at_most(passes, ids, positions, pages):
+    def of_two_at_most(passes, ids, positions, *rest):
         if len(positions) > 2 and positions.max() > 4:
             raise MemoryError
-        return decode(passes, ids, positions, pages)
+        return decode(passes, ids, positions, *rest)
 
     with serving(tiny, world) as server:
         monkeypatch.setattr(Passes, "decode", of_two_at_most)
