@@ -52,7 +52,7 @@ sweeps: $(VENV)/.installed-for-tests
 	$(BIN)/python -m tests.data.template_sweep
 	$(BIN)/python -m tests.data.excess
 	$(BIN)/python -m tests.kill_sweep
-	INSTEP_TEST_ALL_LAYOUTS=1 $(BIN)/python -m pytest $$(grep -rl --include="test_*.py" INSTEP_TEST_ALL_LAYOUTS tests)
+	INSTEP_TEST_ALL_LAYOUTS=1 $(BIN)/python -m pytest $$(grep -rlE --include="test_*.py" 'INSTEP_TEST_ALL_LAYOUTS|mark\.sweep' tests)
 	$(BIN)/python -m tests.longest_row
 
 # The core tests on the oldest torch, transformers and peft that pyproject.toml allows, and on the newest that install.

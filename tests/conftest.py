@@ -1,10 +1,9 @@
-import gc
 import os
 
 import pytest
 from hypothesis import settings
 
-from tests.ranks import Pools
+from tests.ranks import Pools, settle
 
 # Tiny models gain nothing from threads, and on a busy machine threads that wait for each other lose a great deal.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -13,9 +12,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("INSTEP_TEST_ALL_LAYOUTS"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("sweep")])
+        items[:] = [item for item in items if not item.get_closest_marker("sweep")]
+
+
 def pytest_collection_finish():
-    """A run collects garbage several times, and visiting the imports' objects would be most of a tiny one's time."""
-    gc.freeze()
+    settle()
 
 
 @pytest.fixture(scope="session", autouse=True)

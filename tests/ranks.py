@@ -16,13 +16,25 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 
-MOST_POOLS = 5
+MOST_POOLS = 10
 GRACE_SECONDS = 5  # for the other ranks to report, once one has failed
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
-    ["torch._dynamo", "pytest", "transformers.models.llama.modeling_llama", "peft", "instep.recipes.harness.run"]
+    [
+        "torch._inductor.compile_fx",  # most of what importing bitsandbytes takes
+        "pytest",
+        "transformers.models.llama.modeling_llama",
+        "peft",
+        "instep.recipes.harness.run",
+    ]
 )
+
+
+def settle():
+    """Make a process that has done its imports quick at tiny runs."""
+    gc.freeze()  # a run collects garbage several times, and visiting the imports' objects would be most of its time
+    os.fsync = lambda descriptor: None  # no test cuts the power, and a killed process loses nothing that it wrote
 
 
 class RankFailure(AssertionError):
@@ -49,7 +61,7 @@ def _serve(pipe, environment, device):
 
     import instep
 
-    gc.freeze()  # as in conftest.py
+    settle()
     world = None
     while True:
         try:

@@ -1,7 +1,6 @@
 """Models and tokenizers in memory, and `fit` on a peft model."""
 
 import json
-import os
 from pathlib import Path
 
 import peft
@@ -100,7 +99,7 @@ def test_a_peft_model_trains_its_adapter_and_resumes_whatever_peft_drew(tmp_path
     )
 
 
-@pytest.mark.skipif(not os.environ.get("INSTEP_TEST_ALL_LAYOUTS"), reason="wider cases")
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["pissa", "dora", "resized", "4 bits", "named", "scorer"])
 def test_other_peft_models_begin_and_end_as_they_are_in_memory(tmp_path, tiny, kind):
     tokenizer, loading, options = AutoTokenizer.from_pretrained(tiny), {}, {}

@@ -51,7 +51,7 @@ def test_a_recipes_call_shows_every_setting(name):
     assert pickle.loads(pickle.dumps(call)) is call
 
 
-@pytest.mark.skipif(not environ.get("INSTEP_TEST_ALL_LAYOUTS"), reason="mypy takes a minute to read torch")
+@pytest.mark.sweep  # mypy takes a minute to read torch
 def test_mypy_finds_a_scripts_mistakes_and_no_others(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "--hide-error-context", str(script)]

@@ -115,7 +115,7 @@ def shapes_in_the_layers(world, settings, run, limits):
     return len(device.shapes["silu"]), len(device.shapes["_softmax"] | device.shapes["_safe_softmax"])
 
 
-@pytest.mark.parametrize("rows", ["generated", "real"])
+@pytest.mark.parametrize("rows", ["generated", pytest.param("real", marks=pytest.mark.sweep)])
 def test_fifty_steps_use_at_most_eight_shapes(ranks, rows, settings, tmp_path):
     settings = settings | {"steps": 50, "batch_size": 2}
     if rows == "real":

@@ -34,7 +34,7 @@ def said(runs, **changes):
     [
         (0, "sft", 1, {"lora_rank": 2, "profile": True}),
         (1, "sft", 2, {"strategy": "shard"}),
-        (2, "dpo", 1, {}),
+        pytest.param(2, "dpo", 1, {}, marks=pytest.mark.sweep),
         (3, "grpo", 1, SAMPLING),
     ],
 )

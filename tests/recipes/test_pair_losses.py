@@ -1,7 +1,6 @@
 """One step of `reward` and of `dpo` against a plain loop over the unmodified model, a side at a time."""
 
 import math
-import os
 import shutil
 from functools import partial
 from types import SimpleNamespace
@@ -143,7 +142,7 @@ def test_the_losses_without_a_reference_agree_with_separate_rows(ranks, settings
     check_layouts(ranks, dpo.ALGORITHM, DpoConfig, settings | options, model, plain_step, LAYOUTS[1:3])
 
 
-@pytest.mark.skipif(not os.environ.get("INSTEP_TEST_ALL_LAYOUTS"), reason="TRL takes seconds to import")
+@pytest.mark.sweep  # TRL takes seconds to import
 def test_orpos_and_simpos_losses_are_trls():
     means = -3 * torch.rand(9, 2, generator=torch.Generator().manual_seed(0))
     trainer = SimpleNamespace(accelerator=SimpleNamespace(device="cpu"), beta=0.7, label_smoothing=0.1)

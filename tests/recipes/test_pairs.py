@@ -84,7 +84,9 @@ def test_it_learns_which_side_is_better(both):
     assert last["eval_longer_wins"] == pytest.approx(sum((by > 0) + (by == 0) / 2 for by in longer) / 7)
 
 
-@pytest.mark.parametrize(("size", "device"), [(1, "cpu"), (2, "cpu"), (3, "cpu"), (1, "sim")])
+@pytest.mark.parametrize(
+    ("size", "device"), [(1, "cpu"), pytest.param(2, "cpu", marks=pytest.mark.sweep), (3, "cpu"), (1, "sim")]
+)
 def test_a_killed_run_resumes_anywhere(both, size, device):
     name = f"on-{size}-{device}"
     both.ranks(1).run(until_killed, both.settings | {"out": both.folder / name}, both.command, ("forward", 4))

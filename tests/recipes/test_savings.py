@@ -8,9 +8,14 @@ from instep.errors import InputError
 from instep.recipes.config import SftConfig
 from tests.recipes.strategies import assert_agree, runs_of, traced
 
-CASES = [("dpo", 2, "shard"), ("grpo", None, "replicate")]
+CASES = [("dpo", 2, "shard")]
 if os.environ.get("INSTEP_TEST_ALL_LAYOUTS"):
-    CASES += [("sft", None, "shard"), ("reward", 2, "shard-optimizer"), ("ppo", None, "shard")]
+    CASES += [
+        ("grpo", None, "replicate"),
+        ("sft", None, "shard"),
+        ("reward", 2, "shard-optimizer"),
+        ("ppo", None, "shard"),
+    ]
 
 
 def set_headroom(world, filled):

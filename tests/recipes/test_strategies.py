@@ -19,7 +19,7 @@ EVERY_LAYOUT = [(strategy, size) for strategy in ("replicate", "shard-optimizer"
 
 
 @pytest.mark.parametrize("lora_rank", [None, 2])
-@pytest.mark.parametrize("command", ["sft", "reward", "dpo", "ppo", "grpo"])
+@pytest.mark.parametrize("command", ["sft", pytest.param("reward", marks=pytest.mark.sweep), "dpo", "ppo", "grpo"])
 def test_the_strategies_agree(ranks, tmp_path, command, lora_rank):
     runs = runs_of(command, tmp_path, ranks)
     expected = traced(runs, "alone", 1, lora_rank=lora_rank)

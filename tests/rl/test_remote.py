@@ -1,7 +1,6 @@
 """--rollout-url, against `instep serve --accept-weights` on a thread of this process, with the ranks in their pools."""
 
 import json
-import os
 import socket
 import threading
 from contextlib import ExitStack, contextmanager
@@ -36,7 +35,7 @@ from tests.tiny import save_tiny_model
 
 QUICK = {"eval_data": (), "minibatches": 1, "kl_weight": 0, "grpo_epochs": 1}
 LORA = {"lora_rank": 4, "lr": 0.01}
-sweep = pytest.mark.skipif(not os.environ.get("INSTEP_TEST_ALL_LAYOUTS"), reason="make sweeps runs it")
+sweep = pytest.mark.sweep
 
 
 class Remote:

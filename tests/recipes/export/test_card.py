@@ -23,7 +23,13 @@ LORA = {"lora_rank": 4, "lr": 0.02, "steps": 2, "warmup": 0}
 
 @pytest.mark.parametrize(
     ("family", "tokens"),
-    [("qwen3_5", ()), ("llama4", ()), ("mistral3", ()), ("llava", ("sun",)), ("gemma2", ("sun",))],
+    [
+        ("qwen3_5", ()),
+        pytest.param("llama4", (), marks=pytest.mark.sweep),
+        pytest.param("mistral3", (), marks=pytest.mark.sweep),
+        ("llava", ("sun",)),
+        ("gemma2", ("sun",)),
+    ],
 )
 def test_the_snippets_of_a_language_model_give_the_runs_loss(runs, family, tokens):
     lines = runs.finish("runs/lora", model=save_source(runs.folder / "source", family), add_tokens=tokens, **LORA)
@@ -41,7 +47,16 @@ def test_the_snippets_of_a_language_model_give_the_runs_loss(runs, family, token
             peft.AutoPeftModelForCausalLM.from_pretrained(runs.folder / "runs/lora/adapter")
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "mistral3", "mamba", "llama4", "llama4 text"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3_5",
+        pytest.param("mistral3", marks=pytest.mark.sweep),
+        "mamba",
+        "llama4",
+        pytest.param("llama4 text", marks=pytest.mark.sweep),
+    ],
+)
 def test_the_snippets_of_a_reward_model_give_the_runs_loss(tmp_path, ranks, family):
     """transformers has a class only for the first, and gives its tokenizer a pad token that the model lacks."""
     runs = Runs(tmp_path, ranks, "reward", pairs)
