@@ -53,11 +53,12 @@ def test_a_wrong_page_fails(block, tmp_path):
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / target if target else page).read_text()
-        headings = [
-            re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-") for line in re.findall("^#.*", text, re.M)
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        lines = re.findall("^#.*", linked.read_text(), re.M) if anchor else []
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-") for line in lines
         ]
-        assert not anchor or anchor in headings
 
 
 @pytest.mark.parametrize("term", ["QLoRA", "ZeRO", "RLHF", "gradient accumulation", "packing", "function calling"])

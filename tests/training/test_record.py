@@ -57,6 +57,15 @@ def test_a_setting_says_itself_whether_it_defines_a_run():
         "reward_retries",
         "accept_reward_edit",
         "log_kl",
+        "accept_tool_edit",
+        "tool_timeout",
+        "tool_workers",
+        "rollout_url",
+        "rollout_folder",
+        "rollout_merged",
+        "rollout_concurrency",
+        "rollout_wait",
+        "rollout_tolerance",
     }
     assert settings_marked(PpoConfig, SHAPING) == [
         "lora_rank",
