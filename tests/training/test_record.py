@@ -74,6 +74,7 @@ def test_a_setting_says_itself_whether_it_defines_a_run():
         "quantize",
         "double_quant",
         "quantize_experts",
+        "train_vision",
         "optimizer",
     ]
 
