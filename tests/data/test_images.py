@@ -20,10 +20,13 @@ import pytest
 import transformers
 from PIL import Image
 
+from instep.api.rows import with_rows_in_files
 from instep.data.chat.tokenizer import load_tokenizer
 from instep.data.config import DataConfig
 from instep.data.images.decoding import check, decode
+from instep.data.images.image import id_of
 from instep.data.prepare import prepare
+from instep.data.prompts import read_prompts
 from instep.data.tokenized import build
 from instep.errors import InputError
 from instep.model_source import find_model
@@ -85,6 +88,60 @@ def test_every_way_to_give_an_image_comes_to_the_same_tokens(model, tmp_path):
     assert tuple(prepared(model, named, columns={"image": "file"})[0].train[0][0].ids) == ids
 
 
+def tokens_of(model, data, **settings):
+    rows, tokenizer = prepared(model, data, **settings)
+    found = [rows.train[row][0].ids.tolist() for row in range(len(rows.train))]
+    return [tokenizer.plain_ids(ids) for ids in found], {min(ids) for ids in found}, " ".join(rows.notices)
+
+
+def test_one_picture_in_several_columns_is_shown_once(model, tmp_path):
+    rows = [
+        PLAIN | {"file_name": "1.png", "image_url": "http://127.0.0.1/0.png"},
+        PLAIN | {"image": {"bytes": URL, "path": "gone.png"}, "image_path": "coco/gone.jpg"},
+        PLAIN | {"image": "gone.png", "decoded_image": URL},
+        PLAIN | {"image": "1.png", "images": ["./1.png"], "file_name": "gone.png"},
+        {"messages": TURNS, "images": ["1.png"], "file_name": "gone.png"},
+        {"messages": TURNS, "file_name": "gone.png"},
+        {"messages": [{"user": "What?", "assistant": "a cat", "source": "VQA"}], "images": ["1.png"]},
+    ]
+    write_with_images(tmp_path / "metadata.jsonl", rows, 2)
+    tokens, images, notices = tokens_of(model, tmp_path)
+    assert tokens == own_inputs(model, TURNS)["input_ids"].tolist() * len(rows) and images == {id_of(PNG)}
+    assert all(name in notices for name in ('"image_path"', '"file_name"', '"source"', "where a row names it"))
+
+
+def test_columns_choose_among_images_and_make_a_caption_the_reply(model, tmp_path):
+    row = PLAIN | {"image_1": "1.png", "image_2": "1.png", "mask_image": data_url(picture(0))}
+    data = write_with_images(tmp_path / "rows.jsonl", [row], 2)
+    for columns, shown in ((None, (1, 1, 0)), ("image_2", (1,)), ("mask_image+image_1", (0, 1))):
+        tokens, _, notices = tokens_of(model, data, columns={"image": columns} if columns else {})
+        assert tokens == own_inputs(model, [asking(*shown, "What?"), TURNS[1]])["input_ids"].tolist()
+        assert ("Showed the images of" in notices) == (columns is None)
+    data = write_rows(tmp_path / "captions.jsonl", [{"file_name": "1.png", "text": "a cat"}])
+    tokens, *_ = tokens_of(model, data, columns={"image": "file_name", "completion": "text"}, system_prompt="Tell.")
+    turns = [{"role": "system", "content": "Tell."}, asking(1), TURNS[1]]
+    assert tokens == own_inputs(model, turns)["input_ids"].tolist()
+    data = write_rows(tmp_path / "tags.jsonl", [{"question": "<image>What?", "answer": "a cat", "pic": "1.png"}])
+    assert "Found <image> but no image in 1 row" in tokens_of(model, data)[2]
+
+
+def test_a_data_set_in_memory_gives_its_images_own_files(model, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    jpeg = encoded(picture(1), "JPEG")
+    rows = datasets.Dataset.from_list([PLAIN | {"image": {"bytes": each, "path": "a.jpg"}} for each in (PNG, jpeg)])
+    rows = rows.cast_column("image", datasets.Image()).select([1])
+    assert tokens_of(model, with_rows_in_files({"data": rows})["data"])[1:] == ({id_of(jpeg)}, "")
+    deep = Image.fromarray(UPRIGHT.astype(np.int32) * 257)
+    data, tokenizer = prepared(model, with_rows_in_files({"data": [PLAIN | {"image": deep}]})["data"])
+    assert (np.asarray(decode(tokenizer.images.find(data.train[0][0].ids.min()).read()))[..., 0] == UPRIGHT).all()
+
+
+def test_no_image_is_read_past_a_limit_on_prompts(model, tmp_path):
+    data = write_with_images(tmp_path / "rows.jsonl", [{"messages": TURNS}, PLAIN | {"image": "gone.png"}], 2)
+    images = load_tokenizer(find_model(model), DataConfig(model=model, data=data)).images
+    assert len(read_prompts([str(data)], images=images, limit=1)) == 1
+
+
 def test_a_template_that_knows_no_images_gets_the_models_tokens_and_they_are_never_trained(model, tmp_path):
     data = write_with_images(tmp_path / "rows.jsonl", [{"messages": [asking("<image> is ", 1), reply("text")]}], 2)
     [sequence] = prepared(model, data, chat_template="plain", train_on="everything")[0].train[0]
@@ -139,6 +196,24 @@ def test_the_digest_and_the_cache_follow_the_images_contents(model, tmp_path):
     assert prepared(model, data)[0].digests == first.digests
 
 
+def test_the_digest_notices_a_file_that_became_a_copy_of_another(model, tmp_path):
+    data = write_with_images(tmp_path / "rows.jsonl", [PLAIN | {"image": f"{n}.png"} for n in range(3)], 2)
+    digests = set()
+    for copied in (0, 1):
+        picture(copied).save(tmp_path / "2.png")
+        digests.add(prepared(model, data)[0].digests["data"])
+    assert len(digests) == 2
+
+
+def test_a_row_that_is_cut_keeps_whole_images_and_one_that_is_lost_names_the_remedy(model, tmp_path):
+    data = write_with_images(tmp_path / "rows.jsonl", [{"messages": [*TURNS, asking(0, "And?"), reply("a dog")]}], 2)
+    [first] = own_inputs(model, TURNS)["input_ids"].tolist()
+    assert tokens_of(model, data, max_length=len(first) + 12)[0] == [first[:-1]]
+    for overlong in ("drop", "split"):
+        with pytest.raises(InputError, match="a lower --image-size"):
+            prepared(model, data, max_length=12, overlong=overlong)
+
+
 def test_a_prompt_keeps_an_image_from_parquet_as_a_data_url_for_its_rewards(model, tmp_path):
     pq.write_table(pa.Table.from_pylist([PLAIN | {"image": {"bytes": PNG}}]), tmp_path / "rows.parquet")
     config = DataConfig(model=model, data=tmp_path / "rows.parquet")
@@ -162,7 +237,9 @@ BAD = {
     "too many": (with_part({"type": "image"}, images=["1.png", "0.png"]), "a place for 1 image, but the row gives 2"),
     "past the limit": (PLAIN | {"images": ["1.png"] * 201}, "more than the limit of 200 images"),
     "in a reply": ({"messages": [asking("Draw"), asking(1) | {"role": "assistant"}]}, "a reply holds an image"),
-    "beside a text": ({"text": "A cat.", "image": "1.png"}, 'holds media in "image"'),
+    "beside a text": ({"text": "A cat.", "image": "1.png"}, "caption, pass --columns image=image completion=text"),
+    "imagefolder's text": ({"file_name": "1.png", "text": "A cat."}, 'has an image in "file_name", but only a plain'),
+    "an answer": (PLAIN | {"image": "1.png", "output_image": URL}, '"output_image" seems to be an answer'),
     "audio": (with_part({"type": "audio", "audio": "1.wav"}), "a part that is not text"),
     "forged mark": (PLAIN | {"question": "\ufdd4-5\ufdd5"}, "non-characters"),
 }
@@ -188,13 +265,15 @@ def test_an_address_is_fetched_only_on_request_and_a_failure_is_not_remembered(m
 
     with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        data = write_rows(tmp_path / "a.jsonl", [PLAIN | {"image": f"http://127.0.0.1:{server.server_port}/1.png"}])
+        data = write_rows(
+            tmp_path / "a.jsonl", [PLAIN | {"image": f"http://127.0.0.1:{server.server_port}/\xe9 1.png"}]
+        )
         with pytest.raises(InputError, match="--fetch-images"):
             prepared(model, data)
         assert not asked
         with pytest.raises(InputError, match=r"line 1: .* could not be downloaded .*404"):
             prepared(model, data, fetch_images=True)
-        (tmp_path / "1.png").write_bytes(PNG)
+        (tmp_path / "\xe9 1.png").write_bytes(PNG)
         prepared(model, data, fetch_images=True)
         server.shutdown()
     rows, tokenizer = prepared(model, data, fetch_images=True)
@@ -218,6 +297,11 @@ def saved_forms():
     ink, opacity = Image.fromarray(np.where(is_white, 0, UPRIGHT)), Image.fromarray(~is_white).convert("L")
     yield from ((f"EXIF {number}", turned(number, "JPEG")) for number in STORED)
     yield from ((f"EXIF in {kind}", turned(6, kind)) for kind in ("PNG", "WEBP", "TIFF"))
+    # A resolution that is text, as some cameras write it, and EXIF that is none at all.
+    tags = struct.pack("<H" + "HHII" * 2, 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, int.from_bytes(b"72", "little"))
+    odd = b"Exif\0\0II*\0\x08\0\0\0" + tags + bytes(4)
+    yield "odd EXIF", encoded(Image.fromarray(STORED[6](UPRIGHT)), "JPEG", exif=odd, quality=100)
+    yield "damaged EXIF", encoded(grey, exif=b"Exif\0\0no header at all")
     yield "grey", encoded(grey)
     yield "16 bits", encoded(Image.fromarray(UPRIGHT.astype(np.uint16) * 257))
     yield "floats", encoded(Image.fromarray((UPRIGHT / 255).astype(np.float32)), "TIFF")

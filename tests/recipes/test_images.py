@@ -199,9 +199,11 @@ def test_generate_writes_transformers_replies_in_lines_that_keep_their_images(se
 def test_chat_sends_an_image_with_the_next_message(seeing):
     folder, model = seeing
     words = ["chat", model, "--temperature", 0, "--max-new-tokens", 5, "--device", "cpu", "--precision", "fp32"]
-    printed = in_process(None, words, f"/image '{folder}/13.png'\nWhat?\n/clear\nWhat?\n")
+    picture(13).save(folder / "a b.png")
+    typed = f"/image '{folder}/13.png'\nWhat?\n/clear\nWhat?\n/clear\n/image {folder}/a\\ b.png\nWhat?\n"
+    printed = in_process(None, words, typed)
     expected = [instep.text.printable(own_reply(model, [turn])) for turn in (asking(13, "What?"), asking("What?"))]
-    assert printed == "\n".join([*expected, ""]) and expected[0] != expected[1]
+    assert printed == "\n".join([*expected, expected[0], ""]) and expected[0] != expected[1]
 
 
 def test_serve_takes_data_urls_and_follows_no_path_or_address(seeing):

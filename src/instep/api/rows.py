@@ -5,7 +5,7 @@ import filecmp
 import hashlib
 import io
 import json
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
@@ -17,10 +17,9 @@ from torch.utils.data import Dataset
 from instep import files
 from instep.api.signatures import ROW_SETTINGS
 from instep.data.cache import cache_folder
+from instep.data.images.decoding import as_shown
 from instep.data.schema.messages import is_message
 from instep.errors import InputError
-
-_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
 def with_rows_in_files(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,11 +61,28 @@ def _rows(data: Any, name: str) -> Iterable[Any]:
         return data.to_dict("records")
     if hasattr(data, "to_pylist"):
         return data.to_pylist()
+    if columns := _decoded_columns(data):
+        return _with_stored_images(data, columns)
     if isinstance(data, Dataset) and not isinstance(data, Iterable) and isinstance(data, Sized):
         return map(data.__getitem__, range(len(data)))
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         raise InputError(f"{name} takes paths or rows, but is a {type(data).__name__}. Of several splits, pass one.")
     return data
+
+
+def _decoded_columns(data: Any) -> list[str]:
+    """The columns of images in a `datasets.Dataset` that has no transform or format of the user's."""
+    if not hasattr(data, "cache_files") or not hasattr(data, "features") or data.format["type"] is not None:
+        return []
+    features = data.features.to_dict()
+    return [name for name in data.format["columns"] if '"_type": "Image"' in json.dumps(features[name])]
+
+
+def _with_stored_images(data: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
+    """Its rows with each image's own file or path. Decoded and saved again, a photo would be ten times the size."""
+    others = data.with_format(None, [name for name in data.format["columns"] if name not in columns])
+    stored = data.with_format("arrow", columns)
+    return (others[row] | stored[row].to_pylist()[0] for row in range(len(data)))
 
 
 def _write(rows: Iterable[Any], setting: str, name: str | None = None) -> Path:
@@ -104,8 +120,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "getexif"):  # pillow's, which is what `datasets` gives
-        image = value if value.mode in _PNG_MODES else value.convert("RGB")
-        image.save(file := io.BytesIO(), "PNG", exif=value.getexif(), compress_level=1)
+        as_shown(value).save(file := io.BytesIO(), "PNG", compress_level=1)
         value = file.getvalue()
     if isinstance(value, bytes):
         return f"data:image/unknown;base64,{base64.b64encode(value).decode()}"

@@ -37,6 +37,11 @@ class Prepared:
     notices: list[str]
     """All that was cut, dropped, skipped or changed, counted."""
 
+    @property
+    def image_tokens(self) -> int:
+        """The tokens of the largest image, or 0."""
+        return max(self.train.image_tokens, self.held_out.image_tokens)
+
 
 @dataclass(frozen=True)
 class Tokenised:

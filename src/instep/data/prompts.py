@@ -147,15 +147,16 @@ def prompts_in(
     origins: Collection[str] | None = None,
     images: ImageProcessor | None = None,
     fetch_images: bool = False,
+    limit: int | None = None,
 ) -> Iterator[Prompt]:
     """The prompts of these sources, streamed. With `pairs`, a row that is no preference pair is a bad one.
 
     Skipped rows get a notice. So does what the prompts leave unread, if `names_unread`: rows that are only passed on
     to a run are accounted for there. With `origins`, only the rows at those places are read. Images are refused
-    unless there is a processor for them.
+    unless there is a processor for them. After `limit` prompts, no further row is read.
     """
     column_map = ColumnMap.parse(columns)
-    reader = ExampleReader(column_map)
+    reader, given = ExampleReader(column_map), 0
     for source in sources:
         tally = Tally()
         for path, name in zip(source.files, source.file_names, strict=True):
@@ -163,6 +164,8 @@ def prompts_in(
             image_reader = ImageReader(images, folder_of(path), fetches=fetch_images) if images else None
             try:
                 for place, row in file.records():
+                    if given == limit:
+                        break
                     origin = place.within(name)
                     if origins is not None and origin not in origins:
                         continue
@@ -173,6 +176,7 @@ def prompts_in(
                         for note in notes_on_reading(example) if names_unread else ():
                             tally.count(note, origin)
                         yield replace(prompt_of(example), origin=origin)
+                        given += 1
                     except UnusableRowError as error:
                         tally.count(f"Skipped {{rows}} {error}", origin)
                     except BadRowError as error:

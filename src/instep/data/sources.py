@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from instep.data.readers.files import format_hint
+from instep.data.schema.media import IMAGE_FILE
 from instep.data.schema.records import listed
 from instep.errors import InputError
 from instep.text import counted, printable, suggestion
@@ -95,7 +96,8 @@ def _folder(name: str, folder: Path, notices: list[str]) -> list[Path]:
         wanted = [text for text in wanted if _TRAINING_SPLIT.search(text) or not _EVALUATION_SPLIT.search(text)]
     if others := sorted(set(inside) - set(wanted)):
         count = counted(len(others), "file")
-        notices.append(printable(f"Left out {count} in {name}, as test data or not data: {listed(others, 5)}."))
+        images = " An image is read only where a row names it." * any(map(IMAGE_FILE.search, others))
+        notices.append(printable(f"Left out {count} in {name}, as test data or not data: {listed(others, 5)}.{images}"))
     return [found[text] for text in wanted]
 
 

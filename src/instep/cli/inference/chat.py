@@ -1,5 +1,7 @@
 """`instep chat`: a conversation with a model, typed or piped."""
 
+import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout, suppress
@@ -117,8 +119,9 @@ def _piped() -> Iterator[str]:
 
 
 def _attach(chat: "Chat", name: str, fetch: bool, interactive: bool) -> None:
+    unescaped = re.sub(r"\\(.)", r"\1", name)  # as a terminal writes a file that is dragged into it
     try:
-        chat.attach(name, fetch=fetch)
+        chat.attach(unescaped if os.path.exists(os.path.expanduser(unescaped)) else name, fetch=fetch)
     except InputError as error:
         if not interactive:
             raise

@@ -1,6 +1,7 @@
 """The decoding of an image's file into what a viewer would show: upright, in RGB, and on white where it is clear."""
 
 import io
+import re
 import warnings
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,7 +16,15 @@ if TYPE_CHECKING:
 MAX_PIXELS = 80_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 """Not all that pillow knows: for some, such as EPS, it runs another program."""
+_SIGNATURE = re.compile(
+    rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8)|(?P<webp>RIFF.{4}WEBP)|(?P<tiff>II\*\0|MM\0\*)"
+    rb"|(?P<avif>.{4}ftypavi)|(?P<bmp>BM.{4}\0{4})",
+    re.DOTALL,
+)
 _ORIENTATION, _ON_ITS_SIDE = 0x0112, (5, 6, 7, 8)
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270"}
+_TURNS |= {7: "TRANSVERSE", 8: "ROTATE_90"}
+"""What sets an image upright, by EXIF's orientation."""
 
 
 class BadImageError(Exception):
@@ -36,6 +45,11 @@ def require_pillow() -> Any:
     return Image
 
 
+def format_of(content: bytes) -> str | None:
+    """The kind of image that bytes begin as, if any, as a data URL names it."""
+    return found.lastgroup if (found := _SIGNATURE.match(content)) else None
+
+
 def check(content: bytes) -> Checked:
     """Decode a file to its end, so that damage shows before training does, and measure it."""
     pillow = require_pillow()
@@ -48,8 +62,7 @@ def check(content: bytes) -> Checked:
         if picture.format == "TIFF":  # pillow turns these itself
             return Checked(as_shown(picture).size, has_more_frames)
         picture.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
-        picture.load()
-        is_turned = picture.getexif().get(_ORIENTATION) in _ON_ITS_SIDE
+        is_turned = _orientation(picture) in _ON_ITS_SIDE
         return Checked((height, width) if is_turned else (width, height), has_more_frames)
     except pillow.UnidentifiedImageError:
         raise BadImageError(f"is none of {', '.join(_FORMATS)}") from None
@@ -67,16 +80,29 @@ def decode(content: bytes) -> "Picture":
 
 
 def as_shown(picture: "Picture") -> "Picture":
-    from PIL import Image, ImageOps
+    """A copy in RGB, with no metadata by which it could be turned again."""
+    from PIL import Image
 
-    picture = ImageOps.exif_transpose(picture)
+    # Not `exif_transpose`, which writes all of EXIF again, and fails on a tag that a camera gave the wrong type.
+    if turn := _TURNS.get(_orientation(picture)):
+        picture = picture.transpose(Image.Transpose[turn])
     if picture.mode[0] in "IF":
         picture = _in_8_bits(picture)
     elif picture.mode == "CMYK":
         picture = _by_its_profile(picture)
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
+    picture = picture.convert("RGB")
+    picture.info = {}
+    return picture
+
+
+def _orientation(picture: "Picture") -> int:
+    """Load the pixels, and say how they lie. As in a viewer, EXIF that can't be read says nothing."""
+    picture.load()
+    with suppress(Exception):
+        return int(picture.getexif().get(_ORIENTATION, 1))
+    return 1
 
 
 def _open(content: bytes) -> "Picture":

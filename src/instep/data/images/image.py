@@ -26,6 +26,8 @@ class Image:
     """The id of each of its tokens."""
     size: tuple[int, int]
     """Its width and height, once it is upright."""
+    tokens: int
+    """How many the vision tower fills."""
     path: str | None = None
     content: bytes | None = field(default=None, repr=False)
     """Its file's bytes, if it has no path."""

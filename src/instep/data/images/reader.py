@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+import string
 import unicodedata
 import urllib.request
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from instep.data.images.decoding import BadImageError, check
 from instep.data.images.image import MAX_FILE_BYTES, Image, id_of, read_file
@@ -55,12 +56,12 @@ class ImageReader:
             if len(content) > MAX_FILE_BYTES:
                 raise BadImageError(f"is larger than the limit of {MAX_FILE_BYTES:,} bytes")
             size, has_more_frames = check(content)
-            self._processor.layout(size)
+            tokens = self._processor.layout(size).tokens
         except BadImageError as error:
             raise BadRowError(f"{name} {error}") from None
         if has_more_frames:
             notes.add("Took only the first frame or page of an image in {rows}")
-        return Image(id_of(content), size, path, None if path else content)
+        return Image(id_of(content), size, tokens, path, None if path else content)
 
     def _named(self, name: str) -> tuple[bytes, str | None]:
         if self._folder is None:
@@ -83,7 +84,9 @@ class ImageReader:
             advice = "To download such images, pass --fetch-images. To leave their rows out, pass --skip-bad-rows."
             raise BadRowError(f"the image {quoted(url, 200)} is on the web", advice)
         try:
-            with urllib.request.urlopen(url, timeout=_FETCH_SECONDS) as response:
+            # As a browser would: with spaces and accents escaped. Many hosts refuse Python's own name for itself.
+            request = urllib.request.Request(quote(url, safe=string.punctuation), headers={"User-Agent": "instep"})
+            with urllib.request.urlopen(request, timeout=_FETCH_SECONDS) as response:
                 return response.read(MAX_FILE_BYTES + 1)
         except (OSError, ValueError, HTTPException) as error:
             advice = "Try again, or pass --skip-bad-rows."

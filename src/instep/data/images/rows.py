@@ -2,32 +2,32 @@
 
 import base64
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from instep.data.images import columns as image_columns
+from instep.data.images.columns import each_image, is_file_name, is_image_name, is_the_image
+from instep.data.images.decoding import format_of
 from instep.data.images.families import NO_IMAGES
 from instep.data.images.image import MARK_CLOSES, MARK_OPENS, Image, has_marks, split_at_marks
 from instep.data.images.reader import ImageReader
-from instep.data.schema.accounting import MEDIA_ADVICE, Entry, KeyAccount, is_absent
+from instep.data.schema.accounting import MEDIA_ADVICE, Entry, KeyAccount
 from instep.data.schema.aliases import plain_name
-from instep.data.schema.cells import as_structure, is_blank
 from instep.data.schema.columns import ColumnMap, RowSchema
-from instep.data.schema.media import MEDIA_NAME, ORNAMENT_NAME, holds_media
+from instep.data.schema.media import holds_media
 from instep.data.schema.messages import Message
-from instep.data.schema.records import BadRowError, quoted
+from instep.data.schema.records import BadRowError, listed, quoted
 from instep.errors import InputError
 from instep.text import counted
 
 MAX_IMAGES = 200
-_NOT_AN_IMAGE = re.compile("audio|video|media|pixel_values|inline_data|file_data|^output_")
 _PAYLOADS = ("bytes", "base64", "data", "image", "image_url", "source", "url", "path", "src", "file_uri")
 """Where a part or an object holds its image. The first that it has counts."""
 _PLACE = re.compile(f"{MARK_OPENS}([0-9]*){MARK_CLOSES}")
 """What a part leaves that only says where one of the column's images goes, perhaps with that one's index."""
 _LLAVA_PLACE = "<image>"
-_SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif"}
 
 
 class ImageAccount(KeyAccount):
@@ -36,26 +36,33 @@ class ImageAccount(KeyAccount):
     def __init__(self, columns: ColumnMap, reader: ImageReader) -> None:
         super().__init__(columns.ignored)
         self._reader, self._named_column = reader, columns.image
-        self._in_columns: list[Image] = []
+        self._cells: dict[Any, Any] = {}
+        """Those with images, by column. They are read after the turns, which may hold the same."""
+        self._in_columns: list[Image] | None = None
         self._is_placed = False
         self._count = count(1)
 
     def take_columns(self, row: dict[Any, Any], schema: RowSchema) -> RowSchema:
+        found = image_columns.with_images(row, schema)
         if self._named_column:
-            taken = [name for name in schema.others if plain_name(name) == plain_name(self._named_column)]
-            if not taken:
-                raise BadRowError(f"there is no column {quoted(self._named_column)} to take images from")
+            taken = image_columns.named(self._named_column, schema)
         else:
-            taken = [name for name in schema.others if "text" not in schema.paths and _holds_images(name, row[name])]
-        self._in_columns = [self._read(value, quoted(name)) for name in taken for value in _each(row[name])]
-        return replace(schema, others={k: v for k, v in schema.others.items() if k not in taken}) if taken else schema
+            taken = image_columns.chosen(row, schema, found)
+        self._cells = {column: row[column] for column in taken}
+        for column in (column for column in found if column not in taken):
+            self.name(column, "")
+        # Also the columns of images that are empty in this row.
+        settled = {*found, *taken, *(column for column in schema.others if is_image_name(plain_name(column)))}
+        return (
+            replace(schema, others={k: v for k, v in schema.others.items() if k not in settled}) if settled else schema
+        )
 
     def take_image(self, part: Entry, kind: str) -> str:
         body = part.peek(kind)
         if isinstance(body, dict) and kind in ("inline_data", "file_data"):  # Gemini's parts for any media
             if not any(plain_name(key) == "mime_type" and str(body[key]).startswith("image/") for key in body):
                 return ""
-        elif not _is_image_name(kind):
+        elif not is_image_name(kind):
             return ""
         if (value := _payload(part, kind)) is not None:
             return self._read(value, part.what).mark
@@ -63,12 +70,14 @@ class ImageAccount(KeyAccount):
         return f"{MARK_OPENS}{index}{MARK_CLOSES}"
 
     def take_images(self, turn: Entry) -> str:
-        given = turn.take_each([name for name in turn.left if _is_image_name(name)])
-        return "".join(self._read(value, turn.what).mark for _, values in given for value in _each(values))
+        given = turn.take_each([name for name in turn.left if is_image_name(name)])
+        return "".join(self._read(value, turn.what).mark for _, values in given for value in each_image(values))
 
     def with_images(self, messages: list[Message]) -> list[Message]:
+        if self._in_columns is None:
+            self._in_columns = self._read_columns()
         self._is_placed = True
-        messages = self._placed(messages)
+        messages = self._placed(messages, self._in_columns)
         for message in (message for message in messages if has_marks(message["content"])):
             if message["role"] == "assistant":
                 raise BadRowError("a reply holds an image, which the model can't write")
@@ -77,9 +86,24 @@ class ImageAccount(KeyAccount):
         return messages
 
     def close(self) -> None:
-        if self._in_columns and not self._is_placed:
+        if not self._is_placed and any(any(each_image(cell)) for cell in self._cells.values()):
             raise BadRowError("the row has an image, but no conversation or prompt that it could be a part of")
         super().close()
+
+    def _read_columns(self) -> list[Image]:
+        cells, is_told = self._cells, bool(self._named_column)
+        if not is_told and (self.images or not all(map(is_file_name, cells))):
+            for column in filter(is_file_name, cells):
+                self.name(column, "")
+            cells = {column: cell for column, cell in cells.items() if not is_file_name(column)}
+        read: dict[Any, list[Image]] = {}
+        for column, cell in cells.items():
+            own = [self._read(value, quoted(column)) for value in each_image(cell)]
+            if is_told or not is_the_image(column) or own not in read.values():
+                read[column] = own
+        if not is_told and len(read) > 1 and not all(plain_name(column)[-1:].isdecimal() for column in read):
+            self.notes.add(f"Showed the images of {listed(read)} in {{rows}}; --columns image=COLUMN takes only one")
+        return [image for own in read.values() for image in own]
 
     def _read(self, value: Any, what: str) -> Image:
         if next(self._count) > MAX_IMAGES:
@@ -89,15 +113,20 @@ class ImageAccount(KeyAccount):
         image = self._reader.read(value, what, self.notes)
         return self.images.setdefault(image.id, image)
 
-    def _placed(self, messages: list[Message]) -> list[Message]:
+    def _placed(self, messages: list[Message], images: list[Image]) -> list[Message]:
         """The columns' images go where parts or "<image>" say, or else at the start of the user's first turn."""
-        images, texts = self._in_columns, [message["content"] for message in messages]
+        texts = [message["content"] for message in messages]
         if not any(MARK_OPENS in text and _PLACE.search(text) for text in texts):
             asked = [at for at, message in enumerate(messages) if message["role"] != "assistant"]
+            has_tags = any(_LLAVA_PLACE in texts[at] for at in asked)
+            if has_tags and not self.images:
+                self.notes.add("Found <image> but no image in {rows}; --columns image=COLUMN says where they are")
+            if not has_tags:  # A column may repeat what the turns hold.
+                images = [image for image in images if not any(image.mark in text for text in texts)]
             if not images or not asked:
                 self._is_placed = not images
                 return messages
-            if not any(_LLAVA_PLACE in texts[at] for at in asked):
+            if not has_tags:
                 first = next((at for at in asked if messages[at]["role"] == "user"), asked[0])
                 texts[first] = _LLAVA_PLACE * len(images) + texts[first]
             for at in asked:
@@ -145,7 +174,7 @@ def with_data_urls(value: Any) -> Any:
         return {key: with_data_urls(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(with_data_urls, value))
-    return _data_url(value) if isinstance(value, bytes) and holds_media(value) else value
+    return _data_url(value) if isinstance(value, bytes) and format_of(value) else value
 
 
 def _reference(image: Image) -> str:
@@ -153,31 +182,7 @@ def _reference(image: Image) -> str:
 
 
 def _data_url(content: bytes) -> str:
-    kind = next((kind for start, kind in _SIGNATURES.items() if content.startswith(start)), "unknown")
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-
-
-def _is_image_name(name: str) -> bool:
-    return bool(MEDIA_NAME.fullmatch(name)) and not _NOT_AN_IMAGE.search(name)
-
-
-def _holds_images(column: Any, value: Any) -> bool:
-    """By the column's name, or whatever its name, by its first bytes."""
-    if _is_image_name(name := plain_name(column)):
-        return True
-    value = value[0] if isinstance(value, list) and value else value
-    value = value.get("bytes") if isinstance(value, dict) else value
-    starts: Collection[Any] = _SIGNATURES if isinstance(value, bytes) else ["data:image/"]
-    return isinstance(value, bytes | str) and value.startswith(tuple(starts)) and not ORNAMENT_NAME.search(name)
-
-
-def _each(cell: Any) -> Iterator[Any]:
-    """The images in a cell, which may be one, a list, or a list as a table spells it."""
-    if isinstance(cell, str) and cell.startswith(("['", '["', "[{", "{'", '{"')):
-        cell = as_structure(cell, "a list of images")
-    return (
-        value for value in (cell if isinstance(cell, list) else [cell]) if not (is_blank(value) or is_absent(value))
-    )
+    return f"data:image/{format_of(content) or 'unknown'};base64,{base64.b64encode(content).decode()}"
 
 
 def _payload(entry: Entry, *first: str) -> Any:
@@ -186,6 +191,6 @@ def _payload(entry: Entry, *first: str) -> Any:
     if entry.peek("detail") in ("auto", "high"):
         entry.take("detail")
     value = entry.take(*first, *_PAYLOADS)
-    if isinstance(value, bytes):
+    if isinstance(value, bytes) or holds_media(value):
         entry.take("path")  # `datasets` keeps the name that the file once had
     return _payload(entry.open(value, "an image")) if isinstance(value, dict) else value

@@ -170,7 +170,7 @@ def find_schema(columns: tuple[Any, ...], column_map: ColumnMap, *, for_prompt: 
     if column_map.labels.source:
         with suppress(BadRowError):  # It may be a key of the turns.
             labels = _paths(column_map.labels.source, columns)
-    paths = _field_paths(columns, told, {path[0] for path in labels})
+    paths = _field_paths(columns, told, {path[0] for path in labels}, has_image=bool(column_map.image))
     if "input_ids" in paths:
         paths |= _token_paths(columns, reads_masks="mask" not in column_map.ignored)
     read = {path[0] for path in chain(labels, *paths.values())}
@@ -209,7 +209,7 @@ def _is_vital(column: Any, kinds: tuple[str, ...], fields: Collection[str]) -> b
 
 
 def _field_paths(
-    columns: tuple[Any, ...], told: Mapping[str, str], labels: set[Any]
+    columns: tuple[Any, ...], told: Mapping[str, str], labels: set[Any], *, has_image: bool
 ) -> dict[str, tuple[FieldPath, ...]]:
     paths = {field: _paths(spec, columns) for field, spec in told.items() if spec}
     taken = labels | {path[0] for several in paths.values() for path in several}
@@ -230,7 +230,11 @@ def _field_paths(
     if not {"completion", "rejected", "text"} & {*rivals, *told} and "chosen" not in told:
         rivals |= _unranked_sides([column for column in columns if column not in taken], is_labelled=bool(labels))
 
-    wanted = _wanted({*paths, *(field for field, found in rivals.items() if found)}, set(paths), columns)
+    present = {*paths, *(field for field, found in rivals.items() if found)}
+    if has_image and "completion" in paths and not present & {"prompt", "messages", "chosen", "rejected"}:
+        wanted = present & {"completion", "system"}  # A caption, whose prompt is its image.
+    else:
+        wanted = _wanted(present, set(paths), columns)
     for field, found in rivals.items():
         if field not in wanted:
             continue

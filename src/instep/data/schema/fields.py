@@ -80,6 +80,8 @@ class FieldReader:
             for value in self._values(field) if field in self._paths else ():
                 if value or field == "messages":
                     messages += self._turns.read(value, self._name(field), self._account)
+        if self._paths.keys() <= {"completion", "system"}:
+            return [{"role": "user", "content": ""}]  # A caption's prompt, which its image will fill.
         if "prompt" not in self._paths:
             return messages
         turns = self._field("prompt", "user")

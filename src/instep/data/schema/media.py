@@ -14,6 +14,8 @@ MEDIA_NAME = re.compile(
 """The plain names of the columns, keys and content parts that hold media."""
 ORNAMENT_NAME = re.compile("avatar|favicon")
 """In the names of pictures that a chat's page showed, and its model never saw."""
+IMAGE_FILE = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|p[bgp]m)\s*$", re.IGNORECASE)
+"""The end of the name of an image's file."""
 
 _DOCUMENT_PARTS = {"document", "document_url", "file", "input_file"}
 _DOCUMENT_KEYS = {"source", "file", "file_id", "file_url", "file_data", "document_url"}

@@ -136,7 +136,7 @@ class TurnReader:
             if item := _ITEMS.get(plain_name(str(turn.get("type")))):
                 draft = Draft("tool" if item == "tool" else "assistant", what)
                 return item, self._parts.read(turn, draft, entry, are_parts=True)
-            return "", _exchange(turn, what)
+            return "", _exchange(turn, what, account)
         speaker = entry.take(*self._role_keys)
         role = self._roles.get(plain_name(as_text(speaker, f"the role in {what}")))
         if role is None:
@@ -234,10 +234,14 @@ def _transposed(turns: dict[str, Any]) -> list[dict[str, Any]] | None:
     return [dict(zip(turns, items, strict=True)) for items in zip(*turns.values(), strict=True)]
 
 
-def _exchange(turn: dict[str, Any], what: str) -> list[Draft]:
+def _exchange(turn: dict[str, Any], what: str, account: KeyAccount) -> list[Draft]:
     """A turn that names its speakers by key, as in {"human": ..., "assistant": ...}."""
     roles = {"system": "system", "prompt": "user", "context": "user", "completion": "assistant"}
-    speakers = [roles.get(FIELDS.get(plain_name(key), "")) for key in turn]
+    by_key = {key: roles.get(FIELDS.get(plain_name(key), "")) for key in turn}
+    if {"user", "assistant"} <= set(by_key.values()):  # It may also say where it came from, as The Cauldron's do.
+        account.open({key: value for key, value in turn.items() if not by_key[key]}, "a turn", what)
+        turn = {key: value for key, value in turn.items() if by_key[key]}
+    speakers = [by_key[key] for key in turn]
     if not turn or None in speakers or len(set(speakers)) < len(speakers):
         advice = "Fix the row, pass --skip-bad-rows, or name its keys: --columns role=KEY content=KEY."
         raise BadRowError(f"{what} has no role, only {listed(turn) or 'an empty object'}", advice)

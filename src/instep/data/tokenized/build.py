@@ -120,7 +120,8 @@ class StoreBuilder:
                 if self._kind == "pairs" and sequences[0][0] == sequences[1][0]:
                     raise UnusableRowError("whose two sides come to the same tokens within --max-length")
             except UnusableRowError as error:
-                tokenised.summary.count(note := f"Skipped {{rows}} {error}", where)
+                hint = self._image_hint(sequences) if uncut + self._reply_budget > self._tokenizer.max_length else ""
+                tokenised.summary.count(note := f"Skipped {{rows}} {error}{hint}", where)
                 if uncut > self._tokenizer.max_length:
                     self._count_lost(tokenised.summary, note, example, encoded, given, kept=0)
                 continue
@@ -248,8 +249,10 @@ class StoreBuilder:
             if inside := [(start, min(end, limit), weight) for start, end, weight in spans if start < limit]:
                 kept.append((ids[: inside[-1][1]], inside))
         if len(kept) < (2 if self._kind == "pairs" else 1):
-            images = self._tokenizer.images
-            can_shrink = images and images.family.resized and min(sequences[0][0]) < 0
-            hint = " (a lower --image-size takes fewer tokens)" if can_shrink else ""
-            raise UnusableRowError(f"whose prompt alone fills --max-length {limit}{hint}")
+            raise UnusableRowError(f"whose prompt alone fills --max-length {limit}")
         return kept
+
+    def _image_hint(self, sequences: list[Encoded]) -> str:
+        images = self._tokenizer.images
+        can_shrink = images and images.family.resized and min(sequences[0][0], default=0) < 0
+        return " (a lower --image-size takes fewer tokens)" if can_shrink else ""

@@ -55,6 +55,11 @@ class Rows:
         rows = np.flatnonzero(np.array([bool(store.images) for store in self._stores], bool)[self.sources()]).tolist()
         return next((row for row in rows if any(each.ids.min() < 0 for each in self[row])), None)
 
+    @property
+    def image_tokens(self) -> int:
+        """The tokens of the largest image in the rows' sources, or 0."""
+        return max((store.images.most_tokens for store in self._stores), default=0)
+
     def take(self, indices: NDArray[np.int64]) -> "Rows":
         return Rows(self._stores, self._selection[indices])
 

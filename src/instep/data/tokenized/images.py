@@ -16,8 +16,8 @@ from instep.data.images.reader import FileState, changed_files, locate
 from instep.data.schema.messages import Message
 from instep.data.tokenized.table import Table
 
-IMAGE_TABLES = {"images": ("q", 2), "image_records": ("B", 1), "image_files": ("B", 1)}
-"""An image is its id and the end of its record: a line of JSON, and then its bytes unless it has a path.
+IMAGE_TABLES = {"images": ("q", 3), "image_records": ("B", 1), "image_files": ("B", 1)}
+"""An image is its id, the end of its record and its tokens. A record is JSON, then the bytes unless there is a path.
 
 Ids don't fit the table of tokens, in which an image's tokens are -1 less its number in this one.
 """
@@ -53,7 +53,7 @@ class BatchImages:
         self._numbers[image.id] = len(self._numbers)
         records, place = self._tables["image_records"], self._places[image.id] if image.path else None
         records.frombytes(json.dumps([image.size, place]).encode() + b"\n" + (image.content or b""))
-        self._tables["images"].extend((image.id, len(records)))
+        self._tables["images"].extend((image.id, len(records), image.tokens))
 
 
 def renumber_images(batch: Mapping[str, NDArray[Any]], written: Mapping[str, int]) -> None:
@@ -81,16 +81,28 @@ class StoredImages:
         self.folders: Sequence[Path] = ()
         """For each of the source's files, where its paths start. The cache holds no paths, so the opener sets these."""
         self._ids, self._ends = tables["images"].column(0), tables["images"].column(1)
+        self._tokens = tables["images"].column(2)
         self._order = np.argsort(self._ids)
 
     def __len__(self) -> int:
         return len(self._ids)
 
     @property
+    def most_tokens(self) -> int:
+        """Those of the largest, or 0."""
+        return int(self._tokens.max(initial=0))
+
+    @property
     def digest(self) -> str:
         """Of their contents, in the order in which each first comes. Empty if there are none."""
+        if not len(self):
+            return ""
         firsts = np.sort(np.unique(self._ids, return_index=True)[1])
-        return hashlib.sha256(self._ids[firsts].tobytes()).hexdigest() if len(self) else ""
+        digest = hashlib.sha256(self._ids[firsts].tobytes())
+        in_files = [state.id for _, state in self._files() if state.id is not None]
+        if len(set(in_files)) < len(in_files):  # That order does not say which files are copies of which.
+            digest.update(array("q", in_files))
+        return digest.hexdigest()
 
     def find(self, image_id: int) -> Image | None:
         place = np.searchsorted(self._ids, image_id, sorter=self._order)
@@ -100,7 +112,7 @@ class StoredImages:
         header, _, content = record.tobytes().partition(b"\n")
         (width, height), named = json.loads(header)
         path = str(locate(named[1], self.folders[named[0]])) if named else None
-        return Image(image_id, (width, height), path, None if named else content)
+        return Image(image_id, (width, height), int(self._tokens[number]), path, None if named else content)
 
     def of_turns(self, messages: Sequence[Message]) -> dict[int, Image]:
         found = (self.find(int(image_id)) for turn in messages for image_id in MARK.findall(turn["content"]))
@@ -114,6 +126,10 @@ class StoredImages:
 
     def changed(self) -> list[tuple[str, int | None]]:
         """The files that were edited, added or removed since the store was built, each with its new id."""
+        return changed_files([(self.folders[number], state) for number, state in self._files()])
+
+    def _files(self) -> list[tuple[int, FileState]]:
+        """Each file that was tried, in order, with the number of the data file that names it."""
         table = self._tables["image_files"]
         lines = map(json.loads, dict.fromkeys(table.read(0, len(table)).tobytes().splitlines()))
-        return changed_files([(self.folders[number], FileState(*state)) for number, *state in lines])
+        return [(number, FileState(*state)) for number, *state in lines]

@@ -83,8 +83,8 @@ def _read_prompts(config: GenerateConfig, model: ChatModel) -> list[Prompt]:
         skip_bad_rows=config.skip_bad_rows,
         images=model.tokenizer.images,
         fetch_images=config.fetch_images,
+        limit=config.limit,
     )
-    prompts = prompts[: config.limit]
     if "tool_calls" in config.reward:
         prompts = before_last_calls(prompts)
     # The system turn goes into the prompts themselves, so that a reward sees it too, as it does in training.

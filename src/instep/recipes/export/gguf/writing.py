@@ -57,6 +57,8 @@ class GgufExport:
 
     def write(self, model: ModelSource, path: Path, kind: Any) -> None:
         """Write the transformers folder as a file of this GGUF type, with its Modelfile."""
+        if (config := load_config(model)).get_text_config() is not config:
+            notice("The GGUF file holds the language model alone, and so can't see images.")
         if self._converter:
             convert(self._converter, Path(model.location), path, kind)
             notice(
@@ -72,8 +74,6 @@ class GgufExport:
         from instep.recipes.export.gguf.tensor_file import write_file
 
         architecture = Architecture(load_config(model))
-        if architecture.has_towers:
-            notice("The GGUF file holds the language model alone, and so can't see images.")
         if window := architecture.ignored_window:
             notice(f"llama.cpp ignores this model's sliding window, so the file's context length is that: {window:,}.")
         metadata = {"general.name": path.stem, **architecture.metadata(), **self._vocabulary}
