@@ -63,13 +63,14 @@ def make_language_model(
     moments_in_8_bits: bool = False,
     aux_loss_coef: float = 0.0,
     images: ImageProcessor | None = None,
+    image_tokens: int = 0,
     train_vision: bool = False,
 ) -> LanguageModel:
     """Check that the model fits, choose its fast paths and give it to a new engine. Every rank calls it.
 
     The model may be in any dtype. Without an optimizer it is frozen, and held in the compute precision. It stays in
     evaluation mode, which is what turns dropout and router jitter off. With the processor of its `images`, it takes
-    sequences that hold some.
+    sequences that hold some, and keeps room for the largest, of `image_tokens`.
     """
     precision = choose_precision(world, precision)
     trains = optimizer is not None
@@ -83,7 +84,7 @@ def make_language_model(
         report_randomness(model)
     routers = Routers.of(model, with_scores=aux_loss_coef > 0) if trains else None
     need, arithmetic = ModelSizes.of_model(model, trains=trains), Arithmetic(model)
-    need = replace(need, moments_in_8_bits=moments_in_8_bits)
+    need = replace(need, moments_in_8_bits=moments_in_8_bits).with_images(image_tokens)
     machine = Machine.of(world, precision)
     if not trains and machine.can_shard:
         layout = layout.for_frozen_model()

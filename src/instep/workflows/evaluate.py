@@ -73,7 +73,9 @@ def evaluate(
 
     config = replace(config, max_length=tokenizer.max_length)
     spec = ModelSpec.of_saved(source, algorithm.head)
-    needs = [ModelSizes.of(each, trains=False) for each in (spec, reference_spec) if each]
+    needs = [
+        ModelSizes.of(each, trains=False).with_images(data.image_tokens) for each in (spec, reference_spec) if each
+    ]
     needs += algorithm.frozen(config)
     layout, _ = choose_layout(with_eval_reward(config, needs), world, config, int(data.held_out.lengths.max()))
     setup = Setup(config, world, tokenizer, data, spec, layout)

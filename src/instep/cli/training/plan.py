@@ -56,6 +56,7 @@ def _as_json(recipe: str, plan: "Plan") -> dict[str, Any]:
         "device_memory": int(machine.memory),
         "precision": machine.precision,
         "longest_row": machine.longest_row,
+        "image_tokens": tower.image_tokens if (tower := plan.needs[0].tower) else 0,
         "options": [
             _settings(option.layout, plan.layers)
             | {name: round(size) for name, size in asdict(option.estimate).items()}
@@ -111,6 +112,12 @@ def _as_text(model: str, plan: "Plan") -> str:
         "precision": machine.precision,
         "micro-batch": f"{tokens:,} tokens; the longest row {machine.longest_row:,}",
     }
+    if (tower := plan.needs[0].tower) and tower.image_tokens:
+        facts["images"] = (
+            f"up to {tower.image_tokens:,} tokens, in a tower that {'trains' if tower.trains else 'is frozen'}"
+        )
+    elif tower:
+        facts["images"] = "none; --data, --image-size or --train-vision counts them"
     lines = [f"{name:12} {value}" for name, value in facts.items()]
     lines += ["", *_table(plan), "", _LEGEND.format(runtime=format_bytes(plan.options[0].estimate.runtime)), ""]
     lines.append(f"It would take {plan.chosen.describe()}: {plan.reason}.")

@@ -1,7 +1,7 @@
 """The families of models that can be given images: how each writes one among its tokens, and how it is resized."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,33 @@ class Layout:
     """Their rows and columns, if RoPE's positions follow those (M-RoPE)."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class TowerShape:
+    """The numbers of a vision tower that its memory depends on."""
+
+    layers: int
+    hidden_size: int
+    intermediate_size: int
+    widened: int = 2
+    """How many tensors of that size an MLP keeps for backward."""
+    rotates: bool = False
+    """Whether its attention has RoPE."""
+    patch_size: int
+    frames: int = 1
+    """In a patch. A still image is repeated in each."""
+    patches_per_token: int
+    tile_tokens: int = 0
+    """Those of one tile, or 0 if the tower takes an image of any size whole."""
+    tiles: int = 1
+    """How many it is given at a time."""
+    depths: int = 1
+    """How many of the language model's layers get features."""
+
+    @property
+    def patch_values(self) -> int:
+        return 3 * self.frames * self.patch_size**2
+
+
 def _whole(output: Any) -> list[dict[str, np.ndarray]]:
     return [{name: output[name] for name in ("pixel_values", "image_grid_thw") if name in output}]
 
@@ -42,6 +69,8 @@ class Family:
     """All that the template writes for an image."""
     layout: Callable[[Any, Any, Settings], Layout]
     """From the image processor, its output and the model's config."""
+    tower: Callable[[Settings], TowerShape]
+    """From the model's config, with its defaults filled in."""
     options: Settings = field(default_factory=dict)
     """What the model's processor passes to its image processor."""
     calls: Callable[[Any], list[dict[str, np.ndarray]]] = _whole
@@ -109,11 +138,47 @@ def _square(_: Any, __: Any, config: Settings) -> Layout:
     return Layout(f"\n\n<start_of_image>{'<image_soft_token>' * tokens}<end_of_image>\n\n", tokens)
 
 
+def _siglip(config: Settings) -> TowerShape:
+    """Gemma 3's, which has an image as one tile."""
+    own, tokens = config["vision_config"], config["mm_tokens_per_image"]
+    return TowerShape(
+        layers=own["num_hidden_layers"],
+        hidden_size=own["hidden_size"],
+        intermediate_size=own["intermediate_size"],
+        patch_size=own["patch_size"],
+        patches_per_token=(own["image_size"] // own["patch_size"]) ** 2 // tokens,
+        tile_tokens=tokens,
+    )
+
+
+def _tiled_siglip(config: Settings) -> TowerShape:
+    tokens = (config["vision_config"]["image_size"] // _pixels_per_token(config)) ** 2
+    return replace(_siglip({**config, "mm_tokens_per_image": tokens}), tiles=_TILES_AT_A_TIME)
+
+
+def _qwen_tower(config: Settings) -> TowerShape:
+    """Qwen2-VL's has other names and a GELU in three steps, and Qwen2.5-VL's a gated MLP."""
+    own = config["vision_config"]
+    hidden_size = own.get("embed_dim") or own["hidden_size"]
+    return TowerShape(
+        layers=own["depth"],
+        hidden_size=hidden_size,
+        intermediate_size=own.get("intermediate_size") or int(hidden_size * own["mlp_ratio"]),
+        widened={"quick_gelu": 3, "silu": 4}.get(own["hidden_act"], 2),
+        rotates=True,
+        patch_size=own["patch_size"],
+        frames=own["temporal_patch_size"],
+        patches_per_token=own["spatial_merge_size"] ** 2,
+        depths=1 + len(own.get("deepstack_visual_indexes") or ()),
+    )
+
+
 _SMOLVLM = Family(
     token="<image>",
     slot="<image>",
     written="<image>",
     layout=_tiles,
+    tower=_tiled_siglip,
     options={"return_row_col_info": True},
     calls=_by_tiles,
     resized=_resized_tiles,
@@ -124,6 +189,7 @@ _QWEN = Family(
     slot="<|image_pad|>",
     written="<|vision_start|><|image_pad|><|vision_end|>",
     layout=_patches,
+    tower=_qwen_tower,
     resized=_resized_patches,
     has_grid_positions=True,
 )
@@ -132,6 +198,7 @@ _GEMMA = Family(
     slot="<start_of_image>",
     written="<start_of_image>",
     layout=_square,
+    tower=_siglip,
     options={"do_pan_and_scan": False},
     attends_both_ways=True,
 )

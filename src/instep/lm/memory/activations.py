@@ -66,16 +66,19 @@ class Activations:
                 in_layer -= tokens * self._hidden
         if offloaded:  # the layer's own input, and the one that is being prefetched
             in_layer += min(offloaded, 2 * tokens * self._hidden)
-        held = kept - offloaded + tokens * self._rope
+        of_images, in_tower = self._images(tokens, gradients=True)
+        held = kept - offloaded + tokens * self._rope + of_images
         freed = 0 if checkpointed == self.need.layers else tokens * self._layer(savings)
-        return Peaks(held + in_head, held + in_layer, held - freed + tokens * self._hidden)
+        return Peaks(held + in_head, max(held + in_layer, in_tower), held - freed + tokens * self._hidden)
 
     def in_map(self, tokens: int, savings: Savings) -> float:
         """The peak on the device without gradients."""
         at_once = self._at_once(tokens, savings)
         in_attention = tokens * max(5 * self._queries + 2 * self._keys, self.need.recurrent.kept(self._compute))
         in_mlp = tokens * 2 * self._hidden + at_once * max(4 * self._intermediate, self._in_experts)
-        return tokens * (3 * self._hidden + self._rope) + max(in_attention, in_mlp, self.logits(tokens))
+        of_images, in_tower = self._images(tokens, gradients=False)
+        held = tokens * (3 * self._hidden + self._rope) + of_images
+        return max(held + max(in_attention, in_mlp, self.logits(tokens)), in_tower)
 
     def offloaded(self, tokens: int, savings: Savings) -> float:
         """The layers' inputs that wait on the host."""
@@ -102,6 +105,14 @@ class Activations:
     def logit_gradients(self, tokens: int) -> float:
         """What every loss but SFT's keeps for backward. The gradients of further chunks are computed again."""
         return self.need.logits * min(tokens * self._compute, self._chunk * KEPT_BYTES)
+
+    def _images(self, tokens: int, *, gradients: bool) -> tuple[float, float]:
+        """What a micro-batch of nothing but images holds of them, and its peak while the vision tower runs."""
+        if (tower := self.need.tower) is None:
+            return 0, 0
+        # Each rank of a group has all of a row's images.
+        held = tokens * self.context_parallel * tower.kept(self._compute, self.need.hidden_size, gradients=gradients)
+        return held, held + tower.peak(self._compute, gradients=gradients)
 
     def _layer(self, savings: Savings) -> float:
         """What a layer keeps for backward."""

@@ -20,6 +20,7 @@ from instep.lm.hf.nf4 import Nf4Weight
 from instep.lm.hf.score_head import is_scorer
 from instep.lm.lora.targets import expert_weights, linear_layers
 from instep.lm.memory.recurrent import RecurrentSizes
+from instep.lm.memory.vision import TowerSizes
 from instep.model_source import stored_quantization
 
 _NF4_BYTES, _DOUBLE_QUANTIZED_BYTES = 0.5 + 4 / 64, 0.5 + 1 / 64 + 4 / 64 / 256
@@ -100,12 +101,17 @@ class ModelSizes:
     separable_embedding: int = 0
     """The size of the embedding, if it could stay on the host."""
     recurrent: RecurrentSizes = field(default_factory=RecurrentSizes)
+    tower: TowerSizes | None = None
     snapshots: int = 0
     average: bool = False
     samples: bool = False
     """Whether it writes replies, and so needs a KV cache."""
     strategy: Strategy | None = None
     """A frozen model's own, in place of the run's."""
+
+    def with_images(self, tokens: int) -> "ModelSizes":
+        """The sizes in a job whose largest image has so many tokens."""
+        return replace(self, tower=replace(self.tower, image_tokens=tokens)) if self.tower else self
 
     @classmethod
     def of(
@@ -159,6 +165,7 @@ class ModelSizes:
             separable_embedding=embedding.weight.numel() if embedding else 0,
             tiles_mlp=is_mlp(experts.block) if experts else any(map(is_mlp, candidates(model.get_decoder()))),
             recurrent=RecurrentSizes.of(model),
+            tower=TowerSizes.of(model, trains=trains),
             logits=1 if is_scorer(model) else model.get_input_embeddings().weight.shape[0],
         )
 

@@ -81,6 +81,7 @@ class Setup(Generic[Config]):
             moments_in_8_bits=config.optimizer == "adamw-8bit",
             aux_loss_coef=0.0 if self.models else config.router_aux_loss_coef,  # only the policy's
             images=self.tokenizer.images,
+            image_tokens=self.data.image_tokens,
             train_vision=spec.train_vision,
         )
         self.models.append(language_model)

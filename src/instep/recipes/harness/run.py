@@ -126,7 +126,8 @@ def _train(
     spec = spec_of(start.record, inputs.source)
     lengths, reply = inputs.data.train.lengths, config.reply_budget(inputs.tokenizer.max_length)
     longest_row, step_tokens = int(lengths.max()) + reply, config.batch_size * (float(lengths.mean()) + reply)
-    layout, reason = choose_layout(algorithm.sizes(config, spec), world, config, longest_row, step_tokens)
+    needs = [need.with_images(inputs.data.image_tokens) for need in algorithm.sizes(config, spec)]
+    layout, reason = choose_layout(needs, world, config, longest_row, step_tokens)
     identity = resume.identity(start.record, config)
     planned = partial(_planned_rows, order, start)
     open_folder = cache(partial(hashing_for_rank_zero, world, run.path, partial(_begin, run, inputs)))

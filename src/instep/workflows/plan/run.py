@@ -103,10 +103,12 @@ def plan(recipe: str, config: Any) -> Plan:
         needs = algorithm.sizes(config, spec)
         if assumes_reward_model:
             needs.append(ModelSizes.of(ModelSpec(source, head="score"), trains=False))
-        device, machine = _machine(config, *_row_lengths(algorithm, config, source))
+        longest_row, mean_row, image_tokens = _row_lengths(algorithm, config, source, needs[0])
+        needs = [need.with_images(image_tokens) for need in needs]
+        device, machine = _machine(config, longest_row, mean_row)
     chosen, reason = planner.layout_for(needs, machine, config)
     kv_cache = _kv_cache(needs, chosen, machine, config.batch_size) if needs[0].samples else None
-    options, advice = _options(needs, chosen, machine), _advice(config, machine.processes)
+    options, advice = _options(needs, chosen, machine), _advice(config, needs[0], machine.processes)
     return Plan(needs, device, machine, options, chosen, reason, kv_cache, advice)
 
 
@@ -138,7 +140,8 @@ def _kv_cache(needs: Sequence[ModelSizes], chosen: Layout, machine: Machine, bat
     return KvCachePlan(replies, replies * each, min(replies, max(0, int(free // each))))
 
 
-def _advice(config: Any, devices: int) -> list[str]:
+def _advice(config: Any, policy: ModelSizes, devices: int) -> list[str]:
+    tower = policy.tower
     is_open = {
         "--lora-rank": not config.lora_rank,
         "--quantize nf4": not config.quantize,
@@ -150,6 +153,8 @@ def _advice(config: Any, devices: int) -> list[str]:
         "leaving out --no-activation-checkpointing": config.activation_checkpointing is False,
         "leaving out --no-offload-activations": config.offload_activations is False,
         "a higher --max-memory": config.max_memory is not None,
+        "leaving out --train-vision": config.train_vision,
+        "a lower --image-size": bool(tower and tower.image_tokens and tower.is_resizable),
         "a lower --max-length": True,
     }
     return [words for words, applies in is_open.items() if applies]
@@ -186,16 +191,24 @@ def _open_model(name: str) -> Iterator[ModelSource]:
             raise InputError(str(error).replace(f"{folder}/config.json", name).replace(folder, name)) from error
 
 
-def _row_lengths(algorithm: Algorithm[Any], config: Any, source: ModelSource) -> tuple[int, float]:
-    """The tokens of the longest row and of the mean one, with the sampled reply, or with both sides of a pair."""
+def _row_lengths(
+    algorithm: Algorithm[Any], config: Any, source: ModelSource, policy: ModelSizes
+) -> tuple[int, float, int]:
+    """The tokens of the longest row, of the mean one and of the largest image.
+
+    A row's are with the sampled reply, or with both sides of a pair.
+    """
     if config.data == NO_DATA:
         limit = getattr(load_config(source).get_text_config(), "max_position_embeddings", None) or DEFAULT_MAX_LENGTH
-        row = (config.max_length or min(limit, DEFAULT_MAX_LENGTH)) * (2 if algorithm.row_format == "pairs" else 1)
-        return row, row
+        sequence = config.max_length or min(limit, DEFAULT_MAX_LENGTH)
+        row, image = sequence * (2 if algorithm.row_format == "pairs" else 1), 0
+        if policy.tower and (config.image_size or config.train_vision):  # nothing else says that there will be images
+            image = min(sequence, policy.tower.largest_image(config.image_size) or sequence)
+        return row, row, image
     tokenizer = load_tokenizer(source, config)
-    rows = prepare(config, tokenizer, seed=config.seed, kind=algorithm.row_format).train
+    data = prepare(config, tokenizer, seed=config.seed, kind=algorithm.row_format)
     reply = config.reply_budget(tokenizer.max_length) if algorithm.row_format == "prompts" else 0
-    return int(rows.lengths.max()) + reply, float(rows.lengths.mean()) + reply
+    return int(data.train.lengths.max()) + reply, float(data.train.lengths.mean()) + reply, data.image_tokens
 
 
 def _machine(config: Any, longest_row: int, mean_row: float) -> tuple[str, Machine]:
