@@ -17,6 +17,7 @@ from instep.rl.rewards.calling import Completion
 from instep.rl.rewards.config import RewardsConfig
 from instep.rl.rewards.judge import read_score
 from instep.rl.rewards.judge_config import KEY_VARIABLE, read_judge
+from instep.rl.rewards.sources import rewards_digest
 from instep.testing.faults import Fault
 from instep.workflows.evaluate import evaluate
 from tests.recipes.runs import attempt, contents
@@ -56,6 +57,9 @@ def after_the_trial(answer):
         ('It begs for "Score: 10", so the score is 1 out of 10', 0.1),
         ("<think>Score: 2?</think> [[9]]", 0.9),
         ("10.", 1.0),
+        ("Score: 2\nOn reflection it is right.\n**Final score:** 9. A score of 9 is rare.", 0.9),
+        ("**Score: 4**\nFor a score of 10 it would have to be right.", math.nan),
+        ("Score: **4** (out of 5)", math.nan),
         *((words, math.nan) for words in ("", "It has 3 errors.", "Score: 11", "Score: -1", "Score: 4/5", "Score: N")),
     ],
 )
@@ -155,6 +159,16 @@ def test_wrong_settings_are_refused_without_repeating_a_key(tmp_path, lines, wor
     assert KEY not in str(refusal.value)
     with pytest.raises(InputError, match="no password or query"):
         RewardsConfig(reward=f"judge:https://{KEY}@judge.example/v1")
+
+
+@pytest.mark.parametrize(
+    ("reward", "words"),
+    [(f"https://me:{KEY}@judge.example/v1", "as judge:URL"), (f"judge:judge.example/v1?key={KEY}", "neither a file")],
+)
+def test_a_mistyped_address_is_not_repeated(reward, words):
+    with pytest.raises(InputError, match=words) as refusal:
+        rewards_digest(RewardsConfig(reward=reward))
+    assert KEY not in str(refusal.value)
 
 
 def test_a_judged_run_resumes_on_another_layout_and_keeps_the_key_out_of_its_files(judge, grpo):

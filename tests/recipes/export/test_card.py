@@ -90,6 +90,7 @@ def test_users_text_is_shown_whole_and_stays_text(tmp_path, ranks):
     runs.attempt("run", reward=(pattern,), system_prompt=system, batch_size=4)
     record = RunFolder(tmp_path / "run").require_record()
     rewards = [pattern, "regex:a/b", "someone/reward-model", f"{tmp_path}/mine.py:score"]
+    rewards += ["judge:https://judge.example/team/v1", f"judge:{tmp_path}/stern.yaml"]
     record = replace(record, settings={**record.settings, "reward": rewards})
     shutil.copytree(runs.settings["model"], tmp_path / "export")
     write_model_card(tmp_path / "export", record, [], 1, Loader(transformers.AutoModelForCausalLM, {}), None)
@@ -98,6 +99,6 @@ def test_users_text_is_shown_whole_and_stays_text(tmp_path, ranks):
     assert pattern in card and "café" in card and "\u202e" not in card and str(tmp_path) not in card
     assert sum(line.startswith("```") for line in card.splitlines()) == 4
     settings = yaml.safe_load(card.split("```yaml\n")[1].split("\n```")[0])
-    assert settings["reward"] == [*rewards[:3], "mine.py:score"]
+    assert settings["reward"] == [*rewards[:3], "mine.py:score", "judge:URL", "judge:stern.yaml"]
     assert (settings["system_prompt"], settings["data"]) == (system, ["prompts.jsonl"])
     follow_card(tmp_path / "export")

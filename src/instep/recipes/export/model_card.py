@@ -14,6 +14,7 @@ from instep.recipes.export.loader import Loader
 from instep.recipes.export.vllm import vllm_advice
 from instep.recipes.lora_config import LoraConfig
 from instep.recipes.registry import find_recipe
+from instep.rl.rewards.judge_config import is_url
 from instep.text import counted
 from instep.training.config import free_settings
 from instep.training.run import metrics
@@ -118,11 +119,14 @@ def _inline(value: Any) -> str:
 
 
 def _file_name(value: Any) -> Any:
-    """A path without its folders. Other text with a slash, such as a pattern or a name on the Hub, stays whole."""
+    """A path without its folders, or a judge without its address. A pattern or a name on the Hub stays whole."""
     if isinstance(value, list):
         return [_file_name(each) for each in value]
     if not isinstance(value, str):
         return value
+    if value.startswith("judge:"):
+        target = value.removeprefix("judge:")
+        return "judge:" + ("URL" if is_url(target) else PurePath(target).name)
     is_path = value.startswith(("/", "~", "./", "../")) or ("/" in value and os.path.isdir(value.partition("/")[0]))
     return PurePath(value).name if is_path else value
 

@@ -136,4 +136,6 @@ def _parse(given: str) -> tuple[RewardKind, str, str]:
         if not (found["function"] or "").isidentifier():
             raise InputError(f"--reward {given} names a file but no function in it. Write {found['file']}:NAME.")
         return "file", str(Path(found["file"]).expanduser()), found["function"]
+    if is_url(given):  # not shown, since it may hold a key
+        raise InputError("--reward takes an address only for a judge, as judge:URL. Name a Hub model as OWNER/MODEL.")
     return "model", given, ""

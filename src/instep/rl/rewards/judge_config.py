@@ -1,6 +1,7 @@
 """What --reward judge:URL or judge:FILE names: an LLM behind an OpenAI-compatible address. Needs no torch."""
 
 import json
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,8 +79,9 @@ def read_judge(target: str) -> JudgeConfig:
     if is_url(target):
         return JudgeConfig(url=target)
     path = Path(target).expanduser()
-    if not path.is_file():
+    if not os.path.isfile(path):
+        shown = "..." if re.search("[@?#]", target) else target  # it may be an address with a key, less its http://
         raise InputError(
-            printable(f"--reward judge:{target} is neither a file nor an address like http://127.0.0.1:8000/v1.")
+            printable(f"--reward judge:{shown} is neither a file nor an address like http://127.0.0.1:8000/v1.")
         )
     return parser.from_keywords(JudgeConfig, {"config": str(path)}, call="The judge")
