@@ -135,8 +135,15 @@ def test_the_best_run_and_step_are_marked_beside_the_settings_that_differ(tmp_pa
     assert rings == [curve[at] for curve, at in zip(page.drawn("eval_loss", "polyline"), (1, 1), strict=True)]
 
     runs = read_runs([str(tmp_path / "runs")])
+    runs[0].record.settings["sft_weight"] = 0.5  # another loss, whose figures are on another scale
+    assert best_runs(runs) == set()
     for history in runs:
         history.curves["eval_reward"] = history.curves["eval_loss"][1:2]
+    assert best_runs(runs) == {0}
+    for temperature, history in enumerate(runs, 1):
+        history.record.settings.update(reward=["exact"], temperature=temperature)
+    assert best_runs(runs) == set()
+    runs[1].record.settings["temperature"] = 1
     assert best_runs(runs) == {0}
     for history in runs:  # now each has held out other rows, by its seed
         history.record.settings["data"] = ["rows.jsonl"]

@@ -105,7 +105,7 @@ def _figures(line: Mapping[str, Any]) -> str:
 def _reward_terms(line: Mapping[str, Any]) -> list[str]:
     """The keys of the reward's terms, unless there is only one and it is the reward."""
     terms = [name for name in line if name.startswith("reward/") and name.count("/") == 1]
-    return [] if [line[name] for name in terms] == [line["reward"]] else terms
+    return [] if [line[name] for name in terms] == [line.get("reward")] else terms
 
 
 def _evaluation(line: Mapping[str, Any], prefix: str) -> str:

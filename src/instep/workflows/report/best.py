@@ -7,10 +7,16 @@ from instep.training.best import Best
 from instep.workflows.report.runs import RunHistory
 
 _BY_PREFERENCE = ("eval_reward", "eval_accuracy", "eval_loss")
-_DECIDE_THE_ROWS = ("columns", "max_length", "overlong", "system_prompt")
+_DECIDE_THE_ROWS = ("columns", "text_rows", "max_length", "overlong", "system_prompt")
 _DECIDE_A_SPLIT = ("data", "eval_share", "seed")
 _DECIDE_A_REWARD = ("reward", "reward_weights", "eval_reward", "eval_reward_weights", "eval_prompts", "environment")
-_DECIDE_A_LOSS = ("model", "chat_template", "train_on", "loss", "beta", "margin", "teacher")
+_DECIDE_ROLLOUTS = ("temperature", "top_k", "top_p", "max_new_tokens", "tools", "max_turns")
+_DECIDE_A_LOSS = (
+    *("model", "chat_template", "template_args", "add_tokens", "eos_token", "train_on"),
+    *("loss", "beta", "margin", "centring", "label_smoothing", "sft_weight", "simpo_gamma"),
+    *("desirable_weight", "undesirable_weight"),
+    *("teacher", "replies", "reverse_kl", "temperature", "sampling_temperature", "max_new_tokens"),
+)
 
 
 def best_step(run: RunHistory) -> Best | None:
@@ -48,5 +54,7 @@ def _yardstick(run: RunHistory, best: Best) -> str:
     is_split = "data" in record.settings and not record.settings.get("eval_data")
     names = ["eval_data", *_DECIDE_THE_ROWS, *(_DECIDE_A_SPLIT if is_split else ())]
     names += _DECIDE_A_REWARD if "reward" in best.metric else () if "accuracy" in best.metric else _DECIDE_A_LOSS
+    if "reward" in best.metric:
+        names += _DECIDE_ROLLOUTS if "reward" in record.settings else ["eval_max_new_tokens"]
     values = [record.contents.get(name, record.settings.get(name)) for name in names]
     return repr([record.command, best.metric, values])
