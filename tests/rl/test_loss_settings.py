@@ -19,6 +19,7 @@ from instep.testing.faults import Fault
 from instep.training.run.branch import branched_config
 from instep.workflows.evaluate import evaluate
 from tests.agreement import gradient_error
+from tests.recipes.runs import attempt
 from tests.rl.kit import assert_same_rollouts, watched
 
 OWN = """
@@ -43,6 +44,13 @@ def a_number(log_probs, old_log_probs, advantages):
 
 def raises(log_probs, old_log_probs, advantages):
     return log_probs[7]
+
+def changes_shape(log_probs, old_log_probs, advantages, calls=[]):
+    calls.append(1)
+    return log_probs.sum() if len(calls) > 22 and torch.distributed.get_rank() == 1 else -log_probs
+
+def only_the_worse(log_probs, old_log_probs, advantages):
+    return -advantages * log_probs if advantages[0] < 0 else torch.zeros_like(log_probs)
 """
 
 
@@ -104,6 +112,16 @@ def test_an_own_loss_is_a_mean_over_tokens_or_over_replies_by_its_shape(short, o
 def test_an_own_loss_also_trains_flat_groups(short):
     (line,) = short.finish("run", loss=short.own("likelihood"), reward=short.reward("equal"), mask_unended=False)
     assert line["loss"] == pytest.approx(line["entropy"], rel=0.3) and line["grad_norm"] > 0.1
+
+
+def test_an_own_loss_may_leave_out_the_better_replies(short):
+    assert short.finish("run", loss=short.own("only_the_worse"))[0]["grad_norm"] > 0
+
+
+def test_an_own_loss_that_goes_wrong_on_one_rank_ends_the_run_on_all(short):
+    settings = short.settings | {"out": short.folder / "run", "loss": short.own("changes_shape"), "steps": 9}
+    outcomes = short.ranks(2).run(attempt, settings | {"minibatches": 1, "grpo_epochs": 1}, (), "grpo")
+    assert all("must always give" in str(outcome.error) for outcome in outcomes) and short.metrics("run")
 
 
 def test_an_own_loss_resumes_unless_it_was_edited_and_is_not_run_by_an_evaluation(short):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from instep.distributed.world import World
-from instep.errors import InputError
+from instep.errors import InputError, InstepError
 from instep.recipes.own_loss import load_loss, shape_in_words
 from instep.rl.rewards import worker
 from instep.text import printable
@@ -24,14 +24,15 @@ class OwnPolicyLoss:
     def __init__(self, given: str, world: World) -> None:
         self._given, self._function = given, load_loss(given)
         numbers = partial(torch.linspace, steps=_TRIAL_TOKENS)
-        log_probs, old, advantages = (numbers(*ends).to(world.device) for ends in ((-2, -1), (-2.1, -0.9), (1, 1)))
-        try:
-            losses = self._function(log_probs.requires_grad_(), old, advantages)
+        log_probs, old, ones = (numbers(*ends).to(world.device) for ends in ((-2, -1), (-2.1, -0.9), (1, 1)))
+        log_probs.requires_grad_()
+        try:  # with either sign, since a loss may learn only from the worse replies, or only from the better
+            trials = self._function(log_probs, old, ones), self._function(log_probs, old, -ones)
         except Exception as error:
             call = f"Called with one reply's (log_probs, old_log_probs, advantages), --loss {given}"
             raise InputError(printable(f"{call} {worker.described(error)}.")) from error
-        self.by_reply = isinstance(losses, Tensor) and not losses.dim()
-        if not self._checked(losses, _TRIAL_TOKENS).requires_grad:
+        self.by_reply = isinstance(trials[0], Tensor) and not trials[0].dim()
+        if not torch.cat([self._checked(losses, _TRIAL_TOKENS, InputError) for losses in trials]).requires_grad:
             raise InputError(f"--loss {given} has no gradient. Compute it from log_probs, its first argument.")
 
     def __call__(
@@ -39,13 +40,14 @@ class OwnPolicyLoss:
     ) -> tuple[Tensor, Tensor]:
         """The loss for each token, and that no clip is known to act."""
         replies = zip(*(tokens.split(list(lengths)) for tokens in (log_probs, old_log_probs, advantages)), strict=True)
-        losses = torch.cat([self._checked(self._function(*reply), len(reply[0])) for reply in replies])
+        # After an InputError a rank saves the run, and would wait for ranks whose replies raised none.
+        losses = torch.cat([self._checked(self._function(*reply), len(reply[0]), InstepError) for reply in replies])
         # A function may give a constant for some replies, and a micro-batch of only those still needs a graph.
         return losses + 0 * log_probs, torch.zeros_like(log_probs)
 
-    def _checked(self, losses: object, tokens: int) -> Tensor:
+    def _checked(self, losses: object, tokens: int, error: type[InstepError]) -> Tensor:
         if not isinstance(losses, Tensor) or losses.shape != (() if self.by_reply else (tokens,)):
-            raise InputError(
+            raise error(
                 f"--loss {self._given} must always give a tensor with a loss for each token, or always one of shape "
                 f"() for the reply. For {tokens} tokens it gave {shape_in_words(losses)}."
             )
