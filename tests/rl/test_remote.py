@@ -6,20 +6,24 @@ import threading
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from http import HTTPStatus
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import instep
 from instep import InputError
+from instep.endpoint import Endpoint
 from instep.errors import StoppedError
 from instep.lm.sampling import Sampling
 from instep.lm.sampling.state import ReplyState, initial_states, run_batch
 from instep.recipes.online.config import GrpoConfig
 from instep.recipes.online.remote import batch, weights
+from instep.recipes.online.remote.check import WeightsCheck
 from instep.recipes.online.remote.client import RolloutClient, ServedPolicy, ServerLostError, Tokens
 from instep.testing.faults import Fault
 from instep.workflows.serve import app, routes
@@ -30,8 +34,9 @@ from tests.agreement import MACHINE_DEPENDENT
 from tests.recipes.runs import attempt
 from tests.rl import tool_task
 from tests.rl.kit import RlRuns
+from tests.rl.mock_judge import mock_judge
 from tests.serving import serving
-from tests.tiny import save_tiny_model
+from tests.tiny import VOCABULARY, save_tiny_model
 
 QUICK = {"eval_data": (), "minibatches": 1, "kl_weight": 0, "grpo_epochs": 1}
 LORA = {"lora_rank": 4, "lr": 0.01}
@@ -173,10 +178,14 @@ def test_the_task_that_needs_a_tool_is_learned_through_the_server(remote, grpo):
 @pytest.mark.parametrize(("changes", "behind"), [({}, False), pytest.param(LORA, True, marks=sweep)])
 def test_stale_weights_stop_the_run_before_it_samples_from_them(remote, grpo, changes, behind):
     grpo.settings |= QUICK | changes | remote.start()
-    with ignoring_weights(after=2, behind=behind):
+    with ignoring_weights(after=2 + bool(changes), behind=behind):
         error = grpo.attempt("run", 2).error
     assert isinstance(error, InputError) and "stale weights" in str(error) and "of 1 update ago" in str(error)
     assert grpo.steps("run") == [2] and len(grpo.metrics("run")) == 2
+    if not behind:  # the server is left one update back, at weights that a resume has never seen
+        with patch.object(serve_weights._Weights, "_replace"):
+            error = grpo.attempt("run", 2, rollout_tolerance=10).error
+        assert "not changed by a bit in 1 step" in str(error) and grpo.steps("run") == [2]
 
 
 def test_stale_weights_are_caught_where_rounding_hides_the_updates(remote, grpo):
@@ -185,6 +194,62 @@ def test_stale_weights_are_caught_where_rounding_hides_the_updates(remote, grpo)
         error = grpo.attempt("run").error
     assert "not changed by a bit in 2 steps" in str(error) and grpo.steps("run") == [2]
     assert len(grpo.finish("run")) == 4
+
+
+def test_the_tolerance_grows_only_as_the_probe_becomes_less_likely():
+    policy = SimpleNamespace(engine=SimpleNamespace(steps=0, precision="bf16"))
+
+    def compare(check, log_prob, gap):
+        with patch.object(check, "_log_probs", return_value=np.array([log_prob])):
+            check.require_current([[log_prob + gap]], 0.1, "")
+        policy.engine.steps += 1
+
+    with pytest.raises(InputError, match=r"0\.24 nats a token .* allows 0\.1\."):
+        compare(WeightsCheck(policy, [([1], [2])], ""), -3.0, 0.24)
+    compare(check := WeightsCheck(policy, [([1], [2])], ""), -3.0, 0.02)
+    compare(check, -9.0, 0.24)
+
+
+def test_an_adapters_files_stay_for_as_long_as_it_is_asked_for(remote, grpo):
+    """vLLM reads an adapter again after it has made room for another."""
+    load, loaded, found = serve_weights._Weights.load_adapter, [], []
+
+    def noting(self, request):
+        loaded.append(Path(request.lora_path))
+        return load(self, request)
+
+    with (
+        patch.object(serve_weights._Weights, "load_adapter", noting),
+        at_reply(8 + 1, lambda: found.append(loaded[-1].is_dir())),
+    ):
+        grpo.finish("run", **QUICK, **LORA, **remote.start(), steps=1)
+    assert found == [True]
+
+
+def test_a_reply_does_not_go_on_under_another_clients_adapter(remote):
+    client = RolloutClient(remote.start()["rollout_url"], VOCABULARY)
+    add = remote.server.worker.add
+
+    def swapping(choices):
+        remote.server.model.adapter = "theirs"
+        add(choices)
+
+    with patch.object(remote.server.worker, "add", swapping), pytest.raises(ServerLostError, match="status 404"):
+        client.complete(ServedPolicy("m"), [4, 5], Sampling(max_new_tokens=2), 0)
+
+
+def test_an_old_server_is_refused_and_a_repeated_key_is_blanked(monkeypatch):
+    monkeypatch.setenv("INSTEP_API_KEY", "sk-made-up")
+    with mock_judge() as server:
+        server.answer = lambda _: (403, {"error": {"message": "No quota for sk-made-up"}})
+        endpoint = RolloutClient(f"{server.url}/completions", 10)._endpoint
+        assert "for [key]" in endpoint.send("/v1/chat/completions", {"messages": [{"content": "0"}] * 2}, seconds=60)[1]
+    choice = {"finish_reason": "stop", "token_ids": [1], "logprobs": {"token_logprobs": [-1.0]}}
+    with (
+        patch.object(Endpoint, "send", return_value=(200, json.dumps({"choices": [choice]}))),
+        pytest.raises(InputError, match=r"vLLM 0\.36 or later"),
+    ):
+        RolloutClient(server.url, 10).complete(ServedPolicy("adapter"), [1], Sampling(), 0)
 
 
 def test_a_lost_server_is_waited_for_and_then_the_run_saves(remote, grpo):
@@ -237,7 +302,7 @@ def test_a_stop_signal_while_the_server_samples_drops_the_step(remote, grpo):
 def test_a_wrong_server_is_refused_before_the_run_begins(remote, grpo):
     grpo.settings |= QUICK | remote.start(accept_weights=None)
     grpo.refused("run", "VLLM_SERVER_DEV_MODE=1")
-    grpo.refused("run", "--enable-lora", **LORA)
+    grpo.refused("run", "--enable-lora", **LORA, rollout_folder=grpo.folder / "run/for/server")
     remote.stop()
     grpo.refused("run", "does not answer .* correct --rollout-url", rollout_wait=0)
     remote.start(save_tiny_model(grpo.folder / "other", seed=3), max_length=100)
@@ -254,7 +319,7 @@ def test_a_vision_model_goes_through_the_server_with_text_but_not_with_images(re
     grpo.settings |= remote.start()
     assert all(line["sampler_gap"] < 1e-4 for line in grpo.finish("text", 2, strategy="shard"))
     rows = [{"prompt": [images.asking(1, f"what is {number}?")]} for number in range(4)]
-    grpo.refused("images", "only token ids", data=images.write_with_images(grpo.folder / "images.jsonl", rows))
+    grpo.refused("images", "sends only tokens", data=images.write_with_images(grpo.folder / "images.jsonl", rows))
 
 
 @pytest.mark.parametrize(
@@ -262,6 +327,8 @@ def test_a_vision_model_goes_through_the_server_with_text_but_not_with_images(re
     [
         ({"rollout_wait": 5}, "Add --rollout-url"),
         ({"rollout_url": "http://me:secret@127.0.0.1:1"}, "must be like"),
+        ({"rollout_url": "http://me:1/secret@127.0.0.1:1"}, "must be like"),
+        ({"rollout_url": "http://127.0.0.1:1/#secret"}, "must be like"),
         ({"rollout_url": "ftp://127.0.0.1"}, "must be like"),
         ({"rollout_url": "127.0.0.1:port"}, "must be like"),
         ({"rollout_url": "127.0.0.1:1", "importance_cap": 0.5}, "at least 1"),
@@ -315,17 +382,22 @@ def test_the_server_takes_only_whole_safetensors_models_from_its_folder(remote, 
     client = RolloutClient(remote.start()["rollout_url"], 0)
     before = client.score(ServedPolicy("m"), [[4, 5, 6]])
     tensors = load_file(grpo.folder / "policy" / "model.safetensors")
-    for name in ("pickled", "damaged", "adapter"):
+    for name in ("pickled", "damaged", "adapter", "deeper"):
         (grpo.folder / name).mkdir()
     torch.save(tensors, grpo.folder / "pickled" / "pytorch_model.bin")
     (grpo.folder / "damaged" / "model.safetensors").write_bytes(b"half a file")
     torch.save(tensors, grpo.folder / "adapter" / "adapter_model.bin")
     (grpo.folder / "adapter" / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    more = {"model.layers.9.mlp.up_proj.weight": torch.zeros(1)}
+    save_file(tensors | more, grpo.folder / "deeper" / "model.safetensors")
     (grpo.folder / "link").symlink_to(grpo.folder.parent)
     refusals = {
         "pickled": "must hold",
         "damaged": "Can't read",
+        "deeper": "another model",
         "none": "no folder",
+        "long" * 100: "no folder",
+        "\ud800": "outside",
         "link": "outside",
         "..": "outside",
     }

@@ -18,14 +18,12 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from instep.errors import InputError, InstepError
+from instep.errors import InstepError
 from instep.lm import sampling
 from instep.lm.sampling.scores import ScoredToken, score_sequence
 from instep.lm.sampling.state import initial_states
 from instep.lm.sampling.text import Detokenizer
-from instep.notices import notice
-from instep.text import describe_error
-from instep.workflows.serve.errors import ApiError
+from instep.workflows.serve.errors import ApiError, worded
 from instep.workflows.serve.guard import error_response, json_response
 from instep.workflows.serve.parameters import Parameters
 from instep.workflows.serve.routes import ChatExchange, CompletionExchange, Exchange, Json
@@ -68,19 +66,7 @@ def make_app(model: ServedModel, worker: Worker) -> Starlette:
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(f"{error.detail}: {request.method} {request.url.path}", error.status_code)
-    return error_response(_worded(error))
-
-
-def _worded(error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, InputError):
-        return ApiError(str(error))
-    if isinstance(error, RecursionError):
-        return ApiError("The request is nested too deeply.")
-    problem = str(error) if isinstance(error, InstepError) else describe_error(error)
-    notice(f"A request failed: {problem}")
-    return ApiError(problem, HTTPStatus.INTERNAL_SERVER_ERROR)
+    return error_response(worded(error))
 
 
 class _Service:
@@ -130,7 +116,7 @@ class _Endpoint:
                 finally:
                     generation.abandon()
         except Exception as error:
-            raise _worded(error) from error
+            raise worded(error) from error
 
 
 class _Generation:
@@ -200,6 +186,7 @@ class _Generation:
         while unfinished:
             if isinstance(piece := await self._pieces.get(), Exception):
                 raise piece
+            self._service.model.require_name(self._parameters.model)  # another adapter may have written a part of it
             unfinished -= piece.finish_reason is not None
             self._sampled_tokens += len(piece.ids)
             yield await self._service.on_text_thread(self._exchange.choice, piece, self._prompt_scores)
@@ -211,7 +198,7 @@ class _Generation:
                 yield _event(self._heading | {"choices": [choice]} | extras)
                 extras = {}
         except Exception as error:  # the status has been sent already
-            yield _event(_worded(error).body())
+            yield _event(worded(error).body())
             return
         if self._parameters.stream_options.include_usage:
             yield _event(self._heading | {"choices": [], "usage": self._usage()})

@@ -40,8 +40,8 @@ class ServedModel:
     def _accepting(self, folder: str) -> Path:
         if self.chat.spec.quantize:
             raise InputError(f"--accept-weights can't replace the 4-bit weights of {self.name}. Serve a plain model.")
-        if not (root := Path(folder).expanduser().resolve()).is_dir():
-            raise InputError(f"--accept-weights {folder} is no folder. Make it, or name one that will hold the run.")
+        if not folder or not (root := Path(folder).expanduser().resolve()).is_dir():
+            raise InputError(f"--accept-weights {folder!r} is no folder. Make it, or name one that will hold the run.")
         return root
 
     @property

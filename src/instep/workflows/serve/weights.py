@@ -4,6 +4,7 @@ A request only names a folder. Tensors are read from its safetensors files, so n
 """
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property, partial
 from http import HTTPStatus
@@ -23,12 +24,12 @@ from instep.devices.contract import DTYPES
 from instep.errors import InputError
 from instep.lm.building import ModelSpec, build_model
 from instep.lm.hf.deferred import source_of
-from instep.lm.hf.loading import load_skeleton
+from instep.lm.hf.loading import load_skeleton, read_headers
 from instep.lm.hf.stored_tensors import tensors_in
 from instep.lm.hf.tensor_names import conversions
 from instep.model_source import adapter_on
-from instep.text import describe_error
-from instep.workflows.serve.errors import ApiError
+from instep.text import describe_error, printable
+from instep.workflows.serve.errors import ApiError, worded
 from instep.workflows.serve.guard import json_response
 from instep.workflows.serve.parameters import Body, Strict
 from instep.workflows.serve.served_model import ServedModel
@@ -65,8 +66,11 @@ def weight_routes(model: ServedModel, worker: Worker) -> list[Route]:
 
     def endpoint(reads: type[Body], act: Callable[[Any], Any]) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
-            body = reads.read(await request.body())
-            return json_response(await asyncio.wrap_future(worker.call(partial(act, body))))
+            try:
+                body = reads.read(await request.body())
+                return json_response(await asyncio.wrap_future(worker.call(partial(act, body))))
+            except Exception as error:
+                raise worded(error) from error
 
         return answer
 
@@ -96,7 +100,9 @@ class _Weights:
         folder = self._accepted(request.kwargs.weights_path)
         try:
             stored = tensors_in(map(str, sorted(folder.glob("*.safetensors"))))
-            made = conversions(self._skeleton, stored)[0]
+            made, unloaded = conversions(self._skeleton, stored)
+            if unloaded and (extra := set(unloaded).difference(read_headers(self._spec.source.whole))):
+                raise ApiError(f"The files in {folder} are of another model: the served one has no {min(extra)}.")
             tensors = {name: each.apply(name, lambda key: stored[key].read()) for name, each in made.items()}
         except (OSError, SafetensorError, RuntimeError) as error:
             raise ApiError(f"Can't read the weights in {folder}: {describe_error(error)}") from None
@@ -128,10 +134,10 @@ class _Weights:
     def _accepted(self, path: str) -> Path:
         root = self._model.weights_root
         assert root is not None
-        if "\0" in path or not (folder := Path(path).resolve()).is_relative_to(root):
+        if printable(path) != path or not (folder := Path(os.path.realpath(path))).is_relative_to(root):
             problem = f"{quoted(path, 200)} is outside this server's --accept-weights {root}."
             raise ApiError(problem, HTTPStatus.FORBIDDEN)
-        if not folder.is_dir():
+        if not os.path.isdir(folder):
             raise ApiError(f"This server sees no folder {quoted(path, 200)}.")
         return folder
 

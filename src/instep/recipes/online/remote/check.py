@@ -19,6 +19,7 @@ from instep.text import counted
 _CLEARLY_NEARER = 3
 """Rounding leaves the server about equally far from two sets of weights that it can't tell apart."""
 _UNCHANGED_STEPS = 2
+"""Below fp32, where the trainer's rounding may tip in one step and the server's not."""
 _ROUNDING = 1e-4
 """In nats a token. A smaller gap says nothing, even in fp32."""
 
@@ -53,10 +54,13 @@ class WeightsCheck:
             raise self._stale(
                 f"are {gaps[now]:.2g} nats a token from the trainer's, and {gaps[nearest]:.2g} from those of {ago} ago"
             )
-        if self._stands_still(found):
-            raise self._stale(f"have not changed by a bit in {_UNCHANGED_STEPS} steps, while the trainer's have")
+        steps = 1 if self._policy.engine.precision == "fp32" else _UNCHANGED_STEPS
+        if self._stands_still(found, steps):
+            raise self._stale(f"have not changed by a bit in {counted(steps, 'step')}, while the trainer's have")
         # Unlikely tokens have larger rounding errors, and the probe's become unlikely as the policy moves on.
-        if not gaps[now] <= (allowed := tolerance * max(1.0, -float(expected.mean()))):
+        first = next(iter(self._history.values()))
+        growth = -float(expected.mean()) / max(1.0, -float(first.mean()))
+        if not gaps[now] <= (allowed := tolerance * max(1.0, growth)):
             raise InputError(
                 f"{self._subject} does not compute the policy: its log-probabilities are {gaps[now]:.2g} nats a token "
                 f"from the trainer's, where --rollout-tolerance allows {allowed:.2g}. {advice}"
@@ -72,14 +76,14 @@ class WeightsCheck:
                 f"{temperature:g}. Start vLLM with --logprobs-mode processed_logprobs."
             )
 
-    def _stands_still(self, found: np.ndarray) -> bool:
-        """Whether the server's are exactly as they were, though each of the last steps has moved the trainer's."""
+    def _stands_still(self, found: np.ndarray, steps: int) -> bool:
+        """Whether the server's are exactly as they were, though so many steps have moved the trainer's."""
         if not np.array_equal(found, self._last_found):
             self._last_found, self._found_since = found, self._policy.engine.steps
         since = [each for updates, each in self._history.items() if updates >= self._found_since]
         moves = sum(_gap(before, after) > _ROUNDING for before, after in pairwise(since))
         # A forward pass that does not repeat moves without any update.
-        return moves >= _UNCHANGED_STEPS and _gap(since[-1], self._log_probs(1.0)) <= _ROUNDING
+        return moves >= steps and _gap(since[-1], self._log_probs(1.0)) <= _ROUNDING
 
     def _stale(self, finding: str) -> InputError:
         return InputError(

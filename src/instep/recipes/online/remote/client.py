@@ -117,6 +117,11 @@ class RolloutClient:
             [choice] = response["choices"]
             if choice["finish_reason"] not in ("stop", "length"):
                 raise ServerLostError(f"{self.subject} cut a reply short ({quoted(choice['finish_reason'])}).")
+            if "weight_versions" not in choice:
+                raise InputError(
+                    f"{self.subject} does not say which weights wrote a reply. Rollouts need vLLM 0.36 or later: an "
+                    "older one may go on with the KV cache of an adapter that has been replaced."
+                )
             if policy.version and {span["version"] for span in choice["weight_versions"]} != {policy.version}:
                 raise ServerLostError(f"{self.subject} has restarted, or something else has replaced its weights.")
             ids = [range(self._vocabulary).index(token) for token in choice["token_ids"]]
@@ -145,6 +150,8 @@ class RolloutClient:
         text = self._send(path, body, if_missing)
         try:
             yield json.loads(text)
+        except InputError:
+            raise
         except (LookupError, TypeError, ValueError, AttributeError, StopIteration, RecursionError, OverflowError):
             raise InputError(
                 f"{self.subject} does not answer {path} as vLLM 0.36 does for this model: {_shown(text)}"

@@ -6,7 +6,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -28,7 +28,6 @@ from instep.recipes.online.remote.check import WeightsCheck
 from instep.recipes.online.remote.client import RolloutClient, ServedPolicy, ServerLostError
 from instep.recipes.online.remote.config import RemoteConfig
 from instep.recipes.online.remote.weights import WeightWriter
-from instep.text import printable
 from instep.training.run.host_checks import require_shared_folder
 
 Result = TypeVar("Result")
@@ -51,10 +50,6 @@ class RemoteSampler:
         self._config, self._world, self._policy = config, setup.world, setup.policy
         if config.rollout_merged and not setup.spec.lora:
             raise InputError("--rollout-merged is for LoRA. This run trains all weights, and sends them whole anyway.")
-        for rows in (setup.data.train, setup.data.held_out):
-            if (row := rows.first_with_image()) is not None:
-                problem = f"{printable(rows.origin(row))} has an image, and a rollout server is sent only token ids."
-                raise InputError(f"{problem} Leave --rollout-url out.")
         self._client = RolloutClient(config.rollout_url, self._policy.model.get_input_embeddings().num_embeddings)
         self._writer = WeightWriter(self._policy, setup.spec, merged=config.rollout_merged)
         # It is the run's own, so runs can share a folder, and a resume replaces what a killed start has left.
@@ -62,6 +57,7 @@ class RemoteSampler:
         self._name: str = self._world.broadcast_object(name)
         self._home = Path(config.rollout_folder or setup.run.path).expanduser().resolve()
         self._files = ExitStack()
+        self._missing_folders = [each for each in (self._home, *self._home.parents) if not os.path.lexists(each)]
         self._served: ServedPolicy | None = None
         self._served_steps: int | None = None
         """The engine's count for the weights that the server has, and was checked on."""
@@ -74,6 +70,8 @@ class RemoteSampler:
             if type(error) is StoppedError and not has_work:
                 raise InputError(f"{error} Start it, or correct --rollout-url.") from None
             raise
+        if self._writer.writes_adapter:  # the server needs its files, and the run's folder is swept as the run begins
+            self._served_steps = None
 
     def sample(
         self, requests: Sequence[Request], settings: Sampling, on_token: Callable[[int], None] | None = None
@@ -92,10 +90,15 @@ class RemoteSampler:
             self._recovering(self._publish, self._require_current)
 
     def close(self) -> None:
-        """Take the run's adapter off the server, and delete its files."""
+        """Take the run's adapter off the server, and delete its files and the folders that were made for them."""
+        if self._world.rank != 0:
+            return
         with self._files:
-            if self._world.rank == 0 and self._served and self._served.version is None:
+            if self._served and self._served.version is None:
                 self._client.unload_adapter(self._served.name)
+        for folder in self._missing_folders:
+            with suppress(OSError):  # another run has files there
+                folder.rmdir()
 
     def _recovering(self, *stages: Callable[[], None]) -> None:
         """Run the stages, and again from the first whenever the server was lost and has come back."""
