@@ -154,7 +154,7 @@ def test_running_out_of_memory_changes_no_reply(tiny, untrained, world, monkeypa
     with serving(tiny, world) as server:
         monkeypatch.setattr(Passes, "decode", of_two_at_most)
         given = ask(server.url, COMPLETIONS, request)[1]["choices"]
-        assert server.worker.policy.engine.retries == 1
+        wait_until(lambda: server.worker.policy.engine.retries == 1)  # it is counted after the last reply has gone out
     for one, other in zip(given, expected, strict=True):
         assert one["token_ids"] == other["token_ids"]
         assert one["logprobs"]["token_logprobs"] == pytest.approx(other["logprobs"]["token_logprobs"], abs=1e-4)
