@@ -147,6 +147,23 @@ def test_a_call_that_would_lose_any_text_stays_content(text):
     assert ReplyParser(tokenizer_for("qwen2_5")).parse(text, ASKED) == {"role": "assistant", "content": text}
 
 
+@pytest.mark.parametrize(
+    ("name", "respellings"),
+    [
+        ("qwen2_5", {"2.5": "2.50", "1000.0": "1e3", "é": "\\u00e9", "/b": "\\/b"}),
+        ("qwen3_coder_v2", {"2.5": "2.50", "True": "true"}),
+        ("gemma4_v10", {"days:2.5,far:1000.0": "far:1000.0,days:2.5"}),
+        ("lfm2_2_5", {"2.5": "2.50"}),
+        ("deepseekv4_1_flash", {"2.5": "2.50"}),
+    ],
+)
+def test_a_call_is_read_however_its_arguments_are_spelled(name, respellings):
+    turn = {"role": "assistant", "content": "", "tool_calls": [call(city="é a/b", days=2.5, far=1000.0, rain=True)]}
+    text = parser_for(name)._form("{}").written(turn)
+    for usual, other in respellings.items():
+        assert usual in text and parser_for(name).parse(text.replace(usual, other), ASKED) == turn, other
+
+
 @pytest.mark.parametrize(("name", "text"), [("qwen3", "<think>\nLet me"), ("qwen3_6", "Let me")])
 def test_reasoning_that_was_cut_off_is_no_answer(name, text):
     turn = ReplyParser(tokenizer_for(name)).parse(text, ASKED)

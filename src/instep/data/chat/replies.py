@@ -1,12 +1,14 @@
 """From a sampled reply's text back to a turn: its content, its reasoning and its tool calls.
 
-How a template writes these is found by rendering probes. A reading counts only if it renders as the text again.
+How a template writes these is found by rendering probes. A reading counts only if it renders as the text again, up to
+the spelling of a call's arguments.
 """
 
 import ast
 import json
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -25,6 +27,8 @@ _THOUGHT, _CONTENT, _NAME, _ID = "ProbeThought", "ProbeContent", "ProbeName", "c
 _ARGUMENTS = {"ProbeKey1": "ProbeValue1", "ProbeKey2": "ProbeValue2"}
 _FUNCTION_NAME = re.compile(r"[\w.\-/]+")
 _BARE_KEY = re.compile(r"(?<=[{,])[^:,{}\[\]]+(?=:)")
+_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4}|\\[\\nrt])+")
+_FRACTION = re.compile(r"(?<!\d)\d+(?:(?:\.\d+)?[eE][-+]?\d+|\.\d+)")
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 Tools = list[dict[str, Any]]
@@ -45,6 +49,13 @@ class ReplyParser:
         form = self._form(as_json(prompt.template_args))
         return form.read(form.settled(text.lstrip(" ")), [])
 
+    def reads_calls(self, prompt: Conversation) -> bool:
+        """Whether a call, as the template writes it, is read back."""
+        form = self._form(as_json(prompt.template_args))
+        calls = [_call(_NAME, {"ProbeKey1": "ProbeValue1", "ProbeKey2": 2})]
+        texts = (form.written(_turn(thought, "", calls)) for thought in ("", _THOUGHT))
+        return any(form.read(text, []).get("tool_calls") == calls for text in texts)
+
     def has_broken_call(self, turn: Message, prompt: Conversation) -> bool:
         """Whether a parsed turn's content holds the opening of a tool call, which then could not be read."""
         opening = self._form(as_json(prompt.template_args)).call_opening
@@ -59,18 +70,18 @@ class _ReplyForm:
         self._ends = list(filter(None, (tokenizer.traits.reply_end, tokenizer.traits.call_end)))
         probe = _call(_NAME, _ARGUMENTS)
         one_call, two_calls = (
-            self._written(_turn("", "", calls)) or self._written(_turn(_THOUGHT, "", calls))
+            self.written(_turn("", "", calls)) or self.written(_turn(_THOUGHT, "", calls))
             for calls in ([probe], [probe, probe])
         )
         self._calls = _CallForm(one_call, two_calls)
-        before, said, _ = self._written(_turn("", _CONTENT, [probe])).partition(_CONTENT)
+        before, said, _ = self.written(_turn("", _CONTENT, [probe])).partition(_CONTENT)
         self._after_calls = before.rpartition("}")[2] if said and _NAME in before else ""
         """What ends the calls where content follows them, as in Gemma 4."""
         self._layouts: dict[tuple[str, ...], list[str]] = {}
         """For the parts that a reply may have, what is written before each and after the last."""
         # Content can hold anything, so the layouts that leave the least to it come first.
         for name, thought, content in product((_NAME, ""), (_THOUGHT, ""), ("", _CONTENT)):
-            text = self._written(_turn(thought, content, [probe] if name else []))
+            text = self.written(_turn(thought, content, [probe] if name else []))
             head, calls, _ = text.partition(_NAME)
             pieces = re.split(f"({_THOUGHT}|{_CONTENT}|{_NAME})", head + calls)
             parts = tuple(filter(None, (thought, content, name)))
@@ -93,7 +104,8 @@ class _ReplyForm:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 calls = list(self._calls.read(values[_NAME], tools)) if _NAME in values else []
                 turn = _turn(values.get(_THOUGHT, ""), values.get(_CONTENT, ""), calls)
-                if self._calls.essence(self._written(turn)) == self._calls.essence(text):
+                written, given = self._calls.essence(self.written(turn)), self._calls.essence(text)
+                if written == given or (calls and _characters(written) == _characters(given)):
                     return turn
         plain = self._layouts.get((_CONTENT,), ["", ""])
         is_marked_plain = bool(plain[0].strip()) and text.startswith(plain[0])
@@ -122,7 +134,7 @@ class _ReplyForm:
         thought, closed, content = text.removeprefix(literals[0]).partition(literals[1].strip() or literals[1])
         return None if closed and literals[0].strip() else _turn(thought.strip(), content.lstrip(), [])
 
-    def _written(self, turn: Message) -> str:
+    def written(self, turn: Message) -> str:
         """What training teaches the model to write for this turn, up to its end token. Empty if training refuses it."""
         messages = [{"role": "user", "content": "ProbeQuestion"}, turn]
         conversation = Conversation(messages, PROBE_TOOLS if "tool_calls" in turn else None, self._template_args)
@@ -188,8 +200,16 @@ class _CallForm:
         before_key, before_value, after_value = map(
             re.escape, (self._before_key, self._before_value, self._after_value)
         )
+        before_value = before_value.replace('"true"', '"(?:true|false)"')  # DeepSeek says there if the value is text
         pairs = re.findall(rf"(?s){before_key}([\w.\- ]{{1,200}}){before_value}(.*?)(?={after_value})", body)
         return {key: value if _takes_text(tools, name, key) else _typed(value) for key, value in pairs}
+
+
+def _characters(text: str) -> Counter[str]:
+    """What all spellings of a call have in common: with keys in any order, 2.50 or 2.5, é or its escape, ' or "."""
+    text = _ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text).replace("'", '"')
+    text = _FRACTION.sub(lambda found: repr(float(found[0])), text)
+    return Counter(re.sub(r"[\s\\]", "", text.lower().replace("none", "null")))
 
 
 def _between(literals: list[str], text: str) -> list[str] | None:

@@ -41,6 +41,8 @@ class Renderer:
                 faults.append("leaves out a tool's result")
         except RefusedError as error:
             faults.append(f"takes no conversation with these tools ({error})")
+        if not self.parser.reads_calls(Conversation([_QUESTION], schemas)):
+            faults.append("writes calls in a form that instep can't read")
         if faults:
             raise InputError(
                 f"The model can't use tools, since its chat template {faults[0]}. Train it with --chat-template chatml."
