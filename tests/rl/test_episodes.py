@@ -9,7 +9,7 @@ import random
 import signal
 import subprocess
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import cache
 
 import psutil
@@ -95,7 +95,8 @@ def play(scripts, *, template="chatml", count=1, budget=2000, max_length=None, r
         agent.prepare(prompts, rewards)
         keyed = [(prompt, (place,)) for place, prompt in enumerate(prompts)]
         groups = agent.play(Scripted(tokenizer, scripts), keyed, count, sampling, max_length=max_length)
-        return [one for group in groups for one in group], score_episodes(rewards, prompts, groups, None)
+        with rewards or nullcontext():
+            return [one for group in groups for one in group], score_episodes(rewards, prompts, groups, None)
 
 
 def results(transcript):
@@ -164,6 +165,19 @@ def test_every_failure_goes_back_to_the_model_and_is_counted(monkeypatch):
     assert episode_metrics(episodes) == expected
     assert any("raised ZeroDivisionError: division by zero (line" in text for text in said)
     assert sum("--tool-timeout" in text for text in said) == 1
+
+
+def test_an_error_goes_back_whole_and_the_user_hears_its_line():
+    async def build() -> str:
+        """Build."""
+        raise ValueError("line 1\n" + "x" * 500)
+
+    with notices() as said:
+        (whole,), _ = play({"Q1": [call("build"), "A"]}, tools=build)
+    assert json.loads(results(whole)[0]) == {"error": "ValueError: line 1\n" + "x" * 500}
+    assert "of test_episodes.py)" in said[0]
+    (cut,), _ = play({"Q1": [call("build"), "A"]}, tools=build, max_tool_output=40)
+    assert results(cut)[0].endswith("more characters were cut]") and (cut.failures, cut.cut_results) == (1, 1)
 
 
 def test_a_result_is_cut_and_stays_text():
@@ -262,7 +276,6 @@ class Interviewer:
 
 def test_an_environment_has_its_own_state_and_reward_and_functions_read_it():
     def reward(prompts, completions, environments, log_extra, **_):
-        assert all(not hasattr(one, "connection") for one in environments)
         assert prompts[0][-1]["content"].startswith("Q") and "Begin at" in prompts[0][-1]["content"]
         assert [turn["role"] for turn in completions[0]] == ["assistant", "tool", "tool", "assistant"]
         log_extra("drawn", [one.drawn for one in environments])
@@ -319,11 +332,12 @@ def test_mistakes_in_the_users_code_are_named():
         ({"environment": Vague}, "Can't describe look"),
         ({"environment": dict}, "dict has no method reset"),
         ({"environment": lambda: 1 / 0}, r"Can't set up .* ZeroDivisionError: .* of test_episodes.py"),
-        ({"environment": Counter, "reward": lambda environments, **_: [environments[0].add(1)]}, "write get_reward"),
+        ({"environment": Counter, "reward": lambda environments, **_: environments[0].connection.read()}, "lacks an"),
         ({"environment": [Counter, Needy]}, "each needs a name of its own"),
         ({"environment": f"{__file__}.py:Counter"}, "which is not a file"),
         ({"tools": run}, "it gave an image"),
         ({"tools": run, "template": "gemma3"}, "can't use tools"),
+        ({"tools": run, "template": "inkling"}, "in a form that instep can't read"),
         ({"max_turns": 3}, "--max-turns has no episode"),
     ]:
         with pytest.raises(InputError, match=words):

@@ -1,14 +1,17 @@
 """The user's tools: typed functions with docstrings, shown to a model as schemas and run when it calls them."""
 
 import asyncio
+import hashlib
 import inspect
 import json
 import os
-import runpy
 import sys
+import traceback
+import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 from instep.data.schema.messages import Message
@@ -16,7 +19,8 @@ from instep.errors import InputError
 from instep.rl.rewards.config import FunctionName
 from instep.text import describe_error, suggestion
 
-_MODULE = "instep_tools"
+MODULE_PREFIX = "instep_tools_"
+"""The start of the names under which users' files are modules."""
 
 Files = dict[str, Mapping[str, Any]]
 """The globals of each file that has been run."""
@@ -55,7 +59,7 @@ class Toolbox:
         try:
             fields = result_fields(self.run(call["function"]["name"], call["function"]["arguments"]))
         except (Exception, SystemExit) as error:
-            fields = result_fields({"error": describe_error(error)})
+            fields = error_fields(error)
         return result_turn(call, fields)
 
     def run(self, name: str, arguments: Mapping[str, Any]) -> Any:
@@ -100,6 +104,11 @@ def result_fields(result: Any) -> dict[str, Any]:
     )
 
 
+def error_fields(error: BaseException) -> dict[str, Any]:
+    """An exception as a result. Its words stay whole, since they may be a compiler's output or a game's board."""
+    return result_fields({"error": f"{type(error).__name__}: {error}"})
+
+
 def text_of_blocks(result: Any) -> Any:
     """A list of content blocks, which TRL lets a tool give, as its text. Anything else stays as it is."""
     if not (isinstance(result, list) and result):
@@ -128,17 +137,29 @@ def run_file(file: str, files: Files, setting: str) -> Mapping[str, Any]:
     if not path.is_file():
         raise InputError(f"{setting} names {file}, which is not a file. Write it as tools.py or tools.py:function.")
     sys.path.insert(0, str(path.parent))  # as when Python runs it
+    # A module that stays, since pickle, and so a tool's process pool, finds the file's functions through it.
+    module = ModuleType(MODULE_PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:12])
+    module.__file__, sys.modules[module.__name__] = str(path), module
     try:
-        return files.setdefault(str(path), runpy.run_path(str(path), run_name=_MODULE))
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
-        raise InputError(f"Can't load the tools in {file}: {describe_error(error)}") from error
+        raise InputError(f"Can't load the tools in {file}: {describe_error(error)}{raised_at(error)}") from error
+    return files.setdefault(str(path), vars(module))
+
+
+def raised_at(error: BaseException) -> str:
+    """The innermost line of the first file that is the user's, in brackets."""
+    others = tuple(f"{Path(package).parent}{os.sep}" for package in (Path(__file__).parent, asyncio.__file__))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(others)]
+    own = [frame for frame in frames if frame.filename == frames[0].filename]
+    return f" (line {own[-1].lineno} of {Path(own[-1].filename).name})" if own else ""
 
 
 def _chosen(names: Mapping[str, Any], file: str, wanted: str) -> list[Callable[..., Any]]:
     own = {
         name: value
         for name, value in names.items()
-        if inspect.isroutine(value) and getattr(value, "__module__", None) == _MODULE and not name.startswith("_")
+        if not name.startswith("_") and _is_function(value) and getattr(value, "__module__", "") == names["__name__"]
     }
     if wanted and not callable(names.get(wanted)):
         raise InputError(f"{file} has no function {wanted} to use as a tool.{suggestion(wanted, own)}")
@@ -147,14 +168,24 @@ def _chosen(names: Mapping[str, Any], file: str, wanted: str) -> list[Callable[.
     return [names[wanted]] if wanted else list(own.values())
 
 
+def _is_function(value: Any) -> bool:
+    """A decorator may have made an object of it."""
+    return inspect.isroutine(value) or (callable(value) and "__wrapped__" in getattr(value, "__dict__", ()))
+
+
 def _schema(function: Callable[..., Any]) -> dict[str, Any]:
     from transformers.utils import get_json_schema
 
     try:
         return get_json_schema(function)
     except Exception as error:  # its own two kinds, and whatever evaluating an annotation raises
+        # A script's function comes to a rank without the globals that only its postponed annotations name.
+        known = getattr(inspect.unwrap(function), "__globals__", None)
+        if isinstance(error, NameError) and error.name in typing.__all__ and known and error.name not in known:
+            known[error.name] = getattr(typing, str(error.name))
+            return _schema(function)
         raise InputError(
             f"Can't describe {getattr(function, '__name__', function)} to the model ({describe_error(error)}). A tool "
-            'needs a type for each argument, and a docstring that explains each under "Args:". Begin the name of a '
-            "function that is no tool with _."
+            'needs a type for each argument, and a docstring that explains each under "Args:". If this is no tool, '
+            "begin its name with _, or name a file's tools one by one, as file.py:name."
         ) from error

@@ -297,8 +297,6 @@ class Rewards:
                 advice = "To skip a reply, return None for it."
                 if "string indices" in call.error and not is_conversational(prompt):
                     advice = "This row's prompt is plain text, so its completions are too, as in TRL."
-                if "SimpleNamespace" in call.error and self.reads_environments:
-                    advice = "It gets copies of the environments' data. To use their methods, write get_reward."
                 raise InputError(printable(f"{event} {call.error}. {advice}"))
             if call.recovered_from:
                 self._tell_once((term.name, "retry"), f"{event} {call.recovered_from}. Such calls are tried again.")

@@ -33,7 +33,7 @@ class Agent:
     def __init__(self, config: ToolsConfig, tokenizer: ChatTokenizer, world: World) -> None:
         self._config, self._renderer, self._world = config, Renderer(tokenizer), world
         self._copies = False
-        """Whether transcripts get a copy of their environment's data, for reward functions."""
+        """Whether transcripts get a copy of their environment, for reward functions."""
         self._told: set[str] = set()
         try:
             host, tools = load_host(config)

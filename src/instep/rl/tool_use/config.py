@@ -53,6 +53,11 @@ class ToolsConfig:
     def has_tools(self) -> bool:
         return bool(self.tools or self.environment)
 
+    def require_one_environment(self) -> None:
+        """Refuse environments that rows must choose among, where there are no rows."""
+        if any(key_and_source(given)[0] for given in self.environment):
+            raise InputError("Named --environment values need --data, whose `environment` column chooses among them.")
+
 
 def key_and_source(given: str) -> tuple[str | None, str]:
     """An --environment value as the name that rows choose it by, if it has one, and the rest."""

@@ -58,8 +58,7 @@ class ForkServer:
 def _run(control: Connection, serve: Callable[[Connection], None]) -> None:
     signal.set_wakeup_fd(-1)
     # A scheduler signals every process of a job, and the rank decides when to stop.
-    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(stop, lambda *_: None)
+    _handle_stops(lambda *_: None)
     if torch := sys.modules.get("torch"):  # it would wait for threads that did not survive the fork
         torch.set_num_threads(1)
     with open(os.devnull) as nothing:
@@ -75,13 +74,24 @@ def _run(control: Connection, serve: Callable[[Connection], None]) -> None:
                 continue
             with Connection(recv_handle(control)) as connection:
                 os.set_inheritable(connection.fileno(), False)  # or a program that a tool starts would hide its end
-                pids[number] = _fork(partial(serve, connection), closing=control)
+                pids[number] = _fork(partial(_work, serve, connection), closing=control)
     finally:
         deadline = time.monotonic() + _FAREWELL_SECONDS
         for pid in pids.values():
             while time.monotonic() < deadline and not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 time.sleep(0.002)
             _kill(pid)
+
+
+def _work(serve: Callable[[Connection], None], connection: Connection) -> None:
+    # A tool that runs code in a process of its own ends that with SIGTERM, and then waits for it.
+    os.register_at_fork(after_in_child=partial(_handle_stops, signal.SIG_DFL))
+    serve(connection)
+
+
+def _handle_stops(handler: Callable[..., None] | signal.Handlers) -> None:
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(stop, handler)
 
 
 def _fork(function: Callable[[], None], closing: Connection) -> int:

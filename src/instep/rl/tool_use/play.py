@@ -81,6 +81,8 @@ class Play:
         return transcript, self._remarks
 
     def _converse(self, dialogue: Dialogue) -> Steps[None]:
+        if self._transcript.problem:
+            return
         dialogue.begin()
         if self._room(dialogue) < 1:
             limit = f"{self._shared.max_length:,}"
@@ -156,14 +158,14 @@ class Play:
             self._remarks[f"error in {name}"] = (
                 f"{event} raised {response.error}{response.where}, as the model was told."
             )
-        elif not response.error:
-            fields, is_cut = response.value
-            transcript.cut_results += is_cut
-            if is_cut:
-                self._remarks["cut"] = f"{event} gave more than --max-tool-output {self._config.max_tool_output}."
-            return fields
-        transcript.failures += 1
-        return result_fields({"error": response.error or "the call took too long, and was ended"})
+        transcript.failures += response.timed_out or response.error is not None
+        if response.value is None:
+            return result_fields({"error": response.error or "the call took too long, and was ended"})
+        fields, is_cut = response.value
+        transcript.cut_results += is_cut
+        if is_cut:
+            self._remarks["cut"] = f"{event} gave more than --max-tool-output {self._config.max_tool_output}."
+        return fields
 
     def _complain(self, conversation: Conversation) -> Message:
         """The answer to a malformed call. It is the user's where the template has no result without a call."""
@@ -184,7 +186,10 @@ class Play:
         row = {str(name): cell for name, cell in self._prompt.row.items() if key is None or name != "environment"}
         observation = yield from self._ask("reset", key, row, self._group_seed)
         *earlier, last = conversation.messages
-        return replace(conversation, messages=[*earlier, last | {"content": last["content"] + (observation or "")}])
+        if not (content := last["content"] + (observation or "")).strip():
+            advice = "a row's own is named with --columns prompt=COLUMN"
+            self._skip("empty", f"it has no prompt, and {self._description.name}.reset gave none ({advice})")
+        return replace(conversation, messages=[*earlier, last | {"content": content}])
 
     def _finish(self) -> Steps[None]:
         transcript, description = self._transcript, self._description

@@ -1,10 +1,13 @@
 """Where tools and environments come from: loading them, and their digests."""
 
 import hashlib
+import inspect
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from instep.errors import InputError
-from instep.rl.rewards.config import FunctionName
+from instep.rl.rewards.config import FunctionName, named
 from instep.rl.rewards.sources import function_digest
 from instep.rl.tool_use.config import ToolsConfig, key_and_source
 from instep.rl.tool_use.worker import Factories, Host
@@ -32,12 +35,21 @@ def tools_digests(config: ToolsConfig) -> dict[str, str]:
 def _definition(setting: str, given: str) -> str:
     key, source = key_and_source(given) if setting == "environment" else (None, given)
     if isinstance(given, FunctionName):
-        return f"{key}={function_digest(given)}"
+        return f"{key}={function_digest(_by_methods(given))}"
     file, name = file_and_name(source)
     try:
         return f"{key}={hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()}:{name}"
     except OSError as error:
         raise InputError(printable(f"Can't read {file}, which {flag(setting)} names: {error.strerror}.")) from error
+
+
+def _by_methods(given: FunctionName) -> Any:
+    """A class, or a partial of one, as a partial that holds its methods. Their source is all that a rank can find."""
+    bound = partial(given.function)  # a partial of a partial is one of its function
+    if not isinstance(bound.func, type):
+        return given
+    methods = dict(inspect.getmembers(bound.func, inspect.isfunction))
+    return named(partial(dict, bound.func.__name__, methods, *bound.args, **bound.keywords))
 
 
 def _factories(config: ToolsConfig, files: Files) -> Factories:

@@ -41,7 +41,7 @@ class Transcript:
     rewards: dict[str, float] = field(default_factory=dict)
     """By the class of each environment that gives one. NaN for all but this episode's."""
     environment: bytes | None = None
-    """A pickled copy of the environment's data, if a reward function reads that."""
+    """A pickled copy of the environment, if a reward function reads that."""
     problem: str | None = None
     """Why the episode can have no reward, as a sentence."""
 
@@ -95,7 +95,8 @@ def score_episodes(
     is_skipped = ~is_sound
     if rewards and sound:
         completions = [list(map(_completion, group)) for group in sound.values()]
-        found = rewards.score([prompts[place] for place in sound], completions, state)
+        asked = [_as_asked(prompts[place], group) for place, group in sound.items()]
+        found = rewards.score(asked, completions, state)
         parts = {name: spread(values) for name, values in found.parts.items()}
         extras = {place: found.extras[n] for n, place in enumerate(sound) if n in found.extras}
         scores = replace(found, total=spread(found.total), parts=parts, extras=extras)
@@ -106,6 +107,12 @@ def score_episodes(
     if own and np.isnan(total[is_sound]).any():
         gaps.append("The environment's get_reward gave None or no finite number.")
     return replace(scores, total=total, parts=scores.parts | own, gaps=gaps)
+
+
+def _as_asked(prompt: Prompt, group: Sequence[Transcript]) -> Prompt:
+    """The prompt with what `reset` added, if that was the same throughout its group."""
+    first = group[0].prompt
+    return replace(prompt, conversation=first) if all(one.prompt == first for one in group) else prompt
 
 
 def _completion(transcript: Transcript) -> Completion:

@@ -5,23 +5,20 @@ Requests run on the main thread, since tools that were written for TRL may use s
 
 import dataclasses
 import inspect
-import pickle
 import random
 import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, Literal
 
 from instep.errors import InputError
-from instep.rl.tool_use.copying import data_of
-from instep.rl.tools import Toolbox, awaited, result_fields, text_of_blocks
+from instep.rl.tool_use.copying import pickled_copy
+from instep.rl.tools import Toolbox, awaited, error_fields, raised_at, result_fields, text_of_blocks
 from instep.text import describe_error
 
 _NO_TOOLS = ("reset", "get_reward", "get_user_turn")
@@ -46,6 +43,7 @@ class Response:
     """A request's value, or why it has none."""
 
     value: Any = None
+    """Of a request that raised, the error as a tool's result."""
     seconds: float = 0.0
     error: str | None = None
     """What the request raised, or that it ended the process."""
@@ -91,7 +89,9 @@ class Host:
 
     def call(self, name: str, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
         """The fields of the tool's turn, and whether its text was cut."""
-        fields = result_fields(self._tools.run(name, arguments))
+        return self.cut(result_fields(self._tools.run(name, arguments)))
+
+    def cut(self, fields: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         if (excess := len(fields["content"]) - self._max_output) <= 0:
             return fields, False
         return {"content": f"{fields['content'][: self._max_output]}\n[{excess} more characters were cut]"}, True
@@ -100,12 +100,12 @@ class Host:
         return self._text("get_user_turn", self._environment.get_user_turn(reply))
 
     def finish(self, has_reward: bool, copies: bool) -> tuple[float | None, bytes | None]:
-        """The environment's reward, and a pickled copy of its data for reward functions."""
+        """The environment's reward, and a pickled copy of it for reward functions."""
         environment = self._environment
         reward = awaited(environment.get_reward()) if has_reward else None
         if reward is not None and (isinstance(reward, str | bytes) or not hasattr(reward, "__float__")):
             raise InputError(f"get_reward gave {repr(reward)[:60]}, which is neither a number nor None")
-        return None if reward is None else float(reward), pickle.dumps(data_of(environment)) if copies else None
+        return None if reward is None else float(reward), pickled_copy(environment) if copies else None
 
     def close(self) -> None:
         """Let go of the environments, so that their finalizers run."""
@@ -157,7 +157,7 @@ def _respond(host: Host, request: Request) -> Response:
     except InputError as error:
         response = Response(error=str(error).rstrip("."), is_misuse=True)
     except BaseException as error:
-        response = Response(error=describe_error(error), where=_where(error))
+        response = Response(host.cut(error_fields(error)), error=describe_error(error), where=raised_at(error))
     seconds = time.monotonic() - began
     if seconds > request.seconds:  # also if it could not be interrupted, so that the grace decides nothing
         response = Response(timed_out=True)
@@ -188,11 +188,3 @@ def _seed(seed: int) -> None:
         numpy.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed % 2**63)
-
-
-def _where(error: BaseException) -> str:
-    """The innermost line of the first file that is not instep's."""
-    package = str(Path(__file__).parents[2])
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(package)]
-    own = [frame for frame in frames if frame.filename == frames[0].filename]
-    return f" (line {own[-1].lineno} of {Path(own[-1].filename).name})" if own else ""
