@@ -325,7 +325,6 @@ def generate(
 def grpo(
     *,
     model: str | PathLike[str] | Module = ...,
-    data: str | PathLike[str] | Iterable[Any] | None = ...,
     out: str | PathLike[str] = ...,
     group_size: int = 8,
     grpo_epochs: int = 1,
@@ -336,6 +335,7 @@ def grpo(
     kl_weight: float = 0.0,
     mask_unended: bool = False,
     refill_rounds: int = 0,
+    data: str | PathLike[str] | Iterable[Any] | None = (),
     batch_size: int = 32,
     lr: float | None = None,
     minibatches: int = 1,
@@ -603,7 +603,6 @@ def pipeline(
 def ppo(
     *,
     model: str | PathLike[str] | Module = ...,
-    data: str | PathLike[str] | Iterable[Any] | None = ...,
     out: str | PathLike[str] = ...,
     ppo_epochs: int = 1,
     kl_weight: float = 0.1,
@@ -620,6 +619,7 @@ def ppo(
     sft_weight: float = 0.1,
     sft_batch_size: int | None = None,
     average_decay: float | None = None,
+    data: str | PathLike[str] | Iterable[Any] | None = (),
     batch_size: int = 32,
     lr: float | None = None,
     minibatches: int = 1,

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from instep import InputError
+from instep.data.prompts import read_prompts
 from instep.engine.events import EngineEvent
 from instep.errors import StoppedError
 from instep.lm.sampling.passes import Passes
@@ -22,6 +23,7 @@ from tests.agreement import MACHINE_DEPENDENT, gradient_error, gradients
 from tests.ranks import Pool, RankFailure
 from tests.recipes.runs import attempt
 from tests.rl import tool_task
+from tests.tiny import write_rows
 
 ALL_LAYOUTS = os.environ.get("INSTEP_TEST_ALL_LAYOUTS")
 ERRATIC = '''
@@ -209,6 +211,64 @@ def test_generate_writes_whole_episodes_that_sft_trains_on(grpo, start):
     assert grpo.ranks(1).run(attempt, again)[0].error is None
     [trained] = grpo.metrics("sft")
     assert trained["trained_tokens"] == sum(line["tokens"] for line in lines if line["label"])
+
+
+DRAWING = "import random\n" + tool_task.SAFE.replace("answer, **row):", "**row):").replace(
+    "self.letter = answer",
+    """self.letter = random.choice("WXYZ")
+        return None if row.get("silent") else f"{random.randrange(1000):03}"
+""",
+)
+DRAWING += """
+def guessed(completions, environments, **kwargs):
+    return [turns[-1]["content"] == safe.peek() for turns, safe in zip(completions, environments)]
+"""
+
+
+def with_drawn_prompts(runs, start):
+    (file := runs.folder / "drawing.py").write_text(DRAWING)
+    runs.settings = tool_task.settings(runs.folder, start) | {"data": (), "eval_share": None, "tool_workers": 4}
+    runs.settings |= {"environment": f"{file}:Safe", "reward": f"{file}:guessed", "batch_size": 16, "steps": 2}
+
+
+def test_an_environment_needs_no_data(grpo, start):
+    with_drawn_prompts(grpo, start)
+    grpo.refused("run", "has no epochs", steps=None)
+    grpo.refused("run", "--data is empty", environment=(), tool_workers=64, max_turns=None)
+    grpo.refused("run", "need --data", environment="a=" + grpo.settings["environment"])
+    grpo.finish("run", steps=1, warmup=0)
+    lines = grpo.finish("run", 2, warmup=0)
+    assert [line["skipped_replies"] for line in lines] == [0, 0] and 0 < lines[0]["reward"] < 1
+    prompts = [sample["prompt"] for sample in grpo.samples("run")]
+    assert len(set(prompts)) == 4 and all(prompt.isdigit() for prompt in prompts)
+
+    settings = {name: grpo.settings[name] for name in ("model", "environment", "reward", "max_new_tokens")}
+    config = GenerateConfig(**settings, limit=3, precision="fp32", out=grpo.folder / "episodes.jsonl")
+    [figures] = grpo.ranks(1).run(lambda world: generate(config, world))
+    assert (figures.prompts, figures.scored_prompts) == (3, 3)
+
+
+def test_only_a_row_with_no_prompt_at_all_gets_an_empty_one(tmp_path):
+    rows = [{"answer": "W"}, {"prompt": None, "level": 2}, {"question": "Q"}]
+    prompts = read_prompts([write_rows(tmp_path / "rows.jsonl", rows)], is_optional=True)
+    assert [one.text for one in prompts] == ["", "", "Q"] and [one.row for one in prompts] == rows
+    with pytest.raises(InputError, match="could each be the prompt"):
+        read_prompts([write_rows(tmp_path / "two.jsonl", [{"question": "Q", "instruction": "I"}])], is_optional=True)
+
+
+@pytest.mark.sweep
+def test_rows_need_no_prompt_if_the_environment_gives_one(runs, start):
+    with_drawn_prompts(runs, start)
+    rows = [{"level": number} | ({"prompt": None} if number % 2 else {}) for number in range(20)]
+    lines = runs.finish("rows", data=write_rows(runs.folder / "levels.jsonl", rows), eval_share=0.2)
+    assert lines[-1]["eval_skipped_replies"] == 0 and lines[-1]["eval_reward_error"] >= 0
+    error = runs.attempt("none", data=write_rows(runs.folder / "silent.jsonl", [{"silent": True}] * 16)).error
+    assert isinstance(error, InputError) and "has no prompt, and Safe.reset gave none" in str(error)
+
+    runs.finish("alone")
+    runs.finish("several", 2)
+    runs.finish("simulated", device="sim")
+    assert runs.samples("alone") == runs.samples("several") == runs.samples("simulated")
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])

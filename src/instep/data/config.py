@@ -63,7 +63,7 @@ class DataConfig:
         object.__setattr__(self, "mix", _several(self.mix))
         joined = {name: "+".join(map(str, _several(column))) for name, column in self.columns.items()}
         object.__setattr__(self, "columns", joined)
-        if not self.data:
+        if not (self.data or self.blank_rows):
             raise InputError("--data is empty. Name at least one file, folder or data set.")
         if self.mix and len(self.mix) != len(self.data):
             raise InputError(f"--mix needs one weight for each --data value: {len(self.data)}, not {len(self.mix)}.")
@@ -83,6 +83,16 @@ class DataConfig:
             raise InputError("--add-tokens and --eos-token take the spelling of a token, which can't be empty.")
         check_encoding(self.encoding)
         check_image_size(self.image_size)
+
+    @property
+    def prompts_are_optional(self) -> bool:
+        """Whether something else supplies a row's prompt, if it has none."""
+        return False
+
+    @property
+    def blank_rows(self) -> int:
+        """How many rows with an empty prompt stand in for `data`, where that may be left out."""
+        return 0
 
     def reply_budget(self, max_length: int) -> int:
         """How many of a sequence's tokens a prompt must leave for a sampled reply."""

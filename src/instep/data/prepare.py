@@ -15,7 +15,7 @@ from instep.data.images.rows import with_reason
 from instep.data.readers.files import format_hint
 from instep.data.schema.columns import ColumnMap
 from instep.data.selection import held_out_target, hold_out, mix
-from instep.data.sources import Source, find_source
+from instep.data.sources import Source, blank_source, find_source
 from instep.data.tokenized.build import StoreBuilder
 from instep.data.tokenized.dataset import Rows
 from instep.data.tokenized.store import Store
@@ -87,6 +87,9 @@ def tokenise(
             store = _store(source, config, tokenizer, "sft")  # The first row only lacks its reply.
         parts.append(Tokenised(source, store))
         kind = kind or store.summary.kind
+    if not config.data:
+        with blank_source(config.blank_rows) as source:
+            return [Tokenised(source, _store(source, config, tokenizer, kind))], parts
     return parts[: len(config.data)], parts[len(config.data) :]
 
 
@@ -98,7 +101,7 @@ def _store(source: Source, config: DataConfig, tokenizer: ChatTokenizer, kind: R
         hashlib.sha256(tokenizer.definition.encode()).hexdigest(),
         [template.sources, template.variables, template.date, tokenizer.stop_ids, tokenizer.start_text],
         [kind, tokenizer.max_length, config.overlong, config.train_on, config.system_prompt],
-        config.reply_budget(tokenizer.max_length),
+        [config.reply_budget(tokenizer.max_length), config.prompts_are_optional],
         [config.columns, config.encoding, config.text_rows, config.skip_bad_rows, config.add_tokens],
         tokenizer.images and [tokenizer.images.fingerprint, config.fetch_images],
     )
@@ -136,7 +139,7 @@ def select(
     rows = Rows([part.store for part in training])
     prompts = rows.column("prompt_hash")
     as_read = prompts[rows.first_pieces()]  # A split document counts once, however many pieces it has.
-    target = 0 if evaluation else held_out_target(len(as_read), config.eval_share)
+    target = 0 if evaluation or not config.data else held_out_target(len(as_read), config.eval_share)
     held = np.isin(prompts, as_read[hold_out(as_read, target, seed)])
     if target and not held.any():
         is_one_document = len(as_read) == 1 < len(rows)

@@ -111,7 +111,7 @@ def conversation_before_reply(example: Example) -> Conversation:
         messages = messages[:parting]
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
-    if not messages or not messages[-1]["content"].strip():
+    if not messages or not (messages[-1]["content"].strip() or example.may_lack_prompt):
         raise UnusableRowError("with an empty prompt")
     return replace(conversation, messages=messages)
 
@@ -148,12 +148,14 @@ def prompts_in(
     images: ImageProcessor | None = None,
     fetch_images: bool = False,
     limit: int | None = None,
+    is_optional: bool = False,
 ) -> Iterator[Prompt]:
     """The prompts of these sources, streamed. With `pairs`, a row that is no preference pair is a bad one.
 
     Skipped rows get a notice. So does what the prompts leave unread, if `names_unread`: rows that are only passed on
     to a run are accounted for there. With `origins`, only the rows at those places are read. Images are refused
     unless there is a processor for them. After `limit` prompts, no further row is read.
+    If a prompt `is_optional`, a row that has none gets an empty one.
     """
     column_map = ColumnMap.parse(columns)
     reader, given = ExampleReader(column_map), 0
@@ -172,7 +174,8 @@ def prompts_in(
                     try:
                         if pairs:
                             reader.read(row, open_account(column_map, image_reader)).require_pair()
-                        example = reader.read_prompt(row, open_account(column_map, image_reader))
+                        account = open_account(column_map, image_reader)
+                        example = reader.read_prompt(row, account, is_optional=is_optional)
                         for note in notes_on_reading(example) if names_unread else ():
                             tally.count(note, origin)
                         yield replace(prompt_of(example), origin=origin)

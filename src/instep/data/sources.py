@@ -5,7 +5,10 @@ import hashlib
 import json
 import os
 import re
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from instep.data.readers.files import format_hint
@@ -19,6 +22,7 @@ _HUB_NAME = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(?:/(?P<subset>[\w.-]+))?
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state)(\.\w+)?|(\.|~\$|__MACOSX).*", re.I)
 _EVALUATION_SPLIT = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.I)
 _TRAINING_SPLIT = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.I)
+_BLANK = "the stand-in for --data"
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,15 @@ def find_source(name: str) -> Source:
     except OSError as error:
         raise InputError(printable(f"Can't open the data in {error.filename or name}: {error.strerror}.")) from error
     return Source(name, files, [printable(str(file)) for file in names or files], digest, stamps, notices)
+
+
+@contextmanager
+def blank_source(rows: int) -> Iterator[Source]:
+    """Rows with an empty prompt, as TRL makes them for an environment that has no data set."""
+    with tempfile.TemporaryDirectory(prefix="instep-") as folder:
+        path = Path(folder, "blank.jsonl")
+        path.write_text('{"prompt": [{"role": "user", "content": ""}]}\n' * rows)
+        yield replace(find_source(str(path)), name=_BLANK, file_names=[_BLANK])
 
 
 def _stamp(file: Path) -> tuple[int, int]:

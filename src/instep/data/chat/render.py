@@ -11,6 +11,7 @@ from instep.data.chat.matching import shared_length
 from instep.data.prompts import conversation_before_reply, prompt_of
 from instep.data.schema.formats import Example
 from instep.data.schema.messages import Message
+from instep.data.schema.raw_row import as_json
 from instep.data.schema.records import BadRowError, UnusableRowError, quoted
 from instep.data.schema.token_ids import TokenRow
 
@@ -24,7 +25,7 @@ class RenderedRow:
     renderings: list[RenderedText]
     notes: Notes
     prompt_hash: int
-    """Equal for rows that open with the same user turn."""
+    """Equal for rows that open with the same user turn, or that have none and the same columns."""
     content_hash: int
     prompt: bytes
     """The packed `Prompt` of a row that was read for it."""
@@ -61,6 +62,8 @@ def render_row(example: Example, kind: RowFormat, train_on: str, masker: LossMas
     prompt = b"" if example.columns is None else prompt_of(example).pack()
     try:
         opening = _hash(main.strip()) if isinstance(main, str) else prompt_hash(main.messages)
+        if example.may_lack_prompt and opening == _hash(""):
+            opening = _hash(as_json(example.columns))
         return RenderedRow(renderings, notes, opening, _hash(*(one.text for one in renderings)), prompt)
     except UnicodeEncodeError:
         raise BadRowError(

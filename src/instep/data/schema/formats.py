@@ -43,6 +43,8 @@ class Example:
     desirable: bool | None = None
     """What the label of a row that was read as feedback says."""
     has_turn_labels: bool = False
+    may_lack_prompt: bool = False
+    """Whether it was read for an environment, which can supply one."""
 
     @property
     def characters(self) -> int:
@@ -106,10 +108,13 @@ class ExampleReader:
             _weigh(example, self._turns.masks.row_weight(masks))
         return _settled(example, account)
 
-    def read_prompt(self, row: Any, account: KeyAccount | None = None) -> Example:
+    def read_prompt(self, row: Any, account: KeyAccount | None = None, *, is_optional: bool = False) -> Example:
         """A row read for its prompt. The answer's column may hold anything, and stays out of the conversation."""
         row = self._renamed(columns := _with_named_columns(row))
         account = account or KeyAccount(self._columns.ignored)
+        if is_optional and self._lacks_prompt(row):
+            row = row | {"prompt": ""}
+            account.notes.add("Found no prompt in {rows}, so the model gets only what the environment's reset gives")
         schema = account.take_columns(row, _schema_of(row, self._prompt_schema))
         schema.check_unread(row, account)
         if "input_ids" in schema.paths:
@@ -119,13 +124,23 @@ class ExampleReader:
             example = Example(schema, *reader.sides())
         else:
             example = Example(schema, reader.conversation(reader.prompt()))
-        example.columns, example.answer = columns, _answer(row, schema)
+        example.columns, example.answer, example.may_lack_prompt = columns, _answer(row, schema), is_optional
         # The prompt is sound whatever a label says. Only a reply that stands in for the answer is in doubt.
         is_doubted = schema.labels and not self._approves(example, schema.label_values(row), account)
         if is_doubted and _answers_by_reply(example):
             example.answer = ""
             account.notes.add("Took no answer from the reply in {rows} whose label does not approve of it")
         return _settled(example, account)
+
+    def _lacks_prompt(self, row: dict[Any, Any]) -> bool:
+        """Whether a prompt is all that the row needs to be read. Tables give null for one that only other rows have."""
+        if row.get("prompt") is not None:
+            return False
+        with suppress(BadRowError):
+            return self._prompt_schema(tuple(row)).paths.get("prompt") == (("prompt",),)
+        with suppress(BadRowError):
+            return "prompt" in self._prompt_schema((*row, "prompt")).paths
+        return False
 
     def _account_for_ids(self, row: dict[Any, Any], schema: RowSchema, account: KeyAccount) -> None:
         """A row with both text and ids is read as text, unless that would train what its labels hide."""

@@ -1,8 +1,9 @@
 """The building of a token store from one source."""
 
 import pickle
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,9 @@ class StoreBuilder:
         self._kind = kind
         self._columns = ColumnMap.parse(config.columns)
         examples = (FeedbackReader if kind == "feedback" else ExampleReader)(self._columns, config.system_prompt)
-        self._read = examples.read_prompt if kind == "prompts" else examples.read
+        self._read: Callable[..., Example] = examples.read
+        if kind == "prompts":
+            self._read = partial(examples.read_prompt, is_optional=config.prompts_are_optional)
         self._masker = LossMasker(tokenizer)
         self._token_rows = TokenRowEncoder(tokenizer)
         self._reply_budget = config.reply_budget(tokenizer.max_length) if kind == "prompts" else 0

@@ -213,7 +213,9 @@ class RolloutRecipe:
         else:
             self.compare_with_reference(rollout)
         self._samples.write(self._steps, rollout.shown[:_SHOWN_PER_EVALUATION], held_out=True)
-        error = _standard_error(rollout.scores.total, np.repeat(rows.column("prompt_hash"), count))
+        # An environment is reset anew for each row, so rows that share an instruction are still different tasks.
+        tasks = np.arange(len(rows)) if config.environment else rows.column("prompt_hash")
+        error = _standard_error(rollout.scores.total, np.repeat(tasks, count))
         return {f"eval_{name}": value for name, value in (rollout.metrics() | {"reward_error": error}).items()}
 
     def conclude(self) -> None:
@@ -288,7 +290,7 @@ class RolloutRecipe:
     def _shown(self, prompt: Prompt, episode: Transcript, reward: float, extras: Any) -> dict[str, Any]:
         """An episode as a line of samples.jsonl."""
         turns = episode.turns if self._setup.agent else [self._parser.parse(episode.text, prompt.conversation)]
-        line = {"prompt": prompt.text, "reply": episode.text, "reward": reward, "ended": episode.ended}
+        line = {"prompt": Prompt(episode.prompt).text, "reply": episode.text, "reward": reward, "ended": episode.ended}
         if extras:
             line["extra"] = {column: values[0] for column, values in extras.items() if values}
         return line | {"messages": shown_messages([*episode.prompt.messages, *turns])}

@@ -21,6 +21,9 @@ class RolloutConfig(RemoteConfig, ToolsConfig, RewardsConfig, RecipeConfig):
     These are the settings that PPO and GRPO share. The line above is their heading in the help.
     """
 
+    data: tuple[str, ...] = ()
+    """Files, folders, globs or Hub data sets (hf:NAME) of prompts. Their format and columns are recognised. Only an
+    --environment whose reset gives the prompts needs none."""
     batch_size: int = 32
     """Replies sampled in a step, over all processes."""
     lr: float | None = None
@@ -48,6 +51,12 @@ class RolloutConfig(RemoteConfig, ToolsConfig, RewardsConfig, RecipeConfig):
     def __post_init__(self) -> None:
         RecipeConfig.__post_init__(self)
         ToolsConfig.__post_init__(self)
+        if not self.data:
+            self.require_one_environment()
+            if self.steps is None:
+                raise InputError("A run without --data has no epochs. Give its length with --steps.")
+            if self.eval_share:
+                raise InputError("A run without --data has no rows to hold out. Name some with --eval-data.")
         RewardsConfig.__post_init__(self)
         RemoteConfig.__post_init__(self)
         for name in ("minibatches", "max_new_tokens", "eval_replies"):
@@ -65,6 +74,14 @@ class RolloutConfig(RemoteConfig, ToolsConfig, RewardsConfig, RecipeConfig):
     @property
     def prompts_per_step(self) -> int:
         return self.batch_size
+
+    @property
+    def prompts_are_optional(self) -> bool:
+        return bool(self.environment)
+
+    @property
+    def blank_rows(self) -> int:
+        return max(self.prompts_per_step, 1) if self.environment else 0
 
     def reply_budget(self, max_length: int) -> int:
         return sampled_reply_budget(self.max_new_tokens, max_length)
@@ -189,6 +206,10 @@ class GrpoConfig(RolloutConfig):
     @property
     def prompts_per_step(self) -> int:
         return self.batch_size // self.group_size
+
+    @property
+    def blank_rows(self) -> int:
+        return super().blank_rows * (1 + max(self.refill_rounds, 0))
 
     @property
     def has_own_loss(self) -> bool:

@@ -43,8 +43,11 @@ class GenerateConfig(AnsweringConfig, ToolsConfig):
         AnsweringConfig.__post_init__(self)
         ToolsConfig.__post_init__(self)
         check_image_size(self.image_size)
+        if not self.data and not (self.environment and self.limit):
+            other = " If the environment gives them, say how many with --limit." if self.environment else ""
+            raise InputError(f"instep generate needs prompts to answer. Name their file with --data.{other}")
         if not self.data:
-            raise InputError("instep generate needs prompts to answer. Name their file with --data.")
+            self.require_one_environment()
         require(self, "out", bool(self.out), "a file's name")
         require(self, "keep", self.keep in ("all", "best"), "all or best")
         require(self, "pass_reward", math.isfinite(self.pass_reward or 0), "a number")

@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from instep.data.prompts import Prompt, read_prompts, with_system_prompt
+from instep.data.prompts import Prompt, prompts_in, read_prompts, with_system_prompt
 from instep.data.schema.raw_row import as_json
+from instep.data.sources import blank_source
 from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.engine.precision import choose_precision
@@ -71,20 +72,26 @@ def generate(
             outcomes = _complete(file, answerer, questions, config, world, on_progress, on_token)
     else:
         notice(f"{out} already holds all the replies. To write them again, pass --start-over.")
-    distinct = [question.prompt.key for question in questions]
+    # An environment is reset anew for each row, so rows that share an instruction are still different tasks.
+    distinct = keys if config.environment else [question.prompt.key for question in questions]
     return summarize(config.out, outcomes, distinct, config.passes, has_mark=config.pass_reward is not None)
 
 
 def _read_prompts(config: GenerateConfig, model: ChatModel) -> list[Prompt]:
-    prompts = read_prompts(
-        config.data,
-        config.columns,
-        encoding=config.encoding,
-        skip_bad_rows=config.skip_bad_rows,
-        images=model.tokenizer.images,
-        fetch_images=config.fetch_images,
-        limit=config.limit,
-    )
+    if config.data:
+        prompts = read_prompts(
+            config.data,
+            config.columns,
+            encoding=config.encoding,
+            skip_bad_rows=config.skip_bad_rows,
+            images=model.tokenizer.images,
+            fetch_images=config.fetch_images,
+            limit=config.limit,
+            is_optional=bool(config.environment),
+        )
+    else:
+        with blank_source(config.limit or 1) as source:
+            prompts = list(prompts_in([source], {}, is_optional=True))
     if "tool_calls" in config.reward:
         prompts = before_last_calls(prompts)
     # The system turn goes into the prompts themselves, so that a reward sees it too, as it does in training.
