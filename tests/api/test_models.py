@@ -1,20 +1,34 @@
 """Models and tokenizers in memory, and `fit` on a peft model."""
 
 import json
+from functools import partial, wraps
 from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
 import instep
+from instep.api.adapters import save_adapter
+from instep.lm.objects.checks import check_model, check_trained_parameters
 from instep.training.run.folder import RunFolder
 from tests.api.toys import column, steady
 from tests.hearing import notices
 from tests.images import picture, save_vision_model
-from tests.tiny import TEMPLATE, conversations, pairs, save_tiny_reward_model, tiny_model, tiny_tokenizer
+from tests.tiny import (
+    ARCHITECTURES,
+    HYBRIDS,
+    OTHER_ATTENTION,
+    TEMPLATE,
+    conversations,
+    pairs,
+    save_tiny_reward_model,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 SETTINGS = {"data": conversations(12), "eval_share": 0.25, "batch_size": 4, "steps": 2, "lr": 0.01}
 SETTINGS |= {"precision": "fp32", "progress": False}
@@ -55,7 +69,7 @@ def test_a_model_of_no_folder_trains_as_a_saved_one_does_and_a_new_script_resume
     with notices() as said:
         instep.sft(model=tiny_model(), stop_when=lambda line: True, **given)
     copy = Path(source_of(tmp_path / "run"))
-    assert any(str(copy) in text for text in said)
+    assert any(str(copy) in text and "stay until you delete them" in text for text in said)
     (copy / "model.safetensors").write_bytes(b"damaged")
     assert steady(instep.sft(model=tiny_model(), **given).history) == steady(expected)
     with pytest.raises(instep.InputError, match="--model has other contents"):
@@ -188,6 +202,74 @@ def test_a_model_that_its_files_could_not_stand_for_is_refused(tmp_path):
         with pytest.raises(instep.InputError, match=words):
             instep.sft(**{"model": tiny_model(), "tokenizer": tiny_tokenizer()} | changes, out=tmp_path, **SETTINGS)
     assert not list(tmp_path.iterdir())
+
+
+def steer(*arguments):
+    return None
+
+
+@pytest.mark.parametrize(
+    ("patch", "words"),
+    [
+        (lambda mlp: mlp.register_forward_hook(steer), r"layers\.1\.mlp has the hook steer"),
+        (lambda mlp: mlp.register_forward_pre_hook(partial(steer, 1)), "has the hook steer"),
+        (lambda mlp: mlp.register_full_backward_hook(steer), "has the hook steer"),
+        (lambda mlp: mlp.register_full_backward_pre_hook(steer), "has the hook steer"),
+        (lambda mlp: mlp.up_proj.weight.register_hook(steer), r"gradient of \S+up_proj.weight has the hook"),
+        (lambda mlp: mlp.up_proj.weight.register_post_accumulate_grad_hook(steer), "weight has the hook"),
+        (lambda mlp: setattr(mlp, "forward", wraps(mlp.forward)(lambda x: x)), "has <lambda> in place of its forward"),
+        (lambda mlp: setattr(mlp, "forward", torch.no_grad()(steer)), "has steer in place of its forward"),
+        (lambda mlp: setattr(mlp, "act_fn", torch.nn.ReLU()), "act_fn is a ReLU where the config has a SiLU"),
+        (lambda mlp: delattr(mlp, "up_proj"), "up_proj is missing"),
+    ],
+)
+def test_no_hook_or_patch_is_dropped_in_silence(tmp_path, tiny, patch, words):
+    patch((model := AutoModelForCausalLM.from_pretrained(tiny)).model.layers[1].mlp)
+    with pytest.raises(instep.InputError, match=words):
+        instep.sft(model=model, out=tmp_path, **SETTINGS)
+
+
+def test_a_patched_class_a_loss_function_and_a_half_frozen_adapter_are_refused(monkeypatch):
+    model, adapted = tiny_model(), with_lora(tiny_model())
+    model.loss_function = steer
+    with pytest.raises(instep.InputError, match="The model has steer in place of its loss_function"):
+        check_model(model)
+    adapted.get_decoder().layers[0].mlp.up_proj.lora_A.requires_grad_(False)
+    with pytest.raises(instep.InputError, match=r"lora_A\.default\.weight is frozen"):
+        check_trained_parameters(adapted)
+    monkeypatch.setattr(type(model.model.norm), "forward", steer)
+    with pytest.raises(instep.InputError, match="input_layernorm has steer in place of its forward"):
+        check_model(tiny_model())
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        pytest.param(name, marks=[] if name == "llama" else pytest.mark.sweep)
+        for name in ARCHITECTURES | OTHER_ATTENTION | HYBRIDS
+    ],
+)
+def test_what_the_libraries_attach_to_a_model_is_no_patch(architecture):
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    model = tiny_model(architecture)
+    model(input_ids=IDS, output_hidden_states=True)
+    model.enable_input_require_grads()
+    add_hook_to_module(model.get_decoder(), AlignDevicesHook("cpu"))
+    check_model(model)
+    if architecture == "llama":
+        check_model(adapted := with_lora(peft.prepare_model_for_kbit_training(model), modules_to_save=["lm_head"]))
+        check_trained_parameters(adapted)
+
+
+@pytest.mark.parametrize("wrap", [partial(torch.compile, backend="eager"), lambda model: model.base_model])
+def test_a_wrapper_does_not_rename_the_adapter_that_fit_saves(tmp_path, wrap):
+    model = with_lora(tiny_model())
+    wrapper = wrap(model)
+    save_adapter(wrapper, wrapper.state_dict(), tmp_path)
+    torch.testing.assert_close(
+        load_file(tmp_path / "adapter_model.safetensors"), peft.get_peft_model_state_dict(model), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize(("size", "wrapped"), [(1, True), (1, False), (2, True)])

@@ -89,7 +89,8 @@ class ModelsInMemory:
         from instep.lm.objects.identity import unwrapped
 
         out = _folder_of(config) if name == "model" and isinstance(config, LoraConfig) else None  # where it trains
-        folders = ModelFolders(self._scratch or user_cache() / "models", getattr(config, "seed", 0), out)
+        home = self._scratch or user_cache() / "models"
+        folders = ModelFolders(home, getattr(config, "seed", 0), out, is_temporary=self._scratch is not None)
         if isinstance(model, str):
             return folders.with_tokenizer(find_model(model), self._tokenizer)
         check_model(model)

@@ -1,5 +1,6 @@
 """The refusal of a model in memory that its files could not stand for, so that a run would train another one."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from peft import PeftModel
@@ -7,9 +8,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel
 
 from instep.errors import InputError
+from instep.lm.objects.patches import gradient_hooks, patches
 from instep.text import counted
-
-_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
 
 
 def check_model(model: Any) -> None:
@@ -18,12 +18,7 @@ def check_model(model: Any) -> None:
             f"A {type(model).__name__} is neither a transformers model nor a peft one. Pass the model from before "
             "torch.compile or another wrapper, or train a module of your own with instep.fit."
         )
-    for name, module in model.named_modules():
-        if type(module).__module__.partition(".")[0] not in _LIBRARIES:
-            raise InputError(
-                f"{f'The layer {name}' if name else 'The model'} is a {type(module).__name__}, whose code a model's "
-                "files don't hold. instep.fit trains such a model as it is."
-            )
+    _refuse(patches(model))
     if any(parameter.is_meta for parameter in model.parameters()):
         raise InputError("Some of the model's weights are offloaded or not loaded. Pass its name or its folder.")
     layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
@@ -41,6 +36,7 @@ def check_model(model: Any) -> None:
 
 def check_trained_parameters(model: Any) -> None:
     """Refuse a choice of `requires_grad` that a run would not keep to. A model that is frozen whole states none."""
+    _refuse(gradient_hooks(model))
     if isinstance(model, PeftModel):
         own, biases = f".{model.active_adapter}", getattr(model.active_peft_config, "bias", "none") != "none"
         names = [name for name, parameter in model.named_parameters() if parameter.requires_grad and own not in name]
@@ -49,6 +45,12 @@ def check_trained_parameters(model: Any) -> None:
                 f"{names[0]} has requires_grad, but only the adapter would train. List its layer in the adapter's "
                 "modules_to_save."
             )
+        lora = {name: each for name, each in model.get_decoder().named_parameters() if "lora_" in name and own in name}
+        if 0 < len(names := [name for name, each in lora.items() if not each.requires_grad]) < len(lora):
+            raise InputError(
+                f"{names[0]} is frozen, but the whole adapter would train. Set its requires_grad, or train the model "
+                "with instep.fit."
+            )
     elif not getattr(model, "is_quantized", False) and any(each.requires_grad for each in model.parameters()):
         text = {*model.get_decoder().parameters(), *(model.get_output_embeddings() or model.get_decoder()).parameters()}
         if names := [name for name, each in model.named_parameters() if each in text and not each.requires_grad]:
@@ -56,3 +58,11 @@ def check_trained_parameters(model: Any) -> None:
                 f"The model has {counted(len(names), 'frozen parameter')}, such as {names[0]}, but all would train. "
                 "Pass lora_rank, after model.requires_grad_(True), or train it with instep.fit."
             )
+
+
+def _refuse(changes: Iterator[str]) -> None:
+    if change := next(changes, None):
+        raise InputError(
+            f"{change}. instep builds its own model from files, which can't hold that. Undo it, or pass the model's "
+            "name or folder to do without. instep.fit trains such a model as it is."
+        )

@@ -23,6 +23,7 @@ from instep.lm.objects.identity import digest, is_as_saved, model_facts, text_to
 from instep.model_source import ADAPTER_WEIGHTS, ModelSource, files_read, find_model, hub_file, no_adapter_weights
 from instep.notices import notice
 from instep.seeds import derive_seed
+from instep.units import format_bytes
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _MODEL_FILES = ("config.json", "generation_config.json", "adapter_config.json", "instep.json")
@@ -37,6 +38,8 @@ class ModelFolders:
     seed: int
     out: Path | None = None
     """The folder of the run that will train the model, if one will."""
+    is_temporary: bool = False
+    """Whether `home` goes when the call returns. Nothing else is deleted: a run that was moved may still need it."""
 
     def folder_for(self, model: Any, origin: str | None, tokenizer: Any, *, spare_tokenizer: Any = None) -> str:
         """A name that stands for the model with this tokenizer, or else with its own, or else with the spare one.
@@ -72,10 +75,11 @@ class ModelFolders:
             _save_tokenizer(folder, tokenizer, source)
 
         folder = self._stored(digest([model_facts(model), tokenizer_facts(tokenizer)], weights), write)
-        if self.out:
+        if not self.is_temporary:
+            need = " Resuming, exporting and an adapter need it." if self.out else ""
             notice(
-                f"The model in memory is in no folder as it is, so the run starts from a copy in {folder}. "
-                "Resuming, exporting and an adapter need that copy."
+                f"A model in memory is in no folder as it is, so it is read from a copy in {folder}.{need} Copies "
+                f"stay until you delete them, and now take {format_bytes(_size(self.home))}."
             )
         return folder
 
@@ -144,6 +148,11 @@ class ModelFolders:
 def _checksums(folder: Path) -> dict[str, int]:
     sizes = {path: path.stat().st_size for path in folder.glob("[!.]*") if not path.is_dir()}
     return {path.name: checksum for path, checksum in hashing.checksums(sizes).items()}
+
+
+def _size(home: Path) -> int:
+    """The bytes in all copies. Links to weights elsewhere take none."""
+    return sum(path.lstat().st_size for path in home.glob("[!.]*/[!.]*"))
 
 
 def _is_whole(folder: Path) -> bool:
