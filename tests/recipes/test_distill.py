@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import instep
 from instep.data.chat.tokenizer import load_tokenizer
 from instep.data.prepare import prepare
 from instep.errors import InputError
@@ -184,6 +185,17 @@ def test_a_teacher_that_cannot_teach_this_student_is_refused(runs):
     ids["a"], ids["b"] = ids["b"], ids["a"]
     file.write_text(json.dumps(definition))
     runs.refused("run", f"differ in 2 tokens: 'a' is id {ids['a']} in the teacher and id {ids['b']} in the student")
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"replies": "student"}, marks=pytest.mark.sweep)], ids=str)
+def test_an_adapter_teaches_the_tokens_that_were_added_with_it(runs, options):
+    runs.settings |= {"add_tokens": ["cat", "dog"], "steps": 1}
+    own = {name: runs.settings[name] for name in ("data", "add_tokens", "steps", "precision")}
+    out = runs.folder / "adapted"
+    merged = instep.sft(model=runs.settings["teacher"], out=out, lora_rank=2, progress=False, **own).model
+    runs.settings |= options | ({"max_new_tokens": 4} if options else {})
+    (found,), (expected,) = runs.finish("a", teacher=str(out)), runs.finish("b", teacher=str(merged))
+    assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5)
 
 
 def test_another_template_in_the_teacher_is_reported(runs):

@@ -35,12 +35,16 @@ class Teacher:
         source = on_rank_zero(setup.world, partial(find_model, config.teacher))
         on_rank_zero(setup.world, partial(_check_tokenizer, source, setup.tokenizer, config))
         own = self._student.model.get_input_embeddings().num_embeddings
-        self.vocabulary: int = min(own, load_config(source).get_text_config().vocab_size)
-        """The tokens that both models have logits for."""
+        shared = min(own, load_config(source).get_text_config().vocab_size)
         # The student can also sample an id that only pads its embedding out.
-        spec = replace(ModelSpec.of_saved(source), vocabulary=own if config.samples and own > self.vocabulary else 0)
+        spec = replace(ModelSpec.of_saved(source), vocabulary=own if config.samples and own > shared else 0)
         layout = replace(setup.layout, context_parallel=self._student.forward.context_parallel)
         self.lm = setup.add_model(spec, layout=layout.with_strategy(config.teacher_strategy))
+        if source.base:  # An adapter has its base's config, which lacks the tokens that were added with it.
+            held = self.lm.model.get_input_embeddings().num_embeddings
+            shared = max(shared, min(own, held, len(setup.tokenizer.tokenizer)))
+        self.vocabulary: int = shared
+        """The tokens that both models have logits for."""
 
     @contextmanager
     def teaching(self) -> Iterator[Callable[[Sequence[TokenSequence]], Predictions]]:
