@@ -2,6 +2,7 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from threading import Lock
 
@@ -85,6 +86,27 @@ def test_under_a_launcher_a_loss_of_ones_own_trains_as_the_built_in_one_does(tmp
     ranks(2).run(train)
     assert_same_run(read_metrics(tmp_path / "own"), read_metrics(tmp_path / "built-in"))
     assert read_metrics(tmp_path / "hinge")[0]["loss"] == pytest.approx(1, abs=1e-3)
+
+
+def test_the_arguments_of_a_partial_preference_loss_define_the_run_and_a_branch_may_change_them(tmp_path, tiny):
+    def scaled(log_probs, reference, lengths, scale):
+        return scale * (log_probs[:, 1] - log_probs[:, 0])
+
+    settings = {"model": tiny, "data": pairs(4), "out": tmp_path / "a", **QUICK, "steps": 1, "progress": False}
+    instep.dpo(loss=partial(scaled, scale=1), **settings)
+    with pytest.raises(instep.InputError, match="--loss has other contents"):
+        instep.dpo(loss=partial(scaled, scale=2), **settings)
+    branch = instep.dpo(from_=f"{tmp_path}/a@1", loss=partial(scaled, scale=0), out=tmp_path / "b", steps=2)
+    assert branch.history[0]["loss"] != 0 == branch.history[1]["loss"]
+
+
+def test_a_table_may_hold_times_and_paths():
+    table = pd.DataFrame({"when": [pd.Timestamp("2024-05-01 12:00"), pd.NaT], "image": [Path("a.png"), None]})
+    lines = with_rows_in_files({"data": table})["data"].read_text().splitlines()
+    assert list(map(json.loads, lines)) == [
+        {"when": "2024-05-01 12:00:00", "image": "a.png"},
+        {"when": None, "image": None},
+    ]
 
 
 def test_several_data_sets_are_mixed_as_their_files_are(tmp_path, tiny):

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from instep.config.parser import from_keywords
 from instep.data.chat.tokenizer import load_tokenizer
 from instep.data.prepare import prepare
 from instep.lm.building import ModelSpec
@@ -18,6 +19,7 @@ from instep.recipes.config import DpoConfig, RewardConfig
 from instep.recipes.harness.algorithm import Setup
 from instep.recipes.preference import dpo, reward_model
 from instep.recipes.preference.pair_losses import orpo_losses, sigmoid_losses
+from instep.training.run.branch import branched_config
 from instep.workflows.evaluate import evaluate
 from tests.agreement import assert_same_step, gradient_error, gradients
 from tests.recipes.rendering import rendered
@@ -167,3 +169,19 @@ def test_orpo_computes_no_reference_and_is_evaluated_without_one(ranks, tmp_path
     shutil.rmtree(runs.settings["model"])
     [measured] = ranks(1).run(lambda world: evaluate(str(out), world, precision="fp32"))
     assert measured["eval_loss"] == pytest.approx(lines[-1]["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("sigmoid", "ipo", (0.3, 0.5)),
+        ("sigmoid", "orpo", (0.3, 1)),
+        ("sigmoid", "simpo", (2, 0.5)),
+        ("orpo", "ipo", (0.3, 0)),
+    ],
+)
+def test_a_branch_to_another_loss_takes_the_defaults_that_differ(tmp_path, before, after, expected):
+    (tmp_path / "config.yaml").write_text(f"model: m\ndata: d\nloss: {before}\nbeta: 0.3\nsft_weight: 0.5\n")
+    given = {"from_": f"{tmp_path}@1", "out": "branch", "loss": after}
+    config = from_keywords(DpoConfig, given, call="dpo", inherited=branched_config)
+    assert (config.beta, config.sft_weight) == expected

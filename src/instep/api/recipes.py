@@ -46,13 +46,12 @@ def recipe_call(name: str) -> Callable[..., Finished]:
     ) -> Finished:
         from instep.recipes.harness.run import run_recipe
 
-        run: Callable[..., Finished] = partial(run_recipe, name)
-        if name == "dpo" and callable(settings.get("loss")):
-            from instep.recipes.preference.custom_loss import dpo_with
-
-            run = partial(dpo_with, settings.pop("loss"))
         callbacks = Callbacks(on_log, on_evaluate, stop_when)
-        return _train(name, run, RECIPES[name].config_class(), settings, tokenizer, callbacks, progress)
+        if name == "dpo" and callable(settings.get("loss")):
+            from instep.recipes.preference.custom_loss import CustomLossConfig, run_custom_dpo
+
+            return _train(name, run_custom_dpo, CustomLossConfig, settings, tokenizer, callbacks, progress)
+        return _train(name, partial(run_recipe, name), config_class, settings, tokenizer, callbacks, progress)
 
     config_class = RECIPES[name].config_class()
     train.__module__, train.__name__, train.__qualname__ = "instep", name, name

@@ -6,10 +6,13 @@ import hashlib
 import io
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from datetime import date, time, timedelta
+from decimal import Decimal
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -31,12 +34,12 @@ def _as_paths(data: Any, setting: str) -> Any:
     """A path, rows, or a list of either, as paths."""
     if _is_path(data):
         return data
-    rest = iter(_rows(data, setting))
+    rest = iter(rows_of(data, setting))
     first = list(islice(rest, 1))
     if first and not _is_data_set(first[0]):
         return _write(chain(first, rest), setting)
     return [
-        part if _is_path(part) else _write(_rows(part, f"{setting}[{number}]"), setting, f"{setting}_{number}")
+        part if _is_path(part) else _write(rows_of(part, f"{setting}[{number}]"), setting, f"{setting}_{number}")
         for number, part in enumerate(chain(first, rest))
     ]
 
@@ -56,9 +59,11 @@ def _is_data_set(value: Any) -> bool:
     return isinstance(first, Mapping) and not is_message(dict(first))
 
 
-def _rows(data: Any, name: str) -> Iterable[Any]:
-    if hasattr(data, "to_records"):  # The iterators of pandas' and Arrow's tables go over columns.
+def rows_of(data: Any, name: str) -> Iterable[Any]:
+    if hasattr(data, "to_records"):  # The iterators of pandas', Polars' and Arrow's tables go over columns.
         return data.to_dict("records")
+    if hasattr(data, "to_dicts"):
+        return data.to_dicts()
     if hasattr(data, "to_pylist"):
         return data.to_pylist()
     if columns := _decoded_columns(data):
@@ -119,6 +124,8 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, Path | date | time | timedelta | Decimal | UUID):
+        return None if value != value else str(value)  # pandas' NaT is a date too
     if hasattr(value, "getexif"):  # pillow's, which is what `datasets` gives
         as_shown(value).save(file := io.BytesIO(), "PNG", compress_level=1)
         value = file.getvalue()

@@ -169,12 +169,24 @@ def _layered(
     if inherited and (parent := inherited(settings)):
         recorded = _read_yaml(parent, config_class)
         changed = {name for name, value in settings.items() if value != recorded.get(name, _default(fields[name]))}
-        # A default that follows from another setting is worked out anew if that one changes.
-        outdated = {name for name in recorded if fields[name].metadata.get("follows") in changed}
+        outdated = {name for name in recorded if _is_outdated(fields[name].metadata, changed, recorded, settings)}
         kept = {name: value for name, value in recorded.items() if fields[name].metadata.get("inherited", True)}
         kept = {name: value for name, value in kept.items() if name not in outdated}
         settings = _overridden(kept, settings, config_class)
     return settings, [name for name, field in fields.items() if name not in settings and _default(field) is _REQUIRED]
+
+
+def _is_outdated(
+    metadata: Mapping[str, Any], changed: set[str], recorded: Mapping[str, Any], settings: Mapping[str, Any]
+) -> bool:
+    """Whether a branch works a setting out anew, since its default `follows` one that has changed.
+
+    One that also has a `default_for` that setting's values is kept where both values give the same.
+    """
+    if (followed := metadata.get("follows")) not in changed:
+        return False
+    default_for = metadata.get("default_for")
+    return default_for is None or default_for(recorded.get(followed)) != default_for(settings[followed])
 
 
 def _print_config(config_class: type, settings: Mapping[str, Any], missing: Sequence[str]) -> None:

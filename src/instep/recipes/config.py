@@ -14,6 +14,7 @@ from instep.text import flag, printable
 from instep.training.config import FREE, SHAPING, LoopConfig
 
 _DEFAULT_NEW_TOKENS = 256
+_FOLLOWS_REPLIES = {"follows": "replies"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,11 +113,11 @@ class DistillConfig(EvalRewardConfig, RecipeConfig):
     """The share of KL(student || teacher) in the loss, from 0 to 1. The rest is the forward KL(teacher || student)."""
     temperature: float = 1.0
     """Both models' logits are divided by this, and the divergence is multiplied by its square."""
-    sft_weight: float = 0.0
+    sft_weight: float = field(default=0.0, metadata=_FOLLOWS_REPLIES)
     """The weight of a supervised loss on the data's replies."""
-    max_new_tokens: int | None = None
+    max_new_tokens: int | None = field(default=None, metadata=_FOLLOWS_REPLIES)
     """The most tokens in a reply of the student's. By default 256, or half of --max-length if that is less."""
-    sampling_temperature: float = 1.0
+    sampling_temperature: float = field(default=1.0, metadata=_FOLLOWS_REPLIES)
     """The temperature at which the student samples. At 0 it takes the likeliest token."""
     teacher_strategy: Literal["replicate", "shard"] | None = field(default=None, metadata=FREE)
     """Whether each process holds the whole teacher or a shard of it. By default it is sharded if the student's weights
@@ -178,11 +179,19 @@ class RewardConfig(PairConfig):
             require(self, name, getattr(self, name) >= 0, "0 or more")
 
 
+def _default_beta(loss: str) -> float:
+    return 2.0 if loss == "simpo" else 0.1
+
+
+def _default_sft_weight(loss: str) -> float:
+    return float(loss == "orpo")
+
+
 @dataclass(frozen=True, kw_only=True)
 class DpoConfig(EvalRewardConfig, PairConfig):
     """Tune a model directly on pairs of a better and a worse reply. Run again, the same command resumes."""
 
-    beta: float | None = None
+    beta: float | None = field(default=None, metadata={"follows": "loss", "default_for": _default_beta})
     """How closely the policy is held to the reference, which is the model that it starts as. In orpo, the weight of
     the odds ratio; in simpo, the reward's scale. By default 0.1, or 2 in simpo."""
     loss: Literal["sigmoid", "ipo", "orpo", "simpo"] = "sigmoid"
@@ -190,9 +199,9 @@ class DpoConfig(EvalRewardConfig, PairConfig):
     which need no reference."""
     label_smoothing: float = 0.0
     """The fraction of pairs that are taken to be labelled the wrong way round."""
-    sft_weight: float | None = None
+    sft_weight: float | None = field(default=None, metadata={"follows": "loss", "default_for": _default_sft_weight})
     """The weight of a supervised loss on the chosen replies. By default 0, or 1 in orpo."""
-    simpo_gamma: float = 0.5
+    simpo_gamma: float = field(default=0.5, metadata={"follows": "loss"})
     """In simpo, how far the chosen reply's reward should lie above the other's."""
 
     def __post_init__(self) -> None:
@@ -200,9 +209,9 @@ class DpoConfig(EvalRewardConfig, PairConfig):
         EvalRewardConfig.__post_init__(self)
         require(self, "loss", self.loss in ("sigmoid", "ipo", "orpo", "simpo"), "sigmoid, ipo, orpo or simpo")
         if self.beta is None:
-            object.__setattr__(self, "beta", 2.0 if self.loss == "simpo" else 0.1)
+            object.__setattr__(self, "beta", _default_beta(self.loss))
         if self.sft_weight is None:
-            object.__setattr__(self, "sft_weight", float(self.loss == "orpo"))
+            object.__setattr__(self, "sft_weight", _default_sft_weight(self.loss))
         above_zero(self, "beta")
         at_least(self, 0, "sft_weight", "simpo_gamma")
         require(self, "label_smoothing", 0 <= self.label_smoothing < 0.5, "at least 0 and below 0.5")

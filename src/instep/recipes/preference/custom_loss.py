@@ -1,11 +1,8 @@
 """DPO with a custom loss: the caller's function, with DPO's data, reference and metrics around it."""
 
-import hashlib
-import inspect
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, fields, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -14,7 +11,9 @@ from instep.errors import InputError
 from instep.recipes.config import DpoConfig
 from instep.recipes.harness.algorithm import Setup
 from instep.recipes.harness.run import Finished, run_algorithm
+from instep.recipes.own_loss import load_loss, loss_digest, shape_in_words
 from instep.recipes.preference.dpo import ALGORITHM, Dpo
+from instep.rl.rewards.config import FunctionName
 from instep.training.loop import Observer
 
 PairLosses = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -22,37 +21,40 @@ PairLosses = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _CustomLossConfig(DpoConfig):
-    """DPO's settings, where `loss` names the caller's function."""
+class CustomLossConfig(DpoConfig):
+    """DPO's settings, where `loss` is the caller's function. It becomes a name that carries it."""
+
+    loss: str = field(default="", metadata={"takes_function": True})  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
-        """No checks: this is a copy of a checked config, and they would refuse its `loss`."""
+        given: Any = self.loss
+        if self.label_smoothing:
+            raise InputError("label_smoothing has no effect on a loss of your own. Put it into the function.")
+        object.__setattr__(self, "loss", "sigmoid")  # whose defaults and checks hold
+        super().__post_init__()
+        name = given
+        if callable(given):
+            name = FunctionName(f"python:{getattr(given, '__name__', type(given).__name__)}")
+            name.function = given
+        object.__setattr__(self, "loss", name)
 
 
 class _CustomLossDpo(Dpo):
     """The DPO recipe with the caller's function as its loss."""
 
-    def __init__(self, function: PairLosses, setup: Setup[DpoConfig]) -> None:
+    def __init__(self, setup: Setup[DpoConfig]) -> None:
         super().__init__(setup)
-        self._function = function
+        self._function: PairLosses = load_loss(setup.config.loss)
 
     def pair_losses(self, log_probs: Tensor, reference: Tensor, lengths: Tensor) -> Tensor:
         losses = self._function(log_probs, reference, lengths)
         if not isinstance(losses, Tensor) or losses.shape != (len(log_probs),):
-            found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
+            found = shape_in_words(losses)
             raise InputError(f"A preference loss gives one value for each pair, but for {len(log_probs)} gave {found}.")
         return losses
 
 
-def dpo_with(function: PairLosses, config: DpoConfig, world: World, observer: Observer | None) -> Finished:
-    """Run DPO with `function` as its loss. The function's source is part of what defines the run."""
-    if config.label_smoothing:
-        raise InputError("label_smoothing has no effect on a loss of your own. Put it into the function.")
-    name = source = f"python:{getattr(function, '__name__', type(function).__name__)}"
-    with suppress(OSError, TypeError):  # Of one that was typed at a prompt, only the name is known.
-        source = inspect.getsource(function)
-    digest = hashlib.sha256(source.encode()).hexdigest()
-    algorithm = replace(ALGORITHM, make=partial(_CustomLossDpo, function), contents=lambda _: {"loss": digest})
-    settings = {field.name: getattr(config, field.name) for field in fields(config)}
-    settings["loss"] = name
-    return run_algorithm(algorithm, _CustomLossConfig(**settings), world, observer)
+def run_custom_dpo(config: CustomLossConfig, world: World, observer: Observer | None) -> Finished:
+    """Run DPO with the config's function. Its source, and a partial's arguments, are part of what defines the run."""
+    algorithm = replace(ALGORITHM, make=_CustomLossDpo, contents=lambda _: {"loss": loss_digest(config.loss)})
+    return run_algorithm(algorithm, config, world, observer)
