@@ -2,6 +2,7 @@
 
 import json
 
+import pandas as pd
 import pytest
 
 import instep
@@ -30,6 +31,18 @@ def test_generate_gives_the_commands_lines(tmp_path, trained, cpu_alone, monkeyp
     scored = instep.generate(trained[0], turns, max_new_tokens=5, reward=lambda prompts, replies, rows: [0.25])
     assert scored.texts == replies.texts[1:] and scored.lines[0]["reward"] == 0.25
     assert sorted(path.name for path in tmp_path.iterdir() if path.name[0] != ".") == ["command.jsonl", "prompts.jsonl"]
+
+
+def test_texts_line_up_with_the_prompts(tiny):
+    def texts(prompts):
+        return instep.generate(tiny, prompts, max_new_tokens=3, progress=False).texts
+
+    first, second = texts(PROMPTS)
+    table = pd.DataFrame({"question": [PROMPTS[0], "long " * 200, PROMPTS[1]]})
+    assert texts(table.question) == [first, "", second]
+    for prompts, words in [({"role": "user"}, "not a dict"), (table, "Rows go in data="), (["a", " "], "1 is empty")]:
+        with pytest.raises(instep.InputError, match=words):
+            texts(prompts)
 
 
 def test_the_calls_work_inside_a_job(tmp_path, trained, ranks):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,11 +18,12 @@ from torch.nn import Module
 
 from instep.api.launch import launch
 from instep.api.models import ModelsInMemory
-from instep.api.rows import with_rows_in_files
+from instep.api.rows import rows_of, with_rows_in_files
 from instep.api.signatures import taking_settings
 from instep.config import parser
 from instep.console.messages import showing_notices
 from instep.console.sampling import SamplingProgress
+from instep.data.schema.messages import is_message
 from instep.distributed.rank_zero import on_rank_zero
 from instep.distributed.world import World
 from instep.errors import InputError
@@ -40,11 +43,8 @@ class Replies(Generated):
     """The result of `instep.generate`: the command's figures, and the lines that it writes."""
 
     lines: list[dict[str, Any]] = field(repr=False)
-
-    @property
-    def texts(self) -> list[str]:
-        """Each line's reply."""
-        return [line["reply"] for line in self.lines]
+    texts: list[str] = field(repr=False)
+    """Each line's reply. One of `prompts` that the model can't answer has no line, and an empty text here."""
 
 
 @taking_settings(GenerateConfig, without=("json",))
@@ -63,16 +63,34 @@ def generate(
     if prompts is not None:
         if settings.get("data") is not None:
             raise InputError("instep.generate takes its prompts from `prompts` or from `data`. Pass one of them.")
-        settings["data"] = [{"prompt": prompt} for prompt in _several(prompts)]
+        settings["data"] = _as_rows(prompts)
     with _reading(GenerateConfig, "generate", model, tokenizer, settings) as (config, scratch):
         replies = launch(partial(_generate, config, progress), _hardware(config))
+    if prompts is not None:
+        replies = replace(replies, texts=_in_place(replies.lines, len(settings["data"][: config.limit])))
     return replace(replies, out="") if Path(config.out).parent == scratch else replies
 
 
-def _several(prompts: Any) -> list[Any]:
-    """The prompts as a list. A text, or the turns of a conversation, are one."""
-    listed = [prompts] if isinstance(prompts, str) else list(prompts)
-    return [listed] if listed and all(isinstance(turn, Mapping) for turn in listed) else listed
+def _as_rows(prompts: Any) -> list[Any]:
+    """The prompts as rows. A text, or the turns of a conversation, are one."""
+    if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
+        raise InputError(f"prompts takes texts or conversations, not a {type(prompts).__name__}. A file goes in data=.")
+    listed = [prompts] if isinstance(prompts, str) else list(rows_of(prompts, "prompts"))
+    if any(map(is_message, listed)):
+        listed = [listed]
+    for number, prompt in enumerate(listed):
+        if isinstance(prompt, Mapping) or not isinstance(prompt, Sized):
+            raise InputError(f"Prompt {number} is a {type(prompt).__name__}, not a text or turns. Rows go in data=.")
+        if not len(prompt.strip() if isinstance(prompt, str) else prompt):
+            raise InputError(f"Prompt {number} is empty. Leave it out.")
+    return [{"prompt": prompt} for prompt in listed]
+
+
+def _in_place(lines: list[dict[str, Any]], prompts: int) -> list[str]:
+    """The lines' replies, with empty ones for each prompt that was skipped, so that they can be zipped with those."""
+    texts = {index: [line["reply"] for line in own] for index, own in groupby(lines, itemgetter("index"))}
+    skipped = [""] * (len(lines) // len(texts))
+    return [text for index in range(prompts) for text in texts.get(index, skipped)]
 
 
 def _generate(config: GenerateConfig, progress: bool, world: World) -> Replies:
@@ -83,8 +101,8 @@ def _generate(config: GenerateConfig, progress: bool, world: World) -> Replies:
         figures = generate(config, world, on_progress=shown.advance, on_token=shown.count)
     else:
         figures = generate(config, world)
-    lines = on_rank_zero(world, Path(config.out).expanduser().read_bytes).splitlines()
-    return Replies(**vars(figures), lines=list(map(json.loads, lines)))
+    lines = list(map(json.loads, on_rank_zero(world, Path(config.out).expanduser().read_bytes).splitlines()))
+    return Replies(**vars(figures), lines=lines, texts=[line["reply"] for line in lines])
 
 
 @taking_settings(EvalConfig, without=("json",))
