@@ -180,3 +180,7 @@ def test_columns_chooses_between_a_text_and_its_ids(run):
 def test_only_supervised_training_takes_ids(run, kind):
     with pytest.raises(InputError, match=r"line 1: .*token ids"):
         run([{"input_ids": IDS}] * 2, kind=kind)
+
+
+def test_train_on_is_said_not_to_apply_to_token_ids(run):
+    assert "not --train-on, in 1 row" in run([{"input_ids": IDS}], train_on="last").notices

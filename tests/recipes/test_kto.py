@@ -138,9 +138,19 @@ def test_a_run_with_adapters_resumes_and_is_evaluated_as_it_was(runs):
         assert measured[name] == pytest.approx(lines[-1][name], abs=1e-4)
 
 
+def test_only_a_desirable_reply_is_the_answer_for_an_eval_reward(runs):
+    replies = [("a", "wrong", 0), ("a", "right", 1), ("b", "wrong", 0)]
+    rows = [{"prompt": prompt, "completion": reply, "label": label} for prompt, reply, label in replies]
+    settings = {"eval_data": write_rows(runs.folder / "judged.jsonl", rows), "eval_max_new_tokens": 2, "steps": 1}
+    said = runs.attempt("run", eval_reward="exact", **settings).notices
+    assert any("will skip 1 of 2 rows" in text and "line 3" in text for text in said)
+
+
 def test_lopsided_labels_are_refused_or_reported(runs):
     misread = {"columns": {"label": "label", "good": "yes"}, "steps": 1}
     runs.refused("run", "None of the 22 training replies is labelled as desirable", **misread)
+    one_kind = write_rows(runs.folder / "good.jsonl", feedback(2, seed=1))
+    runs.refused("run", "held out are all of one kind", eval_data=one_kind, keep_best="margin")
     said = runs.attempt("run", steps=1).notices
     assert any("14 are desirable and 8 undesirable" in text and "--undesirable-weight 1.75" in text for text in said)
     with pytest.raises(InputError, match="--train-on has no meaning for feedback"):

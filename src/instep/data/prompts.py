@@ -12,6 +12,7 @@ from instep.data.images.reader import ImageReader, folder_of
 from instep.data.images.rows import open_account, with_data_urls, with_parts, with_reason
 from instep.data.readers.files import DataFile
 from instep.data.schema.columns import ColumnMap
+from instep.data.schema.feedback import FeedbackReader
 from instep.data.schema.formats import Example, ExampleReader
 from instep.data.schema.messages import Conversation, Message
 from instep.data.schema.notes import Tally, notes_on_reading
@@ -143,6 +144,7 @@ def prompts_in(
     text_rows: Literal["line", "paragraph", "file"] = "line",
     skip_bad_rows: bool = False,
     pairs: bool = False,
+    feedback: bool = False,
     names_unread: bool = False,
     origins: Collection[str] | None = None,
     images: ImageProcessor | None = None,
@@ -155,10 +157,10 @@ def prompts_in(
     Skipped rows get a notice. So does what the prompts leave unread, if `names_unread`: rows that are only passed on
     to a run are accounted for there. With `origins`, only the rows at those places are read. Images are refused
     unless there is a processor for them. After `limit` prompts, no further row is read.
-    If a prompt `is_optional`, a row that has none gets an empty one.
+    If a prompt `is_optional`, a row that has none gets an empty one. With `feedback`, labels are read as in KTO.
     """
     column_map = ColumnMap.parse(columns)
-    reader, given = ExampleReader(column_map), 0
+    reader, given = (FeedbackReader if feedback else ExampleReader)(column_map), 0
     for source in sources:
         tally = Tally()
         for path, name in zip(source.files, source.file_names, strict=True):

@@ -37,6 +37,7 @@ def labelled(*labels):
         ("label", "positive", "negative"),
         ("kto_tag", "yes", "no"),
         ("thumbs", "👍", "👎"),
+        ("thumbs", "👍🏽", "👎\ufe0f"),
         ("feedback", "Thumbs Up", "thumbs-down"),
         ("rating", "good", "bad"),
         ("thumbs_down", False, True),
@@ -59,6 +60,16 @@ def test_a_scale_needs_its_values_named_and_its_middle_is_skipped(read):
     assert read(rows, columns={"label": "rating", "good": "4..5", "bad": "..2"}) == [("a|", False), ("c|", True)]
     assert read(rows, columns={"label": "rating", "good": "4.."}) == [("a|", False), ("b|", False), ("c|", True)]
     assert read(rows, columns={"label": "rating", "bad": "1"}) == [("a|", False), ("b|", True), ("c|", True)]
+
+
+@pytest.mark.parametrize("on_turns", [False, True])
+def test_of_0_and_minus_1_only_one_can_mean_undesirable(read, on_turns):
+    rows = labelled({"vote": -1}, {"vote": 1}, {"vote": 0})
+    if on_turns:
+        rows = [{"messages": [user(row["prompt"]), assistant(row["completion"], vote=row["vote"])]} for row in rows]
+    with pytest.raises(InputError, match="line 3: the labels now have both 0 and -1"):
+        read(rows, skip_bad_rows=True)
+    assert read(rows, columns={"label": "vote", "good": "1", "bad": "-1"}) == [("a|", False), ("b|", True)]
 
 
 def test_further_labels_are_details_and_contradictions_are_skipped(read):

@@ -40,7 +40,7 @@ def natural_kind(example: Example) -> RowFormat:
 
 def render_row(example: Example, kind: RowFormat, train_on: str, masker: LossMasker) -> RenderedRow:
     if example.tokens:
-        return _token_row(example.tokens, kind)
+        return _token_row(example.tokens, kind, train_on)
     notes: Notes = set()
     main = example.main
     if kind == "pairs":
@@ -72,14 +72,15 @@ def render_row(example: Example, kind: RowFormat, train_on: str, masker: LossMas
         ) from None
 
 
-def _token_row(tokens: TokenRow, kind: RowFormat) -> RenderedRow:
+def _token_row(tokens: TokenRow, kind: RowFormat, train_on: str) -> RenderedRow:
     """A row of token ids, which has no text. Its prompt is what precedes its first target, or else all of it."""
     if kind != "sft":
         raise BadRowError("is token ids, which only supervised training takes", "Give the rows as text or as turns.")
     first_target = int(tokens.trained.argmax()) if len(tokens.ids) else 0
     ids = tokens.ids.astype("<i8")
     opening = _hash((ids[:first_target] if first_target > 1 else ids).tobytes().hex())
-    return RenderedRow([], set(), opening, _hash(ids.tobytes().hex(), tokens.trained.tobytes().hex()), b"")
+    notes = set() if train_on == "assistant" else {"Went by the labels, not --train-on, in {rows} of token ids"}
+    return RenderedRow([], notes, opening, _hash(ids.tobytes().hex(), tokens.trained.tobytes().hex()), b"")
 
 
 def prompt_hash(messages: list[Message]) -> int:

@@ -1,14 +1,16 @@
 """Feedback: single replies, each labelled as desirable or undesirable. A pair is two of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from instep.data.schema.accounting import KeyAccount
 from instep.data.schema.columns import ColumnMap
 from instep.data.schema.formats import Example, ExampleReader
-from instep.data.schema.labels import Label
+from instep.data.schema.labels import LOW_LABEL_NOTES, Label
 from instep.data.schema.messages import Conversation, Message
-from instep.data.schema.records import BadRowError, UnusableRowError, quoted
+from instep.data.schema.records import BadRowError, UnreadableFileError, UnusableRowError, quoted
 from instep.data.schema.turns import TurnReader
 
 MAX_LABELLED_TURNS = 256
@@ -27,8 +29,27 @@ class FeedbackReader(ExampleReader):
             super()._obey_labels(example, labels, account)
             return
         example.desirable, others = self._columns.labels.feedback(labels)
+        if example.desirable is False:
+            account.notes |= self._columns.labels.notes_on_feedback(labels)
         for key in others:
             account.name(key, "")
+
+    def _approves(self, example: Example, labels: list[Label], account: KeyAccount) -> bool:
+        if example.rejected is not None:
+            return super()._approves(example, labels, account)
+        with suppress(UnreadableFileError):
+            return self._columns.labels.feedback(labels)[0] is True
+        return False
+
+
+def third_label(notes: Mapping[str, list[Any]]) -> tuple[Any, str] | None:
+    """Where a source with these notes first has both 0 and -1 as labels, and its refusal. No single row shows that."""
+    if not notes.keys() >= set(LOW_LABEL_NOTES.values()):
+        return None
+    return max(notes[note][1] for note in LOW_LABEL_NOTES.values()), (
+        "the labels now have both 0 and -1, so one of them may mean that nobody voted. Name the values of each kind, "
+        "as in --columns label=COLUMN good=1 bad=-1. Others are then skipped."
+    )
 
 
 def labelled_replies(example: Example) -> list[Example]:

@@ -41,6 +41,10 @@ _WORDS = dict.fromkeys(f"{_GOOD} approved chosen preferred pass passed success ð
 _WORDS |= dict.fromkeys(f"{_BAD} unhelpful not_helpful reject rejected fail failed failure poor -1 ðŸ‘Ž".split(), False)
 _UNRATED = {"n/a", "na", "nan", "null", "none", "_", "neutral", "unrated", "skip", "skipped"}
 """What logs and spreadsheets have where nobody gave a verdict. A dash is spelled as _."""
+LOW_LABEL_NOTES = {word: f"Took the label {word} as undesirable in {{rows}}" for word in ("0", "-1")}
+"""Either means bad. In data that has both, one of them means that nobody voted."""
+_PLAIN_SIGNS = {ord("\N{MINUS SIGN}"): "-", **dict.fromkeys([0xFE0F, *range(0x1F3FB, 0x1F400)])}
+"""Keyboards add a variation selector or a skin tone to a thumb."""
 _TIES = re.compile(r"(winner_)?(tie|draw|equal|same|both|neither)(_.*)?")
 _SIDE = re.compile(r"(?:^|_|(?<=[a-z])(?=\d))([ab012])$")
 
@@ -123,6 +127,11 @@ class LabelRules:
                 )
         return (verdicts.pop() if len(verdicts) == 1 else None), [key for key, _, _ in unclear]
 
+    def notes_on_feedback(self, labels: Sequence[Label]) -> set[str]:
+        """Which of `LOW_LABEL_NOTES` holds for a reply that these mark as undesirable, if one does."""
+        found = {_word(value) for key, value in labels if plain_name(key) not in _INVERTED} & LOW_LABEL_NOTES.keys()
+        return {LOW_LABEL_NOTES[found.pop()]} if len(found) == 1 and not (self.good or self.bad) else set()
+
     def rejects_answer(self, labels: Sequence[Label]) -> bool:
         """Whether a row's reply is surely no right answer. Beside a prompt, a number may well be the answer's class."""
         return any(
@@ -195,7 +204,7 @@ def _word(value: Any) -> str:
     """A value in one spelling: 1.0 and "+1" are "1", and "Thumbs Up" is thumbs_up."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    text = "" if is_blank(value) else str(value).strip().replace("\N{MINUS SIGN}", "-")
+    text = "" if is_blank(value) else str(value).strip().translate(_PLAIN_SIGNS)
     if (number := _number(text)) is not None:
         return repr(number).removesuffix(".0")
     return plain_name(text) if len(text) < 80 else text

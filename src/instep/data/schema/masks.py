@@ -44,7 +44,9 @@ class MaskReader:
     def feedback(self, turn: Entry) -> bool | None:
         """Whether a reply's own labels mark it as desirable. None if it has none that say."""
         turn.account.labelled |= turn.has(*self._labels.keys)
-        desirable, others = self._labels.feedback(turn.take_each(self._labels.keys))
+        desirable, others = self._labels.feedback(labels := turn.take_each(self._labels.keys))
+        if desirable is False:
+            turn.account.notes |= self._labels.notes_on_feedback(labels)
         for key in others:
             turn.account.name(key, turn.holder)
         return desirable

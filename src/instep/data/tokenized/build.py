@@ -18,7 +18,7 @@ from instep.data.images.reader import FetchError, ImageReader, folder_of
 from instep.data.images.rows import open_account
 from instep.data.readers.files import DataFile
 from instep.data.schema.columns import ColumnMap
-from instep.data.schema.feedback import FeedbackReader, labelled_replies
+from instep.data.schema.feedback import FeedbackReader, labelled_replies, third_label
 from instep.data.schema.formats import Example, ExampleReader
 from instep.data.schema.notes import notes_on_reading
 from instep.data.schema.records import BadRowError, Place, UnreadableFileError, UnusableRowError
@@ -63,6 +63,7 @@ class StoreBuilder:
             for batch in batches:
                 writer.add(batch)
                 summary.absorb(batch.summary)
+                summary.refusal = summary.refusal or third_label(summary.notes)
                 if summary.refusal:
                     break
         summary.kind = self._kind

@@ -12,7 +12,7 @@ from instep.data.prompts import Prompt, prompts_in, with_system_prompt
 from instep.data.sources import find_source
 from instep.distributed.rank_zero import on_rank_zero
 from instep.lm.sampling import Sampling, make_sampler
-from instep.recipes.config import EvalRewardConfig, naming_eval_reward
+from instep.recipes.config import EvalRewardConfig, KtoConfig, naming_eval_reward
 from instep.recipes.harness.algorithm import Setup
 from instep.rl.answering import Answer, Answerer, Question, questions_of
 from instep.rl.rewards.calling import TrainerState
@@ -67,6 +67,7 @@ def _held_out_prompts(setup: Setup[Any]) -> list[Prompt]:
         encoding=config.encoding,
         text_rows=config.text_rows,
         skip_bad_rows=config.skip_bad_rows,
+        feedback=isinstance(config, KtoConfig),
         origins={rows.origin(row) for row in range(len(rows))},
         images=setup.tokenizer.images,
         fetch_images=config.fetch_images,
@@ -74,7 +75,8 @@ def _held_out_prompts(setup: Setup[Any]) -> list[Prompt]:
     prompts = before_last_calls(list(found)) if "tool_calls" in config.eval_reward else found
     distinct: dict[str, Prompt] = {}
     for prompt in prompts:
-        distinct.setdefault(prompt.key, prompt)
+        if distinct.setdefault(prompt.key, prompt).answer is None and prompt.answer:  # as beside a bad reply
+            distinct[prompt.key] = prompt
     kept = list(distinct.values())
     if len(kept) > config.eval_prompts:  # spread evenly, so that every source has its share
         kept = [kept[n * len(kept) // config.eval_prompts] for n in range(config.eval_prompts)]

@@ -30,3 +30,11 @@ def check_balance(config: KtoConfig, rows: Rows) -> None:
         even = totals[heavy] / counts[light]
         text += f" The {heavy} ones outweigh the others. To balance them, pass --{light}-weight {even:.3g}."
     notice(text)
+
+
+def check_margin(config: KtoConfig, held_out: Rows) -> None:
+    if config.keep_best == "eval_margin" and held_out.column("undesirable").sum() in (0, len(held_out)):
+        raise InputError(
+            "--keep-best eval_margin compares desirable replies with undesirable ones, but those that are held out are "
+            "all of one kind. Hold out more, or watch eval_loss."
+        )

@@ -14,7 +14,7 @@ from instep.recipes.config import KtoConfig
 from instep.recipes.harness.algorithm import Algorithm, Setup
 from instep.recipes.harness.by_source import losses_by_source
 from instep.recipes.harness.step_metrics import naming_the_row, step_metrics
-from instep.recipes.preference.balance import check_balance
+from instep.recipes.preference.balance import check_balance, check_margin
 from instep.recipes.preference.pairs import map_pairs, wins
 from instep.recipes.preference.reference import reference_log_probs, reply_log_probs
 
@@ -38,6 +38,7 @@ class Kto:
         )
         self._signs = _signs(self._train)
         if setup.run:
+            check_margin(setup.config, self._held_out)
             check_balance(setup.config, self._train)
         data = replace(setup.data, train=self._train, held_out=self._held_out)
         self._reference, self._held_out_reference = reference_log_probs(replace(setup, data=data), unit="row")
