@@ -21,7 +21,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests/compatibility/format-1/base"
-BUILT_PARTS = ("py.typed", "config/migrating.md", "distributed/transport/_channel.abi3.so", "licenses/LICENSE")
+BUILT_PARTS = ("py.typed", "instep/__init__.pyi", "config/migrating.md", "licenses/LICENSE")
+BUILT_PARTS += ("distributed/transport/_channel.abi3.so",)
 
 
 def call(*words, cwd, stdin=""):

@@ -1,5 +1,6 @@
 import json
 
+from instep.workflows.compare.results import Answer, Comparison
 from tests.compatibility import surface
 
 RECORDED = json.loads(surface.RECORD.read_text())
@@ -23,3 +24,8 @@ def test_a_loss_is_seen(monkeypatch):
     monkeypatch.delitem(surface.COMMANDS, "chat")
     assert surface.lost(RECORDED["names"], surface.names()) == ["Engine parameters"]
     assert "chat --temperature" in surface.lost(RECORDED["flags"], surface.flags())
+
+
+def test_a_pipelines_comparison_has_the_methods_of_the_release():
+    comparison = Comparison(["a", "b"], [], [[[Answer("", 1, True, 0.0)], [Answer("", 1, True, 1.0)]]])
+    assert comparison.standings()[1].reward.value == comparison.duels()[0].gain.value == 1

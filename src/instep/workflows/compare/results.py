@@ -90,6 +90,8 @@ class Comparison:
             pairs.append(HeadToHead(self.models[later], self.models[earlier], wins, ties, gain))
         return pairs
 
+    standings, duels = model_stats, head_to_heads  # their names in release 0.1.0, where a pipeline's result has them
+
     def summary(self) -> dict[str, Any]:
         """The figures, as `instep compare --json` prints them."""
         return {
