@@ -75,7 +75,7 @@ def _as_rows(prompts: Any) -> list[Any]:
     """The prompts as rows. A text, or the turns of a conversation, are one."""
     if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
         raise InputError(f"prompts takes texts or conversations, not a {type(prompts).__name__}. A file goes in data=.")
-    listed = [prompts] if isinstance(prompts, str) else list(rows_of(prompts, "prompts"))
+    listed: list[Any] = [prompts] if isinstance(prompts, str) else list(rows_of(prompts, "prompts"))
     if any(map(is_message, listed)):
         listed = [listed]
     for number, prompt in enumerate(listed):

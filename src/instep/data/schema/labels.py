@@ -43,7 +43,7 @@ _UNRATED = {"n/a", "na", "nan", "null", "none", "_", "neutral", "unrated", "skip
 """What logs and spreadsheets have where nobody gave a verdict. A dash is spelled as _."""
 LOW_LABEL_NOTES = {word: f"Took the label {word} as undesirable in {{rows}}" for word in ("0", "-1")}
 """Either means bad. In data that has both, one of them means that nobody voted."""
-_PLAIN_SIGNS = {ord("\N{MINUS SIGN}"): "-", **dict.fromkeys([0xFE0F, *range(0x1F3FB, 0x1F400)])}
+_PLAIN_SIGNS: dict[int, str | None] = {ord("\N{MINUS SIGN}"): "-", **dict.fromkeys([0xFE0F, *range(0x1F3FB, 0x1F400)])}
 """Keyboards add a variation selector or a skin tone to a thumb."""
 _TIES = re.compile(r"(winner_)?(tie|draw|equal|same|both|neither)(_.*)?")
 _SIDE = re.compile(r"(?:^|_|(?<=[a-z])(?=\d))([ab012])$")
