@@ -165,21 +165,25 @@ def _layered(
 ) -> tuple[dict[str, Any], list[str]]:
     """The settings from all sources, and the required ones that none of them has."""
     fields, _ = _declared(config_class)
-    settings = _overridden(_read_yaml(Path(file), config_class) if file else {}, given, config_class)
+    settings = _overridden(_read_yaml(Path(file), config_class, given) if file else {}, given, config_class)
     if inherited and (parent := inherited(settings)):
-        recorded = _read_yaml(parent, config_class)
-        changed = {name for name, value in settings.items() if value != recorded.get(name, _default(fields[name]))}
-        outdated = {name for name in recorded if _is_outdated(fields[name].metadata, changed, recorded, settings)}
+        recorded = _without_outdated(_read_yaml(parent, config_class, {}), settings, config_class)
         kept = {name: value for name, value in recorded.items() if fields[name].metadata.get("inherited", True)}
-        kept = {name: value for name, value in kept.items() if name not in outdated}
         settings = _overridden(kept, settings, config_class)
     return settings, [name for name, field in fields.items() if name not in settings and _default(field) is _REQUIRED]
+
+
+def _without_outdated(recorded: Mapping[str, Any], given: Mapping[str, Any], config_class: type) -> dict[str, Any]:
+    fields, _ = _declared(config_class)
+    changed = {name for name, value in given.items() if value != recorded.get(name, _default(fields[name]))}
+    outdated = {name for name in recorded if _is_outdated(fields[name].metadata, changed, recorded, given)}
+    return {name: value for name, value in recorded.items() if name not in outdated}
 
 
 def _is_outdated(
     metadata: Mapping[str, Any], changed: set[str], recorded: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> bool:
-    """Whether a branch works a setting out anew, since its default `follows` one that has changed.
+    """Whether a recorded setting is worked out anew, since its default `follows` one that has changed.
 
     One that also has a `default_for` that setting's values is kept where both values give the same.
     """
@@ -269,10 +273,13 @@ def _classes_in(module: str) -> dict[str, ast.ClassDef]:
     return {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
 
 
-def _read_yaml(path: Path, config_class: type) -> dict[str, Any]:
+def _read_yaml(path: Path, config_class: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The file's settings. If a run wrote it, without those that the `given` ones outdate."""
     from instep.config import yaml_file
 
-    return _from_yaml(yaml_file.compose(path), config_class, path)
+    found = _from_yaml(document := yaml_file.compose(path), config_class, path)
+    is_record = any(_spelling(key) == "resolved" for key, _ in yaml_file.entries(document, str(path)))
+    return _without_outdated(found, given, config_class) if is_record else found
 
 
 def _from_yaml(document: Any, config_class: type, path: Path) -> dict[str, Any]:
