@@ -122,6 +122,8 @@ def test_an_own_loss_that_goes_wrong_on_one_rank_ends_the_run_on_all(short):
     settings = short.settings | {"out": short.folder / "run", "loss": short.own("changes_shape"), "steps": 9}
     outcomes = short.ranks(2).run(attempt, settings | {"minibatches": 1, "grpo_epochs": 1}, (), "grpo")
     assert all("must always give" in str(outcome.error) for outcome in outcomes) and short.metrics("run")
+    assert [outcome.error.exit_status for outcome in outcomes] == [2, 2]
+    assert short.steps("run") == [len(short.metrics("run"))]
 
 
 def test_an_own_loss_resumes_unless_it_was_edited_and_is_not_run_by_an_evaluation(short):
@@ -182,3 +184,14 @@ def test_the_clips_follow_the_loss_also_in_a_branch(tmp_path):
         clips("--loss", "dr-grpo")
     with pytest.raises(InputError, match="--clip-low does not reach a loss of your own"):
         clips("--loss", "own.py:f", "--clip-low", "0.1")
+
+
+def test_a_runs_config_with_another_loss_takes_that_losss_defaults_and_a_written_one_does_not(short):
+    short.finish("run", steps=1)
+    recorded, written = short.folder / "run/config.yaml", short.folder / "written.yaml"
+    written.write_text(recorded.read_text().partition("resolved:")[0])
+
+    def clip(file, *flags):
+        return parser.parse(GrpoConfig, ["--config", str(file), *flags], command="grpo").clip_high
+
+    assert clip(recorded, "--loss", "gspo") < 0.01 < clip(recorded) == clip(written, "--loss", "gspo")

@@ -22,6 +22,10 @@ from instep.notices import notice
 T = TypeVar("T")
 
 
+class _RankInputError(RankFailedError, InputError):
+    """Another rank's work met bad input."""
+
+
 @dataclass
 class _Outcome:
     """What a rank tells the others of its attempts."""
@@ -33,6 +37,8 @@ class _Outcome:
     retries: int = 0
     notices: list[str] = field(default_factory=list)
     error: str | None = None
+    bad_input: str | None = None
+    """The error's message, if it is an `InputError`."""
     too_large: int | None = None
     dropped: bool = False
 
@@ -155,6 +161,7 @@ class _Attempts:
                     self._world.hooks.emit(ErrorEvent("error", self._step, error))
                 self.error = error
                 outcome.error = f"{type(error).__name__}: {error}"
+                outcome.bad_input = str(error) if isinstance(error, InputError) else None
         if not outcome.done and not outcome.hopeless:
             # Only here, outside the handler, has the traceback let go of the failed micro-batch's activations.
             gc.collect()
@@ -198,11 +205,15 @@ class _Attempts:
 
 
 def _raise_failures(outcomes: Sequence[_Outcome], costs: Sequence[float], own_error: Exception | None) -> None:
-    if own_error is not None:
+    # A run saves after bad input, which takes all ranks. So either all of them raise an InputError, or none does.
+    faulty = [rank for rank, outcome in enumerate(outcomes) if outcome.error and outcome.bad_input is None]
+    if own_error is not None and not (faulty and isinstance(own_error, InputError)):
         raise own_error
-    for rank, outcome in enumerate(outcomes):
-        if outcome.error is not None:
-            raise RankFailedError(f"Rank {rank} raised {outcome.error}")
+    if faulty:
+        raise RankFailedError(f"Rank {faulty[0]} raised {outcomes[faulty[0]].error}")
+    for outcome in outcomes:
+        if outcome.bad_input is not None:
+            raise _RankInputError(outcome.bad_input)
     if len({outcome.batch for outcome in outcomes}) > 1:
         found = "; ".join(f"rank {rank} has {o.batch[0]} costing {o.batch[1]:g}" for rank, o in enumerate(outcomes))
         raise InputError(f"Every rank must pass the engine the same global batch, but of its items {found}.")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from instep.distributed.world import World
-from instep.errors import InputError, InstepError
+from instep.errors import InputError
 from instep.recipes.own_loss import load_loss, shape_in_words
 from instep.rl.rewards import worker
 from instep.text import printable
@@ -32,7 +32,7 @@ class OwnPolicyLoss:
             call = f"Called with one reply's (log_probs, old_log_probs, advantages), --loss {given}"
             raise InputError(printable(f"{call} {worker.described(error)}.")) from error
         self.by_reply = isinstance(trials[0], Tensor) and not trials[0].dim()
-        if not torch.cat([self._checked(losses, _TRIAL_TOKENS, InputError) for losses in trials]).requires_grad:
+        if not torch.cat([self._checked(losses, _TRIAL_TOKENS) for losses in trials]).requires_grad:
             raise InputError(f"--loss {given} has no gradient. Compute it from log_probs, its first argument.")
 
     def __call__(
@@ -40,14 +40,13 @@ class OwnPolicyLoss:
     ) -> tuple[Tensor, Tensor]:
         """The loss for each token, and that no clip is known to act."""
         replies = zip(*(tokens.split(list(lengths)) for tokens in (log_probs, old_log_probs, advantages)), strict=True)
-        # After an InputError a rank saves the run, and would wait for ranks whose replies raised none.
-        losses = torch.cat([self._checked(self._function(*reply), len(reply[0]), InstepError) for reply in replies])
+        losses = torch.cat([self._checked(self._function(*reply), len(reply[0])) for reply in replies])
         # A function may give a constant for some replies, and a micro-batch of only those still needs a graph.
         return losses + 0 * log_probs, torch.zeros_like(log_probs)
 
-    def _checked(self, losses: object, tokens: int, error: type[InstepError]) -> Tensor:
+    def _checked(self, losses: object, tokens: int) -> Tensor:
         if not isinstance(losses, Tensor) or losses.shape != (() if self.by_reply else (tokens,)):
-            raise error(
+            raise InputError(
                 f"--loss {self._given} must always give a tensor with a loss for each token, or always one of shape "
                 f"() for the reply. For {tokens} tokens it gave {shape_in_words(losses)}."
             )
