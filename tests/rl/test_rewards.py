@@ -3,7 +3,9 @@
 import datetime
 import json
 import math
+import multiprocessing
 import os
+import signal
 import sys
 import time
 
@@ -249,3 +251,16 @@ def test_samples_stay_text_and_are_not_repeated_after_a_resume(tmp_path):
     lines = run.samples.read_text().splitlines()
     assert [json.loads(line)["step"] for line in lines] == [1, 2] and "é" in lines[0] and lines[0].isprintable()
     assert json.loads(lines[0]) == {"step": 1, "held_out": False, "reply": sample["reply"], "reward": None}
+
+
+def test_a_function_can_terminate_a_process_that_it_has_started(ranks):
+    def runs_code(**_):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(5,))
+        child.start()
+        time.sleep(0.2)
+        child.terminate()
+        child.join()
+        return [child.exitcode]
+
+    scores = ranks(1).run(scored, {"reward": runs_code}, [["a"]])[0][0]
+    assert scores.total.tolist() == [-signal.SIGTERM]

@@ -40,6 +40,8 @@ def serve(connection: Connection, function: Callable[..., Any] | None = None) ->
     """
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
+        # A function that runs code in a process of its own ends that with SIGTERM, and then waits for it.
+        os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
     with open(os.devnull, "w") as nowhere:
         while True:
             try:
