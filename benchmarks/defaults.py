@@ -10,9 +10,9 @@ judge it. A finished trial is kept in --out, so the same command continues. Othe
 import argparse
 import json
 import random
-import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +41,14 @@ class Trials:
             sys.exit(f"{options.data} has {len(rows)} fitting rows. This takes {trained + options.held_out}.")
         self._held_out = rows[: options.held_out]
         self._folder.mkdir(parents=True, exist_ok=True)
-        for name, some in (("held-out", self._held_out), ("train", rows[options.held_out :][:trained])):
-            path, text = self._folder / f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in some)
-            if path.exists() and path.read_text() != text:
-                sys.exit(f"{self._folder} holds trials on other rows. Name another --out.")
-            path.write_text(text)
+        splits = {"held-out.jsonl": self._held_out, "train.jsonl": rows[options.held_out :][:trained]}
+        files = {name: "".join(json.dumps(row) + "\n" for row in some) for name, some in splits.items()}
+        files["trials.json"] = json.dumps([options.recipe, options.model, options.reward, flags])
+        for name, text in files.items():
+            if (path := self._folder / name).exists() and path.read_text() != text:
+                sys.exit(f"{self._folder} holds trials on other rows or settings. Name another --out.")
+        for name, text in files.items():
+            (self._folder / name).write_text(text)
 
     def untrained(self) -> Trial:
         return self._kept("untrained", lambda out: {"lr": 0, **self._judge(self._options.model, out)})
@@ -86,11 +89,10 @@ class Trials:
         return ["--reward", self._options.reward, "--max-new-tokens", 64, "--temperature", 1]
 
     def _kept(self, name: str, make: Any) -> Trial:
-        result, out = self._folder / f"{name}.json", self._folder / name
+        result = self._folder / f"{name}.json"
         if not result.exists():
-            out.mkdir(exist_ok=True)
-            result.write_text(json.dumps(make(out)))
-            shutil.rmtree(out)
+            with tempfile.TemporaryDirectory(dir=self._folder) as out:
+                result.write_text(json.dumps(make(Path(out))))
         return json.loads(result.read_text())
 
     def _judge(self, model: Any, out: Path) -> Trial:
