@@ -72,7 +72,7 @@ def until_killed(world, settings, command, at):
 
 def test_it_learns_which_side_is_better(both):
     first, *_, last = both.finish("longer", steps=30, lr=0.005, eval_every=0, save_every=0)
-    assert first["loss"] == pytest.approx(math.log(2), abs=1e-6 if both.command == "dpo" else 0.05)
+    assert both.command != "dpo" or first["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert last["eval_loss"] < first["eval_start_loss"] - 0.1 and last["eval_margin"] > 0
     assert last["accuracy"] == 1
 
@@ -94,6 +94,16 @@ def test_a_killed_run_resumes_anywhere(both, size, device):
     assert_same_run(both.finish(name, size, device=device), both.metrics("whole"))
     if (size, device) == (1, "cpu"):
         both.assert_identical(name, "whole")
+
+
+def test_a_reward_run_keeps_the_default_rate_that_it_began_with(rewards):
+    def rates(name, lr):
+        rewards.finish(name, steps=2, lr=lr)
+        return max(line["lr"] for line in rewards.finish(name, steps=3, lr=None))
+
+    assert rates("released", 0.00047) == pytest.approx(0.00047)
+    assert rates("new", None) == pytest.approx(0.00094)
+    rewards.refused("whole", "--lr", lr=None)
 
 
 def counting_reference_pairs(world, settings):

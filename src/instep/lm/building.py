@@ -64,6 +64,8 @@ class ModelSpec:
     """Under LoRA, the tokens whose rows of the embedding and the LM head train too."""
     train_vision: bool = False
     """Whether the vision tower and its projector train too, under LoRA through adapters of their own."""
+    head_norm: float = 1.0
+    """Of a new score head. A change of the layers below moves a score in proportion, so a small one learns slowly."""
 
     @classmethod
     def of_saved(cls, source: ModelSource, head: Literal["lm", "score"] = "lm") -> "ModelSpec":
@@ -195,7 +197,7 @@ def _check_head(spec: ModelSpec) -> None:
 def _complete(model: PreTrainedModel, spec: ModelSpec) -> None:
     """Add the score head, new tokens and adapters that the spec asks for. The adapters are not merged."""
     if spec.head == "score" and not has_trained_head(model.config) and model.device.type != "meta":
-        draw_head(model, spec.seed)
+        draw_head(model, spec.seed, spec.head_norm)
     if not spec.has_adapters:
         grow_vocabulary(model, spec.vocabulary, spec.seed)
         return

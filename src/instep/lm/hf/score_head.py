@@ -19,8 +19,6 @@ from instep.seeds import derive_seed
 
 HEAD = "score.weight"
 _CLASS_ENDING = "ForSequenceClassification"
-_HEAD_NORM = 0.05
-"""Hidden states have entries of about 1 or more, so first scores are small at any hidden size: a loss near ln 2."""
 
 
 def scorer_class(config: Any) -> Any:
@@ -66,11 +64,11 @@ def has_trained_head(config: Any) -> bool:
 
 
 @torch.no_grad()
-def draw_head(model: PreTrainedModel, seed: int) -> None:
-    """Initialize a new score head in fp32, the same on every rank and device."""
+def draw_head(model: PreTrainedModel, seed: int, norm: float) -> None:
+    """Initialize a new score head in fp32 with about this L2 norm, the same on every rank and device."""
     shape = model.score.weight.shape
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(derive_seed(seed, HEAD)))
-    model.score.weight = nn.Parameter(noise * _HEAD_NORM / shape[1] ** 0.5)
+    model.score.weight = nn.Parameter(noise * norm / shape[1] ** 0.5)
 
 
 def choose_pad_token(tokenizer: Any, endings: Collection[int], size: float = math.inf) -> int | None:

@@ -109,6 +109,8 @@ class Algorithm(Generic[Config]):
     head: Literal["lm", "score"] = "lm"
     lr_times_hidden_size: float = 0.06
     """The default learning rate times the hidden size. The best one falls roughly in proportion to that size."""
+    former_lr_times_hidden_size: tuple[float, ...] = ()
+    """The defaults of earlier releases, with which their runs go on."""
     rows_per_step: Callable[[Config], int] = lambda config: config.batch_size
     """How many rows of the data a step draws."""
     contents: Callable[[Config], Mapping[str, str]] = lambda config: {}

@@ -80,7 +80,7 @@ def read_inputs(algorithm: Algorithm[Any], config: RecipeConfig, run: RunFolder,
 
     config = replace(
         config,
-        lr=_default_lr(algorithm, config, shape.hidden_size) if config.lr is None else config.lr,
+        lr=_default_lr(algorithm, config, shape.hidden_size, earlier) if config.lr is None else config.lr,
         epochs=config.epochs or (None if config.steps else 1),
         max_length=tokenizer.max_length,
         keep_best=_watched_metric(algorithm, config, data),
@@ -143,9 +143,16 @@ def _check_images(algorithm: Algorithm[Any], config: RecipeConfig, data: Prepare
             )
 
 
-def _default_lr(algorithm: Algorithm[Any], config: RecipeConfig, hidden_size: int) -> float:
-    lr = algorithm.lr_times_hidden_size / max(hidden_size, 64) * (_LORA_LR_FACTOR if config.lora_rank else 1)
-    return float(f"{min(lr, _HIGHEST_DEFAULT_LR):.1e}")
+def _default_lr(algorithm: Algorithm[Any], config: RecipeConfig, hidden_size: int, earlier: RunRecord | None) -> float:
+    """Today's default, unless the run that this one continues began on an earlier release's."""
+
+    def rate(times_hidden_size: float) -> float:
+        lr = times_hidden_size / max(hidden_size, 64) * (_LORA_LR_FACTOR if config.lora_rank else 1)
+        return float(f"{min(lr, _HIGHEST_DEFAULT_LR):.1e}")
+
+    if earlier and earlier.settings["lr"] in map(rate, algorithm.former_lr_times_hidden_size):
+        return earlier.settings["lr"]
+    return rate(algorithm.lr_times_hidden_size)
 
 
 def _eval_reward_contents(config: RecipeConfig, data: Prepared) -> dict[str, str]:

@@ -13,6 +13,9 @@ from instep.recipes.online.base import require_outside_the_run
 from instep.recipes.online.config import PpoConfig
 from instep.rl.rewards.sources import reward_models
 
+_HEAD_NORM = 0.05
+"""A new critic's first values are near zero, so that they add no noise to the first advantages."""
+
 
 def critic_spec(config: PpoConfig, policy: ModelSpec, tokenizer: ChatTokenizer, vocabulary: int) -> ModelSpec:
     """The critic: --critic, or else the first reward model if it has the policy's tokenizer, or else the policy.
@@ -51,7 +54,7 @@ def _candidate(config: PpoConfig) -> ModelSource | None:
 
 def _scorer(policy: ModelSpec, source: ModelSource | None) -> ModelSpec:
     """`source`, or else the policy's model, with a score head and the policy's LoRA and quantization."""
-    scorer = replace(policy, head="score", trained_tokens=())
+    scorer = replace(policy, head="score", trained_tokens=(), head_norm=_HEAD_NORM)
     return scorer if source is None else replace(scorer, source=source)
 
 

@@ -62,7 +62,8 @@ ALGORITHM = Algorithm(
     make=RewardModeling,
     row_format="pairs",
     head="score",
-    lr_times_hidden_size=0.03,
+    lr_times_hidden_size=0.06,
+    former_lr_times_hidden_size=(0.03,),
     evaluation_metrics=("eval_loss", "eval_accuracy", "eval_margin"),
     measures_sources=True,
 )
