@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 TRITON ?= 3.9.0
 WHEELS := .peers/wheels
-GPU_PACKAGES ?= liger-kernel==0.8.7 bitsandbytes==0.51.0
+GPU_PACKAGES ?= liger-kernel==0.8.7 bitsandbytes==0.51.0 chardet==7.8.0
 BUILD_FILES := pyproject.toml setup.py $(shell find src -name '*.[ch]')
 
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
@@ -107,7 +107,7 @@ ray: $(VENV)/.installed-for-tests
 # Runs in the environment at hand, whose torch was built for the GPU. It needs no network.
 gpu:
 	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $(WHEELS)-site $(WHEELS)/*.whl)
-	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) setup.py --quiet egg_info build_ext --inplace
 	PYTHONPATH=src:$(WHEELS)-site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu $(PARTS) $(GPU_FLAGS)
 
 # For a GPU machine with no network: fetches packages that it may lack, for `make gpu` to use there.

@@ -7,6 +7,8 @@ from tests.ranks import Pools, settle
 
 # Tiny models gain nothing from threads, and on a busy machine threads that wait for each other lose a great deal.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The ranks are forked from a process whose imports ask for a GPU. Asked in the usual way, no child could then use one.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -48,8 +48,8 @@ def main() -> int:
         parser.error(f"there is no part called {min(unknown)}")
     if options.data and not options.data.is_file():
         parser.error(f"--data {options.data} is not a file")
-    if options.rehearse:
-        import_module("transformers.trainer")  # once, and not in each measurement
+    for module in ("transformers.trainer", "peft"):  # once, and not in each measurement
+        import_module(module)
 
     chosen = list(dict.fromkeys(options.parts or PARTS))
     end, rows = time.monotonic() + sum(seconds for _, seconds in PARTS.values()), []

@@ -3,6 +3,7 @@
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -49,9 +50,10 @@ class Workload:
     def settings(self, bench: Bench) -> dict[str, Any]:
         """Those of instep's command, which leave all that decides its speed on the default."""
         count, pairs = self.steps * self.batch_size, self.command == "dpo"
+        file = bench.scratch / f"{self.command}-{count}x{self.length}.jsonl"
         return {
             "model": str(model_folder(bench, self.shape)),
-            "data": str(write_rows(bench.scratch / "rows.jsonl", count, self.length, pairs=pairs)),
+            "data": str(write_rows(file, count, self.length, pairs=pairs)),
             "device": bench.device,
             "max_length": self.length,
             "batch_size": self.batch_size,
@@ -109,14 +111,18 @@ class _LastStep(Exception):
 class _Observer:
     def __init__(self, stepped: Callable[[Line], object]) -> None:
         self.lines: list[Line] = []
-        self._stepped, self._steps = stepped, 0
+        self._stepped, self._steps, self._last_end = stepped, 0, 0.0
 
     def started(self, summary: Mapping[str, str], step: int, steps: int) -> None:
         self._steps = steps
         print(*(f"{name}: {value}" for name, value in summary.items()), sep="\n", file=sys.stderr, flush=True)
 
     def stepped(self, line: Line) -> None:
-        self.lines.append(line)
+        """A step's time is taken from the end of the one before, since an update may still run when its step ends."""
+        seconds = round(time.perf_counter() - self._last_end, 4) if self.lines else line["seconds"]
+        share = {"mfu": line["mfu"] * line["seconds"] / seconds} if "mfu" in line else {}
+        self.lines.append({**line, "seconds": seconds, **share})
         self._stepped(line)
+        self._last_end = time.perf_counter()
         if line["step"] == self._steps:
             raise _LastStep
