@@ -98,19 +98,20 @@ class Result:
     """The same seconds, by the phase of a step that samples."""
 
 
-def run(setting: Setting | None, options: argparse.Namespace, folder: Path) -> Result:
-    """Measure one run of a peer, or of instep if `setting` is None."""
+def run(setting: Setting | Path | None, options: argparse.Namespace, folder: Path) -> Result:
+    """Measure one run of a peer, of instep in another checkout, or of this one if `setting` is None."""
     rate = None
     with tempfile.TemporaryDirectory() as out:
         common = ["--model", options.model, "--data", folder / "rows.jsonl", "--steps", options.steps, "--out", out]
         common += ["--lora-rank", options.lora_rank] if options.lora_rank else []
         common += ["--teacher", options.teacher] if options.workload in ("distill", "on_policy") else []
-        if setting is None:
+        if not isinstance(setting, Setting):
             command = "distill" if options.workload == "on_policy" else options.workload
             flags = [*WORKLOADS[options.workload].flags, "--batch-size", BATCH]
             flags += ["--reward", folder / "reward"] if options.workload == "ppo" else []
             rate = matmul_rate()
-            measured = measure([sys.executable, "-m", "benchmarks.training_instep", command, *common, *flags])
+            checkout = setting and {"PYTHONPATH": f"{setting}:{setting / 'src'}", "PYTHONSAFEPATH": "1"}
+            measured = measure([sys.executable, "-m", "benchmarks.training_instep", command, *common, *flags], checkout)
             rate = max(rate, matmul_rate())
         else:
             python = peer_python("trl-ppo", *TRL_WITH_PPO) if setting.trainer == "ppo" else peer_python("trl", *TRL)
@@ -157,6 +158,7 @@ def main() -> None:
         "--trl", nargs="+", default=[], metavar="NAME=N", help="micro, processes, allocator and fp32 (0 or 1)"
     )
     parser.add_argument("--trainer", nargs="+", default=[], metavar="NAME=N")
+    parser.add_argument("--before", type=Path, help="a built checkout of an earlier instep, to time as a further peer")
     options = parser.parse_args()
     if options.lora_rank and options.workload == "ppo":
         parser.error("the peer's PPO is only set up to train all weights")
@@ -179,7 +181,9 @@ def main() -> None:
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         if options.workload == "ppo":
             write_reward_model(options.model, folder / "reward")
-        results: dict[Setting | None, list[Result]] = {None: []}
+        results: dict[Setting | Path | None, list[Result]] = {None: []}
+        if options.before:
+            results[options.before.resolve()] = []
         for peer in peers:
             tried = {setting: run(setting, options, folder) for setting in peer.neighbours() if options.search}
             fastest = min(tried, key=lambda setting: tried[setting].seconds, default=peer)
