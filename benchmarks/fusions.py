@@ -105,7 +105,7 @@ def layer_fusions(config: Any, kernels: LayerKernels, tokens: int, dtype: torch.
             linear_layers(config),
             [hidden, lora_a, lora_b],
             lambda: [linear(hidden, frozen) + linear(linear(hidden, lora_a), lora_b) * 2],
-            lambda: [project(kernels, hidden, Projection(frozen, None, lora_a, lora_b, 2))],
+            lambda: project(kernels, hidden, Projection(frozen, None, lora_a, lora_b, 2)),
         ),
     }
     return elementwise | projections if kernels.fuses_projections() else elementwise

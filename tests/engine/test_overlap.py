@@ -44,7 +44,7 @@ class Block(nn.Linear):
     def forward(self, values):
         if values.is_cpu:
             return values + F.linear(values, self.weight, self.bias).tanh()
-        return values + project(LayerKernels(), values, Projection(self.weight, self.bias)).tanh()
+        return values + project(LayerKernels(), values, Projection(self.weight, self.bias))[0].tanh()
 
 
 class Stack(nn.Module):

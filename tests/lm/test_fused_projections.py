@@ -1,13 +1,14 @@
 """LoRA layers, MLPs and embeddings as fused functions, against their own forward. These are portable torch."""
 
 from copy import deepcopy
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 from instep.devices.cpu.accelerator import Cpu
 from instep.devices.ops.layers import LayerKernels
@@ -55,17 +56,34 @@ def assert_fusing_changes_nothing(model, kernels):
 @pytest.mark.parametrize(
     ("architecture", "settings", "mlps", "projections"),
     [
-        ("llama", {}, 2, 9),
-        ("gemma2", {"use_rslora": True, "rank_pattern": {"up_proj": 5}}, 2, 9),
+        ("llama", {}, 2, 5),
+        ("gemma2", {"use_rslora": True, "rank_pattern": {"up_proj": 5}}, 2, 5),
         ("phi3", {}, 2, 5),
-        ("llama", {"target_modules": ["q_proj", "down_proj"]}, 2, 7),
-        ("qwen2_moe", {"bias": "all", "target_modules": ["q_proj", "k_proj", "v_proj"]}, 2, 11),
-        ("llama", {"lora_dropout": 0.5}, 2, 9),
+        ("llama", {"target_modules": ["q_proj", "down_proj"]}, 2, 5),
+        ("qwen2_moe", {"bias": "all", "target_modules": ["q_proj", "k_proj", "v_proj"]}, 2, 7),
+        ("llama", {"lora_dropout": 0.5}, 2, 5),
     ],
 )
 def test_adapters_are_fused_with_their_base(kernels, architecture, settings, mlps, projections):
     nodes = assert_fusing_changes_nothing(adapted_model(architecture, **settings), kernels)
     assert (nodes.count("_GatedMlpBackward"), nodes.count("_ProjectBackward")) == (mlps, projections)
+
+
+def test_attention_that_changes_its_input_before_projecting_it_stops_projecting_early(kernels):
+    class DoublingAttention(LlamaAttention):
+        def forward(self, hidden_states, **others):
+            return super().forward(2 * hidden_states, **others)
+
+    model = tiny_model()
+    model.model.layers[0].self_attn.__class__ = DoublingAttention
+    assert assert_fusing_changes_nothing(model, kernels).count("_ProjectBackward") == 7
+    fuse(model, kernels)
+    products = []
+    for _ in range(3):
+        with patch.object(kernels, "matmul", wraps=kernels.matmul) as matmul:
+            model(IDS)
+        products.append(matmul.call_count)
+    assert products[0] - 3 == products[1] == products[2]
 
 
 def test_a_quantized_base_is_fused_too(kernels):

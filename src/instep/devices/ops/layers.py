@@ -117,7 +117,7 @@ class LayerKernels:
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, in_fp32: bool = False) -> Tensor:
         """A linear layer, with gradients. `in_fp32` allows a result in fp32."""
         if self.fuses and (in_fp32 or torch.is_grad_enabled()) and can_project(x, layer := Projection(weight, bias)):
-            return project(self, x, layer, in_fp32=in_fp32)
+            return project(self, x, layer, in_fp32=in_fp32)[0]
         return F.linear(x, weight, bias)
 
     def embed(self, ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Linear layers, LoRA and the gated MLP as autograd functions, on any device's matmuls.
 
 Products are added up in one output, and a weight's gradient in its fp32 sum, so no addition takes a pass of its own.
+Projections of one input run together: its gradient is one such output, and their adapters' first matrices are stacked.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,18 +35,18 @@ class Projection(NamedTuple):
 def can_project(x: Tensor, *projections: Projection) -> bool:
     """Whether the functions here take these. Mixed dtypes and empty inputs are left to the model's own code."""
     dtype = x.dtype
-    for projection in projections:
-        for tensor in projection[:_TENSORS]:
-            if tensor is not None and tensor.dtype is not dtype:  # type: ignore[union-attr]
-                return False
+    if any(tensor is not None and tensor.dtype is not dtype for tensor in _tensors(projections)):
+        return False
     return x.numel() > 0 and not torch.is_autocast_enabled(x.device.type)
 
 
-def project(kernels: "LayerKernels", x: Tensor, projection: Projection, *, in_fp32: bool = False) -> Tensor:
-    """The projection of x: (..., inputs). `in_fp32` asks for the result in fp32."""
+def project(kernels: "LayerKernels", x: Tensor, *projections: Projection, in_fp32: bool = False) -> Sequence[Tensor]:
+    """Each projection of x: (..., inputs). `in_fp32` asks for the results in fp32."""
     if torch.is_grad_enabled():
-        return _Project.apply(kernels, projection, in_fp32, x, *projection[:_TENSORS])
-    return _shaped_like(x, _forward(kernels, _rows(x), projection, in_fp32)[0])
+        return _Project.apply(kernels, projections, in_fp32, x, *_tensors(projections))
+    rows = _rows(x)
+    outputs = _outputs(kernels, rows, _low_rank(kernels, rows, projections), projections, in_fp32)
+    return [_shaped_like(x, output) for output in outputs]
 
 
 def gated_mlp(
@@ -57,12 +58,14 @@ def gated_mlp(
     """
     *inward, down = projections
     if not torch.is_grad_enabled():
-        rows = _rows(x)
-        gated = kernels.gate(*_halves([_forward(kernels, rows, each)[0] for each in inward]), activation)
-        return _shaped_like(x, _forward(kernels, gated, down)[0])
-    tensors = [tensor for each in projections for tensor in each[:_TENSORS]]
-    stand_in, gated, low = _GatedMlp.apply(kernels, projections, activation, x, *tensors)
-    return _Compute.apply(stand_in, lambda: _shaped_like(x, _output(kernels, gated, low, down)).detach())
+        gated = _widened(kernels, _rows(x), inward, activation)[0]
+        return _shaped_like(x, project(kernels, gated, down)[0])
+    stand_in, gated, low = _GatedMlp.apply(kernels, projections, activation, x, *_tensors(projections))
+    return _Compute.apply(stand_in, lambda: _shaped_like(x, _outputs(kernels, gated, low, [down])[0]).detach())
+
+
+def _tensors(projections: Sequence[Projection]) -> list[Any]:
+    return [tensor for each in projections for tensor in each[:_TENSORS]]
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -82,67 +85,102 @@ def _matrix(projection: Projection, dtype: torch.dtype) -> Any:
     return projection.weight if projection.dequantize is None else projection.dequantize(dtype)
 
 
-def _low_rank(kernels: "LayerKernels", rows: Tensor, projection: Projection) -> Tensor | None:
-    """scale * rows @ lora_a.T. The scale goes here, where the tensor is smallest."""
-    return None if projection.lora_a is None else kernels.matmul(rows, projection.lora_a.T, scale=projection.scale)
+def _joined(parts: Sequence[Tensor | None], dim: int) -> Any:
+    present = [part for part in parts if part is not None]
+    return torch.cat(present, dim) if len(present) > 1 else next(iter(present), None)
 
 
-def _output(
-    kernels: "LayerKernels", rows: Tensor, low: Tensor | None, projection: Projection, in_fp32: bool = False
-) -> Tensor:
-    weight = _matrix(projection, rows.dtype)
-    if low is None or projection.lora_b is None:
-        return kernels.matmul(rows, weight.T, projection.bias, in_fp32=in_fp32)
-    # The small product comes first. Reading it back then hides behind the large one's arithmetic.
-    output = kernels.matmul(low, projection.lora_b.T, projection.bias, in_fp32=in_fp32)
-    kernels.add_matmul(output, rows, weight.T)
-    return output
+def _by_adapter(joined: Tensor | None, projections: Sequence[Projection], dim: int) -> list[Any]:
+    """Each projection's part of a tensor that has all their adapters' ranks along `dim`."""
+    if joined is None or len(projections) == 1:
+        return [joined] * len(projections)
+    parts = iter(joined.split([len(each.lora_a) for each in projections if each.lora_a is not None], dim))
+    return [None if each.lora_a is None else next(parts) for each in projections]
 
 
-def _forward(
-    kernels: "LayerKernels", rows: Tensor, projection: Projection, in_fp32: bool = False
-) -> tuple[Tensor, Tensor | None]:
-    low = _low_rank(kernels, rows, projection)
-    return _output(kernels, rows, low, projection, in_fp32), low
+def _low_rank(kernels: "LayerKernels", rows: Tensor, projections: Sequence[Projection]) -> Tensor | None:
+    """scale * rows @ lora_a.T of all adapters, side by side. The scale goes here, where the tensor is smallest."""
+    adapters = [(each.lora_a, each.scale) for each in projections if each.lora_a is not None]
+    if len({scale for _, scale in adapters}) > 1:
+        adapters = [(lora_a * scale, 1.0) for lora_a, scale in adapters]
+    return kernels.matmul(rows, _joined([a for a, _ in adapters], 0).T, scale=adapters[0][1]) if adapters else None
+
+
+def _outputs(
+    kernels: "LayerKernels", rows: Tensor, low: Tensor | None, projections: Sequence[Projection], in_fp32: bool = False
+) -> list[Tensor]:
+    def output(projection: Projection, own_low: Tensor | None) -> Tensor:
+        weight = _matrix(projection, rows.dtype)
+        if own_low is None or projection.lora_b is None:
+            return kernels.matmul(rows, weight.T, projection.bias, in_fp32=in_fp32)
+        # The small product comes first. Reading it back then hides behind the large one's arithmetic.
+        total = kernels.matmul(own_low, projection.lora_b.T, projection.bias, in_fp32=in_fp32)
+        kernels.add_matmul(total, rows, weight.T)
+        return total
+
+    return list(map(output, projections, _by_adapter(low, projections, 1)))
+
+
+def _widened(
+    kernels: "LayerKernels", rows: Tensor, inward: Sequence[Projection], activation: "Activation"
+) -> tuple[Tensor, Sequence[Tensor], Tensor | None]:
+    """The MLP's activations, the outputs of the projections before them, and those projections' low-rank product."""
+    low = _low_rank(kernels, rows, inward)
+    outputs = _outputs(kernels, rows, low, inward)
+    return kernels.gate(*_halves(outputs), activation), outputs, low
 
 
 class _Backward:
-    """One projection's backward pass. It holds no tensor: those go through `save_for_backward`, and so its hooks."""
+    """The backward pass of one input's projections. It holds no tensor: those go through `save_for_backward`."""
 
-    def __init__(self, kernels: "LayerKernels", projection: Projection) -> None:
-        self._kernels, self._constants = kernels, projection[_TENSORS:]
-        tensors: Any = projection[:_TENSORS]
-        self._weight_id, self._bias_id, self._a_id, self._b_id = (
-            id(tensor) if tensor is not None and tensor.requires_grad else None for tensor in tensors
-        )
-        self.reads_input = self._weight_id is not None or self._a_id is not None
+    def __init__(self, kernels: "LayerKernels", projections: Sequence[Projection]) -> None:
+        self._kernels, self._constants = kernels, [each[_TENSORS:] for each in projections]
+        self._ids = [
+            [id(tensor) if tensor is not None and tensor.requires_grad else None for tensor in _tensors([each])]
+            for each in projections
+        ]
+        self.reads_input = any(weight_id or a_id for weight_id, _, a_id, _ in self._ids)
 
-    def restore(self, tensors: Sequence[Any], low: Tensor | None, upstream: Tensor) -> "_Restored":
-        projection = Projection(*tensors, *self._constants)
-        scale, lora_b = projection.scale, projection.lora_b
-        by_low = None if lora_b is None else self._kernels.matmul(upstream, lora_b, scale=scale)
-        return _Restored(projection, low, upstream, by_low)
+    def restore(self, tensors: Sequence[Any], low: Tensor | None, upstreams: Sequence[Tensor]) -> "_Restored":
+        projections = [
+            Projection(*tensors[_TENSORS * index : _TENSORS * (index + 1)], *constants)
+            for index, constants in enumerate(self._constants)
+        ]
+        by_lows = [
+            None if each.lora_b is None else self._kernels.matmul(upstream, each.lora_b, scale=each.scale)
+            for each, upstream in zip(projections, upstreams, strict=True)
+        ]
+        return _Restored(projections, low, upstreams, _joined(by_lows, 1))
 
-    def by_input(self, saved: "_Restored", total: Tensor | None = None) -> Tensor:
-        """The input's gradient, added in place to `total` if there is one."""
-        products = [(saved.upstream, _matrix(saved.projection, saved.upstream.dtype))]
+    def by_input(self, saved: "_Restored") -> Tensor:
+        total = None
         if saved.by_low is not None:
-            products.insert(0, (saved.by_low, saved.projection.lora_a))
-        if total is None:
-            total = self._kernels.matmul(*products.pop(0))
-        for left, right in products:
-            self._kernels.add_matmul(total, left, right)
+            total = self._kernels.matmul(saved.by_low, _joined([each.lora_a for each in saved.projections], 0))
+        for projection, upstream in zip(saved.projections, saved.upstreams, strict=True):
+            if total is None:
+                total = self._kernels.matmul(upstream, _matrix(projection, upstream.dtype))
+            else:
+                self._kernels.add_matmul(total, upstream, _matrix(projection, upstream.dtype))
+        assert total is not None
         return total
 
-    def by_parameters(self, saved: "_Restored", rows: Tensor | None) -> _Gradients:
-        return (
-            self._by_matrix(self._weight_id, saved.upstream, rows),
-            None if self._bias_id is None else saved.upstream.sum(0),
-            self._by_matrix(self._a_id, saved.by_low, rows),
-            self._by_matrix(self._b_id, saved.upstream, saved.low),
-        )
+    def by_parameters(self, saved: "_Restored", rows: Tensor) -> _Gradients:
+        by_stacked = None
+        if saved.by_low is not None and any(a_id for _, _, a_id, _ in self._ids):
+            by_stacked = self._kernels.matmul(saved.by_low.T, rows, in_fp32=True)
+        lows, by_as = _by_adapter(saved.low, saved.projections, 1), _by_adapter(by_stacked, saved.projections, 0)
+        gradients: _Gradients = ()
+        for ids, upstream, low, by_a in zip(self._ids, saved.upstreams, lows, by_as, strict=True):
+            weight_id, bias_id, a_id, b_id = ids
+            gradients += (
+                self._by_matrix(weight_id, upstream, rows),
+                None if bias_id is None else upstream.sum(0),
+                None if a_id is None else grad_accumulation.hand_over(a_id, by_a),
+                self._by_matrix(b_id, upstream, low),
+            )
+        return gradients
 
-    def _by_matrix(self, parameter_id: int | None, upstream: Any, rows: Any) -> Tensor | None:
+    def _by_matrix(self, parameter_id: int | None, upstream: Tensor, rows: Tensor) -> Tensor | None:
         if parameter_id is None:
             return None
         total = grad_accumulation.take(parameter_id)
@@ -153,28 +191,30 @@ class _Backward:
 
 
 class _Restored(NamedTuple):
-    """A projection's tensors in backward, with the gradients of its output and of its low-rank product."""
+    """Projections' tensors in backward, with the gradients of their outputs and of their low-rank product."""
 
-    projection: Projection
+    projections: Sequence[Projection]
     low: Tensor | None
-    upstream: Tensor
+    upstreams: Sequence[Tensor]
     by_low: Tensor | None
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: Any, projection: Projection, in_fp32: bool, x: Tensor, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, kernels: Any, projections: Any, in_fp32: bool, x: Tensor, *tensors: Any) -> Any:
         rows = _rows(x)
-        output, low = _forward(kernels, rows, projection, in_fp32)
-        ctx.step, ctx.shape, ctx.dtype = _Backward(kernels, projection), x.shape, x.dtype
+        low = _low_rank(kernels, rows, projections)
+        outputs = _outputs(kernels, rows, low, projections, in_fp32)
+        ctx.step, ctx.shape, ctx.dtype = _Backward(kernels, projections), x.shape, x.dtype
         ctx.save_for_backward(rows if ctx.step.reads_input else None, low, *tensors)
-        return _shaped_like(x, output).detach()  # a view that a function returns could not be changed in place
+        # A view that a function returns could not be changed in place.
+        return tuple(_shaped_like(x, output).detach() for output in outputs)
 
     @staticmethod
     @first_order_only
-    def backward(ctx: Any, upstream: Tensor) -> _Gradients:
+    def backward(ctx: Any, *upstreams: Tensor) -> _Gradients:
         rows, low, *tensors = ctx.saved_tensors
-        saved = ctx.step.restore(tensors, low, _rows(upstream).to(ctx.dtype))
+        saved = ctx.step.restore(tensors, low, [_rows(upstream).to(ctx.dtype) for upstream in upstreams])
         by_x = ctx.step.by_input(saved).view(ctx.shape) if ctx.needs_input_grad[3] else None
         return None, None, None, by_x, *ctx.step.by_parameters(saved, rows)
 
@@ -186,14 +226,13 @@ class _GatedMlp(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, kernels: Any, projections: Any, activation: str, x: Tensor, *tensors: Any) -> Any:
-        rows, down = _rows(x), projections[-1]
-        outputs, lows = zip(*(_forward(kernels, rows, each) for each in projections[:-1]), strict=True)
-        gated = kernels.gate(*_halves(outputs), activation)
+    def forward(ctx: Any, kernels: Any, projections: Any, activation: Any, x: Tensor, *tensors: Any) -> Any:
+        rows, inward, down = _rows(x), projections[:-1], projections[-1:]
+        gated, outputs, inward_low = _widened(kernels, rows, inward, activation)
         low = _low_rank(kernels, gated, down)
-        ctx.kernels, ctx.activation, ctx.shape = kernels, activation, x.shape
-        ctx.steps = [_Backward(kernels, each) for each in projections]
-        ctx.save_for_backward(rows, *outputs, *lows, low, *tensors)
+        ctx.kernels, ctx.activation, ctx.shape, ctx.count = kernels, activation, x.shape, len(inward)
+        ctx.inward, ctx.down = _Backward(kernels, inward), _Backward(kernels, down)
+        ctx.save_for_backward(rows, inward_low, low, *outputs, *tensors)
         ctx.mark_non_differentiable(*(tensor for tensor in (gated, low) if tensor is not None))
         ctx.set_materialize_grads(False)
         return x.new_empty(()).expand(x.shape), gated, low
@@ -201,24 +240,18 @@ class _GatedMlp(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, upstream: Tensor, *_: None) -> _Gradients:
-        *inward, down = ctx.steps
-        rows, *rest = ctx.saved_tensors
-        count = len(inward)
-        outputs, lows, flat = rest[:count], rest[count : 2 * count + 1], rest[2 * count + 1 :]
-        tensors = [flat[start : start + _TENSORS] for start in range(0, len(flat), _TENSORS)]
+        kernels, inward, down = ctx.kernels, ctx.inward, ctx.down
+        rows, inward_low, low, *rest = ctx.saved_tensors
+        outputs, tensors = rest[: ctx.count], rest[ctx.count :]
 
-        saved = down.restore(tensors[-1], lows[-1], _rows(upstream))
+        saved = down.restore(tensors[-_TENSORS:], low, [_rows(upstream)])
         by_outputs = [torch.empty_like(output) for output in outputs]
-        gated = ctx.kernels.gate_backward(*_halves(outputs), ctx.activation, down.by_input(saved), *_halves(by_outputs))
+        gated = kernels.gate_backward(*_halves(outputs), ctx.activation, down.by_input(saved), *_halves(by_outputs))
         by_down = down.by_parameters(saved, gated)
         del gated
-        by_x = None
-        by_inward: _Gradients = ()
-        for step, own, low, by_output in zip(inward, tensors[:-1], lows[:-1], by_outputs, strict=True):
-            saved = step.restore(own, low, by_output)
-            by_x = step.by_input(saved, by_x) if ctx.needs_input_grad[3] else None
-            by_inward += step.by_parameters(saved, rows)
-        return None, None, None, None if by_x is None else by_x.view(ctx.shape), *by_inward, *by_down
+        saved = inward.restore(tensors, inward_low, by_outputs)
+        by_x = inward.by_input(saved).view(ctx.shape) if ctx.needs_input_grad[3] else None
+        return None, None, None, by_x, *inward.by_parameters(saved, rows), *by_down
 
 
 class _Compute(torch.autograd.Function):

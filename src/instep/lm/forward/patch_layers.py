@@ -4,26 +4,21 @@ Each such layer gets a transform of its `forward`, so classes, parameters and ho
 read on every call, so they may be cast, sharded or swapped.
 """
 
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from instep.devices.ops.layers import LayerKernels, plain_rope
+from instep.devices.ops.layers import LayerKernels
 from instep.devices.ops.projections import can_project, project
 from instep.engine.blocks import Stage, Transform, add_transform, remove_transform
 from instep.lm.experts.grouped import group_experts
+from instep.lm.forward.patch_attention import AttentionTransform, carried_output, has_usual_rope
 from instep.lm.forward.patch_mlp import mlp_transform
 from instep.lm.forward.patch_norms import block_transform, norm_transform
-from instep.lm.hf.model_file import replacing
 from instep.lm.lora.fused import adapted_projection, is_lora_linear
-
-_ROPE = "apply_rotary_pos_emb"
 
 
 def fuse(model: PreTrainedModel, kernels: LayerKernels) -> bool:
@@ -35,13 +30,12 @@ def fuse(model: PreTrainedModel, kernels: LayerKernels) -> bool:
 
 def _fuse_layers(model: PreTrainedModel, kernels: LayerKernels) -> None:
     lm_head = model.get_output_embeddings()
-    has_usual_rope = cache(_has_usual_rope)
+    fuses_rope = cache(has_usual_rope)
     replaced = {layer for layer in model.modules() if "forward" in vars(layer)}  # these may do anything
 
     def transform_of(layer: nn.Module) -> Transform | None:
-        model_file = type(layer).forward.__module__
-        if "Attention" in type(layer).__name__ and has_usual_rope(model_file):
-            return partial(_attention, kernels, model_file)
+        if "Attention" in type(layer).__name__:
+            return AttentionTransform(kernels, layer, fuses_rope=fuses_rope(type(layer).forward.__module__))
         if not replaced.isdisjoint(layer.modules()):  # the others don't call the layers inside them
             return None
         if type(layer) is nn.Linear:
@@ -64,6 +58,8 @@ def unfuse(model: nn.Module) -> None:
 
 def _linear(kernels: LayerKernels, layer: nn.Linear, is_lm_head: bool, _: Callable[..., Any], input: Tensor) -> Tensor:
     """A linear layer. Logits stay in fp32, as in training, so that sampling and training see the same probabilities."""
+    if (output := carried_output(input, layer)) is not None:
+        return output
     return kernels.linear(input, layer.weight, layer.bias, in_fp32=is_lm_head)
 
 
@@ -75,31 +71,9 @@ def _embedding(kernels: LayerKernels, layer: nn.Embedding, forward: Callable[...
 def _lora(
     kernels: LayerKernels, layer: nn.Module, forward: Callable[..., Any], /, x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
+    if not (args or kwargs) and (output := carried_output(x, layer)) is not None:
+        return output
     projection = adapted_projection(layer) if kernels.fuses_projections() and not (args or kwargs) else None
     if projection is None or not can_project(x, projection):
         return forward(x, *args, **kwargs)
-    return project(kernels, x, projection)
-
-
-def _attention(
-    kernels: LayerKernels, model_file: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """An attention layer's own forward, with the kernel's RoPE."""
-    with replacing(model_file, {_ROPE: partial(_rope, kernels, getattr(sys.modules[model_file], _ROPE))}):
-        return forward(*args, **kwargs)
-
-
-def _rope(kernels: LayerKernels, own_rope: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """RoPE of (query, key, cosines, sines)."""
-    return (kernels.rotate_both(*args) if len(args) == 4 and not kwargs else None) or own_rope(*args, **kwargs)
-
-
-def _has_usual_rope(model_file: str) -> bool:
-    """Whether the file's RoPE is the one that the kernels compute. Some pair neighbouring elements instead."""
-    numbers = torch.arange(6 * 3 * 64, dtype=torch.float32).sin().view(1, 6, 3, 64)
-    query, key, cosines, sines = numbers[:, :2], numbers[:, 2:4], numbers[:, 4], numbers[:, 5]
-    with suppress(Exception):  # the file may have none, or one that takes other arguments
-        own = getattr(sys.modules[model_file], _ROPE)(query, key, cosines, sines)
-        pairs = zip((query, key), own, strict=True)
-        return all(torch.allclose(plain_rope(x, cosines, sines), rotated, atol=1e-6) for x, rotated in pairs)
-    return False
+    return project(kernels, x, projection)[0]
