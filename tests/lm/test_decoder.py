@@ -115,6 +115,16 @@ def test_a_group_shares_its_prompts_pages_and_a_finished_reply_frees_its_own(wor
     assert rig.cache.size == 0 and not any(layer.keys.untyped_storage().nbytes() for layer in rig.cache.layers)
 
 
+@pytest.mark.parametrize("pages", [1000, 17], ids=["the batch is nearly full", "and so is the KV cache"])
+def test_the_last_reply_of_a_full_batch_decodes_with_the_others_in_a_pool_that_grew_once(world, pages, monkeypatch):
+    rig, sizes = Rig(world), []
+    grow = rig.cache.grow
+    monkeypatch.setattr(rig.cache, "grow", lambda size: sizes.append(size) or grow(size))
+    states = initial_states([Request(prompt) for prompt in prompts(*[5] * 16)], Sampling(max_new_tokens=4))
+    rig.run(states, BatchLimits(16, 25, pages * PAGE))
+    assert rig.sizes == [25, 25, 25, 5, 16, 16, 16] and sizes == [17, 0]
+
+
 def test_admission_goes_by_pages_in_use_and_not_by_the_limit_on_length(world):
     rig = Rig(world)
     states = initial_states([Request([5, 6, 7], 8)], Sampling(max_new_tokens=400, stop_ids=range(40)))

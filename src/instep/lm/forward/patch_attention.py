@@ -5,7 +5,7 @@ They are computed before the forward, and the input carries each to its layer's 
 
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -33,20 +33,19 @@ class AttentionTransform:
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
-        projected = self._project(x)
-        if projected:
-            vars(x)[_CARRIED] = projected
+        if not (self._kernels.fuses_projections() and (projected := self._project(x))):
+            return self._with_rope(forward, args, kwargs)
+        vars(x)[_CARRIED] = projected
         try:
-            with replacing(self._model_file, {_ROPE: self._rope()}) if self._fuses_rope else nullcontext():
-                result = forward(*args, **kwargs)
+            result = self._with_rope(forward, args, kwargs)
         finally:
-            getattr(x, "__dict__", {}).pop(_CARRIED, None)
+            del vars(x)[_CARRIED]
         if projected:
             self._together = []
         return result
 
     def _project(self, x: Any) -> dict[nn.Module, Tensor]:
-        if not (len(self._together) > 1 and isinstance(x, Tensor) and self._kernels.fuses_projections()):
+        if not (len(self._together) > 1 and isinstance(x, Tensor)):
             return {}
         if any(getattr(layer, "in_features", None) != x.shape[-1] for layer in self._together):
             return {}
@@ -55,13 +54,17 @@ class AttentionTransform:
             return {}
         return dict(zip(self._together, project(self._kernels, x, *projections), strict=True))
 
-    def _rope(self) -> Callable[..., Any]:
-        return partial(_rope, self._kernels, getattr(sys.modules[self._model_file], _ROPE))
+    def _with_rope(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self._fuses_rope:
+            return forward(*args, **kwargs)
+        own_rope = getattr(sys.modules[self._model_file], _ROPE)
+        with replacing(self._model_file, {_ROPE: partial(_rope, self._kernels, own_rope)}):
+            return forward(*args, **kwargs)
 
 
 def carried_output(x: Tensor, layer: nn.Module) -> Tensor | None:
     """The layer's output for x, if it has been computed together with others."""
-    return vars(x).get(_CARRIED, {}).pop(layer, None)
+    return carried.pop(layer, None) if (carried := getattr(x, _CARRIED, None)) else None
 
 
 def _rope(kernels: LayerKernels, own_rope: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

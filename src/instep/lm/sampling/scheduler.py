@@ -14,7 +14,10 @@ from instep.lm.sampling.passes import Passes
 from instep.lm.sampling.state import BatchLimits, ReplyState
 
 _REFILL_FRACTION = 1 / 8
-"""A prefill holds up all running replies, so it waits until this fraction of the batch and of the pages is free."""
+"""A prefill holds up all running replies, so it waits until this fraction of the batch and of the pages is free.
+
+It does not wait if all waiting replies fit. They would only end later, in decode steps of their own.
+"""
 _HEADROOM = 64
 """Replies are admitted only while all have room for this many more tokens, so that few are pre-empted."""
 _EXTENSION_DIVISOR = 4
@@ -92,11 +95,13 @@ class ContinuousBatch:
     def _admit(self) -> bool:
         """Run one prefill of waiting replies, in their order, and say whether there was room for any."""
         size = self._limits.batch_size
-        if not self._waiting or size - len(self._running) < _REFILL_FRACTION * size:
+        all_fit = len(self._live) <= size
+        if not self._waiting or (size - len(self._running) < _REFILL_FRACTION * size and not all_fit):
             return False
         promised = sum(_pages_soon(row.state, row.position + 1) - len(row.pages) for row in self._running)
         held = self._cache.used - sum(map(len, self._kept.values())) + promised
-        if self._running and self._room - held < _REFILL_FRACTION * self._room:
+        free = self._room - held
+        if self._running and free < _REFILL_FRACTION * self._room and not (all_fit and self._pages_to_come(0) <= free):
             return False
         prompt_pages = {id(row.state.prompt): row.pages[: len(row.state.prompt) // PAGE] for row in self._running}
         states: list[ReplyState] = []
@@ -130,7 +135,7 @@ class ContinuousBatch:
                 break
         if states:
             self._waiting = deque(filter(None, self._waiting))
-            self._reserve(promised)
+            self._reserve(promised, joining=len(states))
             self._prefill(states, pages, extends=extends)
         return bool(states)
 
@@ -228,14 +233,24 @@ class ContinuousBatch:
             self._cache.free(self._kept.pop(next(iter(self._kept))))
         return self._cache.used + pages <= self._room
 
-    def _reserve(self, pages: int) -> None:
+    def _reserve(self, pages: int, joining: int = 0) -> None:
         """Grow the pool, if need be, to have so many free pages. It doubles: most replies end far below their limit."""
         cache = self._cache
         if (needed := cache.used + pages) > cache.size:
             most = 1 + sum(pages_for(state.max_length) for state in (*self._live, *self._kept))
             limit = self._room if needed <= self._room else most  # a reply that goes alone may pass the limit
-            size = max(needed, min(2 * cache.size, most, limit))
+            size = max(needed, min(max(2 * cache.size, needed + self._pages_to_come(joining)), most, limit))
             cache.grow(self._passes.accelerator.round_size(size * PAGE) // PAGE)
+
+    def _pages_to_come(self, joining: int) -> int:
+        """Those of the waiting replies that the next prefills will admit. Growing for each would copy the pool."""
+        pages, places = 0, self._limits.batch_size - len(self._running) - joining
+        for group in self._waiting:
+            if (places := places - len(group)) < 0:
+                break
+            first, shared = group[0], group[0].length // PAGE
+            pages += shared + (_pages_soon(first, first.length) - shared) * len(group)
+        return pages
 
     def _note_pages(self, row: _Row, start: int) -> None:
         """Copy a row's pages from `start` on into its slot's table. What lies beyond them is never attended to."""
