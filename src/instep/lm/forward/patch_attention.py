@@ -29,7 +29,7 @@ class AttentionTransform:
         self._kernels, self._fuses_rope = kernels, fuses_rope
         self._model_file = type(layer).forward.__module__
         self._together = [child for name, child in layer.named_children() if name in _PROJECTIONS]
-        """Emptied for good if the forward leaves a result unused, which shows in the probe."""
+        """Emptied for good if the forward leaves a result unused, which shows while the model loads."""
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
